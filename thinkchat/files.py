@@ -1,0 +1,120 @@
+"""Reading files as people save them, and writing files so that a crash loses nothing."""
+
+import codecs
+import json
+import os
+import re
+import tempfile
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from thinkchat.errors import ThinkchatError
+from thinkchat.text import size_label, well_formed
+
+MB = 1_000_000
+_BOMS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """Decode UTF-8, -16 or -32 and turn every line ending into a newline."""
+    encoding = next((codec for bom, codec in _BOMS if data.startswith(bom)), None)
+    try:
+        text = data.decode(encoding or _unmarked_encoding(data[:400]))
+    except UnicodeDecodeError as error:
+        if b"\0" in data:
+            raise ThinkchatError(f"{name} is a binary file, not text.") from None
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ThinkchatError(
+            f"{name}, line {line}: this is not UTF-8 text. Save the file as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise ThinkchatError(f"{name} is a binary file, not text.")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _unmarked_encoding(head: bytes) -> str:
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if min(even, odd) == 0 and max(even, odd) > len(head) / 3:
+        return "utf-16-le" if odd else "utf-16-be"
+    return "utf-8"
+
+
+def read_text(path: Path, limit: int) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise ThinkchatError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > limit:
+        raise ThinkchatError(f"{path} is larger than the limit of {size_label(limit)}.")
+    return decode_text(data, str(path))
+
+
+def parse_toml(text: str, name: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        last = f"at line {text.rstrip().count(chr(10)) + 1}"
+        reason = str(error).replace("at end of document", last)
+        raise ThinkchatError(f"{name} is not valid TOML: {reason}.") from None
+    except (RecursionError, ValueError):
+        raise ThinkchatError(f"{name} is nested too deeply or holds a huge number.") from None
+
+
+def parse_json(text: str, name: str, first_line: int = 1) -> Any:
+    try:
+        value = json.loads(text)
+        if _ESCAPED_SURROGATE.search(text):
+            value = json.loads(well_formed(json.dumps(value, ensure_ascii=False)))
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise ThinkchatError(f"{name}, line {line}: not valid JSON ({error.msg}).") from None
+    except (RecursionError, ValueError):
+        raise ThinkchatError(f"{name} is nested too deeply or holds a huge number.") from None
+    return value
+
+
+def private_folder(path: Path) -> Path:
+    try:
+        if not path.parent.exists():
+            private_folder(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise ThinkchatError(f"Cannot create the folder {path}: {error.strerror}.") from None
+    return path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A private file that takes the place of `path` only once it is complete."""
+    path = path.resolve()  # Write through a symbolic link, as dotfile managers expect.
+    private_folder(path.parent)
+    try:
+        handle, draft = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".part")
+        try:
+            with os.fdopen(handle, "wb") as file:
+                yield file
+            Path(draft).replace(path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+    except OSError as error:
+        raise ThinkchatError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    if path.is_char_device() or path.is_fifo():  # Such as /dev/stdout: never replace it.
+        path.write_text(text, encoding="utf-8")
+        return
+    with replacing(path) as file:
+        file.write(text.encode())
+        file.flush()
+        os.fsync(file.fileno())

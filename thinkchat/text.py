@@ -1,0 +1,48 @@
+"""Showing text from outside without letting it drive the terminal."""
+
+import re
+
+_CONTROLS = {
+    **{code: 0x2400 + code for code in range(0x20) if chr(code) not in "\n\t"},
+    0x7F: 0x2421,
+    **dict.fromkeys(range(0x80, 0xA0), 0xFFFD),
+    # Line separators, direction overrides and lone surrogates also disturb a terminal.
+    **dict.fromkeys([0x2028, 0x2029, *range(0x202A, 0x202F), *range(0x2066, 0x206A)], 0xFFFD),
+    **dict.fromkeys(range(0xD800, 0xE000), 0xFFFD),
+}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def visible(text: str) -> str:
+    """Give each control character a stand-in of the same length, so offsets still hold."""
+    return text.translate(_CONTROLS)
+
+
+def one_line(text: str, limit: int = 60) -> str:
+    line = " ".join(text[: limit * 8].split())
+    return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def well_formed(text: str) -> str:
+    """Replace lone surrogates, which JSON and argv can carry but UTF-8 cannot."""
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def common_prefix(first: str, second: str) -> int:
+    """The length of the shared start, by bisection: prompts can be megabytes long."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+def size_label(size: float) -> str:
+    for unit in ("bytes", "kB", "MB"):
+        if size < 1000:
+            return f"{size:.0f} {unit}"
+        size /= 1000
+    return f"{size:.1f} GB"
