@@ -1,0 +1,24 @@
+"""Chat templates for tests: our own, and the publishers' where that folder is present."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from thinkchat.prompt.template import Template
+
+OWN = Path(__file__).parent / "data"
+# ChatML with a reasoning field; opens the block itself and drops old reasoning, as Qwen3.5 does.
+THINKING = OWN / "thinking.jinja"
+PLAIN = OWN / "plain.jinja"
+
+CORPUS = Path(__file__).parents[3] / "shared" / "templates"
+needs_corpus = pytest.mark.skipif(
+    not CORPUS.is_dir(), reason="the publishers' templates (../shared/templates) are not here"
+)
+EXPECTED = json.loads((CORPUS / "expected.json").read_text()) if CORPUS.is_dir() else {}
+REASONING = [name for name, facts in EXPECTED.items() if facts["reasoning"]]
+
+
+def corpus_template(name):
+    return Template.from_file(CORPUS / name, "<BOS>", "<EOS>")

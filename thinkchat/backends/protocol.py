@@ -1,0 +1,55 @@
+"""What the generation path needs from an engine or a server."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from thinkchat.backends.events import Event, Progress
+from thinkchat.prompt.builder import PromptBuilder
+from thinkchat.turn import Request
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """Known once the backend is open. `builder` is None where the server renders the prompt."""
+
+    model: str
+    place: str  # The device, or the server's software and host.
+    route: str
+    context: int | None = None
+    builder: PromptBuilder | None = None
+    no_prefill: str | None = None  # Why a prefill is refused, with the remedy.
+    lanes: int = 1  # Requests that can run at once.
+    warms: bool = False
+    warms_draft: bool = False
+    notices: tuple[str, ...] = ()
+
+
+class Backend(Protocol):
+    """Every method reports failure as a ThinkchatError, and leaves the backend usable."""
+
+    async def open(self) -> Capabilities:
+        """Load or probe on the first call, and again after a failure. Safe to call at once."""
+
+    def generate(self, request: Request, stop: asyncio.Event) -> AsyncGenerator[Event, None]:
+        """Ends with Finished, soon after `stop` is set, too. A warm-up yields to it."""
+
+    async def warm(self, request: Request, report: Callable[[Progress], None]) -> None:
+        """Read ahead the part of this prompt that is settled. Cancel the task to stop.
+
+        The last message is the draft, which may be empty.
+        """
+
+    async def measure(self, request: Request) -> int | None:
+        """The prompt's length in tokens, if it can be counted."""
+
+    async def count_tokens(self, text: str) -> int | None: ...
+
+    async def models(self) -> list[str]:
+        """The names that `Source.model` can take here."""
+
+    async def forget(self, conversation: str) -> None:
+        """Drop what is kept for a deleted conversation."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,103 @@
+"""Native or untrusted work in a child process, spoken to in JSON lines."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+Packet = dict[str, Any]
+_LAUNCH = (
+    "import importlib, sys; sys.path.append(sys.argv[1]); "
+    "importlib.import_module(sys.argv[2]).main()"
+)
+
+
+class Child:
+    """Runs `main()` of a module. `receive` gets each packet on a thread, then None at the end."""
+
+    def __init__(self, module: str, receive: Callable[[Packet | None], None]) -> None:
+        self._process = subprocess.Popen(
+            # -P: a file in the user's working directory must not shadow a library.
+            [sys.executable, "-P", "-c", _LAUNCH, str(Path(__file__).parent.parent), module],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,  # Ctrl+C is the parent's to handle.
+        )
+        self._sending = threading.Lock()
+        self._log: deque[str] = deque(maxlen=20)
+        self._logger = threading.Thread(target=self._keep_log, daemon=True)
+        self._logger.start()
+        threading.Thread(target=self._read, args=(receive,), daemon=True).start()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def send(self, packet: Packet) -> None:
+        """A dead child is no error here: `receive` hears of it."""
+        assert self._process.stdin
+        with self._sending, contextlib.suppress(OSError, ValueError):
+            self._process.stdin.write(json.dumps(packet).encode() + b"\n")
+            self._process.stdin.flush()
+
+    def close(self, patience_s: float = 0) -> None:
+        assert self._process.stdin
+        if not patience_s:
+            self._process.kill()
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience_s)
+        self._process.kill()
+        self._process.wait()
+
+    def cause_of_death(self) -> str:
+        status = self._process.wait()
+        how = (signal.strsignal(-status) or "").lower() if status < 0 else f"exit status {status}"
+        return f"{how}: {self._log[-1]}" if self._log and status != -signal.SIGKILL else how
+
+    def _keep_log(self) -> None:
+        assert self._process.stderr
+        with self._process.stderr as lines:
+            for line in lines:
+                if line.strip():
+                    self._log.append(line.decode(errors="replace").strip()[:300])
+
+    def _read(self, receive: Callable[[Packet | None], None]) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                if line.endswith(b"\n"):
+                    receive(json.loads(line))
+        self._process.wait()
+        self._logger.join(1)
+        receive(None)
+
+
+class Parent:
+    """The child's end of the line."""
+
+    def __init__(self) -> None:
+        self._input = os.fdopen(os.dup(0), "rb")
+        self._output = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)  # Whatever native code prints must not land among the packets.
+
+    def __iter__(self) -> Iterator[Packet]:
+        return (json.loads(line) for line in self._input if line.endswith(b"\n"))
+
+    def send(self, packet: Packet) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self._output.write(json.dumps(packet).encode() + b"\n")
+            self._output.flush()

@@ -1,0 +1,79 @@
+"""The child process that renders chat templates, with the environment that their makers assume."""
+
+import contextlib
+import json
+import resource
+import signal
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import SandboxedEnvironment
+
+from thinkchat.child import Packet, Parent
+
+MEMORY_LIMIT = 512 * 2**20
+OUTPUT_LIMIT = 32_000_000
+
+
+class _Generation(Extension):
+    """Training code uses this tag to find replies; a prompt only needs its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, indent: int | None = None, **options: Any) -> str:
+    return json.dumps(value, **{"ensure_ascii": False, "indent": indent, "default": list} | options)
+
+
+def _reject(message: object) -> NoReturn:
+    raise jinja2.TemplateError(str(message))
+
+
+@lru_cache(maxsize=8)
+def _compile(source: str) -> jinja2.Template:
+    # Not the immutable sandbox: some templates append to lists, and the data here is a copy.
+    environment = SandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
+    )
+    environment.filters.update(tojson=_to_json, from_json=json.loads)
+    environment.globals.update(raise_exception=_reject, functions="[]")
+    return environment.from_string(source)
+
+
+def _render(job: Packet) -> Packet:
+    day = datetime.fromisoformat(job["day"])
+    clock = {"strftime_now": day.strftime, "datetime": day.strftime("%b %d %Y")}
+    try:
+        text = _compile(job["source"]).render(clock | job["variables"])
+        if len(text) > OUTPUT_LIMIT:
+            return {"limit": f"writes more than {OUTPUT_LIMIT:,} characters"}
+    except MemoryError:
+        return {"limit": f"needs more than {MEMORY_LIMIT // 2**20} MiB of memory"}
+    except RecursionError:
+        return {"limit": "is nested too deeply"}
+    except jinja2.TemplateSyntaxError as error:
+        return {"limit": f"has a syntax error on line {error.lineno}: {error.message}"}
+    except Exception as error:  # A stranger's template can raise anything.
+        return {"error": str(error)[:400] or type(error).__name__}
+    return {"text": text}
+
+
+def main() -> None:
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses this limit.
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_LIMIT, MEMORY_LIMIT))
+    parent = Parent()
+    for job in parent:
+        # The signal's default action ends the process, even inside one long native operation.
+        signal.alarm(job["seconds"])
+        result = _render(job)
+        signal.alarm(0)
+        parent.send(result)

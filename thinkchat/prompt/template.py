@@ -1,0 +1,114 @@
+"""A chat template, rendered in the sandbox process."""
+
+import atexit
+import hashlib
+import queue
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from thinkchat.child import Child, Packet
+from thinkchat.errors import ThinkchatError
+from thinkchat.files import MB, read_text
+from thinkchat.text import size_label, well_formed
+
+SIZE_LIMIT = MB
+RENDER_LIMIT_S = 3
+
+
+class TemplateRejects(ThinkchatError):
+    """The template runs, but not on this conversation. Other errors mean that it is unusable."""
+
+
+def fingerprint(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+
+
+class _Sandbox:
+    """One process serves all templates, and is replaced when a template kills it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._child: Child | None = None
+        self._results: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
+        atexit.register(self._close)
+
+    def run(self, job: Packet) -> Packet:
+        with self._lock:
+            if not (self._child and self._child.alive):
+                self._close()
+                self._results = queue.SimpleQueue()
+                self._child = Child("thinkchat.prompt.sandbox", self._results.put)
+            try:
+                self._child.send(job)
+                result = self._results.get()
+            except KeyboardInterrupt:
+                self._close()
+                raise
+            if result is not None:
+                return result
+            cause = self._child.cause_of_death()
+            if cause.startswith("alarm"):
+                return {"limit": f"takes more than {RENDER_LIMIT_S} seconds to render"}
+            return {"limit": f"crashed its sandbox ({cause})"}
+
+    def _close(self) -> None:
+        if self._child:
+            self._child.close()
+
+
+_sandbox = _Sandbox()
+
+
+@dataclass(frozen=True)
+class Template:
+    source: str = field(repr=False)
+    name: str = "The chat template"
+    bos: str = ""
+    eos: str = ""
+
+    def __post_init__(self) -> None:
+        if len(self.source) > SIZE_LIMIT:
+            raise ThinkchatError(f"{self.name} is over the limit of {size_label(SIZE_LIMIT)}.")
+
+    @classmethod
+    def from_file(cls, path: str | Path, bos: str = "", eos: str = "") -> "Template":
+        path = Path(path).expanduser()
+        return cls(read_text(path, SIZE_LIMIT), f"The template {path.name}", bos, eos)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.source)
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        generate: bool = True,
+        day: date | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Leave `tools` out of `variables` when there are none: None and [] both upset some."""
+        result = _sandbox.run(
+            {
+                "source": self.source,
+                "seconds": RENDER_LIMIT_S,
+                "day": (day or date.today()).isoformat(),
+                "variables": {
+                    "messages": list(messages),
+                    "add_generation_prompt": generate,
+                    "bos_token": self.bos,
+                    "eos_token": self.eos,
+                    **(variables or {}),
+                },
+            }
+        )
+        if "limit" in result:
+            raise ThinkchatError(f"{self.name} {result['limit']}.")
+        if "error" in result:
+            raise TemplateRejects(f"{self.name} rejects this conversation: {result['error']}")
+        return well_formed(result["text"])
