@@ -1,0 +1,173 @@
+"""The models on this machine, each in a folder models/OWNER/NAME/QUANT.
+
+A model's folder appears by one rename, once all its files are complete. Until then they lie
+under models/.partial.
+"""
+
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from thinkchat import config
+from thinkchat.errors import ThinkchatError
+from thinkchat.models.names import parts_of, whole_name
+
+DEFAULT_LABEL = "SmolLM3-3B (4-bit)"
+DEFAULT_GGUF_REPO = "ggml-org/SmolLM3-3B-GGUF"
+DEFAULT_WEIGHTS_REPO = "HuggingFaceTB/SmolLM3-3B"
+
+
+@dataclass(frozen=True)
+class InstalledModel:
+    """`name` is OWNER/NAME:QUANT, or the file's name for a GGUF put in the folder by hand."""
+
+    name: str
+    path: Path
+    size: int
+
+    @property
+    def repo(self) -> str:
+        return self.name.partition(":")[0]
+
+    @property
+    def quant(self) -> str:
+        return self.name.partition(":")[2]
+
+
+@dataclass(frozen=True)
+class UnfinishedPull:
+    repo: str
+    path: Path
+    size: int
+
+
+def default_download_note() -> str:
+    return (
+        "About 1.9 GB. If the hub does not serve the ready-made file, 6.2 GB of weights are "
+        "downloaded and converted instead, which needs 15 GB of free space for a while."
+    )
+
+
+def models_folder() -> Path:
+    return config.folder("data") / "models"
+
+
+def partial_folder(repo: str) -> Path:
+    return models_folder() / ".partial" / repo.replace("/", "--")
+
+
+def installed() -> list[InstalledModel]:
+    root = models_folder()
+    models = []
+    for path in [*root.glob("*.gguf"), *root.glob("[!.]*/*/*/*.gguf")]:
+        parts = parts_of(path)
+        if path != parts[0] or not path.is_file():
+            continue
+        folders = path.relative_to(root).parts[:-1]
+        name = "{}/{}:{}".format(*folders) if folders else whole_name(path.name)
+        size = sum(part.stat().st_size for part in parts if part.is_file())
+        models.append(InstalledModel(name, path, size))
+    return sorted(models, key=lambda model: model.name.lower())
+
+
+def unfinished() -> list[UnfinishedPull]:
+    pulls = []
+    for folder in sorted(models_folder().glob(".partial/*--*")):
+        if folder.is_dir():
+            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+            pulls.append(UnfinishedPull(folder.name.replace("--", "/", 1), folder, size))
+    return pulls
+
+
+def pulled(repo: str, quant: str | None = None) -> Path | None:
+    """This repository's model; with no `quant`, the one that was pulled last."""
+    return _newest(
+        [
+            model
+            for model in installed()
+            if model.repo.lower() == repo.lower() and quant in (None, model.quant)
+        ]
+    )
+
+
+def pulled_default() -> Path | None:
+    return pulled(DEFAULT_GGUF_REPO) or pulled(DEFAULT_WEIGHTS_REPO)
+
+
+def default_installed() -> Path | None:
+    """The model to run when none is named: the default one, or else the one pulled last."""
+    return pulled_default() or _newest(installed())
+
+
+def resolve(name_or_path: str) -> Path:
+    path = Path(name_or_path)
+    with suppress(OSError, RuntimeError, ValueError):  # A name need not be a valid path.
+        path = path.expanduser()
+        if path.is_file():
+            return path.absolute()
+    if matches := _matching(name_or_path):
+        return _only(matches, name_or_path).path
+    if name_or_path.lower().endswith(".gguf") or name_or_path.startswith(("/", ".", "~")):
+        raise ThinkchatError(f"There is no model file at {path}.")
+    raise _not_installed(name_or_path)
+
+
+def remove(name: str) -> None:
+    """Delete a model, or what an interrupted pull left. Files elsewhere are never touched."""
+    matches = _matching(name)
+    leftovers = [pull for pull in unfinished() if name.lower() in _spellings(pull.repo)]
+    try:
+        if matches:
+            _delete(_only(matches, name))
+        elif leftovers:
+            shutil.rmtree(leftovers[0].path)
+        else:
+            raise _not_installed(name)
+    except OSError as error:
+        raise ThinkchatError(f"Cannot remove {name}: {error.strerror}.") from None
+
+
+def _delete(model: InstalledModel) -> None:
+    for part in parts_of(model.path):
+        part.unlink(missing_ok=True)
+    with suppress(OSError):  # The first folder that still holds something ends this.
+        for folder in model.path.relative_to(models_folder()).parents[:-1]:
+            (models_folder() / folder).rmdir()
+
+
+def _newest(models: list[InstalledModel]) -> Path | None:
+    paths = (model.path for model in models)
+    return max(paths, key=lambda path: path.stat().st_mtime, default=None)
+
+
+def _spellings(name: str) -> set[str]:
+    return {name.lower(), name.lower().rpartition("/")[2]}
+
+
+def _matching(name: str) -> list[InstalledModel]:
+    models = installed()
+    if exact := [model for model in models if name in (model.name, str(model.path))]:
+        return exact
+    return [
+        model
+        for model in models
+        if name.lower() in _spellings(model.name) | _spellings(model.repo)
+        or name.lower() in (model.path.name.lower(), whole_name(model.path.name).lower())
+    ]
+
+
+def _only(matches: list[InstalledModel], name: str) -> InstalledModel:
+    if len(matches) > 1:
+        names = ", ".join(model.name for model in matches)
+        raise ThinkchatError(f"{name} fits several models. Name one of: {names}.")
+    return matches[0]
+
+
+def _not_installed(name: str) -> ThinkchatError:
+    names = ", ".join(model.name for model in installed()) or "none"
+    repo = name if name.count("/") == 1 else "OWNER/NAME"
+    return ThinkchatError(
+        f"No model is called {name} (installed: {names}). "
+        f"Get one with `thinkchat models pull {repo}`."
+    )

@@ -1,0 +1,235 @@
+"""A GGUF's metadata, read quickly and without trusting any count in the file.
+
+gguf.GGUFReader builds an array object for each token, which takes many seconds.
+"""
+
+import mmap
+import struct
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from thinkchat import records
+from thinkchat.errors import ThinkchatError
+from thinkchat.models.names import parts_of
+from thinkchat.turn import Sampling
+
+_STRING, _ARRAY = 8, 9
+_SCALARS = {
+    kind: struct.Struct(f"<{code}") for kind, code in enumerate("BbHhIif?--Qqd") if code != "-"
+}
+_U32, _U64 = _SCALARS[4], _SCALARS[10]
+# Each limit is several times what the largest published models need.
+_MAX_KEYS = 10_000
+_MAX_TENSORS = 100_000
+_MAX_STRINGS = 5_000_000
+_MAX_TEXT = 4_000_000
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repeat_penalty": "penalty_repeat",
+}
+# Tensor type: values in a block, and the block's bytes. Importing gguf for it would load numpy.
+BLOCK_SIZES = {
+    0: (1, 4), 1: (1, 2), 2: (32, 18), 3: (32, 20), 6: (32, 22), 7: (32, 24), 8: (32, 34),
+    10: (256, 84), 11: (256, 110), 12: (256, 144), 13: (256, 176), 14: (256, 210),
+    15: (256, 292), 16: (256, 66), 17: (256, 74), 18: (256, 98), 19: (256, 50), 20: (32, 18),
+    21: (256, 110), 22: (256, 82), 23: (256, 136), 24: (1, 1), 25: (1, 2), 26: (1, 4),
+    27: (1, 8), 28: (1, 8), 29: (256, 56), 30: (1, 2), 34: (256, 54), 35: (256, 66),
+    39: (32, 17), 40: (64, 36), 41: (128, 18),
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Header:
+    """Texts that the file lacks are empty, apart from the template; numbers are None."""
+
+    architecture: str
+    name: str
+    chat_template: str | None
+    bos_token: str
+    eos_token: str
+    block_count: int | None
+    context_length: int | None
+    sampling: Sampling
+
+
+class _TruncatedError(Exception):
+    pass
+
+
+class _DamagedError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Strings:
+    """Where an array of strings lies. Only the items that are asked for get decoded."""
+
+    start: int
+    count: int
+
+
+class _Reader:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data = data
+        self.position = 4
+        self.strings_left = _MAX_STRINGS
+        self.text_left = 16 * _MAX_TEXT
+
+    def skip(self, size: int) -> int:
+        start = self.position
+        self.position += size
+        if self.position > len(self.data):
+            raise _TruncatedError
+        return start
+
+    def number(self, layout: struct.Struct) -> Any:
+        return layout.unpack_from(self.data, self.skip(layout.size))[0]
+
+    def text(self) -> str | None:
+        """None for a text too long to be of use, such as a whole embedded tokenizer."""
+        size = self.number(_U64)
+        start = self.skip(size)
+        if size > _MAX_TEXT:
+            return None
+        self.text_left -= size
+        if self.text_left < 0:
+            raise _DamagedError("its metadata is too large")
+        return self.data[start : start + size].decode(errors="replace")
+
+    def skip_strings(self, count: int) -> None:
+        position, data, unpack = self.position, self.data, _U64.unpack_from
+        try:
+            for _ in range(count):
+                position += 8 + unpack(data, position)[0]
+        except (struct.error, OverflowError):
+            raise _TruncatedError from None
+        self.skip(position - self.position)
+
+    def value(self) -> object:
+        kind = self.number(_U32)
+        if kind == _STRING:
+            return self.text()
+        if kind != _ARRAY:
+            return self.number(_scalar(kind))
+        kind, count = self.number(_U32), self.number(_U64)
+        if kind != _STRING:
+            self.skip(_scalar(kind).size * count)
+            return None
+        self.strings_left -= count
+        if self.strings_left < 0:
+            raise _DamagedError(f"it claims a list of {count} texts")
+        strings = _Strings(self.position, count)
+        self.skip_strings(count)
+        return strings
+
+    def metadata(self) -> dict[str | None, object]:
+        """Read the key-value pairs, and check that every tensor lies inside the file."""
+        version = self.number(_U32)
+        if version not in (2, 3):
+            raise _DamagedError(f"its format version is {version}, not 2 or 3")
+        tensors, keys = self.number(_U64), self.number(_U64)
+        if tensors > _MAX_TENSORS or keys > _MAX_KEYS:
+            raise _DamagedError(f"it claims {tensors} tensors and {keys} keys")
+        values = {self.text(): self.value() for _ in range(keys)}
+        if ends := [self.tensor_end() for _ in range(tensors)]:
+            alignment = _positive(values.get("general.alignment")) or 32
+            self.skip(-self.position % alignment + max(ends))
+        return values
+
+    def tensor_end(self) -> int:
+        self.skip_strings(1)
+        rank = self.number(_U32)
+        if rank > 4:
+            raise _DamagedError(f"it claims a tensor of {rank} dimensions")
+        count = prod(self.number(_U64) for _ in range(rank))
+        # A type newer than the table is left for the engine to judge.
+        block, size = BLOCK_SIZES.get(self.number(_U32), (1, 0))
+        return int(self.number(_U64) + count // block * size)
+
+    def item(self, strings: object, index: object) -> str:
+        if not (isinstance(strings, _Strings) and type(index) is int):
+            return ""
+        if not 0 <= index < strings.count:
+            return ""
+        self.position = strings.start
+        self.skip_strings(index)
+        return self.text() or ""
+
+
+def read_header(path: Path) -> Header:
+    """The header of a whole, well-formed model; of a split one, all parts are checked."""
+    first, *others = parts_of(path) if path.name else [path]
+    header = _read_file(first)
+    for part in others:
+        _read_file(part)
+    if not header.architecture:
+        raise ThinkchatError(f"{path} is a GGUF file, but not a model: it names no architecture.")
+    return header
+
+
+def _read_file(path: Path) -> Header:
+    try:
+        if not path.exists():
+            raise ThinkchatError(f"There is no model file at {path}.")
+        if not path.is_file():
+            raise ThinkchatError(f"{path} is not a file. A model is a .gguf file.")
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise ThinkchatError(f"{path} is not a GGUF model file.")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _header(_Reader(data))
+    except OSError as error:
+        raise ThinkchatError(f"Cannot read {path}: {error.strerror}.") from None
+    except _TruncatedError:
+        raise ThinkchatError(f"{path} is truncated. Download the model again.") from None
+    except _DamagedError as error:
+        raise ThinkchatError(f"{path} is a damaged or unsupported GGUF file: {error}.") from None
+
+
+def _header(reader: _Reader) -> Header:
+    values = reader.metadata()
+    architecture = _text(values.get("general.architecture"))
+    tokens = values.get("tokenizer.ggml.tokens")
+    return Header(
+        architecture=architecture,
+        name=_text(values.get("general.name")),
+        chat_template=_text(values.get("tokenizer.chat_template")) or None,
+        bos_token=reader.item(tokens, values.get("tokenizer.ggml.bos_token_id")),
+        eos_token=reader.item(tokens, values.get("tokenizer.ggml.eos_token_id")),
+        block_count=_positive(values.get(f"{architecture}.block_count")),
+        context_length=_positive(values.get(f"{architecture}.context_length")),
+        sampling=_sampling(values),
+    )
+
+
+def _sampling(values: dict[str | None, object]) -> Sampling:
+    sampling = Sampling()
+    for field, key in _SAMPLING_KEYS.items():
+        value = values.get(f"general.sampling.{key}")
+        if isinstance(value, float):
+            value = round(value, 6)  # Stored in 32 bits, 0.6 comes back as 0.6000000238.
+        try:
+            checked = records.load(Sampling, {field: value})
+        except records.RecordError:
+            continue  # A senseless default is no reason to refuse the model.
+        sampling = replace(sampling, **{field: getattr(checked, field)})
+    return sampling
+
+
+def _scalar(kind: int) -> struct.Struct:
+    if kind not in _SCALARS:
+        raise _DamagedError(f"it has a value of the unknown type {kind}")
+    return _SCALARS[kind]
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def _positive(value: object) -> int | None:
+    return value if type(value) is int and value > 0 else None

@@ -1,0 +1,196 @@
+"""Listing a hub repository and downloading its files.
+
+huggingface_hub supplies the address, the token and the HTTP session. Its own download
+function starts from zero after an interruption and logs to the terminal, so it is not used.
+"""
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from huggingface_hub import constants, get_session, hf_hub_url
+from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub.utils import build_hf_headers, httpx
+
+from thinkchat.errors import ThinkchatError
+from thinkchat.models.progress import PullProgress, Report
+
+RETRY_PAUSES_S = (0.5, 2.0, 5.0)
+_MAX_PAGES = 100
+_STEP = 1 << 20
+
+
+class NotServedError(ThinkchatError):
+    """The hub answered, but will not hand this out."""
+
+
+class _PassingError(Exception):
+    """A fault that another try may not meet."""
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    path: str
+    size: int
+    sha256: str | None
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.path).name
+
+
+@dataclass(frozen=True)
+class Repository:
+    """Pinned to one commit, so that resumed and split files cannot mix two versions."""
+
+    id: str
+    revision: str
+    files: dict[str, RemoteFile]
+
+
+def look_up(repo: str) -> Repository:
+    api = f"{_endpoint()}/api/models/{repo}"
+    try:
+        revision = _get(api, repo).json()["sha"]
+        if not re.fullmatch("[0-9a-f]{7,64}", revision):
+            raise ValueError(revision)
+        files: list[RemoteFile] = []
+        url = f"{api}/tree/{revision}?recursive=true"
+        for _ in range(_MAX_PAGES):
+            page = _get(url, repo)
+            files += [_remote_file(entry) for entry in page.json() if entry["type"] == "file"]
+            url = page.links.get("next", {}).get("url", "")
+            if not url.startswith(f"{_endpoint()}/"):  # The token goes to the hub alone.
+                break
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ThinkchatError(f"{_endpoint()} did not answer like a model hub.") from None
+    # Paths become local paths, so none may lead out of its folder.
+    safe = (file for file in files if not re.search(r"(^|/)\.{0,2}(/|$)|[\\:\0]", file.path))
+    return Repository(repo, revision, {file.path: file for file in safe})
+
+
+def bytes_missing(files: list[RemoteFile], folder: Path) -> int:
+    return sum(file.size - min(file.size, _bytes_held(folder / file.path)) for file in files)
+
+
+def download(
+    repository: Repository, files: list[RemoteFile], folder: Path, stage: str, report: Report
+) -> None:
+    """Bring `files` into `folder`, going on from whatever an earlier run left there."""
+    total, finished = sum(file.size for file in files), 0
+
+    def advance(done: int) -> None:
+        report(PullProgress(stage, finished + done, total))
+
+    for file in files:
+        target = folder / file.path
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _complete(repository, file, _partial(target), advance)
+            _partial(target).replace(target)
+        advance(file.size)
+        finished += file.size
+
+
+def _complete(
+    repository: Repository, file: RemoteFile, partial: Path, advance: Callable[[int], None]
+) -> None:
+    partial.touch()
+    pauses, furthest = list(RETRY_PAUSES_S), partial.stat().st_size
+    while (held := partial.stat().st_size) < file.size:
+        advance(held)
+        try:
+            _append(repository, file, partial, advance)
+        except _PassingError as error:
+            if partial.stat().st_size > furthest:
+                pauses, furthest = list(RETRY_PAUSES_S), partial.stat().st_size
+            if not pauses:
+                raise ThinkchatError(
+                    f"The download of {file.name} broke off ({error}). Pull again to resume it."
+                ) from None
+            time.sleep(pauses.pop(0))
+    if held > file.size or file.sha256 not in (None, _sha256(partial, lambda: advance(held))):
+        partial.unlink()
+        raise ThinkchatError(f"{file.name} arrived damaged and was discarded. Pull again.")
+
+
+def _append(
+    repository: Repository, file: RemoteFile, partial: Path, advance: Callable[[int], None]
+) -> None:
+    url = hf_hub_url(repository.id, file.path, revision=repository.revision, endpoint=_endpoint())
+    held = reported = partial.stat().st_size
+    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={held}-"} if held else {})
+    with _stream(url, repository.id, headers) as response, partial.open("ab") as output:
+        if response.status_code != httpx.codes.PARTIAL_CONTENT:
+            held = reported = output.truncate(0)
+        for chunk in response.iter_bytes():
+            held += output.write(chunk)
+            if held > file.size:
+                return
+            if held - reported >= min(_STEP, file.size // 100):
+                advance(reported := held)
+    if held < file.size:
+        raise _PassingError("the file ended early")
+
+
+def _sha256(path: Path, keep_alive: Callable[[], None]) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(32 * _STEP):
+            digest.update(block)
+            keep_alive()
+    return digest.hexdigest()
+
+
+def _get(url: str, repo: str) -> httpx.Response:
+    try:
+        with _stream(url, repo, {}) as response:
+            response.read()
+            return response
+    except _PassingError as error:
+        raise ThinkchatError(
+            f"Cannot reach the model hub at {_endpoint()} ({error}). Check the connection."
+        ) from None
+
+
+@contextmanager
+def _stream(url: str, repo: str, headers: dict[str, str]) -> Iterator[httpx.Response]:
+    timeout = max(30, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    headers = build_hf_headers(library_name="thinkchat") | headers
+    try:
+        with get_session().stream("GET", url, headers=headers, timeout=timeout) as response:
+            status = response.status_code
+            if status in (408, 429) or status >= 500:
+                raise _PassingError(f"HTTP {status}")
+            if not response.is_success:
+                raise NotServedError(
+                    f"The hub does not serve {repo} (HTTP {status}). Check the name; a gated or "
+                    "private repository needs a token in HF_TOKEN."
+                )
+            yield response
+    except OfflineModeIsEnabled:
+        raise ThinkchatError(f"Cannot pull {repo} while HF_HUB_OFFLINE is set.") from None
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise _PassingError(str(error) or type(error).__name__) from None
+
+
+def _remote_file(entry: dict[str, Any]) -> RemoteFile:
+    return RemoteFile(str(entry["path"]), int(entry["size"]), (entry.get("lfs") or {}).get("oid"))
+
+
+def _endpoint() -> str:
+    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or constants.ENDPOINT
+
+
+def _partial(target: Path) -> Path:
+    return target.with_name(f"{target.name}.part")
+
+
+def _bytes_held(target: Path) -> int:
+    return next((path.stat().st_size for path in (target, _partial(target)) if path.exists()), 0)
