@@ -16,7 +16,9 @@ from typing import Any
 
 from huggingface_hub import constants, get_session, hf_hub_url
 from huggingface_hub.errors import OfflineModeIsEnabled
-from huggingface_hub.utils import build_hf_headers, httpx
+
+# Both are public, but in a lazy __all__ that mypy cannot read.
+from huggingface_hub.utils import build_hf_headers, httpx  # type: ignore[attr-defined]
 
 from thinkchat.errors import ThinkchatError
 from thinkchat.models.progress import PullProgress, Report

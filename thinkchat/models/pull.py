@@ -69,12 +69,13 @@ def _convert(repository: hub.Repository, quant: str | None, folder: Path, report
 
     try:
         plan = recipe.prepare(repository, quant, folder, report)
+        _require_space(folder, hub.bytes_missing(plan.weights, folder) + plan.scratch_bytes)
+        hub.download(repository, plan.weights, folder, "Downloading", report)
+        result = recipe.carry_out(plan, folder, report)
     except recipe.UnconvertibleError:
         shutil.rmtree(folder)  # There is nothing to resume.
         raise
-    _require_space(folder, hub.bytes_missing(plan.weights, folder) + plan.scratch_bytes)
-    hub.download(repository, plan.weights, folder, "Downloading", report)
-    return _install(repository.id, plan.quant, [recipe.carry_out(plan, folder, report)], folder)
+    return _install(repository.id, plan.quant, [result], folder)
 
 
 def _install(repo: str, quant: str, files: list[Path], folder: Path) -> Path:

@@ -22,6 +22,8 @@ from thinkchat.text import one_line
 _SMALL_MODEL = 1_000_000_000
 _MAX_SETTINGS_FILE = 100 * MB
 _SCRATCH = ".scratch"
+# What JSON of an unexpected shape raises in the code that reads it.
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
 
 
 class UnconvertibleError(ThinkchatError):
@@ -69,7 +71,7 @@ def prepare(repository: hub.Repository, quant: str | None, folder: Path, report:
         raise ThinkchatError(f"Cannot convert to {quant}. Choose from: {', '.join(BITS)}, F16.")
     shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
     settings = _Settings(repository, folder, report)
-    with _refusing(repository.id, ValueError, LookupError, TypeError, AttributeError):
+    with _refusing(repository.id, *_MALFORMED):
         config = settings.table("config.json", required=True)
         architecture = Architecture(config)
         architecture.rope_divisors()  # Any missing key shows now, not after the download.
@@ -104,13 +106,17 @@ def carry_out(plan: Plan, folder: Path, report: Report) -> Path:
 def _refusing(repo: str, *malformed: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except (UnsupportedError, *malformed) as error:
-        known = isinstance(error, UnsupportedError)
-        reason = str(error) if known else f"its settings are malformed ({error!r})"
-        raise UnconvertibleError(
-            f"{repo} cannot be converted: {one_line(reason, 160)}. "
-            "Pull a GGUF repository of this model instead."
-        ) from None
+    except UnsupportedError as error:
+        raise _refusal(repo, str(error)) from None
+    except malformed as error:
+        raise _refusal(repo, f"its settings are malformed ({error!r})") from None
+
+
+def _refusal(repo: str, reason: str) -> UnconvertibleError:
+    return UnconvertibleError(
+        f"{repo} cannot be converted: {one_line(reason, 160)}. "
+        "Pull a GGUF repository of this model instead."
+    )
 
 
 def _weight_files(settings: _Settings) -> list[hub.RemoteFile]:

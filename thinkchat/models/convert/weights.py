@@ -19,7 +19,11 @@ from thinkchat.models.progress import PullProgress, Report
 
 _MAX_HEADER = 100_000_000
 # numpy has no bfloat16: those values travel as their bits.
-_NUMPY_TYPES = {Type.F32: np.dtype("<f4"), Type.F16: np.dtype("<f2"), Type.BF16: np.dtype("<u2")}
+_NUMPY_TYPES: dict[Type, np.dtype[Any]] = {
+    Type.F32: np.dtype("<f4"),
+    Type.F16: np.dtype("<f2"),
+    Type.BF16: np.dtype("<u2"),
+}
 
 
 @dataclass(frozen=True)
