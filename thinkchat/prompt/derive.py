@@ -7,7 +7,13 @@ from functools import lru_cache
 from typing import Any
 
 from thinkchat.errors import ThinkchatError
-from thinkchat.prompt.dialect import REASONING_FIELDS, THINKING_ON, Dialect, assistant_message
+from thinkchat.prompt.dialect import (
+    KEEP_SWITCHES,
+    REASONING_FIELDS,
+    THINKING_ON,
+    Dialect,
+    assistant_message,
+)
 from thinkchat.prompt.template import Template, TemplateRejects
 from thinkchat.text import common_prefix
 
@@ -17,6 +23,8 @@ _BRACKETED = r"<+[^<>\n]{1,60}>+|\[+[^\[\]\n]{1,60}\]+|◁[^▷\n]{1,60}▷"
 _WORD = re.compile(rf"{_BRACKETED}|[^\s<\[◁]+|\S")
 _LITERAL = re.compile(r"""(?=(["'])((?:\\n)*[^\s"'\\]{3,60}(?:\\n)*)\1)""")
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+# A template that keeps old reasoning by default shows its marker only when told to strip it.
+_STRIPPING = THINKING_ON | {name: not keeps for name, keeps in KEEP_SWITCHES.items()}
 
 # Dialects that stand only in a prompt's prose, keyed on that prose. {0}… are the groups.
 _PROSE = {
@@ -119,6 +127,8 @@ class _Probe:
             opening = opened = after_last.lstrip()
         else:
             opened = _last_word(self.on)
+            if not _is_marker(opened.strip()):  # A sentence, which has a line to itself.
+                opened = self.on[self.on.rstrip().rfind("\n") + 1 :]
             opening = last if last.startswith(opened) else opened
         close = _first_word(closing).strip()
         if close != opening.strip() != "":  # One template writes a second, empty block here.
@@ -157,7 +167,8 @@ class _Probe:
         """The marker before which the template cuts old replies."""
         later = _user(_NEXT), assistant_message("Yes.", "", None), _user(_NEXT)
         for word in self.literals():
-            text = self.render(assistant_message(_THOUGHT + word + _ANSWER, "", None), *later)
+            reply = assistant_message(_THOUGHT + word + _ANSWER, "", None)
+            text = self.render(reply, *later, variables=_STRIPPING)
             if _ANSWER in text and _THOUGHT not in text:
                 return word
         return ""

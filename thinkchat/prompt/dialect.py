@@ -9,6 +9,16 @@ from thinkchat.turn import Prefill
 # Thinking is on for every arm: an off switch can rewrite the start of the prompt, and with it
 # throw the cache away. A skip is a prefill in the tail instead.
 THINKING_ON = {"enable_thinking": True, "thinking": True}
+# Variables with which some templates keep old reasoning, and the value that keeps it.
+KEEP_SWITCHES: dict[str, bool | str] = {
+    "preserve_thinking": True,
+    "preserved_thinking": True,
+    "keep_past_thinking": True,
+    "clear_thinking": False,
+    "drop_thinking": False,
+    "truncate_history_thinking": False,
+    "think_render_option": "all",
+}
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "parts", "blocks")
 
 

@@ -1,7 +1,7 @@
 """Why a prompt does not extend the one before it, in plain words."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from thinkchat.prompt.dialect import THINK_TAGS, Dialect
 from thinkchat.text import common_prefix
@@ -20,11 +20,15 @@ EXPLANATIONS = {
     "date changed": "The prompt holds a date or a time, which has changed.",
     "system text changed": "The text before the first message is different, so the whole "
     "conversation is read again.",
+    "tools changed": "The list of tools is different. It stands near the start of the prompt, so "
+    "nearly all is read again.",
     "text moved": "Text that stood at an earlier turn now stands at a later one.",
     "messages dropped": "Earlier messages were left out, so those that follow have moved up.",
     "message edited": "The text of an earlier message is different.",
     "reply regenerated": "The prompt goes back to an earlier point; only what followed is lost.",
     "prefill changed": "The reply starts differently this time; only that reply is lost.",
+    "turn rewritten": "The messages are the same, but the template now writes an earlier turn "
+    "differently. Compare the two texts.",
     "prompt changed": "The markup between messages is different, for no cause that is known here. "
     "Compare the two texts.",
 }
@@ -66,6 +70,16 @@ def diagnose(
         was=previous[offset : offset + _EXCERPT],
         now=current[offset : offset + _EXCERPT],
     )
+
+
+def with_cause(miss: Miss, cause: str) -> Miss:
+    return replace(miss, cause=cause, explanation=EXPLANATIONS[cause])
+
+
+def blame_template(miss: Miss) -> Miss:
+    """For callers who know that messages were only added, which the text alone cannot show."""
+    edits = ("message edited", "messages dropped", "prefill changed", "prompt changed")
+    return with_cause(miss, "turn rewritten") if miss.cause in edits else miss
 
 
 def _cause(

@@ -31,7 +31,8 @@ class _Generation(Extension):
 
 
 def _to_json(value: Any, indent: int | None = None, **options: Any) -> str:
-    return json.dumps(value, **{"ensure_ascii": False, "indent": indent, "default": list} | options)
+    options = {"ensure_ascii": False, "default": list} | options
+    return json.dumps(value, indent=indent, **options)
 
 
 def _reject(message: object) -> NoReturn:

@@ -1,0 +1,173 @@
+"""`thinkchat template check` and `thinkchat template fix`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from thinkchat.prompt.check import Outcome, Report
+    from thinkchat.prompt.template import Template
+    from thinkchat.turn import Miss
+
+_FILE = click.Path(path_type=Path, readable=False)
+_MISS_KEYS = ("cause", "explanation", "offset", "before", "was", "now")
+
+
+@click.group("template")
+def command() -> None:
+    """Find out whether a chat template breaks the cache, and patch it."""
+
+
+@command.command()
+@click.argument("file", type=_FILE)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--strict", is_flag=True, help="Exit with status 1 if the template drifts.")
+def check(file: Path, as_json: bool, strict: bool) -> None:
+    """Report where the prompts of a template drift. FILE is Jinja text or a GGUF."""
+    from thinkchat.errors import ThinkchatError
+    from thinkchat.prompt.check import check_template
+
+    template = load_template(file)
+    report = check_template(template)
+    if as_json:
+        click.echo(json.dumps(_as_data(template, report)))
+    else:
+        say([f"{template.name}: {_verdict(report)}", "", *_details(report)])
+    if strict and not report.stable:
+        raise ThinkchatError(f"{template.name} drifts.")
+
+
+@command.command()
+@click.argument("file", type=_FILE)
+@click.option(
+    "--patch",
+    type=click.Choice(["stable", "one-line"]),
+    default="stable",
+    show_default=True,
+    help="one-line is the widely shared Qwen3 patch, which leaves most drift in place.",
+)
+def fix(file: Path, patch: str) -> None:
+    """Print a patched template, and a report on standard error. FILE is Jinja text or a GGUF."""
+    from thinkchat.prompt.fix import fix_one_line, fix_template
+    from thinkchat.text import visible
+
+    template = load_template(file)
+    result = fix_one_line(template) if patch == "one-line" else fix_template(template)
+    source = result.template.source
+    # Bytes, so that neither click nor the locale alters what goes into a file.
+    click.echo(visible(source) if sys.stdout.isatty() else source.encode(), nl=False)
+
+    lines = [f"{template.name}: {_verdict(result.before)}"]
+    if not result.patches:
+        lines.append("It needs no patch, and is printed unchanged.")
+    else:
+        for each in result.patches:
+            lines += ["", f"Patch: {each.summary}.", f"For the model: {each.effect}"]
+        lines += ["", "No model was run: the effect on its answers is not measured."]
+        lines += ["", f"After the patch: {_verdict(result.after)}", "", *_details(result.after)]
+    say(lines, err=True)
+
+
+def load_template(path: Path) -> "Template":
+    from thinkchat.errors import ThinkchatError
+    from thinkchat.prompt.template import Template
+
+    if not _is_gguf(path):
+        # A bare template does not say what these tokens are; drift does not depend on them.
+        return Template.from_file(path, bos="<s>", eos="</s>")
+    from thinkchat.models.header import read_header
+
+    header = read_header(path)
+    if not header.chat_template:
+        raise ThinkchatError(f"{path} has no chat template.")
+    name = f"The template of {path.name}"
+    return Template(header.chat_template, name, header.bos_token, header.eos_token)
+
+
+def _is_gguf(path: Path) -> bool:
+    if path.suffix.lower() == ".gguf":
+        return True
+    try:
+        if not path.is_file():  # Peeking would eat the start of a pipe.
+            return False
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF"
+    except OSError:
+        return False  # Reading it as text names the cause.
+
+
+def say(lines: list[str], err: bool = False) -> None:
+    from thinkchat.text import visible
+
+    click.echo(visible("\n".join(lines)), err=err)
+
+
+def excerpts(miss: "Miss") -> list[str]:
+    """Quoted, so that whitespace shows."""
+    parts = (("after", miss.before), ("was", miss.was), ("now", miss.now))
+    return [f"    {label:<6}{json.dumps(text, ensure_ascii=False)}" for label, text in parts]
+
+
+def _verdict(report: "Report") -> str:
+    if report.stable:
+        return "stable. Each prompt extends the last when reasoning is passed back."
+    return f"not stable. It drifts in: {', '.join(each.name for each in report.drifting)}."
+
+
+def _status(outcome: "Outcome") -> str:
+    if outcome.not_run:
+        return "not run"
+    return "extends" if outcome.extends else "warning" if outcome.warning else "drifts"
+
+
+def _details(report: "Report") -> list[str]:
+    lines = [
+        f"{'':<24}{'characters lost at a':>24}",
+        f"{'scenario':<15}{'result':<9}{'tool step':>12}{'follow-up':>12}  conversation",
+    ]
+    for each in report.outcomes:
+        step, question = (f"{each.most_lost(role):,}" for role in ("tool", "user"))
+        step = step if each.name.startswith("tools") and not each.not_run else "-"
+        question = "-" if each.not_run else question
+        note = f" ({each.not_run})" if each.not_run else ""
+        lines.append(
+            f"{each.name:<15}{_status(each):<9}{step:>12}{question:>12}  {each.description}{note}"
+        )
+    if report.dialect.reasons and not report.dialect.field:
+        lines += ["", "This template has no field for reasoning: it was passed back in `content`."]
+
+    by_cause: dict[str, tuple[Miss, list[str]]] = {}
+    for each in report.outcomes:
+        for cause, miss in {drift.miss.cause: drift.miss for drift in each.drifts[::-1]}.items():
+            by_cause.setdefault(cause, (miss, []))[1].append(each.name)
+    for cause, (miss, names) in by_cause.items():
+        lines += ["", f"{cause} ({', '.join(names)})", f"    {miss.explanation}", *excerpts(miss)]
+    return lines
+
+
+def _as_data(template: "Template", report: "Report") -> dict[str, Any]:
+    scenarios = [
+        {
+            "name": each.name,
+            "description": each.description,
+            "status": _status(each),
+            "extends": each.extends,
+            "counts": not each.warning,
+            "not_run": each.not_run,
+            "drifts": [
+                {"request": drift.request, "after": drift.after, "characters_lost": drift.lost}
+                | {key: getattr(drift.miss, key) for key in _MISS_KEYS}
+                for drift in each.drifts
+            ],
+        }
+        for each in report.outcomes
+    ]
+    return {
+        "stable": report.stable,
+        "fingerprint": template.fingerprint,
+        "reasoning": report.dialect.reasons,
+        "scenarios": scenarios,
+    }
