@@ -83,7 +83,7 @@ class PromptBuilder:
             for reply, user in zip(messages[1::2], messages[2::2], strict=True):
                 turn, pins = self._past_turn(reply, cut, pinned)
                 glue = self._glue(system, user.content, settings.day)
-                text += turn + glue[self._overlap(turn, glue) :]
+                text += turn + self._missing_ending(turn, glue) + glue[self._overlap(turn, glue) :]
                 ids += pins
         else:
             text, off_tail = self._bare(self._render(system, messages, settings.day))
@@ -154,6 +154,17 @@ class PromptBuilder:
         """From the end of an answer to the end of the next assistant header."""
         chat = [Message("user", "Hello"), Message("assistant", _ANSWER), Message("user", user)]
         return self._bare(self._render(system, chat, day).partition(_ANSWER)[2])[0]
+
+    def _missing_ending(self, turn: str, glue: str) -> str:
+        """A stopped reply lacks the marker that ends its answer, and not all glue supplies it."""
+        dialect = self.dialect
+        if not dialect.ending:
+            return ""
+        _, answered, answer = turn.rpartition(dialect.answer_opener or dialect.close)
+        own_glue = glue.partition(dialect.stop)[0] if dialect.stop else glue
+        return (
+            dialect.ending if answered and dialect.ending.strip() not in answer + own_glue else ""
+        )
 
     def _overlap(self, turn: str, glue: str) -> int:
         """How much of the glue the model wrote itself before it stopped."""

@@ -28,8 +28,8 @@ _STRIPPING = THINKING_ON | {name: not keeps for name, keeps in KEEP_SWITCHES.ite
 
 # Dialects that stand only in a prompt's prose, keyed on that prose. {0}… are the groups.
 _PROSE = {
-    r"(<[^<>/]{1,40}>)(</[^<>]{1,40}>) and write your response between "
-    r"(<[^<>/]{1,40}>)(</[^<>]{1,40}>)": {
+    rf"({_BRACKETED})({_BRACKETED}) and write your response between "
+    rf"({_BRACKETED})({_BRACKETED})": {
         "opening": "{0}",
         "close": "{1}",
         "closing": "{1}{2}",
@@ -145,7 +145,9 @@ class _Probe:
         header = self.on.removesuffix(tail)
         mirrored = close.replace("/", "", 1) == tail.strip()
         foreign = bool(past) and header.strip() in past and tail.strip() not in past
-        if _is_marker(tail.strip()) and (mirrored or foreign) and len(words) < 2:
+        # Markers that do not mirror each other still show as an empty block in old turns.
+        paired = bool(close) and "/" not in close and header + tail + close in past
+        if _is_marker(tail.strip()) and (mirrored or foreign or paired) and len(words) < 2:
             if not close and re.fullmatch(r"<\w+>|\[\w+\]", tail.strip()):
                 close = tail[0] + "/" + tail.strip()[1:]
             closing = f"\n{close}\n\n" if tail.endswith("\n") else close

@@ -154,7 +154,8 @@ def _block_at(text: str, offset: int, dialect: Dialect) -> _Block | None:
         return None
     if close < 0 and not dialect.open:
         return None
-    return _Block(empty=not text[start:inner_end].strip(), end=end)
+    # A block that was only opened went on with reasoning that the text does not show.
+    return _Block(empty=close >= 0 and not text[start:inner_end].strip(), end=end)
 
 
 def _removal(previous: str, current: str, offset: int, dialect: Dialect) -> str | None:

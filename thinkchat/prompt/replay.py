@@ -10,7 +10,7 @@ from thinkchat.errors import ThinkchatError
 from thinkchat.prompt.derive import derive_dialect
 from thinkchat.prompt.dialect import THINK_TAGS, Dialect
 from thinkchat.prompt.drift import blame_template, diagnose, with_cause
-from thinkchat.prompt.requestlog import Json, LoggedRequest, reasoning_of, text_of
+from thinkchat.prompt.requestlog import Json, LoggedRequest, reasoning_of, text_of, too_deep
 from thinkchat.prompt.template import Template, TemplateRejects, fingerprint
 from thinkchat.turn import Miss
 
@@ -49,7 +49,7 @@ def replay(requests: Iterable[LoggedRequest], template: Template | None) -> Iter
             changed, lost = _first_changed(last, request), len(cached) - miss.offset
             if last.tools != request.tools and miss.cause in _PREFIX_CAUSES:
                 miss = with_cause(miss, "tools changed")
-            elif template and changed is None:
+            elif template and changed is None and _only_grew(last, request):
                 miss = blame_template(miss)
             miss = replace(miss, tokens_lost=-(-lost // CHARACTERS_PER_TOKEN), estimated=True)
             finding = replace(finding, reused=miss.offset, lost=lost, message=changed, miss=miss)
@@ -61,6 +61,10 @@ def _first_changed(last: LoggedRequest, request: LoggedRequest) -> int | None:
     old = [*last.messages, *([last.reply] if last.reply else [])]
     pairs = enumerate(zip(old, request.messages, strict=False), start=1)
     return next((number for number, (was, now) in pairs if _entry(was) != _entry(now)), None)
+
+
+def _only_grew(last: LoggedRequest, request: LoggedRequest) -> bool:
+    return len(request.messages) > len(last.messages) and request.variables == last.variables
 
 
 def _system_end(request: LoggedRequest, prompt: str) -> int:
@@ -98,7 +102,8 @@ def _json(value: Any) -> str:
 def _decoded(arguments: Any) -> Any:
     """The API sends arguments as JSON text, and servers decode it for the template."""
     with contextlib.suppress(TypeError, ValueError, RecursionError):
-        return json.loads(arguments)
+        if not too_deep(decoded := json.loads(arguments)):
+            return decoded
     return arguments
 
 

@@ -73,6 +73,12 @@ def _parse(text: str, name: str, line: int) -> Any:
         if str(error).startswith(f"{name}, line"):
             raise
         raise ThinkchatError(f"{name}, line {line}: nested too deeply, or a huge number.") from None
+    if too_deep(value):
+        raise ThinkchatError(f"{name}, line {line}: nested more than {NESTING_LIMIT} levels deep.")
+    return value
+
+
+def too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(NESTING_LIMIT):
         level = [
@@ -82,8 +88,8 @@ def _parse(text: str, name: str, line: int) -> Any:
             for item in (each.values() if isinstance(each, dict) else each)
         ]
         if not level:
-            return value
-    raise ThinkchatError(f"{name}, line {line}: nested more than {NESTING_LIMIT} levels deep.")
+            return False
+    return True
 
 
 def _request(line: int, entry: Any, name: str) -> LoggedRequest:

@@ -31,8 +31,8 @@ class _Generation(Extension):
 
 
 def _to_json(value: Any, indent: int | None = None, **options: Any) -> str:
-    options = {"ensure_ascii": False, "default": list} | options
-    return json.dumps(value, indent=indent, **options)
+    defaults: dict[str, Any] = {"ensure_ascii": False, "default": list}
+    return json.dumps(value, indent=indent, **defaults | options)
 
 
 def _reject(message: object) -> NoReturn:
@@ -59,7 +59,7 @@ def _render(job: Packet) -> Packet:
             return {"limit": f"writes more than {OUTPUT_LIMIT:,} characters"}
     except MemoryError:
         return {"limit": f"needs more than {MEMORY_LIMIT // 2**20} MiB of memory"}
-    except RecursionError:
+    except (RecursionError, SyntaxError):  # Python's own, on the code that Jinja generates.
         return {"limit": "is nested too deeply"}
     except jinja2.TemplateSyntaxError as error:
         return {"limit": f"has a syntax error on line {error.lineno}: {error.message}"}
