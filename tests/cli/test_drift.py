@@ -1,0 +1,187 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from tests.support.templates import OWN, THINKING
+from thinkchat.cli.drift import command
+from thinkchat.errors import ThinkchatError
+from thinkchat.prompt import requestlog
+
+LOG = OWN / "requests.jsonl"
+ASK = {"role": "user", "content": "Why?"}
+NEXT = {"role": "user", "content": "And then?"}
+ANSWER = {"role": "assistant", "content": "Because."}
+THOUGHTFUL = ANSWER | {"reasoning_content": "Let me see."}
+
+
+def run(*arguments):
+    return CliRunner().invoke(command, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+def findings(*arguments):
+    return json.loads(run(*arguments, "--json"))["requests"]
+
+
+def causes(*arguments):
+    return [each["miss"] and each["miss"]["cause"] for each in findings(*arguments)]
+
+
+@pytest.fixture
+def log(tmp_path):
+    def write(*entries):
+        lines = (entry if isinstance(entry, str) else json.dumps(entry) for entry in entries)
+        (tmp_path / "log.jsonl").write_text("\n".join(lines))
+        return tmp_path / "log.jsonl"
+
+    return write
+
+
+def test_without_a_template_only_the_clients_changes_show():
+    assert causes(LOG) == [None, None, None, "date changed"]
+    assert "Add --template" in run(LOG)
+
+
+def test_with_a_template_its_drift_shows_too():
+    assert causes(LOG, "--template", THINKING) == [None, None, "reasoning stripped", "date changed"]
+
+
+def test_each_request_has_a_fingerprint_and_losses_are_marked_as_estimates():
+    report = json.loads(run(LOG, "--template", THINKING, "--json"))
+    requests = report["requests"]
+    assert len({each["fingerprint"] for each in requests}) == 4
+    assert requests[1]["reused"] == requests[0]["size"]
+    assert requests[2]["reused"] + requests[2]["lost"] == requests[1]["size"]
+    assert requests[2]["miss"]["estimated"] is report["summary"]["estimated"] is True
+    assert report["summary"]["characters_lost"] == requests[2]["lost"] + requests[3]["lost"]
+    text = run(LOG, "--template", THINKING)
+    assert all(each["fingerprint"] in text for each in requests)
+    assert "date changed (message 1)" in text
+    assert f"about {report['summary']['tokens_lost']}, estimated" in text
+
+
+@pytest.mark.parametrize(
+    ("changed", "cause", "message"),
+    [
+        ([ASK, ANSWER, NEXT], "reasoning stripped", 2),
+        ([ASK | {"content": "How?"}, THOUGHTFUL, NEXT], "message edited", 1),
+        ([ASK, THOUGHTFUL, NEXT | {"content": "And then? "}], "whitespace added", 3),
+        ([{"role": "system", "content": "Be brief."}, ASK], "system text changed", 1),
+        ([ASK], "reply regenerated", None),
+    ],
+)
+def test_changes_by_the_client(log, changed, cause, message):
+    second = findings(log({"messages": [ASK, THOUGHTFUL, NEXT]}, {"messages": changed}))[1]
+    assert (second["miss"]["cause"], second["message"]) == (cause, message)
+
+
+def test_reordered_tools(log):
+    tools = [{"type": "function", "function": {"name": name}} for name in ("read", "write")]
+    path = log({"messages": [ASK], "tools": tools}, {"messages": [ASK], "tools": tools[::-1]})
+    assert causes(path) == [None, "tools changed"]
+
+
+def test_arguments_and_content_parts_are_compared_as_a_server_reads_them(log):
+    def request(question, arguments):
+        call = {"function": {"name": "f", "arguments": arguments}}
+        return {
+            "messages": [ASK | {"content": question}, {"role": "assistant", "tool_calls": [call]}]
+        }
+
+    path = log(
+        request("Why?", '{"a":1}'),
+        request([{"type": "text", "text": "Why?"}], {"a": 1}),
+        request("Why?", '{"a": 2}'),
+    )
+    assert causes(path) == [None, None, "message edited"]
+
+
+@pytest.mark.parametrize("options", [(), ("--template", OWN / "channels.jinja")])
+def test_a_logged_response_counts_as_cached(log, options):
+    first = {"request": {"messages": [ASK]}, "response": {"choices": [{"message": THOUGHTFUL}]}}
+    assert causes(log(first, {"messages": [ASK, THOUGHTFUL, NEXT]}), *options) == [None, None]
+    dropped = log(first, {"messages": [ASK, ANSWER, NEXT]})
+    assert causes(dropped, *options) == [None, "reasoning stripped"]
+
+
+def test_a_logged_tool_call_counts_as_cached(log):
+    second = json.loads(LOG.read_text().splitlines()[1])
+    *before, call, _ = second["messages"]
+    first = {"messages": before, "response": {"choices": [{"message": call}]}}
+    one, two = findings(log(first, second), "--template", THINKING)
+    assert two["miss"] is None
+    assert two["reused"] > one["size"] + len(call["reasoning_content"])
+
+
+def test_template_variables_and_timestamps_reach_the_template(log):
+    off = {"chat_template_kwargs": {"enable_thinking": False}}
+    path = log({"messages": [ASK]} | off, {"messages": [ASK, ANSWER, NEXT]} | off)
+    assert causes(path, "--template", THINKING) == [None, "empty think block removed"]
+    days = ("2025-03-14T23:59:00", 1742000000)
+    path = log(*({"timestamp": day, "body": json.dumps({"messages": [ASK]})} for day in days))
+    assert causes(path, "--template", OWN / "channels.jinja") == [None, "date changed"]
+
+
+def test_a_block_that_the_log_does_not_show_is_not_called_empty(log):
+    path = log({"messages": [ASK]}, {"messages": [ASK, THOUGHTFUL, NEXT]})
+    assert causes(path, "--template", THINKING) == [None, "reasoning stripped"]
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ('{"messages": [', "not valid JSON"),
+        ("{", "indented JSON"),
+        ("[1]", "not a chat request"),
+        ({"prompt": "Hi"}, "not a chat request"),
+        ({"messages": []}, "is empty"),
+        ({"messages": [ASK, "Hi"]}, 'message 2 has no "role"'),
+        ({"messages": [ASK | {"content": 5}]}, "neither text nor a list"),
+        ({"messages": [ANSWER | {"tool_calls": ["f"]}]}, "not a list of function calls"),
+        ({"messages": [ASK], "tools": "all"}, "must be a list"),
+        pytest.param("[" * 200 + "]" * 200, "nested more than 100", id="deep"),
+        pytest.param("[" * 200_000, "nested too deeply", id="bottomless"),
+    ],
+)
+def test_a_bad_line_is_named(log, line, problem):
+    with pytest.raises(ThinkchatError, match=f"line 3: .*{problem}"):
+        run(log({"messages": [ASK]}, "", line))
+
+
+def test_a_request_that_the_template_rejects_is_named(log, tmp_path):
+    (tmp_path / "t.jinja").write_text(
+        "{{ raise_exception('No!') if tools }}" + THINKING.read_text()
+    )
+    path = log({"messages": [ASK]}, {"messages": [ASK], "tools": [{}]})
+    with pytest.raises(ThinkchatError, match=r"line 2: .*No!"):
+        run(path, "--template", tmp_path / "t.jinja")
+
+
+def test_an_empty_log(log):
+    with pytest.raises(ThinkchatError, match="holds no requests"):
+        run(log(""))
+
+
+@pytest.mark.parametrize(
+    ("limit", "problem"),
+    [
+        ("LOG_LIMIT", "larger than"),
+        ("LINE_LIMIT", "line 1: longer"),
+        ("REQUEST_LIMIT", "more than 3"),
+    ],
+)
+def test_sizes_are_bounded(limit, problem, monkeypatch):
+    monkeypatch.setattr(requestlog, limit, 3)
+    with pytest.raises(ThinkchatError, match=problem):
+        run(LOG)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_log_saved_on_windows(encoding, tmp_path):
+    (tmp_path / "log").write_bytes(LOG.read_text().replace("\n", "\r\n").encode(encoding))
+    assert findings(tmp_path / "log") == findings(LOG)
+
+
+def test_a_log_cannot_drive_the_terminal(log):
+    path = log({"messages": [ASK]}, {"messages": [ASK | {"content": "\x1b[2J\x9b\u202e\u2028"}]})
+    assert not set(run(path)) & set("\x1b\x9b\u202e\u2028")
