@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from thinkchat import records
-from thinkchat.errors import ThinkchatError
 from thinkchat.files import MB, parse_toml, read_text, write_text
 from thinkchat.turn import Between, HistoryMode, Sampling, Source
 
@@ -62,11 +61,12 @@ def _config_text() -> str:
 
 
 def load_config() -> Config:
-    data = parse_toml(_config_text(), str(config_path()))
+    text = _config_text()
+    data = parse_toml(text, str(config_path()))
     try:
         return records.load(Config, records.nest(data, source=Source, sampling=Sampling))
     except records.RecordError as error:
-        raise ThinkchatError(f"{config_path()}: {error}.") from None
+        raise error.in_file(config_path(), text) from None
 
 
 def remember(**values: str | None) -> None:

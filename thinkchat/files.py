@@ -59,6 +59,11 @@ def read_text(path: Path, limit: int) -> str:
     return decode_text(data, str(path))
 
 
+def toml_files(path: Path) -> list[Path]:
+    """Hidden files are left out: editors and macOS keep their own there."""
+    return sorted(file for file in path.glob("[!.]*") if file.suffix.lower() == ".toml")
+
+
 def parse_toml(text: str, name: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)

@@ -6,6 +6,7 @@ Validation libraries cost more start-up time than the whole of this package.
 import dataclasses
 import difflib
 import math
+import re
 from collections.abc import Callable
 from datetime import date
 from functools import cache
@@ -30,6 +31,19 @@ class RecordError(ThinkchatError):
 
     def __str__(self) -> str:
         return f"{'.'.join(self.keys) or 'the content'} {self.problem}"
+
+    def in_file(self, name: object, toml: str) -> ThinkchatError:
+        """The same error, with the key as the file spells it and the line where it stands."""
+        self.keys = [
+            key for key in self.keys[:-1] if re.search(rf"\b{re.escape(key)}[].]", toml)
+        ] + (self.keys[-1:])
+        position = -1
+        for key in self.keys:
+            place = re.compile(rf"""(?m)(^|[{{,.[])[ \t]*["']?{re.escape(key)}["']?[ \t]*[]=.]""")
+            if match := place.search(toml, max(position - 1, 0)):
+                position = match.end()
+        line = f", line {toml.count(chr(10), 0, position) + 1}" if position >= 0 else ""
+        return ThinkchatError(f"{name}{line}: {self}.")
 
 
 def dump(value: Any) -> Any:
@@ -92,7 +106,7 @@ def _reader(kind: Any) -> _Reader:
     return _record(kind) if dataclasses.is_dataclass(kind) else _scalar(kind)
 
 
-def _scalar(kind: type) -> _Reader:
+def _scalar(kind: Any) -> _Reader:
     def read(value: Any) -> Any:
         if kind is float and type(value) is int and abs(value) < 2**63:
             return float(value)

@@ -188,6 +188,7 @@ class Reply:
     route: str | None = None
     settings: Settings | None = None
     context: int | None = None
+    context_used: int | None = None
     dropped: int = 0
     usage: Usage = Usage()
     timing: Timing = Timing()

@@ -1,0 +1,3 @@
+from thinkchat.cli.main import main
+
+main()

@@ -1,0 +1,84 @@
+"""A reply's figures: as the JSON that scripts read, and as labels that people read."""
+
+from typing import Any
+
+from thinkchat import records
+from thinkchat.turn import Message, Miss, Reply, Usage
+
+UNKNOWN = "–"
+_DERIVED = {"evaluated": ("prompt", "cached"), "answer": ("generated", "reasoning")}
+
+
+def as_json(message: Message, conversation: str | None) -> dict[str, Any]:
+    reply = message.reply or Reply()
+    return {
+        "conversation": conversation,
+        "reasoning": message.reasoning,
+        "answer": message.content,
+        "finish": reply.finish,
+        "prefill": records.dump(reply.prefill) | {"route": reply.route, "applied": reply.applied},
+        "usage": records.dump(reply.usage),
+        "timing": records.dump(reply.timing),
+        "cache": {"fingerprint": reply.fingerprint, "miss": records.dump(reply.miss)},
+        "model": reply.model,
+        "preset": reply.preset,
+        "wrapped_up": reply.wrap_up is not None,
+        "looping": reply.looping,
+        "notices": list(reply.notices),
+        "error": reply.error,
+    }
+
+
+def count(usage: Usage, name: str) -> str:
+    """A dash if unknown, and a tilde before an estimate."""
+    value = getattr(usage, name)
+    if value is None:
+        return UNKNOWN
+    estimated = any(part in usage.estimated for part in _DERIVED.get(name, (name,)))
+    return f"{'~' if estimated and value else ''}{value:,}"
+
+
+def percent(fraction: float | None) -> str:
+    return UNKNOWN if fraction is None else f"{fraction:.0%}"
+
+
+def seconds(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:.2f}s" if value < 1 else f"{value:.1f}s"
+
+
+def speed(reply: Reply) -> str:
+    rate = reply.timing.tokens_per_s
+    if rate is None:
+        return UNKNOWN
+    return "~" * ("generated" in reply.usage.estimated) + f"{rate:.{int(rate < 100)}f}"
+
+
+def summary(reply: Reply) -> str:
+    usage = reply.usage
+    parts = [
+        f"{count(usage, 'generated')} tokens ({count(usage, 'reasoning')} reasoning)",
+        seconds(reply.timing.wall_s) + " (shared device)" * reply.timing.shared,
+        f"{percent(usage.reuse)} cached",
+    ]
+    return " · ".join(parts)
+
+
+def miss_summary(miss: Miss) -> str:
+    lost = UNKNOWN if miss.tokens_lost is None else f"{'~' * miss.estimated}{miss.tokens_lost:,}"
+    paid = "read again during warm-up" if miss.hidden else "lost"
+    return f"Cache miss: {miss.cause} ({lost} tokens {paid})."
+
+
+def ending(message: Message) -> str | None:
+    """What to tell the user about a reply that did not end with its answer."""
+    reply = message.reply
+    if not reply:
+        return None
+    where = "in the answer" if reply.closed else "inside the reasoning, before any answer"
+    return {
+        "stop": None if reply.closed else f"The model stopped {where}.",
+        "length": f"The token limit was reached {where}.",
+        "cancelled": "Stopped.",
+        "interrupted": "Interrupted: thinkchat ended while this was being written.",
+        "error": reply.error,
+    }[reply.finish]

@@ -1,0 +1,76 @@
+"""Explaining why a turn read again what an earlier turn had read."""
+
+from dataclasses import dataclass, replace
+
+from thinkchat.backends.protocol import Backend
+from thinkchat.chat.window import CHARS_PER_TOKEN
+from thinkchat.prompt.dialect import Dialect
+from thinkchat.prompt.drift import diagnose
+from thinkchat.turn import Miss, Reply, SentPrompt
+
+_SLACK = 8  # Engines read the last few tokens again, and go back to a checkpoint before them.
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The reply whose prompt should still be cached. `same_question`: it is being redone."""
+
+    reply: Reply
+    prompt: SentPrompt
+    same_question: bool = False
+
+
+async def explain_miss(
+    backend: Backend, dialect: Dialect | None, earlier: Earlier, reply: Reply, prompt: SentPrompt
+) -> Miss | None:
+    before, usage = earlier.reply, reply.usage
+    expected, held = earlier.prompt.text + earlier.prompt.generated, before.context_used
+    read_before = (
+        None if before.usage.prompt is None else before.usage.prompt - (before.usage.prefill or 0)
+    )
+    if earlier.same_question:
+        # The old reply and its prefill are given up on purpose.
+        end = earlier.prompt.prefill_start
+        if 0 < end - prompt.prefill_start < _SLACK:
+            end = prompt.prefill_start
+        expected, held = expected[:end], read_before
+    lost = None if held is None or usage.cached is None else max(0, held - usage.cached)
+    inexact = bool({"prompt", "cached", "generated"} & {*usage.estimated, *before.usage.estimated})
+
+    if before.model != reply.model:
+        why = f"The last turn ran on {before.model}, whose cache {reply.model} cannot use."
+        return Miss("model changed", why, 0, "", "", "", held, inexact, bool(usage.warmed))
+    if earlier.prompt.exact != prompt.exact:
+        return None
+    if miss := diagnose(expected, prompt.text, dialect):
+        if reply.dropped > before.dropped:
+            why = "The conversation outgrew the context, so its oldest turns left the prompt."
+            miss = replace(miss, cause="oldest turns dropped", explanation=why)
+        hidden = bool(usage.warmed) and (prompt.cached_end or miss.offset) >= miss.offset
+        if hidden or lost is None or (prompt.cached_end or 0) > miss.offset:
+            lost = await backend.count_tokens(expected[miss.offset :])
+            inexact = lost is None
+        if lost is None:
+            lost = round((len(expected) - miss.offset) / CHARS_PER_TOKEN)
+        return replace(miss, tokens_lost=lost, estimated=inexact, hidden=hidden)
+    if usage.cached is not None and read_before and usage.cached < read_before - _SLACK:
+        return replace(_dropped(reply, prompt), tokens_lost=lost, estimated=inexact)
+    return None
+
+
+def _dropped(reply: Reply, prompt: SentPrompt) -> Miss:
+    holder, why = "server", "It may have restarted, or given the slot to another request."
+    if reply.route == "embedded":
+        holder, why = "engine", "It had no snapshot or checkpoint left for that point."
+    elif not prompt.exact:
+        why = "It dropped them, or its own chat template wrote them differently this time."
+    offset = prompt.cached_end or 0
+    text = prompt.text[offset : offset + 60]
+    return Miss(
+        f"same prompt, but the {holder} dropped it",
+        f"The earlier turns were sent unchanged, yet the {holder} read them again. {why}",
+        offset,
+        prompt.text[max(0, offset - 60) : offset],
+        text,
+        text,
+    )

@@ -1,0 +1,57 @@
+"""Standard input and output, as the commands that talk to a model use them."""
+
+import select
+import sys
+from typing import TextIO
+
+import click
+
+from thinkchat.errors import ThinkchatError
+from thinkchat.files import MB, decode_text
+from thinkchat.text import size_label, visible, well_formed
+from thinkchat.turn import Source
+
+_PIPE_LIMIT = 20 * MB
+_PIPE_HINT_S = 3
+
+
+def write(text: str, stream: TextIO | None = None) -> None:
+    """A pipe gets the text as it is; a terminal gets no control characters."""
+    stream = stream or sys.stdout
+    stream.write(visible(text) if stream.isatty() else text)
+    stream.flush()
+
+
+def note(text: str) -> None:
+    click.echo(visible(text), err=True)
+
+
+def full_prompt(words: tuple[str, ...]) -> str:
+    """The arguments, then whatever is piped in."""
+    parts = [well_formed(" ".join(words)) if words != ("-",) else "", _piped()]
+    prompt = "\n\n".join(part for part in parts if part.strip())
+    if not prompt:
+        raise click.UsageError("Give a prompt, as an argument or on standard input.")
+    return prompt
+
+
+def _piped() -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    if not select.select([sys.stdin], [], [], _PIPE_HINT_S)[0]:
+        note("Waiting for standard input (give </dev/null if there is none)…")
+    data = sys.stdin.buffer.read(_PIPE_LIMIT + 1)
+    if len(data) > _PIPE_LIMIT:
+        raise ThinkchatError(f"Standard input is over the limit of {size_label(_PIPE_LIMIT)}.")
+    return decode_text(data, "Standard input").removesuffix("\n")
+
+
+def fetch_default_if_needed(source: Source) -> None:
+    if source.remote or source.model:
+        return
+    from thinkchat.cli.models import pull_with_progress
+    from thinkchat.models.catalogue import DEFAULT_LABEL, default_download_note, default_installed
+
+    if not default_installed():
+        note(f"No model yet: fetching {DEFAULT_LABEL}. {default_download_note()}")
+        pull_with_progress(None)

@@ -1,0 +1,72 @@
+"""The `thinkchat` command. Each subcommand's module is imported only when it is needed."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+import click
+
+from thinkchat.cli import options
+from thinkchat.errors import ThinkchatError
+from thinkchat.text import visible
+
+_COMMANDS = "ask prompt compare sweep presets models template drift history export import doctor"
+INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _COMMANDS.split()
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        module = "import_" if cmd_name == "import" else cmd_name
+        command: click.Command = importlib.import_module(f"thinkchat.cli.{module}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(INTERRUPTED)
+        except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(1)
+        except (ThinkchatError, OSError) as error:
+            click.echo(f"thinkchat: {visible(str(error))}", err=True)
+            ctx.exit(1)
+
+
+@click.group(
+    cls=_Commands,
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="thinkchat", message="thinkchat %(version)s")
+@options.backend
+@options.prefill
+@options.chat
+@click.option("--continue", "-c", "resume", is_flag=True, help="Open the latest conversation.")
+@click.pass_context
+def cli(context: click.Context, /, resume: bool, **values: Any) -> None:
+    """Chat with a reasoning model, and write the start of its thought.
+
+    With no command, opens the chat.
+    """
+    if context.invoked_subcommand:
+        if resume or any(options.is_given(value) for value in values.values()):
+            raise click.UsageError(
+                f"Options go after the command: thinkchat {context.invoked_subcommand} …"
+            )
+        return
+    from thinkchat.cli.chat import open_chat
+
+    open_chat(options.Choices(values), resume)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    cli(prog_name="thinkchat")

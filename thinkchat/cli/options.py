@@ -1,0 +1,178 @@
+"""The options that mean the same wherever they apply, and what they add up to."""
+
+import math
+from collections.abc import Callable
+from dataclasses import fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from thinkchat.backends.remote import ROUTES
+from thinkchat.chat.preset import Preset
+from thinkchat.config import Config, load_config
+from thinkchat.text import visible, well_formed
+from thinkchat.turn import Prefill, Sampling, Settings, Source, overlay
+
+if TYPE_CHECKING:
+    from thinkchat.chat.session import Session
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def group(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+class _Terse(click.Option):
+    """Keeps the bounds, which are only there to stop overflows, out of --help."""
+
+    def get_help_extra(self, ctx: click.Context) -> Any:
+        return {}
+
+
+def _whole(name: str, low: int, high: int, text: str) -> Callable[[Any], Any]:
+    return click.option(name, cls=_Terse, type=click.IntRange(low, high), metavar="N", help=text)
+
+
+def _preset_names(_context: object, _option: object, typed: str) -> list[str]:
+    from thinkchat.chat.library import Library
+
+    return [name for name in Library().presets if name.startswith(typed)]
+
+
+_MOST = 2**31 - 1
+backend = group(
+    click.option("--model", "-m", help="A GGUF path, a pulled model's name or a server's model."),
+    click.option("--url", help="Use the OpenAI-compatible server at this base URL."),
+    click.option("--profile", help="Use a server from the config file."),
+    click.option("--template", type=click.Path(), metavar="FILE", help="Use this chat template."),
+    click.option("--route", type=click.Choice(ROUTES), help="How a prefill reaches the server."),
+    _whole("--ctx", 16, _MOST, "Context size in tokens."),
+    _whole("--gpu-layers", -1, 100_000, "Layers on the GPU; by default, all that fit."),
+    _whole("--threads", 1, 512, "CPU threads."),
+)
+prefill = group(
+    click.option("--preset", "-p", multiple=True, shell_complete=_preset_names, metavar="NAME",
+                 help="A named prefill, such as skip."),
+    click.option("--field", multiple=True, metavar="NAME=TEXT", help="Fill a preset's {{NAME}}."),
+    click.option("--think", metavar="TEXT", help="The start of the reasoning."),
+    click.option("--close", is_flag=True, help="Close the reasoning: the model answers at once."),
+    click.option("--answer", metavar="TEXT", help="The start of the answer; implies --close."),
+    _whole("--budget", 0, _MOST, "Wrap the reasoning up after this many tokens."),
+)  # fmt: skip
+chat = group(
+    click.option("--system", metavar="TEXT", help="The system prompt."),
+    click.option("--history", type=click.Choice(["template", "exact"]),
+                 help="Past turns as the template writes them, or as they were generated."),
+    click.option("--temperature", type=click.FloatRange(0, 100), help="0 is greedy."),
+    _whole("--seed", 0, 2**32 - 2, "Makes sampling repeatable."),
+    _whole("--max-tokens", 1, _MOST, "The most tokens that a reply may have."),
+    click.option("--no-warm-up", is_flag=True, help="Do not read prompts ahead."),
+)  # fmt: skip
+
+
+def is_given(value: object) -> bool:
+    return value is not None and value is not False and value != ()
+
+
+class Choices:
+    """The options as given, laid over the config file."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values: dict[str, Any] = {
+            name: well_formed(value) if name in ("think", "answer", "system") else value
+            for name, value in values.items()
+            if is_given(value)
+        }
+        if math.isnan(self._values.get("temperature", 0)):
+            raise click.UsageError("--temperature must be a number.")
+
+    def _record(self, kind: type[Any]) -> Any:
+        return kind(**{item.name: self._values.get(item.name) for item in fields(kind)})
+
+    @cached_property
+    def config(self) -> Config:
+        config = load_config()
+        return replace(config, warm_up=False) if "no_warm_up" in self._values else config
+
+    @property
+    def defaults(self) -> Settings:
+        config = self.config
+        return self.over(Settings(config.system, config.history, config.sampling, config.source))
+
+    def over(self, settings: Settings) -> Settings:
+        return replace(
+            settings,
+            system=self._values.get("system", settings.system),
+            history=self._values.get("history", settings.history),
+            sampling=overlay(settings.sampling, self._record(Sampling)),
+            source=self._source(settings.source),
+        )
+
+    def _source(self, base: Source) -> Source:
+        """Naming another server or a model file leaves behind what belonged to the last one."""
+        given: Source = self._record(Source)
+        is_file = bool(given.model and given.model.lower().endswith(".gguf"))
+        is_file = is_file and Path(given.model or "").expanduser().exists()
+        elsewhere = given.remote and (given.url, given.profile) != (base.url, base.profile)
+        if elsewhere or (is_file and base.remote and not given.remote):
+            base = Source(gpu_layers=base.gpu_layers, threads=base.threads)
+        source = overlay(base, given)
+        # A conversation may be continued from another working directory.
+        if source.template:
+            source = replace(source, template=str(Path(source.template).expanduser().absolute()))
+        if source.model and not source.remote and Path(source.model).is_file():
+            source = replace(source, model=str(Path(source.model).absolute()))
+        return source
+
+    def continue_latest(self, session: "Session") -> None:
+        session.open(session.store.find())
+        if (settings := self.over(session.settings)) != session.settings:
+            session.configure(settings)
+
+    def presets(self, fill: bool = True) -> list[Preset]:
+        """One for each --preset, changed by the other prefill options; or those alone."""
+        names = dict.fromkeys(self._values.get("preset", ()))
+        if not names:
+            typed = {"think", "close", "answer", "budget"} & self._values.keys()
+            return [self._adjusted(Preset())] if typed else []
+        from thinkchat.chat.library import Library
+
+        library = Library()
+        for problem in library.problems:
+            click.echo(visible(problem), err=True)
+        pairs = [well_formed(field).partition("=") for field in self._values.get("field", ())]
+        if not all(sign for _, sign, _ in pairs):
+            raise click.UsageError("--field takes NAME=TEXT.")
+        values = {name: text for name, _, text in pairs}
+        found = map(library.get, names)
+        return [self._adjusted(each.filled(values) if fill or values else each) for each in found]
+
+    def preset(self, fill: bool = True) -> Preset:
+        presets = self.presets(fill)
+        if len(presets) > 1:
+            raise click.UsageError("Only `compare` takes more than one --preset.")
+        return presets[0] if presets else Preset()
+
+    def _adjusted(self, preset: Preset) -> Preset:
+        from thinkchat.prompt.dialect import read_tags
+
+        values, own = self._values, preset.prefill
+        typed = Prefill(
+            values.get("think", own.reasoning),
+            values.get("close", own.closed),
+            values.get("answer", own.answer),
+        )
+        return replace(
+            preset,
+            prefill=read_tags(typed) if typed != own else own,
+            budget=values.get("budget", preset.budget),
+            sampling=overlay(preset.sampling, self._record(Sampling)),
+        )

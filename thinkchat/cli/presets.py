@@ -1,0 +1,75 @@
+"""`thinkchat presets`: the preset library."""
+
+import json
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from thinkchat.cli import console, options
+
+if TYPE_CHECKING:
+    from thinkchat.chat.library import Library
+
+
+def _library() -> "Library":
+    from thinkchat.chat.library import Library
+
+    library = Library()
+    for problem in library.problems:
+        console.note(problem)
+    return library
+
+
+@click.group("presets", invoke_without_command=True)
+@click.option("--json", "as_json", is_flag=True, help="List them as JSON.")
+@click.pass_context
+def command(context: click.Context, as_json: bool) -> None:
+    """List, show, add and remove presets."""
+    if not context.invoked_subcommand:
+        context.invoke(list_command, as_json=as_json)
+
+
+@command.command("list")
+@click.argument("words", nargs=-1)
+@click.option("--json", "as_json", is_flag=True, help="List them as JSON.")
+def list_command(words: tuple[str, ...] | None, as_json: bool) -> None:
+    """List the presets, or those that hold all WORDS."""
+    from thinkchat import records
+
+    presets = _library().search(" ".join(words or ()))
+    if as_json:
+        click.echo(json.dumps(records.dump(presets), indent=2))
+        return
+    width = max((len(each.name) for each in presets), default=0)
+    for each in presets:
+        console.write(f"{each.name:{width}}  {each.prefill.kind:12}  {each.description}\n")
+
+
+@command.command("show")
+@click.argument("name")
+def show_command(name: str) -> None:
+    """Print a preset as TOML."""
+    from thinkchat.chat.library import as_toml
+
+    console.write(as_toml(_library().get(name)))
+
+
+@command.command("add")
+@click.argument("name")
+@click.option("--description", default="", help="What the picker shows beside the name.")
+@options.prefill
+def add_command(name: str, description: str, **values: Any) -> None:
+    """Save the prefill options as a preset, and print its file. --preset starts from a copy."""
+    preset = options.Choices(values).preset(fill=False)
+    if not preset.prefill and preset.budget is None:
+        raise click.UsageError("Give --think, --close, --answer, --budget or --preset.")
+    path = _library().save(replace(preset, name=name, description=description))
+    console.write(f"{path}\n")
+
+
+@command.command("rm")
+@click.argument("name")
+def remove_command(name: str) -> None:
+    """Delete one of your presets."""
+    _library().delete(name)

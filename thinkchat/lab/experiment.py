@@ -1,0 +1,118 @@
+"""An experiment's plan and results, kept in a JSON Lines file that grows as they come."""
+
+import json
+import os
+import time
+from dataclasses import dataclass, field, replace
+from datetime import date
+from pathlib import Path
+from typing import Literal
+
+from thinkchat import records
+from thinkchat.chat.preset import Preset
+from thinkchat.config import folder
+from thinkchat.errors import ThinkchatError
+from thinkchat.files import MB, parse_json, read_text, write_text
+from thinkchat.lab.cases import Case
+from thinkchat.prompt.template import fingerprint
+from thinkchat.turn import Message, Settings
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    kind: Literal["compare", "sweep"]
+    title: str
+    model: str
+    settings: Settings
+    cases: tuple[Case, ...]
+    presets: tuple[Preset, ...] = ()
+    repeats: int = 1
+    version: int = VERSION
+
+    def arms(self, case: Case) -> int:
+        """Arm 0 is the baseline; arm n is the nth preset, or the first n steps."""
+        return 1 + len(self.presets if self.kind == "compare" else case.steps)
+
+    @property
+    def total(self) -> int:
+        return self.repeats * sum(map(self.arms, self.cases))
+
+    @property
+    def key(self) -> str:
+        """The same on another day, so that a run can be resumed after midnight."""
+        dateless = replace(self, title="", settings=replace(self.settings, day=date.min))
+        return fingerprint(json.dumps(records.dump(dateless)))
+
+
+@dataclass(frozen=True)
+class Run:
+    case: int
+    repeat: int
+    arm: int
+    message: Message
+    leaked: bool = False
+
+
+@dataclass
+class Experiment:
+    path: Path
+    plan: Plan
+    runs: dict[tuple[int, int, int], Run] = field(default_factory=dict)
+
+    def has(self, case: int, repeat: int, arm: int) -> bool:
+        """A run that failed is tried again on resuming."""
+        run = self.runs.get((case, repeat, arm))
+        return bool(run and run.message.reply and run.message.reply.finish != "error")
+
+    @property
+    def done(self) -> int:
+        return sum(self.has(*key) for key in self.runs)
+
+    def add(self, run: Run) -> None:
+        self.runs[run.case, run.repeat, run.arm] = run
+        try:
+            with self.path.open("a", encoding="utf-8") as file:
+                # The newline comes first, so that a line torn by a crash cannot spoil this one.
+                file.write("\n" + json.dumps(records.dump(run)))
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise ThinkchatError(f"Cannot write {self.path}: {error.strerror}.") from None
+
+
+def saved_experiments() -> list[Path]:
+    """Newest first."""
+    return sorted((folder("data") / "experiments").glob("*.jsonl"), reverse=True)
+
+
+def open_experiment(path: Path) -> Experiment:
+    head, *lines = read_text(path, 500 * MB).split("\n")
+    try:
+        experiment = Experiment(path, records.load(Plan, parse_json(head, str(path))))
+    except records.RecordError as error:
+        raise ThinkchatError(
+            f"{path} is not an experiment that this version reads: {error}."
+        ) from None
+    for line in lines:
+        try:
+            run = records.load(Run, parse_json(line, str(path)))
+        except ThinkchatError:
+            continue  # Torn by a crash: that run is done again.
+        if 0 <= run.case < len(experiment.plan.cases):
+            experiment.runs[run.case, run.repeat, run.arm] = run
+    return experiment
+
+
+def start_or_resume(plan: Plan, fresh: bool = False) -> Experiment:
+    ending = f"-{plan.kind}-{plan.key}.jsonl"
+    latest = next((path for path in saved_experiments() if path.name.endswith(ending)), None)
+    if latest and not fresh:
+        experiment = open_experiment(latest)
+        if experiment.done < plan.total:
+            return experiment
+    stamp = time.strftime("%Y%m%d-%H%M%S") + f".{time.time_ns() // 1000 % 10**6:06}"
+    path = folder("data") / "experiments" / (stamp + ending)
+    write_text(path, json.dumps(records.dump(plan)))
+    return Experiment(path, plan)

@@ -1,0 +1,113 @@
+"""Opening the SQLite file safely, and turning its failures into messages."""
+
+import contextlib
+import os
+import sqlite3
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from thinkchat.errors import ThinkchatError
+from thinkchat.files import private_folder
+from thinkchat.records import RecordError
+from thinkchat.store.schema import APPLICATION_ID, MIGRATIONS
+
+_BUSY_S = 10
+
+
+class Database:
+    """One connection, which any thread may use."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = threading.RLock()
+        private_folder(path.parent)
+        with self._explained():
+            if not path.exists():
+                os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+            # Read-only at first, so that a file that we must refuse is left as it is.
+            with contextlib.closing(self._connect("ro")) as look:
+                look.execute("BEGIN")
+                version = self._version(look)
+            self._connection = self._connect("rw")
+            self._use_write_ahead_log()
+            for pragma in ("synchronous=FULL", "foreign_keys=ON", "secure_delete=ON"):
+                self._connection.execute(f"PRAGMA {pragma}")
+        if version < len(MIGRATIONS):
+            self._migrate()
+
+    def _connect(self, mode: str) -> sqlite3.Connection:
+        address = f"{self.path.absolute().as_uri()}?mode={mode}"
+        return sqlite3.connect(
+            address, _BUSY_S, uri=True, isolation_level=None, check_same_thread=False
+        )
+
+    def _use_write_ahead_log(self) -> None:
+        # SQLite does not wait its turn for this, and two first launches can meet here.
+        for _ in range(50):
+            with contextlib.suppress(sqlite3.OperationalError):
+                self._connection.execute("PRAGMA journal_mode=WAL")
+                return
+            time.sleep(0.02)
+        self._connection.execute("PRAGMA journal_mode=WAL")
+
+    def _version(self, connection: sqlite3.Connection) -> int:
+        version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+        owner = connection.execute("PRAGMA application_id").fetchone()[0]
+        if version > len(MIGRATIONS):
+            raise ThinkchatError(
+                f"{self.path} was written by a newer thinkchat (format {version}; this one reads "
+                f"up to {len(MIGRATIONS)}). Upgrade thinkchat; the file was not touched."
+            )
+        if owner != APPLICATION_ID and connection.execute("SELECT 1 FROM sqlite_master").fetchone():
+            raise ThinkchatError(f"{self.path} belongs to another program; it was not touched.")
+        return version
+
+    def _migrate(self) -> None:
+        with self.writing() as connection:
+            for migration in MIGRATIONS[self._version(connection) :]:
+                for statement in migration:
+                    connection.execute(statement)
+            connection.execute(f"PRAGMA application_id={APPLICATION_ID}")
+            connection.execute(f"PRAGMA user_version={len(MIGRATIONS)}")
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        with self._lock, self._explained():
+            yield self._connection
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        """A transaction; one inside another joins it."""
+        with self.reading() as connection:
+            if connection.in_transaction:
+                yield connection
+                return
+            connection.execute("BEGIN IMMEDIATE")
+            with connection:
+                yield connection
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.OperationalError, OSError) as error:
+            raise ThinkchatError(f"Cannot use the store {self.path}: {error}.") from None
+        except sqlite3.IntegrityError:
+            raise ThinkchatError("This conversation was deleted in another window.") from None
+        except (sqlite3.DatabaseError, RecordError, ValueError, zlib.error) as error:
+            raise ThinkchatError(
+                f"The store {self.path} is damaged ({error}). It was not overwritten: move it "
+                "aside to start afresh, and try sqlite3's .recover on it."
+            ) from None
+
+    def verify(self) -> None:
+        with self.reading() as connection:
+            if (verdict := connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise sqlite3.DatabaseError(verdict)
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()

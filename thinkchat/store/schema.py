@@ -1,0 +1,54 @@
+"""The database's format. A released migration never changes: add a new one after it."""
+
+APPLICATION_ID = 0x74686368
+
+# The store's version is the number of migrations that have run; each is a list of statements.
+MIGRATIONS: list[list[str]] = [
+    [
+        """CREATE TABLE conversations (
+            id TEXT PRIMARY KEY,
+            title TEXT NOT NULL,
+            settings TEXT NOT NULL,
+            created REAL NOT NULL,
+            updated REAL NOT NULL,
+            leaf INTEGER,
+            pinned INTEGER NOT NULL,
+            imported INTEGER NOT NULL,
+            deleted REAL
+        )""",
+        """CREATE TABLE messages (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            conversation TEXT NOT NULL REFERENCES conversations ON DELETE CASCADE,
+            parent INTEGER,
+            role TEXT NOT NULL,
+            created REAL NOT NULL,
+            content TEXT NOT NULL,
+            reasoning TEXT NOT NULL,
+            reply TEXT
+        )""",
+        "CREATE INDEX messages_by_parent ON messages (conversation, parent)",
+        """CREATE TABLE prompts (
+            message INTEGER PRIMARY KEY REFERENCES messages ON DELETE CASCADE,
+            compressed BLOB NOT NULL
+        )""",
+        "CREATE TABLE drafts (conversation TEXT PRIMARY KEY, draft TEXT NOT NULL)",
+        # Trigrams find parts of words, and work for scripts that have no spaces.
+        """CREATE VIRTUAL TABLE search USING fts5(
+            content, reasoning, content=messages, content_rowid=id, tokenize=trigram
+        )""",
+        """CREATE TRIGGER message_added AFTER INSERT ON messages BEGIN
+            INSERT INTO search (rowid, content, reasoning)
+            VALUES (new.id, new.content, new.reasoning);
+        END""",
+        """CREATE TRIGGER message_changed AFTER UPDATE OF content, reasoning ON messages BEGIN
+            INSERT INTO search (search, rowid, content, reasoning)
+            VALUES ('delete', old.id, old.content, old.reasoning);
+            INSERT INTO search (rowid, content, reasoning)
+            VALUES (new.id, new.content, new.reasoning);
+        END""",
+        """CREATE TRIGGER message_removed AFTER DELETE ON messages BEGIN
+            INSERT INTO search (search, rowid, content, reasoning)
+            VALUES ('delete', old.id, old.content, old.reasoning);
+        END""",
+    ],
+]
