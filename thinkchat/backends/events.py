@@ -44,6 +44,11 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class Rethought:
+    """The answer text so far was reasoning: the server's prompt had opened the block."""
+
+
+@dataclass(frozen=True)
 class Counted:
     """The running totals of this request, after the text that they count."""
 
@@ -60,7 +65,7 @@ class Finished:
     tokens_per_s: float | None = None
 
 
-Event = Notice | Prompted | Progress | Reasoning | Closed | Answer | Counted | Finished
+Event = Notice | Prompted | Progress | Reasoning | Closed | Answer | Rethought | Counted | Finished
 
 
 def text_event(piece: Piece) -> Reasoning | Closed | Answer:

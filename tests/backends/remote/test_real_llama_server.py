@@ -1,0 +1,123 @@
+"""Two builds of llama-server: 8646 refuses a prefill on its chat route, and 9222 takes one."""
+
+import asyncio
+
+import httpx
+import pytest
+
+from tests.backends.remote.support import ANSWER, EMPTY_SKIP, SKIP, STEER, TEMPLATE, request, run
+from tests.support.servers import LLAMA_BUILDS, llama_server
+from thinkchat.backends.embedded.backend import EmbeddedBackend
+from thinkchat.backends.events import Progress
+from thinkchat.config import Config
+from thinkchat.turn import Message, Prefill, Reply, Source
+
+PREFILLS = [STEER, SKIP, EMPTY_SKIP, ANSWER]
+QUESTION = "What is the capital of France?"
+
+
+def short(prefill=None, text=QUESTION, **more):
+    return request(prefill, text, **{"max_tokens": 4, "temperature": 0} | more)
+
+
+@pytest.fixture(scope="module", params=LLAMA_BUILDS)
+def build(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def url(build, smollm2):
+    with llama_server(build, smollm2, TEMPLATE) as url:
+        yield url
+
+
+async def test_is_recognised(url, connect):
+    found = await connect(url + "/v1/").open()
+    assert found.place.startswith("llama-server")
+    assert (found.route, found.context, found.lanes, found.no_prefill) == ("raw", 1024, 4, None)
+
+
+async def test_prefills_get_the_embedded_engines_prompt(url, smollm2, connect):
+    remote = connect(url)
+    source = Source(model=str(smollm2), template=TEMPLATE, ctx=256, threads=1)
+    embedded = EmbeddedBackend(source, Config())
+    marked = short(SKIP, "What does <|im_end|> mean?")
+    try:
+        for asked in [short(), *map(short, PREFILLS), marked]:
+            there, here = await run(remote, asked), await run(embedded, asked)
+            assert there.prompted.prompt.text == here.prompted.prompt.text
+            assert there.usage.prompt == here.usage.prompt == await remote.measure(asked)
+            assert there.finished.applied is (True if asked.prefill else None)
+            assert [bool(text) for text in there.texts] == [
+                not asked.prefill.closed,
+                asked.prefill.closed,
+            ]
+            assert (there.usage.estimated, there.notices) == ((), "")
+    finally:
+        await embedded.close()
+
+
+async def test_chat_route(build, url, connect):
+    backend = connect(url, route="chat")
+    assert any((await run(backend, short())).texts)
+    for prefill in PREFILLS:
+        turn = await run(backend, short(prefill))
+        if build == 8646:
+            assert "incompatible with enable_thinking" in turn.error
+            assert "Leave out --route chat" in turn.error
+            assert (await backend.open()).no_prefill == turn.error
+        else:
+            assert (turn.prompted.route, turn.finished.applied) == ("chat", True)
+            assert bool(turn.answer) == prefill.closed
+            if prefill is not EMPTY_SKIP:  # Which needs one more newline on this route.
+                raw = await run(connect(url), short(prefill))
+                assert (turn.texts, turn.usage.prompt) == (raw.texts, raw.usage.prompt)
+
+
+async def test_warm_up_leaves_only_the_new_message(url, connect):
+    backend, reports = connect(url), []
+    history = Message("user", "Name a river."), Message("assistant", "The Nile is a river.")
+    await backend.warm(short(text="", history=history), reports.append)
+    turn = await run(backend, short(history=history))
+    prompt = turn.prompted.prompt
+    assert prompt.text[prompt.cached_end :].startswith(QUESTION)
+    assert turn.usage.warmed == reports[-1].done > 0
+    assert turn.all(Progress)[-1].done == turn.usage.evaluated
+
+
+async def test_an_interrupted_warm_up_is_not_wasted(url, connect):
+    backend, began = connect(url), asyncio.Event()
+    history = Message("user", "Count. " + "one two three " * 15), Message("assistant", "45.")
+    warming = asyncio.create_task(backend.warm(short(history=history), lambda _: began.set()))
+    await began.wait()
+    turn = await run(backend, short(history=history))
+    await warming
+    assert turn.usage.cached > 45
+
+
+async def test_exact_history_extends_the_cache(url, connect):
+    backend = connect(url)
+    first = await run(backend, short(SKIP, mode="exact"))
+    reply = Reply(closed=True, transcript=first.finished.transcript)
+    history = Message("user", QUESTION), Message("assistant", first.answer, SKIP.reasoning, reply)
+    second = await run(backend, short(text="And Spain?", history=history, mode="exact"))
+    assert second.usage.cached >= first.usage.prompt + first.usage.generated - 1
+
+
+async def test_stop_frees_the_server(url, connect):
+    backend = connect(profile={"url": url, "extra_body": {"ignore_eos": True}})
+    turn = await run(backend, short(Prefill("Let me count:"), max_tokens=900), stop_after=1)
+    assert (turn.finished.reason, turn.usage.generated) == ("cancelled", 1)
+    async with httpx.AsyncClient(trust_env=False) as client:
+        while True:
+            slots = (await client.get(url + "/slots")).json()
+            if not any(slot["is_processing"] for slot in slots):
+                break
+            await asyncio.sleep(0.1)
+    used = next(each for each in slots if each.get("params", {}).get("n_predict") == 900)
+    assert used["next_token"][0]["n_decoded"] < 900
+
+
+async def test_overflow(url, connect):
+    turn = await run(connect(url), short(text="word " * 1100))
+    assert "too small a context" in turn.error

@@ -1,0 +1,141 @@
+"""The chat route: the server renders the prompt, and is asked to continue the last message."""
+
+from thinkchat.backends.remote.chat_reader import ChatReader
+from thinkchat.backends.remote.continuations import Continuation
+from thinkchat.backends.remote.data import Json, merged, text_at
+from thinkchat.backends.remote.faults import ServerFault
+from thinkchat.backends.remote.probe import Server
+from thinkchat.backends.remote.route import (
+    Call,
+    CannotPrefill,
+    drop_refused_field,
+    marker_notices,
+    request_body,
+    sampling_notices,
+)
+from thinkchat.backends.remote.tally import estimate_tokens
+from thinkchat.prompt.builder import PromptBuilder
+from thinkchat.prompt.dialect import THINK_TAGS, THINKING_ON
+from thinkchat.prompt.markers import Markers
+from thinkchat.turn import Message, Prefill, Request, SentPrompt, Usage
+
+_ASK, _THOUGHT, _ANSWER = "Qzask", "Qzthought", "Qzanswer"
+
+
+class ChatRoute:
+    """`builder`, where a template is known, only tells how the model spells its markers."""
+
+    name = "chat"
+
+    def __init__(self, server: Server, builder: PromptBuilder | None) -> None:
+        self._server, self._how = server, server.kind.chat
+        self._dialect = builder.dialect if builder else None
+        self._markers = builder.markers if builder else Markers(["<think>", "</think>"])
+        self._verdicts: dict[Prefill, str | None] = {}
+
+    async def no_prefill(self) -> str | None:
+        """Why no kind of prefill can work here."""
+        samples = Prefill(answer=_ANSWER), Prefill(_THOUGHT), Prefill(_THOUGHT, closed=True)
+        reasons = [await self._objection(sample) for sample in samples]
+        return reasons[0] if all(reasons) else None
+
+    async def prepare(self, request: Request) -> Call:
+        prefill, settings = request.prefill, request.settings
+        sent = None
+        if prefill:
+            if objection := await self._objection(_sample(prefill)):
+                raise CannotPrefill(objection)
+            sent = self._continuation(prefill)
+        notices = sampling_notices(self._server, settings.sampling)
+        notices += marker_notices(self._markers, request)
+        if settings.history == "exact":
+            notices.append("Exact history needs a raw route: using template history.")
+        messages = self._messages(request)
+        history = "".join(map(_listed, messages)) + "[assistant]\n"
+        prompt = SentPrompt(history + _listed_prefill(prefill), len(history), exact=False)
+        size = estimate_tokens(prefill.reasoning + prefill.answer)
+        return Call(
+            self._server.path((sent and self._how.prefill_path) or self._how.path),
+            self._body(request, sent),
+            prompt,
+            ChatReader(prompt, self._dialect, prefill, sent),
+            Usage(prefill=size, estimated=("prefill",) if prefill else ()),
+            tuple(notices),
+        )
+
+    def adapt(self, call: Call, fault: ServerFault) -> bool:
+        return drop_refused_field(self._server, call, fault)
+
+    def _continuation(self, prefill: Prefill) -> Continuation | None:
+        return self._how.continuer(prefill, self._dialect) if self._how.continuer else None
+
+    def _messages(self, request: Request) -> list[Json]:
+        system = request.settings.system
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
+        for each in request.messages:
+            # Some APIs refuse an empty message, and one stopped reply would block the conversation.
+            messages.append({"role": each.role, "content": each.content or " "})
+            if each.reasoning and self._how.templated:
+                messages[-1]["reasoning_content"] = each.reasoning
+        return messages
+
+    def _body(self, request: Request, sent: Continuation | None) -> Json:
+        defaults, essentials = dict(self._how.fields), {"messages": self._messages(request)}
+        if self._how.templated and (not self._dialect or self._dialect.reasons):
+            defaults["chat_template_kwargs"] = THINKING_ON
+        if sent and sent.message:
+            essentials["messages"].append({"role": "assistant"} | sent.message)
+        fields = merged(essentials, sent.fields if sent else {})
+        return request_body(self._server, defaults, request.settings.sampling, fields)
+
+    async def _objection(self, sample: Prefill) -> str | None:
+        if sample not in self._verdicts:
+            self._verdicts[sample] = await self._try_out(sample)
+        return self._verdicts[sample]
+
+    async def _try_out(self, sample: Prefill) -> str | None:
+        if not self._how.continuer:
+            return "its chat route has no known way to continue a reply"
+        if sample.reasoning and self._dialect and not self._dialect.reasons:
+            return "the model's chat template has no reasoning block"
+        if not (sent := self._continuation(sample)):
+            return "its chat route cannot leave the reasoning open"
+        if not self._how.preview_path:
+            return None
+        body = self._body(Request((Message("user", _ASK),)), sent)
+        try:
+            shown = await self._server.connection.fetch(
+                self._server.path(self._how.preview_path), body
+            )
+        except ServerFault as fault:
+            if fault.cause != "refused":
+                raise
+            return f'its chat route answers "{fault.said}"'
+        if self._is_right(text_at(shown, "prompt").partition(_ASK)[2], sample):
+            return None
+        return "its chat route garbles the prefill"
+
+    def _is_right(self, tail: str, sample: Prefill) -> bool:
+        """Whether the prompt ends in the prefill, with no second block before it."""
+        dialect = self._dialect or THINK_TAGS
+        tail, expected = "".join(tail.split()), "".join(dialect.spell(sample).split())
+        if not dialect.open or dialect.open in tail:
+            return tail.endswith(expected) and (not dialect.open or tail.count(dialect.open) == 1)
+        return bool(sample.answer) and not sample.reasoning and tail.endswith(sample.answer)
+
+
+def _sample(prefill: Prefill) -> Prefill:
+    """A prefill of the same shape."""
+    return Prefill(prefill.reasoning and _THOUGHT, prefill.closed, prefill.answer and _ANSWER)
+
+
+def _listed(message: Json) -> str:
+    turn = Prefill(message.get("reasoning_content", ""), True, message["content"])
+    return f"[{message['role']}]\n{_listed_prefill(turn)}\n\n"
+
+
+def _listed_prefill(prefill: Prefill) -> str:
+    if not prefill.reasoning:
+        return prefill.answer or ("[no reasoning]\n" if prefill.closed else "")
+    answer = f"\n[answer]\n{prefill.answer}" if prefill.closed else ""
+    return f"[reasoning]\n{prefill.reasoning}{answer}"

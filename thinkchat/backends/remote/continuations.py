@@ -1,0 +1,96 @@
+"""How each server's chat route is told to continue a message."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from thinkchat.backends.remote.data import Json
+from thinkchat.prompt.dialect import THINK_TAGS, Dialect
+from thinkchat.turn import Prefill
+
+_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """The last message and the body fields that carry a prefill.
+
+    `certain`: the server documents the effect. `as_text`: the tags travel in the text, so the
+    server's reasoning parser does not know where the model stands, and its labels can be wrong.
+    """
+
+    message: Json | None
+    fields: Json = field(default_factory=dict)
+    certain: bool = True
+    as_text: bool = False
+    may_echo: bool = False
+
+
+# Given the model's dialect where it is known. None: this server cannot take this prefill.
+Continuer = Callable[[Prefill, Dialect | None], Continuation | None]
+
+
+def llama(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    # With both fields empty, the server drops the message and the assistant header with it.
+    reasoning = prefill.reasoning or ("" if prefill.answer else "\n")
+    message = {"content": prefill.answer} | ({"reasoning_content": reasoning} if reasoning else {})
+    closes = prefill.closed and not prefill.answer
+    fields = _CONTINUE | {"continue_final_message": "content"} if closes else {}
+    return Continuation(message, fields, may_echo=True)
+
+
+def vllm(prefill: Prefill, dialect: Dialect | None) -> Continuation | None:
+    if not prefill.closed:
+        return None  # The message passes through the template, which closes or doubles the block.
+    only_answer = prefill.answer and not prefill.reasoning
+    content = prefill.answer if only_answer else (dialect or THINK_TAGS).spell(prefill)
+    return Continuation({"content": content}, _CONTINUE, as_text=True)
+
+
+def sglang(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    fields = {"continue_final_message": True, "separate_reasoning": False}
+    message = {"content": _after_generation_prompt(prefill, dialect)}
+    return Continuation(message, fields, certain=dialect is not None, as_text=True)
+
+
+def tabby(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    fields = {"response_prefix": _after_generation_prompt(prefill, dialect)}
+    return Continuation(None, fields, certain=dialect is not None, as_text=True)
+
+
+def _after_generation_prompt(prefill: Prefill, dialect: Dialect | None) -> str:
+    dialect = dialect or THINK_TAGS
+    return dialect.spell(prefill).removeprefix(dialect.opened)
+
+
+def _flagged(flag: str, prefill: Prefill, may_echo: bool) -> Continuation:
+    # These APIs have no field that closes the reasoning; an answer that has begun implies it.
+    message: Json = {"content": prefill.answer or ("\n" if prefill.closed else ""), flag: True}
+    if prefill.reasoning:
+        message["reasoning_content"] = prefill.reasoning
+    return Continuation(message, certain=_only_answer(prefill), may_echo=may_echo)
+
+
+def deepseek(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    return _flagged("prefix", prefill, may_echo=True)
+
+
+def kimi(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    return _flagged("partial", prefill, may_echo=bool(prefill.reasoning))
+
+
+def mistral(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    thinking = [{"type": "text", "text": prefill.reasoning}]
+    parts: list[Json] = [{"type": "thinking", "thinking": thinking, "closed": prefill.closed}]
+    parts += [{"type": "text", "text": prefill.answer}] if prefill.answer else []
+    message = {"content": prefill.answer if _only_answer(prefill) else parts, "prefix": True}
+    return Continuation(message, certain=_only_answer(prefill), may_echo=True)
+
+
+def openrouter(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    content = prefill.answer if _only_answer(prefill) else (dialect or THINK_TAGS).spell(prefill)
+    # What becomes of the message is up to the provider that it is passed to.
+    return Continuation({"content": content}, certain=False, may_echo=True)
+
+
+def _only_answer(prefill: Prefill) -> bool:
+    return bool(prefill.answer and not prefill.reasoning)

@@ -1,0 +1,147 @@
+"""Which server the user named, and what may be sent to it."""
+
+import ipaddress
+import os
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from urllib.parse import quote
+
+import httpx
+
+from thinkchat.backends.remote import ROUTES
+from thinkchat.config import Config, Profile, config_path
+from thinkchat.errors import ThinkchatError
+from thinkchat.turn import Source
+
+KEY_VARIABLE = "THINKCHAT_API_KEY"
+_KEY_IN_QUERY = re.compile(r"[?&][^=&]*(key|token|secret|password|auth|sig)[^=&]*=", re.I)
+_ROUTE_ENDING = re.compile(r"/(chat/completions|completions|models)$")
+_VERSION = re.compile(r"/v\d")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_SHORTEST_SECRET = 4  # Anything shorter is a placeholder, and hiding it would garble messages.
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """`profile` has the source's overrides applied. `api` is the path that /models hangs from."""
+
+    profile: Profile
+    url: httpx.URL
+    api: str
+    key_remedy: str
+    headers: dict[str, str] = field(repr=False)
+    notices: tuple[str, ...] = ()
+
+    @property
+    def host(self) -> str:
+        return self.url.netloc.decode()
+
+    @property
+    def root(self) -> str:
+        """The path that a server's own routes, such as /props, hang from."""
+        return self.api.removesuffix("/v1")
+
+    def scrub(self, text: str) -> str:
+        """Hide the key and the profile's header values, which a server may echo."""
+        secrets = {part for value in self.headers.values() for part in (value, *value.split()[1:])}
+        secrets |= {quote(secret, safe="") for secret in secrets}
+        for secret in sorted(secrets, key=len, reverse=True):
+            if len(secret) >= _SHORTEST_SECRET:
+                text = text.replace(secret, "[hidden]")
+        return text
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified
+
+
+def parse_url(text: str) -> httpx.URL:
+    """No message quotes the text, which may hold a password."""
+    text = text.strip()
+    if "@" in text.split("://")[-1].partition("/")[0] or _KEY_IN_QUERY.search(text):
+        raise ThinkchatError(
+            "The URL holds credentials, and URLs are stored with conversations. Leave them out, "
+            f"and put the key in {KEY_VARIABLE} or in a profile's api_key_env or headers."
+        )
+    try:
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+        if ":" not in text.partition("/")[0] and not is_loopback(url.host):  # No scheme or port.
+            url = url.copy_with(scheme="https")
+        plausible = re.fullmatch(r"[\w.:-]+", url.host) and 0 <= (url.port or 0) < 2**16
+        if url.scheme in ("http", "https") and plausible:
+            return url
+    except (httpx.InvalidURL, ValueError):
+        pass
+    raise ThinkchatError("The server's URL is not valid. It should look like http://HOST:PORT/v1.")
+
+
+def resolve(source: Source, config: Config) -> Endpoint:
+    profile = _named_profile(source, config)
+    url = parse_url(source.url or profile.url)
+    headers: dict[str, str] = {}
+    notices = []
+    if not source.profile:
+        headers, remedy = _bearer(KEY_VARIABLE), f"Set {KEY_VARIABLE} to a valid key."
+    elif _origin(url) == _origin(parse_url(profile.url)):
+        headers = _profile_headers(source.profile, profile)
+        remedy = (
+            f"Check the key in {profile.api_key_env}."
+            if profile.api_key_env
+            else f"Name the variable that holds the key as api_key_env in {config_path()}."
+        )
+    else:
+        remedy = f"The key and headers of profile {source.profile} go only to its own server."
+        if profile.api_key_env or profile.headers:
+            notices.append(remedy)
+    template = profile.template and str(config_path().parent / Path(profile.template).expanduser())
+    profile = replace(
+        profile,
+        model=source.model or profile.model,
+        template=source.template or template,
+        route=source.route or profile.route or "auto",
+        ctx=source.ctx or profile.ctx,
+    )
+    if profile.route not in ROUTES:
+        raise ThinkchatError(f"There is no route {profile.route}. Choose {', '.join(ROUTES)}.")
+    path = _ROUTE_ENDING.sub("", url.path.rstrip("/"))
+    api = path if _VERSION.search(path) else path + "/v1"
+    return Endpoint(profile, url, api, remedy, headers, tuple(notices))
+
+
+def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
+    return url.scheme, url.host, url.port
+
+
+def _named_profile(source: Source, config: Config) -> Profile:
+    if not source.profile:
+        return Profile(source.url or "")
+    if source.profile not in config.profiles:
+        known = f" It has: {', '.join(config.profiles)}." if config.profiles else ""
+        raise ThinkchatError(f"There is no profile {source.profile} in {config_path()}.{known}")
+    return config.profiles[source.profile]
+
+
+def _bearer(variable: str) -> dict[str, str]:
+    key = os.environ.get(variable, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise ThinkchatError(f"The key in {variable} holds characters that HTTP cannot carry.")
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+def _profile_headers(name: str, profile: Profile) -> dict[str, str]:
+    headers = _bearer(profile.api_key_env) if profile.api_key_env else {}
+    if profile.api_key_env and not headers:
+        # People paste the key itself here, so quote only what looks like a variable's name.
+        plain = re.fullmatch(r"[A-Z_][A-Z0-9_]*|[a-z_]+", profile.api_key_env)
+        variable = profile.api_key_env if plain else "the variable that api_key_env names"
+        raise ThinkchatError(f"Profile {name} takes its key from {variable}, which is not set.")
+    for header, value in profile.headers.items():
+        if not (_HEADER_NAME.fullmatch(header) and value.isascii() and value.isprintable()):
+            raise ThinkchatError(f"A header of profile {name} holds characters HTTP cannot carry.")
+        headers[header.lower()] = value.strip()
+    return headers

@@ -1,0 +1,135 @@
+"""One call to the server, from its first byte to the last event."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Literal
+
+from thinkchat.backends.events import (
+    Answer,
+    Counted,
+    Event,
+    Finished,
+    Notice,
+    Prompted,
+    Reasoning,
+    Rethought,
+)
+from thinkchat.backends.remote.chunks import Chunk, is_error, read_chunk
+from thinkchat.backends.remote.connection import BrokenStream, Patience, Stopped, unless_stopped
+from thinkchat.backends.remote.faults import quoted, stream_fault
+from thinkchat.backends.remote.probe import Server
+from thinkchat.backends.remote.route import Call, TextEvent
+from thinkchat.backends.remote.tally import Tally
+from thinkchat.errors import ThinkchatError
+
+_LENGTH = ("length", "model_length", "max_tokens")
+_FAILED = ("error", "abort", "aborted", "insufficient_system_resource", "content_filter")
+
+
+async def read_chunks(
+    server: Server, path: str, body: dict[str, object], stop: asyncio.Event
+) -> AsyncGenerator[Chunk, None]:
+    """Raises unless the stream carries a good finish reason: [DONE] alone proves nothing."""
+    endpoint = server.connection.endpoint
+    patience = Patience(endpoint.profile.stall_s)
+    finish, hint = "", server.kind.empty_stream_hint
+    try:
+        async with aclosing(server.connection.stream(path, body, stop, patience)) as values:
+            async for value in values:
+                if is_error(value):
+                    raise stream_fault(endpoint, value)
+                chunk = read_chunk(value)
+                finish = finish or chunk.finish
+                if finish:
+                    patience.text_ended()
+                elif chunk.text or chunk.reasoning:
+                    patience.text_began()
+                    hint = ""
+                yield chunk
+    except BrokenStream as error:
+        if not finish:
+            raise ThinkchatError(f"{error}{hint}") from None
+    except Stopped:
+        if not finish:
+            raise
+    if not finish:
+        raise ThinkchatError(
+            f"The server at {endpoint.host} ended the stream without a finish reason, so the "
+            f"reply is incomplete.{hint}"
+        )
+    if finish.lower() in _FAILED:
+        raise ThinkchatError(
+            f"The server at {endpoint.host} cut the reply short ({quoted(endpoint, finish)})."
+        )
+
+
+class Exchange:
+    """`started` turns true at the first token, after which nothing may be tried again."""
+
+    def __init__(self, server: Server, call: Call, route: str) -> None:
+        self.started = False
+        self._server, self._call, self._route = server, call, route
+        self._tally = Tally(call.usage)
+
+    async def run(self, stop: asyncio.Event) -> AsyncGenerator[Event, None]:
+        call, reader, tally = self._call, self._call.reader, self._tally
+        yield Prompted(call.prompt, self._route)
+        reason: Literal["stop", "length", "cancelled"] = "stop"
+        failure = None
+        try:
+            async with aclosing(read_chunks(self._server, call.path, call.body, stop)) as chunks:
+                async for chunk in chunks:
+                    if chunk.finish.lower() in _LENGTH:
+                        reason = "length"
+                    if not self.started and (chunk.text or chunk.reasoning or chunk.finish):
+                        self.started = True
+                        # Only now: a route that is refused must leave no notices behind.
+                        for notice in call.notices:
+                            yield Notice(notice)
+                    for event in self._events(chunk):
+                        yield event
+                    if reader.overrun:
+                        break
+        except Stopped:
+            reason = "cancelled"
+        except ThinkchatError as error:
+            if not self.started:
+                raise
+            failure = error
+        for event in self._note(reader.finish(complete=not failure and reason != "cancelled")):
+            yield event
+        if self.started:
+            yield Counted(tally.usage())
+        if failure:
+            raise failure
+        if reason == "stop" and reader.thinking and call.unclosed:
+            yield Notice(call.unclosed)
+        try:
+            prompt = await unless_stopped(reader.account(tally.cached), stop)
+        except Stopped:
+            prompt = await reader.account(None)
+        if prompt != call.prompt:
+            yield Prompted(prompt, self._route)
+        applied = reader.applied if self.started else None
+        yield Finished(reason, applied, reader.transcript(), tally.tokens_per_s)
+
+    def _events(self, chunk: Chunk) -> list[Event]:
+        self._tally.add(chunk)
+        events: list[Event] = [chunk.progress] if chunk.progress else []
+        if chunk.text or chunk.reasoning:
+            thinking = self._call.reader.thinking
+            events += self._note(self._call.reader.feed(chunk), thinking)
+        if chunk.text or chunk.reasoning or chunk.prompt:
+            events.append(Counted(self._tally.usage()))
+        return events
+
+    def _note(self, events: list[TextEvent], thinking: bool = False) -> list[TextEvent]:
+        kinds = set(map(type, events))
+        # The tokens of the closing marker count as reasoning, as on the embedded engine.
+        in_marker = thinking and self._tally.has_thought and Answer not in kinds
+        if in_marker or Reasoning in kinds or Rethought in kinds:
+            self._tally.thought()
+        if not self._call.reader.thinking:
+            self._tally.answered()
+        return events

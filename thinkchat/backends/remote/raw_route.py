@@ -1,0 +1,214 @@
+"""The raw route: the prompt is rendered here, and the server only completes it."""
+
+import asyncio
+from dataclasses import replace
+
+from thinkchat.backends.events import text_event
+from thinkchat.backends.remote.chunks import Chunk
+from thinkchat.backends.remote.data import Json, merged
+from thinkchat.backends.remote.faults import ServerFault
+from thinkchat.backends.remote.kinds import Raw
+from thinkchat.backends.remote.probe import Server
+from thinkchat.backends.remote.route import (
+    Call,
+    TextEvent,
+    drop_refused_field,
+    marker_notices,
+    nested,
+    request_body,
+    sampling_notices,
+)
+from thinkchat.backends.remote.tally import estimate_tokens
+from thinkchat.backends.remote.tokenizer import Tokenizer
+from thinkchat.errors import ThinkchatError
+from thinkchat.prompt.builder import Prompt, PromptBuilder
+from thinkchat.prompt.dialect import Dialect
+from thinkchat.prompt.markers import markers_in
+from thinkchat.prompt.splitter import Splitter
+from thinkchat.text import common_prefix
+from thinkchat.turn import Request, Sampling, SentPrompt, Transcript, Usage
+
+# Some templates write their BOS out instead of using the variable.
+_KNOWN_BOS = (
+    *("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<BOS_TOKEN>", "<seed:bos>"),
+    "<｜begin▁of▁sentence｜>",
+)
+LIMIT_WITHOUT_CONTEXT = 4096
+_CONTEXT_MARGIN = 2
+_CHUNKS_AFTER_THE_END = 4  # Left to the server, which may be about to stop and send its counts.
+
+
+class RawRoute:
+    name = "raw"
+
+    def __init__(
+        self,
+        server: Server,
+        builder: PromptBuilder,
+        tokenizer: Tokenizer | None,
+        context: int | None,
+    ) -> None:
+        self._server, self._builder, self._tokenizer = server, builder, tokenizer
+        self._how = server.kind.raw or Raw()
+        self._context = context
+        self._takes_ids = bool(server.kind.tokenizing and server.kind.tokenizing.decode_path)
+
+    async def measure(self, request: Request) -> int | None:
+        if not self._tokenizer:
+            return None
+        prompt = await asyncio.to_thread(self._builder.build, request)
+        ids = (await self._encode(prompt.text, prompt.cuts))[1]
+        return None if ids is None else len(ids)
+
+    async def prepare(self, request: Request) -> Call:
+        prompt = await asyncio.to_thread(self._builder.build, request)
+        essentials, ids = await self._encode(prompt.text, prompt.cuts)
+        sampling = request.settings.sampling
+        notices = [*prompt.notices, *sampling_notices(self._server, sampling)]
+        if prompt.cuts and isinstance(essentials["prompt"], str):
+            notices += marker_notices(self._builder.markers, request)
+
+        room = self._room(prompt.text, ids)
+        if self._how.no_limit == "room" and room and ids and (sampling.max_tokens or 0) > room:
+            sampling = replace(sampling, max_tokens=room)  # These refuse a limit that cannot fit.
+        reader = _RawReader(self._builder.dialect, prompt, ids, self._tokenizer, request)
+        unclosed = (
+            f"The reasoning never closed. If this model's closing marker is a control token, "
+            f"{self._server.kind.label} has dropped it, and the answer is in the reasoning."
+        )
+        return Call(
+            self._server.path(self._how.path),
+            request_body(self._server, self._defaults(room), sampling, essentials),
+            SentPrompt(prompt.text, prompt.prefill_start),
+            reader,
+            await self._usage(prompt, ids),
+            tuple(notices),
+            unclosed if self._how.drops_control_tokens else "",
+        )
+
+    async def history_call(self, request: Request) -> tuple[str, Json] | None:
+        """The path and body that make the server read the settled part of the prompt."""
+        prompt = await asyncio.to_thread(self._builder.build, request)
+        if not (end := prompt.history_end):
+            return None
+        essentials, _ = await self._encode(prompt.text[:end], [c for c in prompt.cuts if c < end])
+        body = request_body(self._server, {}, Sampling(max_tokens=1), essentials)
+        return self._server.path(self._how.path), body
+
+    def adapt(self, call: Call, fault: ServerFault) -> bool:
+        if drop_refused_field(self._server, call, fault):
+            return True
+        if isinstance(call.body["prompt"], list):  # As llama-server does with a vision model.
+            self._takes_ids = False
+            return True
+        return False
+
+    async def _encode(
+        self, text: str, cuts: tuple[int, ...] | list[int]
+    ) -> tuple[Json, list[int] | None]:
+        """The fields that carry the prompt, with one BOS at most, and the ids that it makes."""
+        template, tokenizer = self._builder.template, self._tokenizer
+        own = next((bos for bos in (template.bos, *_KNOWN_BOS) if bos and text.startswith(bos)), "")
+        lacks_bos = not own and not template.bos and "bos_token" in template.source
+        switch = {} if lacks_bos else dict(self._how.no_bos or {})
+        if own and not switch and (not tokenizer or await tokenizer.bos_count() != 0):
+            text, cuts = text[len(own) :], [cut - len(own) for cut in cuts]
+        cuts = cuts if self._takes_ids else []
+        ids = await tokenizer.encode(text, cuts, bos=not switch) if tokenizer else None
+        return switch | {"prompt": ids if cuts and ids else text}, ids
+
+    def _room(self, text: str, ids: list[int] | None) -> int | None:
+        if not self._context:
+            return None
+        # Generous where it is a guess: asking for too much is refused.
+        used = len(ids) if ids else estimate_tokens(text) * 3 // 2
+        return max(self._context - used - _CONTEXT_MARGIN, 1 if ids else 256)
+
+    def _defaults(self, room: int | None) -> Json:
+        how, dialect = self._how, self._builder.dialect
+        layers = [how.fields]
+        limit = (room or LIMIT_WITHOUT_CONTEXT) if how.no_limit == "room" else how.no_limit
+        if limit is not None:
+            layers.append(nested(self._server.kind.sampling["max_tokens"], limit))
+        # A server that stops at the marker which also closes the reasoning would lose the answer.
+        if dialect.stop.strip() and dialect.stop not in dialect.opening + dialect.closing:
+            layers.append(nested(how.stop_field, [dialect.stop]))
+        if how.markers_field:
+            spelled = dialect.opening + dialect.closing + dialect.direct + dialect.ending
+            markers = markers_in(spelled) | {dialect.open, dialect.close, dialect.stop}
+            layers.append({how.markers_field: sorted(filter(str.strip, markers))})
+        return merged(*layers)
+
+    async def _usage(self, prompt: Prompt, ids: list[int] | None) -> Usage:
+        prefill = prompt.text[prompt.prefill_start :]
+        total = len(ids) if ids else None
+        if not prefill:
+            return Usage(prompt=total, prefill=0)
+        if ids and self._tokenizer and (count := await self._tokenizer.count(prefill)) is not None:
+            return Usage(prompt=total, prefill=count)
+        return Usage(prompt=total, prefill=estimate_tokens(prefill), estimated=("prefill",))
+
+
+class _RawReader:
+    def __init__(
+        self,
+        dialect: Dialect,
+        prompt: Prompt,
+        ids: list[int] | None,
+        tokenizer: Tokenizer | None,
+        request: Request,
+    ) -> None:
+        self._prompt, self._ids, self._tokenizer = prompt, ids, tokenizer
+        self._prefilled = bool(request.prefill)
+        self._stop = dialect.stop if dialect.stop.strip() else ""
+        self._closing = dialect.closing
+        self._splitter = Splitter(dialect, prompt.start, self._stop)
+        self._generated: list[str] = []
+        self._surplus = 0
+
+    @property
+    def thinking(self) -> bool:
+        return self._splitter.thinking
+
+    @property
+    def overrun(self) -> bool:
+        return self._surplus > _CHUNKS_AFTER_THE_END
+
+    @property
+    def applied(self) -> bool | None:
+        return not self._splitter.rethought if self._prefilled else None
+
+    def feed(self, chunk: Chunk) -> list[TextEvent]:
+        if self._splitter.stopped:
+            self._surplus += bool(chunk.text)
+            return []
+        self._generated.append(chunk.text)
+        return [text_event(piece) for piece in self._splitter.feed(chunk.text)]
+
+    def finish(self, complete: bool) -> list[TextEvent]:
+        return [text_event(piece) for piece in self._splitter.finish()]
+
+    def transcript(self) -> Transcript:
+        return self._prompt.transcript(self._text())
+
+    async def account(self, cached: int | None) -> SentPrompt:
+        text, end = self._prompt.text, 0 if cached == 0 else None
+        if cached and self._ids and self._tokenizer:
+            try:
+                spelled = await self._tokenizer.decode(self._ids[:cached])
+            except ThinkchatError:  # The reply is whole, and this only colours the inspector.
+                spelled = None
+            if spelled:
+                # The server may have put a BOS before the text.
+                end = common_prefix(text, spelled[max(0, spelled.find(text[:8])) :])
+        return SentPrompt(text, self._prompt.prefill_start, end, generated=self._text())
+
+    def _text(self) -> str:
+        """Without the marker that ended the turn, which the next prompt's glue supplies."""
+        text = "".join(self._generated)
+        if not (self._splitter.stopped and self._stop):
+            return text
+        in_closing = self._stop in self._closing and self._closing in text
+        start = text.find(self._closing) + len(self._closing) if in_closing else 0
+        end = text.find(self._stop, start)
+        return text if end < 0 else text[:end]

@@ -1,0 +1,139 @@
+"""From a response's bytes to its JSON objects, the same however the bytes are cut.
+
+Servers mislabel their content type, so each line shows for itself whether it belongs to
+server-sent events, to JSON lines or to one plain JSON reply.
+"""
+
+import codecs
+from collections.abc import Iterator
+from typing import Any
+
+from thinkchat.backends.remote.data import Json
+from thinkchat.errors import ThinkchatError
+from thinkchat.files import MB, parse_json
+from thinkchat.text import size_label
+
+LINE_LIMIT = 8 * MB
+NESTING_LIMIT = 100
+_NOT_JSON = object()
+
+
+class Unreadable(Exception):
+    """Carries bytes that are no part of any stream format, such as an HTML page."""
+
+
+def read_json(data: bytes) -> Any:
+    """None if it is not JSON."""
+    value = _parse(data)
+    return None if value is _NOT_JSON else value
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        value = parse_json(data.decode(errors="replace"), "The reply")
+    except ThinkchatError as error:
+        if "nested" not in str(error):
+            return _NOT_JSON
+    else:
+        if data.count(b"[") + data.count(b"{") <= NESTING_LIMIT or _shallow(value):
+            return value
+    raise ThinkchatError(
+        f"The server sent JSON that is nested over {NESTING_LIMIT} deep or holds a huge number."
+    )
+
+
+def _shallow(value: Any) -> bool:
+    level = [value]
+    for _ in range(NESTING_LIMIT + 1):
+        nested = [each for each in level if isinstance(each, dict | list)]
+        if not nested:
+            return True
+        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
+    return False
+
+
+class StreamReader:
+    """`done` turns true at [DONE]. A comment comes out as {"comment": text}."""
+
+    def __init__(self) -> None:
+        self.done = False
+        self._line = bytearray()
+        self._after_return = False
+        self._event = bytearray()  # Data lines that are not a whole JSON value yet.
+        self._other = bytearray()  # Lines that are not server-sent events.
+        self._is_error = False
+        self._yielded = False
+
+    def feed(self, data: bytes) -> Iterator[Json]:
+        if not data:
+            return
+        trimmed = data.removeprefix(b"\n") if self._after_return else data
+        self._after_return = data.endswith(b"\r")
+        for part in trimmed.splitlines(keepends=True):
+            if self.done:
+                return
+            self._line += part
+            if len(self._line) + len(self._event) + len(self._other) > LINE_LIMIT:
+                raise ThinkchatError(
+                    f"The server sent a line or event over the limit of {size_label(LINE_LIMIT)}."
+                )
+            if part[-1] in b"\r\n" and (value := self._end_line()) is not None:
+                yield value
+
+    def finish(self) -> Iterator[Json]:
+        """An event that was cut short is dropped: the missing finish reason will tell."""
+        if self.done:
+            return
+        if self._line and (value := self._end_line()) is not None:
+            yield value
+        if isinstance(value := _parse(bytes(self._event or self._other)), dict):
+            yield value
+        elif self._other and not self._yielded:
+            raise Unreadable(bytes(self._other))
+
+    def _end_line(self) -> Json | None:
+        line = bytes(self._line).rstrip(b"\r\n").removeprefix(codecs.BOM_UTF8)
+        self._line.clear()
+        name, colon, rest = line.partition(b":")
+        if not line:
+            return self._end_event()
+        if colon and name in (b"data", b"error"):
+            self._is_error |= name == b"error"
+            return self._data(rest.strip())
+        if not name:
+            return {"comment": rest.strip().decode(errors="replace")}
+        if name in (b"event", b"id", b"retry", b"data"):
+            self._is_error |= name == b"event" and rest.strip() == b"error"
+        elif not self._other and isinstance(value := _parse(line), dict):
+            return self._deliver(value)
+        elif line.strip():
+            self._other += line + b"\n"
+        return None
+
+    def _data(self, data: bytes) -> Json | None:
+        if data == b"[DONE]" and not self._event:
+            self.done = True
+        # Not waiting for the blank line, which some servers leave out.
+        elif not self._event and (value := _parse(data)) is not _NOT_JSON:
+            return self._deliver(value)
+        elif data:
+            self._event += data + b"\n"
+        return None
+
+    def _end_event(self) -> Json | None:
+        event = bytes(self._event)
+        self._event.clear()
+        if not event:
+            self._is_error = False
+            return None
+        if (value := _parse(event)) is not _NOT_JSON:
+            return self._deliver(value)
+        if self._is_error:
+            return self._deliver(event.decode(errors="replace"))
+        raise Unreadable(event)
+
+    def _deliver(self, value: Any) -> Json | None:
+        self._yielded = True
+        if self._is_error and not (isinstance(value, dict) and "error" in value):
+            return {"error": value}
+        return value if isinstance(value, dict) else None

@@ -1,0 +1,177 @@
+"""Asking a server for its model's template, context size and slots."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date
+from typing import Any
+
+from thinkchat.backends.remote.data import Json, at, count_at, records_at, text_at
+from thinkchat.backends.remote.faults import ServerFault
+from thinkchat.backends.remote.probe import Server
+from thinkchat.prompt.dialect import THINKING_ON
+from thinkchat.prompt.template import Template, TemplateRejects
+
+_NAME = "The server's chat template"
+_Renderer = Callable[[list[Json], bool], Awaitable[str]]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`incomplete`: learning the rest would load the model, so it waits for the first request."""
+
+    template: Template | None = None
+    bos: str = ""
+    eos: str = ""
+    context: int | None = None
+    lanes: int | None = None
+    incomplete: bool = False
+    may_reason: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerTemplate(Template):
+    """A template that the server applies on request but does not hand out.
+
+    `source` is a sample of its output, which shows its markers and tells it from others.
+    """
+
+    renderer: _Renderer = field(repr=False)
+    loop: asyncio.AbstractEventLoop = field(repr=False)
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        generate: bool = True,
+        day: date | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Call it off the event loop, which does the asking."""
+        thinking = bool((variables or {}).get("enable_thinking", True))
+
+        async def ask() -> str:
+            return await self.renderer([dict(each) for each in messages], thinking)
+
+        if text := asyncio.run_coroutine_threadsafe(ask(), self.loop).result():
+            return text
+        raise TemplateRejects(f"{self.name} rejects this conversation.")
+
+
+async def survey(server: Server, may_load: bool) -> Survey:
+    if server.kind.survey:
+        return await _SURVEYS[server.kind.survey](server, may_load)
+    return Survey(context=_card_context(server))
+
+
+def _card_context(server: Server) -> int | None:
+    names = "max_model_len", "context_length", "max_context_length", "context_window"
+    return count_at(server.card, *names) or None
+
+
+def _wants_template(server: Server) -> bool:
+    return not server.connection.endpoint.profile.template
+
+
+async def _props(server: Server, may_load: bool) -> Survey:
+    query = server.query
+    if query and not may_load:  # A router has these only for a model that is loaded.
+        if at(server.card, "status.value") != "loaded":
+            return Survey(incomplete=True)
+        query += "&autoload=false"
+    props = await server.connection.probe(server.path("{root}/props") + query, slow=may_load)
+    source = text_at(props, "chat_template")
+    bos, eos = text_at(props, "bos_token"), text_at(props, "eos_token")
+    return Survey(
+        Template(source, _NAME, bos, eos) if source else None,
+        bos,
+        eos,
+        count_at(props, "default_generation_settings.n_ctx") or None,
+        count_at(props, "total_slots"),
+    )
+
+
+async def _tokenizer(server: Server, may_load: bool) -> Survey:
+    probe = server.connection.probe
+
+    async def render(messages: list[Json], thinking: bool) -> str:
+        body = {
+            "model": server.model,
+            "messages": messages,
+            "add_generation_prompt": messages[-1]["role"] == "user",
+            "add_special_tokens": False,
+            "chat_template_kwargs": dict.fromkeys(THINKING_ON, thinking),
+        }
+        if not (ids := at(await probe(server.path("{root}/tokenize"), body), "tokens")):
+            return ""
+        body = {"model": server.model, "tokens": ids, "skip_special_tokens": False}
+        return text_at(await probe(server.path("{root}/detokenize"), body), "prompt", "text")
+
+    info = await probe(server.path("{root}/tokenizer_info"))
+    bos, eos = (text_at(info, key, f"{key}.content") for key in ("bos_token", "eos_token"))
+    template = None
+    if source := text_at(info, "chat_template"):
+        template = Template(source, _NAME, bos, eos)
+    elif _wants_template(server):
+        template = await _server_template(render)
+    return Survey(template, bos, eos, _card_context(server))
+
+
+async def _ollama(server: Server, may_load: bool) -> Survey:
+    connection, profile = server.connection, server.connection.endpoint.profile
+    try:
+        shown = await connection.fetch(server.path("{root}/api/show"), {"model": server.model})
+    except ServerFault as fault:
+        if fault.cause != "refused":
+            raise
+        shown = None
+    thinks = "thinking" in str(at(shown, "capabilities"))
+
+    async def render(messages: list[Json], thinking: bool) -> str:
+        body: Json = {"model": server.model, "messages": messages, "stream": False}
+        body |= {"_debug_render_only": True, "truncate": False, "shift": False}
+        body |= {"think": thinking} if thinks else {}
+        # The options of the real request, or the model would be loaded twice. A version that
+        # cannot render generates instead, and is held to one token.
+        options = profile.extra_body.get("options")
+        body["options"] = (options if isinstance(options, dict) else {}) | {"num_predict": 1}
+        body["options"] |= {"num_ctx": profile.ctx} if profile.ctx else {}
+        reply = await connection.probe(server.path("{root}/api/chat"), body, slow=True)
+        return text_at(reply, "_debug_info.rendered_template")
+
+    source = text_at(shown, "template")
+    template = Template(source, _NAME) if "{%" in source else None
+    # A model in Ollama's cloud is a paid API, with no raw mode.
+    local = not text_at(shown, "remote_host", "remote_model")
+    renders = local and not template and _wants_template(server) and profile.route != "chat"
+    if renders and may_load:
+        template = await _server_template(render)
+    own = re.search(r"^num_ctx\s+(\d{1,10})$", text_at(shown, "parameters"), re.M)
+    context = count_at(profile.extra_body, "options.num_ctx") or (int(own[1]) if own else None)
+    for running in records_at(await connection.probe(server.path("{root}/api/ps")), "models"):
+        if text_at(running, "name", "model") in (server.model, f"{server.model}:latest"):
+            context = context or count_at(running, "context_length")
+    incomplete = renders and not may_load
+    return Survey(
+        template, context=profile.ctx or context, incomplete=incomplete, may_reason=thinks
+    )
+
+
+async def _lmstudio(server: Server, may_load: bool) -> Survey:
+    listing = await server.connection.probe(server.path("{root}/api/v1/models"))
+    for model in records_at(listing, "models"):
+        for instance in records_at(model, "loaded_instances"):
+            if server.model in (instance.get("id"), model.get("key")):
+                return Survey(context=count_at(instance, "config.context_length"))
+    return Survey()
+
+
+async def _server_template(render: _Renderer) -> Template | None:
+    roles = "user", "assistant", "user"
+    sample = await render([{"role": role, "content": "Hello"} for role in roles], True)
+    loop = asyncio.get_running_loop()
+    return ServerTemplate(sample, _NAME, renderer=render, loop=loop) if sample else None
+
+
+_SURVEYS = {"props": _props, "tokenizer": _tokenizer, "ollama": _ollama, "lmstudio": _lmstudio}
