@@ -260,7 +260,7 @@ async def test_two_lanes_stream_at_once(scripted):
     await happens(server.hanging)
     assert (await run(backend)).answer == "c"
     stop.set()
-    assert (await first).reasoning == "a"
+    assert (await first).finished.reason == "cancelled"
 
 
 async def test_llama_cpp_python_is_left_alone_while_it_streams(scripted):

@@ -99,8 +99,7 @@ class Exchange:
             failure = error
         for event in self._note(reader.finish(complete=not failure and reason != "cancelled")):
             yield event
-        if self.started:
-            yield Counted(tally.usage())
+        yield Counted(tally.usage())
         if failure:
             raise failure
         if reason == "stop" and reader.thinking and call.unclosed:
