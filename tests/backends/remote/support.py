@@ -42,12 +42,12 @@ class Turn:
 
     @property
     def texts(self):
-        assert self.error is None
+        assert self.error is None, self.error
         return self.reasoning, self.answer
 
     @property
     def finished(self):
-        assert self.error is None
+        assert self.error is None, self.error
         assert self.all(events.Finished) == self.events[-1:]
         return self.events[-1]
 

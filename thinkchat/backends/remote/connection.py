@@ -56,15 +56,18 @@ class Connection:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         url = endpoint.url
+        secure = url.scheme == "https"
         try:
             self._client = httpx.AsyncClient(
                 headers={"user-agent": "thinkchat", "accept-encoding": "identity"}
+                # A server may close a kept connection just as it is used again, as llama-server
+                # does. Only a TLS handshake costs enough to risk that, and only for a moment.
+                | ({} if secure else {"connection": "close"})
                 | endpoint.headers,
                 # Loading the certificates is slow, and plain HTTP has no use for them.
-                verify=url.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+                verify=secure or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
                 trust_env=not is_loopback(url.host),
                 timeout=httpx.Timeout(None, connect=CONNECT_LIMIT_S),
-                # Servers drop idle connections after a few seconds, and a send must not race that.
                 limits=httpx.Limits(keepalive_expiry=1),
             )
         except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
