@@ -69,7 +69,7 @@ def load_config() -> Config:
         raise error.in_file(config_path(), text) from None
 
 
-def remember(**values: str | None) -> None:
+def remember(**values: object) -> None:
     """Set top-level keys, or remove those given as None, keeping the user's comments."""
     import tomlkit
 

@@ -59,6 +59,17 @@ def read_text(path: Path, limit: int) -> str:
     return decode_text(data, str(path))
 
 
+def user_path(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
+
+
+def new_file(name: str) -> Path:
+    path = user_path(name.strip()).absolute()
+    if os.path.lexists(path):
+        raise ThinkchatError(f"{path} exists already. Choose another name.")
+    return path
+
+
 def toml_files(path: Path) -> list[Path]:
     """Hidden files are left out: editors and macOS keep their own there."""
     return sorted(file for file in path.glob("[!.]*") if file.suffix.lower() == ".toml")

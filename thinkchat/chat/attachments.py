@@ -3,10 +3,9 @@
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB, read_text
+from thinkchat.files import MB, read_text, user_path
 
 SIZE_LIMIT = 2 * MB
 _MOST_MENTIONS = 200
@@ -20,18 +19,14 @@ class Attachment:
     text: str
 
 
-def _path(name: str) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
-
-
 def attachments(draft: str) -> list[Attachment]:
     """An @word that names no file, such as a decorator or a handle, stays text."""
     found: dict[str, Attachment] = {}
     for quoted, bare in _MENTION.findall(draft)[:_MOST_MENTIONS]:
         names = [quoted] if quoted else [bare, bare.rstrip(".,;:!?)")]
-        name = next((each for each in names if os.path.isfile(_path(each))), None)  # noqa: PTH113
+        name = next((each for each in names if os.path.isfile(user_path(each))), None)  # noqa: PTH113
         if name and name not in found:
-            found[name] = Attachment(name, read_text(_path(name), SIZE_LIMIT))
+            found[name] = Attachment(name, read_text(user_path(name), SIZE_LIMIT))
         elif not name and bare.startswith(("./", "../", "~/")):
             raise ThinkchatError(f"Cannot attach {bare}: there is no such file.")
     return list(found.values())
@@ -53,7 +48,7 @@ def completions(before_cursor: str) -> tuple[int, list[str]]:
     head, slash, stem = (match[1] or match[2] or "").rpartition("/")
     try:
         entries = [
-            each for each in _path(head + slash or ".").iterdir() if each.name.startswith(stem)
+            each for each in user_path(head + slash or ".").iterdir() if each.name.startswith(stem)
         ]
         visible = sorted(each for each in entries if stem or not each.name.startswith("."))
         names = [head + slash + each.name + "/" * each.is_dir() for each in visible[:200]]

@@ -82,3 +82,10 @@ def ending(message: Message) -> str | None:
         "interrupted": "Interrupted: thinkchat ended while this was being written.",
         "error": reply.error,
     }[reply.finish]
+
+
+def context(reply: Reply, size: int | None = None) -> str:
+    """Tokens in use, out of the context's size."""
+    used, size = reply.context_used, reply.context or size
+    estimated = "~" * bool(used and {"prompt", "generated"} & set(reply.usage.estimated))
+    return estimated + "/".join(UNKNOWN if part is None else f"{part:,}" for part in (used, size))

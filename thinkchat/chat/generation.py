@@ -57,7 +57,7 @@ class Generation:
         self.on_change: Callable[[], None] = lambda: None
         self._backend, self._preset, self._earlier, self._last = backend, preset, earlier, last
         self._reply = Reply(prefill=prefill, preset=preset.name or None, settings=request.settings)
-        self._capabilities: Capabilities | None = None
+        self.capabilities: Capabilities | None = None
         self._stop = asyncio.Event()
         self._cancelled = self._hurried = False
         self._earlier_usage: Usage | None = None  # Of the stretch before a wrap-up.
@@ -72,8 +72,8 @@ class Generation:
 
     def answer_now(self) -> None:
         """End the reasoning with the wrap-up line, and let the model answer."""
-        if self._capabilities and self._capabilities.no_prefill:
-            raise ThinkchatError(self._capabilities.no_prefill)
+        if self.capabilities and self.capabilities.no_prefill:
+            raise ThinkchatError(self.capabilities.no_prefill)
         if not (self.closed or self._reply.wrap_up):
             self._hurried = True
             self._stop.set()
@@ -157,8 +157,8 @@ class Generation:
                 await asyncio.wait([opening], timeout=0.1)
         finally:
             stopped = opening.cancel()
-        self._capabilities = None if stopped else opening.result()
-        return self._capabilities
+        self.capabilities = None if stopped else opening.result()
+        return self.capabilities
 
     async def _fit(self, context: int | None) -> Request:
         last = self._last

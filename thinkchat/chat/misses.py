@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from thinkchat.backends.protocol import Backend
 from thinkchat.chat.window import CHARS_PER_TOKEN
 from thinkchat.prompt.dialect import Dialect
-from thinkchat.prompt.drift import diagnose
+from thinkchat.prompt.drift import blame_template, diagnose, with_cause
 from thinkchat.turn import Miss, Reply, SentPrompt
 
 _SLACK = 8  # Engines read the last few tokens again, and go back to a checkpoint before them.
@@ -43,9 +43,7 @@ async def explain_miss(
     if earlier.prompt.exact != prompt.exact:
         return None
     if miss := diagnose(expected, prompt.text, dialect):
-        if reply.dropped > before.dropped:
-            why = "The conversation outgrew the context, so its oldest turns left the prompt."
-            miss = replace(miss, cause="oldest turns dropped", explanation=why)
+        miss = _corrected(miss, earlier, reply)
         hidden = bool(usage.warmed) and (prompt.cached_end or miss.offset) >= miss.offset
         if hidden or lost is None or (prompt.cached_end or 0) > miss.offset:
             lost = await backend.count_tokens(expected[miss.offset :])
@@ -56,6 +54,17 @@ async def explain_miss(
     if usage.cached is not None and read_before and usage.cached < read_before - _SLACK:
         return replace(_dropped(reply, prompt), tokens_lost=lost, estimated=inexact)
     return None
+
+
+def _corrected(miss: Miss, earlier: Earlier, reply: Reply) -> Miss:
+    """What is known about the two turns beats what their texts suggest."""
+    then, now = earlier.reply.settings, reply.settings
+    if then and now and then.system != now.system:
+        return with_cause(miss, "system text changed")
+    if reply.dropped > earlier.reply.dropped:
+        why = "The conversation outgrew the context, so its oldest turns left the prompt."
+        return replace(miss, cause="oldest turns dropped", explanation=why)
+    return miss if earlier.same_question else blame_template(miss)
 
 
 def _dropped(reply: Reply, prompt: SentPrompt) -> Miss:

@@ -77,6 +77,13 @@ class Session:
         self._backend = self._backend or (source, make_backend(source, self.config))
         return self._backend[1]
 
+    async def models_of(self, server: Source) -> list[str]:
+        backend = make_backend(server, self.config)
+        try:
+            return await backend.models()
+        finally:
+            await backend.close()
+
     async def close(self) -> None:
         await asyncio.gather(*self._retired, *([self._backend[1].close()] if self._backend else []))
         with contextlib.suppress(ThinkchatError):
@@ -103,6 +110,7 @@ class Session:
         self.conversation = replace(self.conversation, **values)  # type: ignore[arg-type]
 
     def configure(self, settings: Settings) -> None:
+        make_backend(settings.source, self.config)  # A URL with a password is refused, not stored.
         self.change(settings=settings, imported=False)
 
     async def delete(self, conversation: str) -> None:
@@ -112,8 +120,6 @@ class Session:
         delete_snapshots(conversation)
         if self._backend:
             await self._backend[1].forget(conversation)
-        if conversation == self.conversation.id:
-            self.new()
 
     def undelete(self) -> Conversation:
         if not self._deleted:
@@ -123,6 +129,20 @@ class Session:
 
     def siblings(self, message: Message) -> list[int]:
         return self.store.children(self.conversation.id, message.parent)
+
+    def page(self, size: int, around: int | None = None) -> list[Message]:
+        """The end of the current branch, or the part of it that holds `around`."""
+        tail = self.store.path(self.conversation.leaf, size)
+        if around is None or any(each.id == around for each in tail):
+            return tail
+        return self.store.path(around, size // 2) + self.following(around, size // 2)
+
+    def following(self, message: int, size: int) -> list[Message]:
+        """What comes after a message on the current branch."""
+        leaf = self.conversation.leaf
+        later = [] if message == leaf else self.store.path(leaf, replies=False)
+        ids = [each.id for each in later if each.id > message][:size]
+        return self.store.path(ids[-1], len(ids)) if ids else []
 
     def switch_to(self, message: int) -> None:
         self.change(leaf=self.store.newest_leaf(self.conversation.id, message))
@@ -227,7 +247,7 @@ class Session:
     async def warm(self, draft: str, report: Callable[[Progress], None]) -> None:
         """Read ahead what the next prompt is known to hold. Cancel to stop."""
         backend = self.backend
-        capabilities = await backend.open()
+        capabilities = await asyncio.shield(backend.open())
         if self.config.warm_up and capabilities.warms:
             draft = draft if capabilities.warms_draft else ""
             request = await asyncio.to_thread(self.upcoming, draft, capabilities.context)

@@ -49,9 +49,12 @@ class _Printer:
         started = wrote or (generation.done and not reply.error)
         reading = None if started or generation.done else generation.progress
         self._status.show(f"Reading the prompt: {reading.done}/{reading.total}" if reading else "")
-        for notice in reply.notices[self._notices :]:
+        notices = (
+            generation.capabilities.notices if generation.capabilities else ()
+        ) + reply.notices
+        for notice in notices[self._notices :]:
             self._note(notice)
-        self._notices = len(reply.notices)
+        self._notices = len(notices)
         if started and not self._quiet:
             self._print_text()
         if reply.looping and not self._flagged:

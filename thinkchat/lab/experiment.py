@@ -12,7 +12,7 @@ from thinkchat import records
 from thinkchat.chat.preset import Preset
 from thinkchat.config import folder
 from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB, parse_json, read_text, write_text
+from thinkchat.files import parse_json, write_text
 from thinkchat.lab.cases import Case
 from thinkchat.prompt.template import fingerprint
 from thinkchat.turn import Message, Settings
@@ -87,15 +87,17 @@ def saved_experiments() -> list[Path]:
     return sorted((folder("data") / "experiments").glob("*.jsonl"), reverse=True)
 
 
-def open_experiment(path: Path) -> Experiment:
-    head, *lines = read_text(path, 500 * MB).split("\n")
+def read_plan(path: Path) -> Plan:
     try:
-        experiment = Experiment(path, records.load(Plan, parse_json(head, str(path))))
-    except records.RecordError as error:
-        raise ThinkchatError(
-            f"{path} is not an experiment that this version reads: {error}."
-        ) from None
-    for line in lines:
+        with path.open(encoding="utf-8", errors="replace") as file:
+            return records.load(Plan, parse_json(file.readline(), str(path)))
+    except (records.RecordError, OSError) as error:
+        raise ThinkchatError(f"{path} is not an experiment that can be read: {error}.") from None
+
+
+def open_experiment(path: Path) -> Experiment:
+    experiment = Experiment(path, read_plan(path))
+    for line in path.read_text(encoding="utf-8", errors="replace").split("\n")[1:]:
         try:
             run = records.load(Run, parse_json(line, str(path)))
         except ThinkchatError:

@@ -125,6 +125,6 @@ def _sweep(results: Results) -> list[Table | str]:
     ]
     return [
         Table(["Steps", "Judged", *rates.values(), "Tokens"], rows),
-        "In brackets: 95% intervals. A reply that was cut off is not judged.",
+        "In brackets: 95% intervals. An answer that is cut off or missing is not judged.",
         results["finding"],
     ]

@@ -12,10 +12,10 @@ Row = dict[str, Any]
 
 
 def _judge(case: Case, run: Run) -> Row:
-    """Cut-off text has no conclusion, so it is not judged; a closed reasoning still is."""
+    """Text that is cut off or missing has no conclusion, and is not judged."""
     message, terminal, expect = run.message, case.terminal or "", case.expect or ""
-    answered = finished(message)
-    thought = bool(message.reasoning and message.reply and message.reply.closed) or answered
+    answered = finished(message) and bool(message.content.strip())
+    thought = finished(message) or bool(message.reply and message.reply.closed)
     return {
         "case": run.case + 1,
         "prompt": case.prompt,

@@ -1,0 +1,110 @@
+"""The application: themes, global keys and the command palette."""
+
+import gc
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+from textual.app import SystemCommand
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+
+from thinkchat.chat.preset import BASELINE, Preset
+from thinkchat.chat.session import Session
+from thinkchat.config import config_path, remember
+from thinkchat.tui import paste
+from thinkchat.tui.host import Host
+from thinkchat.tui.keys import Keymap
+from thinkchat.tui.render.painter import Painter
+from thinkchat.tui.screens.chat import ChatScreen
+from thinkchat.tui.themes import load_themes
+
+_DEFAULT_THEME = "midnight"
+
+
+class ThinkchatApp(Host, inherit_bindings=False):
+    TITLE = "thinkchat"
+    CSS_PATH = "styles.tcss"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "interrupt", show=False)]
+
+    def __init__(self, session: Session, preset: Preset = BASELINE) -> None:
+        paste.install()
+        self.keymap = Keymap(session.config.keys)
+        self.palettes, self._problems = load_themes()
+        self.COMMAND_PALETTE_BINDING = ",".join(self.keymap.actions["palette"].keys) or "f24"  # type: ignore[misc]
+        super().__init__()
+        self.session = session
+        self._first_preset = preset
+        self.animation_level = "none"
+        for action in self.keymap.actions.values():
+            for key in action.keys if action.scope == "app" else ():
+                self._bindings.bind(key, f"do('{action.name}')", priority=True)
+        for name, palette in self.palettes.items():
+            self.register_theme(palette.as_theme(name))
+        chosen = session.config.theme
+        if chosen not in self.palettes:
+            known = ", ".join(self.palettes)
+            self._problems.append(f"{config_path()}: theme must be one of {known}, not {chosen!r}.")
+        self.use_theme(chosen if chosen in self.palettes else _DEFAULT_THEME)
+
+    def use_theme(self, name: str) -> None:
+        self.painter = Painter(self.palettes[name])
+        self.theme = name
+
+    def get_theme_variable_defaults(self) -> dict[str, str]:
+        return self.palettes[_DEFAULT_THEME].as_theme(_DEFAULT_THEME).variables
+
+    def get_default_screen(self) -> Screen[Any]:
+        self.chat = ChatScreen(self.session, self._first_preset)
+        return self.chat
+
+    def on_mount(self) -> None:
+        for problem in self._problems:
+            self.notify(problem, severity="warning")
+        if not self.is_headless:
+            gc.freeze()  # Collections that walk all that was imported show as stalls.
+
+    async def on_unmount(self) -> None:
+        await self.chat.runner.shut_down()
+        await self.session.close()
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        for action in self.keymap.actions.values():
+            if self.handler(action.name, screen) and action.name != "palette":
+                run = partial(self.action_do, action.name)
+                yield SystemCommand(action.title, ", ".join(action.keys), run)
+
+    def action_interrupt(self) -> None:
+        if self.chat.runner.turns:
+            self.chat.runner.stop()
+        else:
+            self.notify(f"{self.keymap.actions['quit'].label} quits.")
+
+    def do_quit(self) -> None:
+        self.exit()
+
+    def do_palette(self) -> None:
+        self.action_command_palette()
+
+    def do_help(self) -> None:
+        from thinkchat.tui.screens.help import HelpScreen
+
+        if not isinstance(self.screen, HelpScreen):
+            self.push_screen(HelpScreen())
+
+    async def do_theme(self) -> None:
+        from thinkchat.tui.screens.picker import Choice, Picker
+
+        before = self.theme
+        choices = [
+            Choice(name, name, "dark" if each.dark else "light")
+            for name, each in self.palettes.items()
+        ]
+        chosen = await self.push_screen_wait(
+            Picker("Theme", choices, before, preview=self.use_theme)
+        )
+        self.use_theme(chosen or before)
+        if chosen:
+            self.session.config = replace(self.session.config, theme=chosen)
+            remember(theme=chosen)

@@ -1,0 +1,178 @@
+"""Every action and its keys. This one list feeds the keyboard, the palette, help and the footer."""
+
+import difflib
+import re
+from dataclasses import dataclass, replace
+
+from textual.keys import Keys, _character_to_key
+
+from thinkchat.config import config_path
+from thinkchat.errors import ThinkchatError
+
+
+@dataclass(frozen=True)
+class Action:
+    """`scope` says where the keys work. The palette offers the action wherever it can be done."""
+
+    name: str
+    keys: tuple[str, ...]
+    title: str
+    scope: str
+
+    @property
+    def label(self) -> str:
+        key = self.keys[0] if self.keys else ""
+        return (
+            key.replace("ctrl+", "^")
+            .replace("escape", "esc")
+            .replace("left", "←")
+            .replace("right", "→")
+        )
+
+
+SCOPES = {
+    "editor": "In the editors",
+    "chat": "Anywhere in the chat",
+    "message": "On a selected message",
+    "sidebar": "In the list of conversations",
+    "compare": "In the compare pane",
+    "presets": "In the preset library",
+    "app": "Everywhere",
+}
+_ACTIONS = {
+    "editor": [
+        ("send", "enter", "Send the message"),
+        ("newline", "ctrl+j,shift+enter", "Start a new line"),
+    ],
+    "chat": [
+        ("stop", "escape", "Stop the reply, keeping what was written"),
+        ("cycle_preset", "ctrl+t", "Next preset"),
+        ("presets", "f2", "Presets: pick, search and edit"),
+        ("answer_now", "ctrl+g", "Answer now: wrap the reasoning up"),
+        ("compare", "ctrl+s", "Compare: send as baseline and primed, side by side"),
+        ("regenerate", "ctrl+r", "Regenerate the reply with the current prefill"),
+        ("fold", "ctrl+o", "Fold or unfold the reasoning"),
+        ("select", "ctrl+up,alt+up", "Select a message"),
+        ("scroll_up", "pageup", "Scroll up"),
+        ("scroll_down", "pagedown", "Scroll down"),
+        ("new", "ctrl+n", "New conversation"),
+        ("sidebar", "ctrl+l", "Show or hide the list of conversations"),
+        ("search", "ctrl+f", "Search all conversations"),
+        ("inspect", "f3", "Inspect the prompt and the cache"),
+        ("settings", "f4", "Settings of this conversation"),
+        ("model", "f8", "Choose a model or a server"),
+        ("experiments", "f9", "Open the results of an experiment"),
+        ("external_editor", "f12", "Compose in $EDITOR"),
+        ("toggle_closed", "", "Prefill: close or open the reasoning"),
+        ("toggle_sticky", "", "Prefill: keep it on, or use it once"),
+        ("clear_prefill", "", "Prefill: clear"),
+        ("save_prefill", "", "Prefill: save as a preset"),
+        ("export", "", "Export this conversation"),
+        ("import_file", "", "Import a conversation"),
+        ("make_default", "", "Make this conversation's settings the default"),
+        ("toggle_warm_up", "", "Turn warm-up off or on"),
+        ("theme", "", "Change the theme"),
+    ],
+    "message": [
+        ("previous_message", "up", "Select the previous message"),
+        ("next_message", "down", "Select the next message"),
+        ("previous_branch", "left", "Previous branch"),
+        ("next_branch", "right", "Next branch"),
+        ("edit", "e,enter", "Edit the message or the thought, as a new branch"),
+        ("resume", "c", "Continue the reply"),
+        ("think_more", "m", "Think more: reopen the reasoning"),
+        ("compare_turn", "v", "Compare this turn"),
+        ("save_thought", "s", "Save the reasoning, or its selected part, as a preset"),
+        ("copy_answer", "y", "Copy the answer"),
+        ("copy_reasoning", "t", "Copy the reasoning"),
+        ("copy_code", "k", "Copy a code block"),
+        ("copy_prompt", "p", "Copy the raw prompt"),
+    ],
+    "sidebar": [
+        ("rename", "r", "Rename the conversation"),
+        ("pin", "p", "Pin or unpin the conversation"),
+        ("delete", "d,delete", "Delete the conversation"),
+        ("undelete", "u", "Bring back the deleted conversation"),
+    ],
+    "compare": [
+        ("keep_left", "1", "Keep the first reply"),
+        ("keep_right", "2", "Keep the second reply"),
+        ("diff", "d", "Show or hide the word diff"),
+        ("rerun", "r", "Run both again"),
+        ("hurry", "ctrl+g", "Answer now, on both sides"),
+        ("leave", "escape", "Stop, or go back"),
+    ],
+    "presets": [
+        ("new_preset", "ctrl+n", "New preset"),
+        ("edit_preset", "ctrl+o", "Edit the preset"),
+        ("copy_preset", "ctrl+r", "Duplicate the preset"),
+        ("delete_preset", "f8", "Delete the preset"),
+    ],
+    "app": [
+        ("help", "f1", "Help"),
+        ("palette", "ctrl+p", "All commands"),
+        ("quit", "ctrl+q", "Quit"),
+    ],
+}
+# Scopes whose keys are live at the same time must not share one.
+_BESIDE = {"editor": "chat", "message": "chat", "sidebar": "chat"}
+_KEY = re.compile(r"((?:(?:ctrl|alt|shift|super)\+)*)(.+)")
+_NAMED = {key.value for key in Keys}
+
+
+class Keymap:
+    """`rebound` is the [keys] table of the config file: an action's name to its keys."""
+
+    def __init__(self, rebound: dict[str, str]) -> None:
+        self.actions = {
+            name: Action(name, tuple(filter(None, keys.split(","))), title, scope)
+            for scope, entries in _ACTIONS.items()
+            for name, keys, title in entries
+        }
+        for name, keys in rebound.items():
+            if name not in self.actions:
+                close = difflib.get_close_matches(name, self.actions, 1)
+                raise _wrong(
+                    name, "is not an action" + (f" (did you mean {close[0]}?)" if close else "")
+                )
+            parsed = tuple(_parse(name, key.strip()) for key in keys.split(",") if key.strip())
+            self.actions[name] = replace(self.actions[name], keys=parsed)
+        for name in rebound:
+            self._claim_keys(self.actions[name], rebound)
+
+    def _claim_keys(self, action: Action, rebound: dict[str, str]) -> None:
+        """The user's choice takes a key away from the action that had it by default."""
+        for other in list(self.actions.values()):
+            scopes = action.scope, other.scope
+            meet = "app" in scopes or scopes[0] == scopes[1]
+            meet = (
+                meet or _BESIDE.get(scopes[0]) == scopes[1] or _BESIDE.get(scopes[1]) == scopes[0]
+            )
+            if (
+                meet
+                and other.name != action.name
+                and (shared := set(other.keys) & set(action.keys))
+            ):
+                if other.name in rebound:
+                    raise _wrong(
+                        action.name, f"has the key {min(shared)}, as keys.{other.name} does"
+                    )
+                kept = tuple(key for key in other.keys if key not in shared)
+                self.actions[other.name] = replace(other, keys=kept)
+
+    def find(self, key: str, *scopes: str) -> str | None:
+        found = (
+            each.name for each in self.actions.values() if each.scope in scopes and key in each.keys
+        )
+        return next(found, None)
+
+
+def _wrong(name: str, problem: str) -> ThinkchatError:
+    return ThinkchatError(f"{config_path()}: keys.{name} {problem}.")
+
+
+def _parse(name: str, key: str) -> str:
+    match = _KEY.fullmatch(key if len(key) == 1 else key.lower())
+    if not match or (len(match[2]) > 1 and match[2] not in _NAMED):
+        raise _wrong(name, f'has the unknown key "{key}"; write keys like ctrl+t, f5 or alt+up')
+    return match[1] + (_character_to_key(match[2]) if len(match[2]) == 1 else match[2])

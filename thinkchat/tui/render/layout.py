@@ -1,0 +1,54 @@
+"""The rows of a text that may still be growing."""
+
+import time
+from typing import Literal
+
+from textual.strip import Strip
+
+from thinkchat.tui.render.blocks import Block, Cursor, markdown_blocks, plain_blocks
+from thinkchat.tui.render.painter import Painter, Tint
+
+Mode = Literal["markdown", "plain", "raw"]
+
+
+class Layout:
+    """For one width, theme and set of tints. Each `advance` must bring an extension of the text."""
+
+    def __init__(self, painter: Painter, mode: Mode, width: int, tints: tuple[Tint, ...]) -> None:
+        self.rows: list[Strip] = []
+        self.painter, self._mode, self._width, self._tints = painter, mode, width, tints
+        self._cursor = Cursor()
+        self._settled_rows = 0
+
+    def advance(self, text: str, seconds: float = float("inf")) -> bool:
+        """Lay out what is new. False if time ran out first, so that keys can be answered."""
+        deadline, settled = time.perf_counter() + seconds, True
+        del self.rows[self._settled_rows :]
+        blocks = markdown_blocks if self._mode == "markdown" else plain_blocks
+        for block in blocks(text, self._cursor):
+            if rows := self._paint(text, block):
+                self.rows += [Strip([])] * block.gap + rows
+            settled &= block.settled
+            if settled:
+                self._cursor, self._settled_rows = block.after, len(self.rows)
+                if time.perf_counter() > deadline:
+                    return False
+        return True
+
+    def _paint(self, text: str, block: Block) -> list[Strip]:
+        start, end = block.start, block.after.offset if self._mode == "raw" else block.end
+        source, painter = text[start:end], self.painter
+        tints = tuple(
+            (max(0, low - start), high - start, name)
+            for low, high, name in self._tints
+            if low < end and high > start
+        )
+        if self._mode != "markdown":
+            return (painter.raw if self._mode == "raw" else painter.plain)(
+                source, self._width, tints
+            )
+        if not source:
+            return []
+        if block.fence:
+            return painter.code(source, block.fence, self._width, tints)
+        return painter.prose(source, self._width, tints)

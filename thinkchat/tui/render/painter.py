@@ -1,0 +1,167 @@
+"""One block of text as rows of cells, in a theme's colours."""
+
+import os
+import re
+import textwrap
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.segment import Segment
+from rich.style import Style
+from rich.text import Text
+from rich.theme import Theme
+from textual.strip import Strip
+
+from thinkchat.text import common_prefix, visible
+from thinkchat.tui.render.blocks import Fence, dedent_line
+from thinkchat.tui.themes import Palette
+
+# From, to and the name of a palette colour.
+Tint = tuple[int, int, str]
+_MARKER = re.compile(r"<[^<>\s·]{2,60}>|\[/?[A-Z][A-Z_·]{2,40}\]")
+_WITHOUT_COLOUR = {
+    "prefill": "underline",
+    "evaluated": "bold",
+    "error": "strike",
+    "success": "underline",
+}
+_TOKEN_COLOURS = {
+    "Comment": "muted",
+    "Keyword": "primary",
+    "Operator.Word": "primary",
+    "Name.Tag": "primary",
+    "Name.Builtin": "accent",
+    "Name.Function": "accent",
+    "Name.Class": "accent",
+    "Literal.String": "success",
+    "Literal.Number": "warning",
+    "Generic.Inserted": "success",
+    "Generic.Deleted": "error",
+}
+
+
+@lru_cache(maxsize=32)
+def _lexer(language: str) -> Any:
+    from pygments.lexers import get_lexer_by_name
+    from pygments.util import ClassNotFound
+
+    try:
+        return get_lexer_by_name(language, stripnl=False, ensurenl=True)
+    except ClassNotFound:
+        return None
+
+
+@lru_cache(maxsize=256)
+def _token_colour(kind: object) -> str | None:
+    name = str(kind).removeprefix("Token.")
+    return next(
+        (colour for start, colour in _TOKEN_COLOURS.items() if name.startswith(start)), None
+    )
+
+
+class Painter:
+    def __init__(self, palette: Palette) -> None:
+        self._palette = palette
+        styles = {
+            **{f"markdown.h{level}": f"bold {palette.primary}" for level in range(1, 7)},
+            "markdown.code": f"{palette.accent} on {palette.surface}",
+            "markdown.code_block": f"on {palette.surface}",
+            "markdown.block_quote": f"italic {palette.reasoning}",
+            "markdown.item.bullet": palette.primary,
+            "markdown.item.number": palette.primary,
+            "markdown.link": palette.primary,
+            "markdown.link_url": f"underline {palette.muted}",
+            "markdown.hr": palette.muted,
+            "markdown.table.border": palette.muted,
+            "markdown.table.header": f"bold {palette.primary}",
+        }
+        self._console = Console(theme=Theme(styles), width=80, height=25, legacy_windows=False)
+
+    def _style(self, name: str) -> Style:
+        extra = _WITHOUT_COLOUR.get(name, "") if os.environ.get("NO_COLOR") else ""
+        return Style.parse(f"{extra} {self._palette.tint(name)}")
+
+    def _tinted(self, text: Text, tints: Iterable[Tint]) -> Text:
+        for start, end, name in tints:
+            text.stylize(self._style(name), start, end)
+        return text
+
+    def _rows(self, drawing: RenderableType, width: int) -> list[Strip]:
+        options = self._console.options.update(width=max(width, 4))
+        return [Strip(row) for row in self._console.render_lines(drawing, options, pad=False)]
+
+    def plain(self, line: str, width: int, tints: tuple[Tint, ...]) -> list[Strip]:
+        return self._rows(self._tinted(Text(visible(line), tab_size=4), tints), width)
+
+    def raw(self, line: str, width: int, tints: tuple[Tint, ...]) -> list[Strip]:
+        """With its whitespace and markers made visible; `line` has its newline."""
+        text = Text(visible(line).translate(str.maketrans(" \t\n", "·→↵")))
+        self._tinted(text, tints).highlight_regex("[·→↵]+", self._palette.muted)
+        text.highlight_regex(_MARKER, "bold")
+        return self._rows(text, width)
+
+    def code(self, source: str, fence: Fence, width: int, tints: tuple[Tint, ...]) -> list[Strip]:
+        text = Text(visible(source), tab_size=4)
+        lexer = _lexer(fence.language) if fence.language else None
+        for start, kind, token in lexer.get_tokens_unprocessed(text.plain + "\n") if lexer else ():
+            if colour := _token_colour(kind):
+                text.stylize(getattr(self._palette, colour), start, start + len(token))
+        ground, indent = Style(bgcolor=self._palette.surface), min(fence.indent, 8)
+        margin = Strip([Segment(" " * indent), Segment(" ", ground)])
+        inner, rows = max(4, width - indent - 1), []
+        for line in self._tinted(text, tints).split("\n", allow_blank=True):
+            if cut := len(line) - len(dedent_line(line.plain, fence.indent)):
+                line = line[cut:]
+            line.expand_tabs(4)
+            for part in [line] if line.cell_len <= inner else line.wrap(self._console, inner):
+                row = Strip(part.render(self._console)).apply_style(ground)
+                rows.append(margin + row.extend_cell_length(inner, ground))
+        return rows
+
+    def prose(self, source: str, width: int, tints: tuple[Tint, ...]) -> list[Strip]:
+        """Only a tint from the start is drawn: Markdown moves text about, so offsets are lost."""
+        rows = self._markdown(source, width)
+        for _, end, name in tints[:1]:
+            start = rows if end >= len(source) else self._markdown(source[:end], width)
+            rows = _tint_first(rows, common_prefix(_ink(start), _ink(rows)), self._style(name))
+        return rows
+
+    def _markdown(self, source: str, width: int) -> list[Strip]:
+        from thinkchat.tui.render.markdown import ChatMarkdown
+
+        # What follows a fence inside a list is indented, but is not code.
+        rows = self._rows(ChatMarkdown(textwrap.dedent(visible(source))), width)
+        filled = [index for index, row in enumerate(rows) if row.text.strip()]
+        # Markdown that draws as nothing, such as a link definition, is shown as it was written.
+        return rows[filled[0] : filled[-1] + 1] if filled else self.plain(source, width, ())
+
+
+def _ink(rows: list[Strip]) -> str:
+    return "".join("".join(row.text.split()) for row in rows)
+
+
+def _tint_first(rows: list[Strip], count: int, style: Style) -> list[Strip]:
+    """Tint up to the `count`th character that is not a space."""
+    tinted = []
+    for row in rows:
+        ends = [match.end() for match in re.finditer(r"\S", row.text)][:count]
+        count -= len(ends)
+        tinted.append(restyled(row, 0, ends[-1], style) if ends else row)
+    return tinted
+
+
+def restyled(row: Strip, start: int, end: int, style: Style) -> Strip:
+    """`start` and `end` count characters."""
+    segments, position = [], 0
+    for text, own, _ in row:
+        low, high = max(0, start - position), max(0, end - position)
+        parts = (
+            (text[:low], own),
+            (text[low:high], own + style if own else style),
+            (text[high:], own),
+        )
+        segments += [Segment(part, part_style) for part, part_style in parts if part]
+        position += len(text)
+    return Strip(segments, row.cell_length)

@@ -1,0 +1,105 @@
+"""What the backend is doing for the interface: loading, warming up or generating."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from thinkchat.backends.events import Progress
+from thinkchat.backends.protocol import Capabilities
+from thinkchat.chat.session import Session
+from thinkchat.chat.turns import Turn, run_together
+from thinkchat.errors import ThinkchatError
+
+_DRAW_EVERY_S = 0.05
+_WARM_PAUSE_S = 0.25
+
+
+class Runner:
+    """Calls `changed` when there is something new to draw; it draws nothing itself."""
+
+    def __init__(self, session: Session, changed: Callable[[], None]) -> None:
+        self.capabilities: Capabilities | None = None
+        self.failure: str | None = None
+        self.warming: Progress | None = None
+        self.turns: list[Turn] = []
+        self._session, self._changed = session, changed
+        self._connected_to: object = None
+        self._warm_up: asyncio.Task[None] | None = None
+        self._running: asyncio.Task[None] | None = None
+
+    @property
+    def connected(self) -> bool:
+        return bool(self.capabilities) and self._connected_to == self._session.settings.source
+
+    async def connect(self) -> tuple[str, ...]:
+        """Open the conversation's backend, and return what the user should be told about it."""
+        if self.connected:
+            if self._session.settings.source.remote:  # Its first reply can settle the route.
+                self.capabilities = await self._session.backend.open()
+            return ()
+        self._stop_warming()
+        self.capabilities = self.failure = None
+        self._connected_to = source = self._session.settings.source
+        self._changed()
+        capabilities, failure = None, None
+        try:
+            capabilities = await self._session.backend.open()
+        except ThinkchatError as error:
+            failure = str(error)
+        if source != self._connected_to:  # The user has chosen another meanwhile.
+            return ()
+        self.capabilities, self.failure = capabilities, failure
+        self._changed()
+        return capabilities.notices if capabilities else ()
+
+    def warm(self, draft: str) -> None:
+        self._stop_warming()
+        if self.connected and not self.turns and self._session.config.warm_up:
+            self._warm_up = asyncio.create_task(self._warm(draft))
+
+    async def _warm(self, draft: str) -> None:
+        def report(progress: Progress) -> None:
+            self.warming = progress if progress.done < progress.total else None
+            self._changed()
+
+        # Typing restarts this at every key; only at the end of a word is there more to read.
+        await asyncio.sleep(0 if draft[-1:].isspace() else _WARM_PAUSE_S)
+        with contextlib.suppress(ThinkchatError):  # A real request will say what is wrong.
+            await self._session.warm(draft, report)
+        self.warming = None
+        self._changed()
+
+    def _stop_warming(self) -> None:
+        if self._warm_up:
+            self._warm_up.cancel()
+        self._warm_up = self.warming = None
+
+    def require_idle(self) -> None:
+        if self.turns:
+            raise ThinkchatError("A reply is being written. Wait for it, or stop it first.")
+
+    def start(self, turns: list[Turn]) -> None:
+        self._stop_warming()
+        self.turns = turns
+        lanes = self.capabilities.lanes if self.capabilities else 1
+        self._running = asyncio.create_task(run_together(turns, lanes))
+
+    async def follow(self, draw: Callable[[], None]) -> None:
+        """Draw at a steady pace until the turns end: never once a token, which would slow them."""
+        assert self._running
+        try:
+            while (await asyncio.wait([self._running], timeout=_DRAW_EVERY_S))[1]:
+                draw()
+            self._running.result()
+        finally:
+            self.turns = []
+
+    def stop(self) -> None:
+        for turn in self.turns:
+            turn.generation.stop()
+
+    async def shut_down(self) -> None:
+        self._stop_warming()
+        if self._running:
+            self._running.cancel()
+            await asyncio.wait([self._running])

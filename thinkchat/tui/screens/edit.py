@@ -1,0 +1,92 @@
+"""Editing a message, or cutting and rewriting a reply."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal
+from textual.widgets import Label
+
+from thinkchat.chat.session import continuation
+from thinkchat.tui.screens.dialog import Dialog, button
+from thinkchat.tui.widgets.editors import ExactArea, HoldingArea
+from thinkchat.tui.widgets.inputs import Tick
+from thinkchat.turn import Message, Prefill
+
+
+@dataclass(frozen=True)
+class Edit:
+    action: Literal["continue", "save", "preset"]
+    prefill: Prefill
+
+
+class EditQuestion(Dialog[str]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+s", "send", show=False)]
+
+    def __init__(self, message: Message) -> None:
+        super().__init__("Edit the message: it is sent as a new branch", "wide edit")
+        self.text = HoldingArea(message.content, compact=True)
+
+    def body(self) -> ComposeResult:
+        yield self.text
+        yield Horizontal(button("^s Send", "screen.send", True), classes="buttons")
+
+    def action_send(self) -> None:
+        if self.text.value.strip():
+            self.finish(self.text.value)
+
+
+class EditReply(Dialog[Edit]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("ctrl+g", "cut", show=False),
+        Binding("ctrl+r", "proceed", show=False),
+        Binding("ctrl+s", "save", show=False),
+        Binding("ctrl+t", "preset", show=False),
+    ]
+
+    def __init__(self, message: Message) -> None:
+        super().__init__("Edit the reply: the result is a new branch", "wide edit")
+        self.reasoning = ExactArea(message.reasoning, compact=True)
+        self.answer = ExactArea(message.content, compact=True)
+        self.closed = Tick("reasoning closed", continuation(message).closed)
+        self._active = self.reasoning
+
+    def body(self) -> ComposeResult:
+        yield from (Label("Reasoning"), self.reasoning)
+        yield Horizontal(Label("Answer"), self.closed, classes="between")
+        yield self.answer
+        yield Horizontal(
+            button("^g Go on from cursor", "screen.cut", True),
+            button("^r From the end", "screen.proceed"),
+            button("^s Save", "screen.save"),
+            button("^t Selection to preset", "screen.preset"),
+            classes="buttons",
+        )
+
+    def on_descendant_focus(self, event: events.DescendantFocus) -> None:
+        if isinstance(event.widget, ExactArea):
+            self._active = event.widget
+
+    @property
+    def _whole(self) -> Prefill:
+        return Prefill(self.reasoning.value, self.closed.value, self.answer.value)
+
+    def action_cut(self) -> None:
+        area = self._active
+        text = area.restored(area.get_text_range((0, 0), area.cursor_location))
+        prefill = (
+            Prefill(text) if area is self.reasoning else Prefill(self.reasoning.value, True, text)
+        )
+        self.finish(Edit("continue", prefill))
+
+    def action_proceed(self) -> None:
+        self.finish(Edit("continue", self._whole))
+
+    def action_save(self) -> None:
+        self.finish(Edit("save", self._whole))
+
+    def action_preset(self) -> None:
+        area = self.reasoning
+        self.finish(Edit("preset", Prefill(area.restored(area.selected_text) or area.value)))

@@ -1,0 +1,96 @@
+"""A dialog of labelled fields, which stays open until they are right."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, TypeVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, VerticalScroll
+from textual.widgets import Label, Select
+
+from thinkchat.errors import ThinkchatError
+from thinkchat.tui.host import Host, safe
+from thinkchat.tui.screens.dialog import Dialog, button
+from thinkchat.tui.widgets.editors import ExactArea
+from thinkchat.tui.widgets.inputs import LineInput
+from thinkchat.tui.widgets.messages import Line
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Field:
+    key: str
+    label: str
+    value: str = ""
+    hint: str = ""
+    kind: Literal["line", "text"] = "line"
+    choices: Sequence[str] = ()
+
+
+def number(text: str) -> object:
+    """None if empty. Text that is no number is passed on, for the record's check to name."""
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return text.strip() or None
+
+
+def shown(value: object) -> str:
+    return "" if value is None else str(value)
+
+
+class Form(Dialog[T]):
+    """`accept` turns the values into the result, or raises the error to show."""
+
+    AUTO_FOCUS = "LineInput, ExactArea"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+s", "submit", show=False)]
+
+    def __init__(
+        self,
+        title: str,
+        fields: Sequence[Field],
+        accept: Callable[[dict[str, str]], T],
+        verb: str = "Save",
+    ) -> None:
+        super().__init__(title, "form")
+        self._fields, self._accept, self._verb = fields, accept, verb
+        self.inputs = {field.key: _input(field) for field in fields}
+        self._error = Line("failure")
+
+    def body(self) -> ComposeResult:
+        with VerticalScroll(can_focus=False):
+            for field in self._fields:
+                yield Horizontal(Label(safe(field.label)), self.inputs[field.key], classes="field")
+        yield self._error
+        yield Horizontal(button(f"^s {self._verb}", "screen.submit", True), classes="buttons")
+
+    def on_input_submitted(self) -> None:
+        self.action_submit()
+
+    def action_submit(self) -> None:
+        try:
+            self.finish(self._accept({key: str(each.value) for key, each in self.inputs.items()}))
+        except ThinkchatError as error:
+            self._error.show(safe(str(error)))
+
+
+def _input(field: Field) -> LineInput | ExactArea | Select[str]:
+    if field.choices:
+        options = [(safe(choice), choice) for choice in field.choices]
+        return Select(options, value=field.value, allow_blank=False, compact=True)
+    if field.kind == "text":
+        return ExactArea(field.value, placeholder=field.hint, compact=True)
+    return LineInput(field.value, placeholder=field.hint, compact=True)
+
+
+async def ask_line(
+    app: Host, title: str, label: str, value: str = "", hint: str = ""
+) -> str | None:
+    field = Field("line", label, value, hint)
+    return await app.push_screen_wait(
+        Form(title, [field], lambda values: values["line"].strip(), "OK")
+    )

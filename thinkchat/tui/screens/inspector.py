@@ -1,0 +1,117 @@
+"""The exact prompt of a turn, what was cached of it, and why the rest was not."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, VerticalScroll
+from textual.content import Content
+
+from thinkchat.chat import figures
+from thinkchat.tui.host import host, safe
+from thinkchat.tui.render.painter import Tint
+from thinkchat.tui.screens.dialog import Dialog, button
+from thinkchat.tui.widgets.bars import token_figures
+from thinkchat.tui.widgets.messages import Line
+from thinkchat.tui.widgets.text_view import TextView
+from thinkchat.turn import Message, Miss, Reply, SentPrompt
+
+_LEVELS = "▁▂▃▄▅▆▇█"
+_CHARTED = 20
+
+
+class Inspector(Dialog[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("left", "step(-1)", show=False, priority=True),
+        Binding("right", "step(1)", show=False, priority=True),
+        Binding("c", "copy", show=False),
+    ]
+
+    def __init__(
+        self, replies: list[Message], selected: int, prompt_of: Callable[[int], SentPrompt | None]
+    ) -> None:
+        super().__init__("Prompt inspector", "wide inspector")
+        self._replies, self._prompt_of = replies, prompt_of
+        self._index = next(
+            (at for at, each in enumerate(replies) if each.id >= selected), len(replies) - 1
+        )
+        self._facts, self._miss, self.text = Line("facts"), Line("miss"), TextView("raw")
+        self._scroller = VerticalScroll(self.text)
+
+    def body(self) -> ComposeResult:
+        yield from (self._facts, self._miss, self._scroller)
+        yield Horizontal(
+            button("← Earlier", "screen.step(-1)"),
+            button("→ Later", "screen.step(1)"),
+            button("c Copy", "screen.copy"),
+            classes="buttons",
+        )
+
+    def on_mount(self) -> None:
+        host(self).attempt(self._draw)
+
+    def action_step(self, by: int) -> None:
+        self._index = max(0, min(len(self._replies) - 1, self._index + by))
+        host(self).attempt(self._draw)
+
+    def action_copy(self) -> None:
+        self.app.copy_to_clipboard(self.text.text)
+        self.app.notify("Copied the prompt.")
+
+    def _draw(self) -> None:
+        message = self._replies[self._index]
+        reply, prompt = message.reply or Reply(), self._prompt_of(message.id)
+        route, mark = reply.route or figures.UNKNOWN, reply.fingerprint or figures.UNKNOWN
+        facts = f"route {route}  fingerprint {mark}"
+        lines = [
+            safe(f"Turn {self._index + 1} of {len(self._replies)}  ", "bold $foreground")
+            + safe(facts),
+            token_figures(reply),
+            safe("reuse per turn ")
+            + self._chart()
+            + safe(f" {figures.percent(reply.usage.reuse)}", "$cached"),
+        ]
+        if not prompt:
+            lines.append(safe("No prompt was recorded for this reply.", "$warning"))
+        elif not prompt.exact:
+            lines.append(
+                safe("The server renders the prompt; these are the messages sent.", "$warning")
+            )
+        elif prompt.cached_end is None:
+            lines.append(safe("The server does not say where its cache ended.", "$warning"))
+        self._facts.show(Content("\n").join(lines))
+        self._miss.show(_explained(reply.miss) if reply.miss else Content())
+        self.text.show(prompt.text if prompt else "", _tints(prompt) if prompt else ())
+        self._scroller.anchor()
+
+    def _chart(self) -> Content:
+        bars, first = [], max(0, min(self._index - _CHARTED // 2, len(self._replies) - _CHARTED))
+        for index, message in enumerate(self._replies[first : first + _CHARTED], first):
+            reuse = message.reply.usage.reuse if message.reply else None
+            bar = figures.UNKNOWN if reuse is None else _LEVELS[max(0, min(7, int(reuse * 8)))]
+            bars.append(safe(bar, "$primary" if index == self._index else "$cached 60%"))
+        return Content(" ").join(bars)
+
+
+def _tints(prompt: SentPrompt) -> tuple[Tint, ...]:
+    prefill = prompt.prefill_start, len(prompt.text), "prefill"
+    if prompt.cached_end is None:
+        return (prefill,)
+    return (
+        (0, prompt.cached_end, "cached"),
+        (prompt.cached_end, len(prompt.text), "evaluated"),
+        prefill,
+    )
+
+
+def _explained(miss: Miss) -> Content:
+    lines = [safe(figures.miss_summary(miss), "bold $warning"), safe(miss.explanation)]
+    before = miss.before[-20:].replace("\n", "↵")
+    for label, text, colour in (("was", miss.was, "$error"), ("now", miss.now, "$success")):
+        if miss.was != miss.now:
+            lines.append(
+                safe(f"{label}  …{before}", "$muted") + safe(text[:44].replace("\n", "↵"), colour)
+            )
+    lines[0] += safe(f" At character {miss.offset:,}.", "$muted")
+    return Content("\n").join(lines)

@@ -1,0 +1,104 @@
+"""The preset library: pick, search, preview and edit."""
+
+from dataclasses import replace
+
+from textual.app import ComposeResult
+from textual.containers import Horizontal, Vertical, VerticalScroll
+
+from thinkchat.chat.library import Library
+from thinkchat.chat.preset import BASELINE, Preset
+from thinkchat.errors import ThinkchatError
+from thinkchat.prompt.builder import PromptBuilder
+from thinkchat.prompt.dialect import THINK_TAGS
+from thinkchat.text import common_prefix
+from thinkchat.tui.host import Keyed, safe
+from thinkchat.tui.screens.picker import Choice, Picker
+from thinkchat.tui.screens.preset_form import preset_form
+from thinkchat.tui.widgets.bars import KeyBar
+from thinkchat.tui.widgets.messages import Line
+from thinkchat.tui.widgets.text_view import TextView
+
+
+class PresetScreen(Keyed, Picker[Preset]):
+    SCOPES = ("presets",)
+
+    def __init__(self, library: Library, builder: PromptBuilder | None, current: str) -> None:
+        library.reload()
+        super().__init__("Presets", [], library.presets.get(current), preview=self._show)
+        self.frame.set_classes("dialog wide presets")
+        self._library, self._builder = library, builder
+        self._about, self._problems = Line("about"), Line("failure")
+        self._spelled, self._keys = TextView("raw"), KeyBar()
+
+    def body(self) -> ComposeResult:
+        with Horizontal():
+            yield Vertical(self.filter, self.list, classes="names")
+            yield VerticalScroll(self._about, self._spelled, can_focus=False, classes="preview")
+        yield from (self._problems, self._keys)
+
+    def on_mount(self) -> None:
+        self._keys.offer(
+            ("new_preset", "new"),
+            ("edit_preset", "edit"),
+            ("copy_preset", "duplicate"),
+            ("delete_preset", "delete"),
+        )
+        self._problems.show(safe("\n".join(self._library.problems)))
+
+    def matching(self, query: str) -> list[Choice[Preset]]:
+        found = self._library.search(query)
+        found.sort(key=lambda each: query.casefold() not in each.name.casefold())
+        return [Choice(BASELINE, "none", "baseline")] * (not query) + [
+            Choice(each, each.name, each.prefill.kind) for each in found
+        ]
+
+    def _show(self, preset: Preset) -> None:
+        dialect = self._builder.dialect if self._builder else THINK_TAGS
+        lines = [preset.description or ("" if preset.name else "The model thinks as it likes")]
+        if preset.budget is not None:
+            lines.append(f"After {preset.budget} reasoning tokens: “{preset.wrap_up}”")
+        where = (
+            "As this model will see it:"
+            if self._builder
+            else "In think tags (the model's own are not known):"
+        )
+        try:
+            text = dialect.spell(preset.prefill)
+        except ThinkchatError as error:
+            text, where = "", str(error)
+        title = safe(preset.label, "bold $primary")
+        self._about.show(title + safe("\n" + "\n".join(lines)) + safe(f"\n\n{where}", "$muted"))
+        self._spelled.show(text, ((common_prefix(text, dialect.opened), len(text), "prefill"),))
+
+    @property
+    def _named(self) -> Preset:
+        if not (self.highlighted and self.highlighted.name):
+            raise ThinkchatError("Move to a preset first.")
+        return self.highlighted
+
+    async def _edit(self, preset: Preset, replaces: str | None = None) -> None:
+        if saved := await self.app.push_screen_wait(preset_form(self._library, preset, replaces)):
+            with self.filter.prevent(self.filter.Changed):
+                self.filter.value = ""
+            self.refill(saved)
+
+    async def do_new_preset(self) -> None:
+        await self._edit(Preset())
+
+    async def do_edit_preset(self) -> None:
+        await self._edit(self._named, self._named.name)
+
+    async def do_copy_preset(self) -> None:
+        await self._edit(replace(self._named, name=f"{self._named.name}-copy"))
+
+    async def do_delete_preset(self) -> None:
+        name = self._named.name
+        question: Picker[bool] = Picker(
+            f"Delete {name}?", [Choice(False, "Keep it"), Choice(True, "Delete its file")]
+        )
+        confirmed = (
+            await self.app.push_screen_wait(question) if self._library.is_own(name) else True
+        )
+        if confirmed:  # For a built-in preset, the library says why not.
+            self._library.delete(name)
+            self.refill()

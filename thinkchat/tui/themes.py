@@ -1,0 +1,80 @@
+"""Themes: one TOML file each, the user's in the same format as ours."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from textual.color import Color, ColorParseError
+from textual.theme import Theme
+
+from thinkchat import records
+from thinkchat.config import folder
+from thinkchat.errors import ThinkchatError
+from thinkchat.files import MB, parse_toml, read_text, toml_files
+from thinkchat.text import visible
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the themes inside the package; a checkout keeps them beside it.
+BUILT_IN = _PACKAGE / "themes" if (_PACKAGE / "themes").is_dir() else _PACKAGE.parent / "themes"
+_OWN = ("muted", "prefill", "reasoning", "cached", "evaluated")
+
+
+@dataclass(frozen=True)
+class Palette:
+    background: str
+    surface: str
+    panel: str
+    foreground: str
+    muted: str
+    primary: str
+    accent: str
+    success: str
+    warning: str
+    error: str
+    prefill: str
+    reasoning: str
+    cached: str
+    evaluated: str
+    dark: bool = True
+
+    def colours(self) -> dict[str, str]:
+        return {item.name: getattr(self, item.name) for item in fields(self) if item.name != "dark"}
+
+    def tint(self, name: str) -> str:
+        """The colour on a faint ground of itself, as a Rich style."""
+        colour = getattr(self, name)
+        return f"{colour} on {Color.parse(self.background).blend(Color.parse(colour), 0.14).hex6}"
+
+    def as_theme(self, name: str) -> Theme:
+        colours = self.colours()
+        variables = {key: colours.pop(key) for key in _OWN}
+        return Theme(name, dark=self.dark, variables=variables, secondary=self.accent, **colours)  # type: ignore[arg-type]
+
+
+def read_theme(path: Path) -> Palette:
+    text = read_text(path, MB)
+    try:
+        palette = records.load(Palette, parse_toml(text, str(path)))
+        colours = {key: _colour(key, value) for key, value in palette.colours().items()}
+    except records.RecordError as error:
+        raise error.in_file(path, text) from None
+    return Palette(dark=palette.dark, **colours)
+
+
+def _colour(key: str, value: str) -> str:
+    try:
+        return Color.parse(value.strip().lower()).hex6
+    except (ColorParseError, ValueError):
+        error = records.RecordError(f'must be a colour such as "#8ea2ff", not {value!r}')
+        error.keys.append(key)
+        raise error from None
+
+
+def load_themes() -> tuple[dict[str, Palette], list[str]]:
+    """The themes by name, and a message for each file that could not be read."""
+    palettes, problems = {}, []
+    for path in toml_files(BUILT_IN) + toml_files(folder("config") / "themes"):
+        try:
+            palettes[visible(path.stem)] = read_theme(path)
+        except ThinkchatError as error:
+            problems.append(str(error))
+    return palettes, problems

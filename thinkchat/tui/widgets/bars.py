@@ -1,0 +1,96 @@
+"""The one-row bars: the header, the status line and the footer."""
+
+from textual.content import Content
+from textual.geometry import Size
+from textual.widget import Widget
+
+from thinkchat.backends.events import Progress
+from thinkchat.chat import figures
+from thinkchat.tui.host import host, link, safe
+from thinkchat.turn import Reply
+
+_BAR_CELLS = 12
+
+
+class TextBar(Widget):
+    """Text at the left and at the right. Changing it never lays the screen out again."""
+
+    ALLOW_SELECT = False
+
+    def __init__(self, classes: str = "") -> None:
+        super().__init__(classes=classes)
+        self.auto_links = False
+        self._sides = Content(), Content()
+
+    def show(self, left: Content, right: Content | None = None) -> None:
+        sides = left, right or Content()
+        if not all(new.is_same(old) for new, old in zip(sides, self._sides, strict=True)):
+            self._sides = sides
+            self.refresh()
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return 1
+
+    def render(self) -> Content:
+        (left, right), width = self._sides, self.size.width
+        right = right.truncate(max(width // 2, width - left.cell_length - 2), ellipsis=True)
+        room = width - right.cell_length - 2 * bool(right)
+        return left.truncate(room, ellipsis=True, pad=True) + "  " * bool(right) + right
+
+
+class KeyBar(TextBar):
+    """At most five keys: (action, label) pairs."""
+
+    def offer(self, *offers: tuple[str, str]) -> None:
+        actions = host(self).keymap.actions
+        self.show(
+            Content("   ").join(
+                link(safe(f"{actions[name].label} ", "bold $accent") + label, name)
+                for name, label in offers
+            )
+        )
+
+
+def _figure(label: str, value: str, colour: str = "foreground") -> Content:
+    return safe(f"{label} ") + safe(value, f"${colour}")
+
+
+def cached_figure(reply: Reply) -> Content:
+    warmed = f" ({reply.usage.warmed:,} warmed)" if reply.usage.warmed else ""
+    return _figure("cached", figures.count(reply.usage, "cached"), "cached") + warmed
+
+
+def token_figures(reply: Reply) -> Content:
+    tinted = ("evaluated", "prefill", "reasoning")
+    parts = [_figure(name, figures.count(reply.usage, name), name) for name in tinted]
+    answer = _figure("answer", figures.count(reply.usage, "answer"))
+    return Content("  ").join([cached_figure(reply), *parts, answer])
+
+
+def pace_figures(reply: Reply, context: int | None = None) -> Content:
+    parts = [
+        _figure("reuse", figures.percent(reply.usage.reuse), "cached"),
+        _figure("first token", figures.seconds(reply.timing.first_token_s)),
+        safe(figures.speed(reply), "$foreground") + " tok/s",
+        _figure("context", figures.context(reply, context)),
+    ]
+    return Content("  ").join(parts)
+
+
+def progress_bar(label: str, progress: Progress) -> Content:
+    filled = _BAR_CELLS * progress.done // max(1, progress.total)
+    bar = safe("━" * filled, "$evaluated") + safe("━" * (_BAR_CELLS - filled), "$panel")
+    return safe(f"{label} ", "$evaluated") + bar + f" {progress.done:,}/{progress.total:,}"
+
+
+def reply_figures(reply: Reply) -> Content:
+    """The short form, for half a screen."""
+    usage = reply.usage
+    parts = [
+        _figure("reasoning", figures.count(usage, "reasoning"), "reasoning"),
+        _figure("answer", figures.count(usage, "answer")),
+        _figure(
+            "cached", f"{figures.count(usage, 'cached')}/{figures.count(usage, 'prompt')}", "cached"
+        ),
+    ]
+    return Content("  ").join(parts)
