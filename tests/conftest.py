@@ -1,6 +1,10 @@
 import pytest
 from hypothesis import settings
 
+from tests.support.templates import THINKING
+from tests.support.tiny_models import write_hybrid, write_sliding
+from thinkchat.store.conversations import Store
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -18,3 +22,24 @@ def smollm2():
     from tests.support.models import pull_smollm2
 
     return pull_smollm2()
+
+
+@pytest.fixture(scope="session")
+def hybrid(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "tiny-hybrid.gguf"
+    write_hybrid(str(path), THINKING.read_text())
+    return path
+
+
+@pytest.fixture(scope="session")
+def sliding(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "tiny-sliding.gguf"
+    write_sliding(str(path), THINKING.read_text())
+    return path
+
+
+@pytest.fixture
+def store(home):
+    store = Store()
+    yield store
+    store.close()

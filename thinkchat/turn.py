@@ -159,7 +159,7 @@ class SentPrompt:
 
 @dataclass(frozen=True)
 class Miss:
-    """Why a prompt did not extend the one before. `hidden`: warm-up paid before the send."""
+    """Why a prompt did not extend the one before. `hidden`: this turn did not wait for it."""
 
     cause: str
     explanation: str

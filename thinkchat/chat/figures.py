@@ -56,16 +56,16 @@ def speed(reply: Reply) -> str:
 def summary(reply: Reply) -> str:
     usage = reply.usage
     parts = [
-        f"{count(usage, 'generated')} tokens ({count(usage, 'reasoning')} reasoning)",
-        seconds(reply.timing.wall_s) + " (shared device)" * reply.timing.shared,
-        f"{percent(usage.reuse)} cached",
+        f"{count(usage, 'generated')} tokens",
+        seconds(reply.timing.wall_s) + " shared" * reply.timing.shared,
+        f"reuse {percent(usage.reuse)}",
     ]
     return " · ".join(parts)
 
 
 def miss_summary(miss: Miss) -> str:
     lost = UNKNOWN if miss.tokens_lost is None else f"{'~' * miss.estimated}{miss.tokens_lost:,}"
-    paid = "read again during warm-up" if miss.hidden else "lost"
+    paid = "read again ahead of this turn" if miss.hidden else "lost"
     return f"Cache miss: {miss.cause} ({lost} tokens {paid})."
 
 

@@ -44,8 +44,9 @@ async def explain_miss(
         return None
     if miss := diagnose(expected, prompt.text, dialect):
         miss = _corrected(miss, earlier, reply)
-        hidden = bool(usage.warmed) and (prompt.cached_end or miss.offset) >= miss.offset
-        if hidden or lost is None or (prompt.cached_end or 0) > miss.offset:
+        reached = prompt.cached_end
+        hidden = bool(usage.warmed) if reached is None else reached > miss.offset
+        if hidden or lost is None:
             lost = await backend.count_tokens(expected[miss.offset :])
             inexact = lost is None
         if lost is None:

@@ -1,18 +1,18 @@
 """The application: themes, global keys and the command palette."""
 
 import gc
-from collections.abc import Iterable
+import traceback
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar
 
-from textual.app import SystemCommand
+from rich.text import Text
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
 from thinkchat.chat.preset import BASELINE, Preset
 from thinkchat.chat.session import Session
 from thinkchat.config import config_path, remember
+from thinkchat.text import visible
 from thinkchat.tui import paste
 from thinkchat.tui.host import Host
 from thinkchat.tui.keys import Keymap
@@ -25,6 +25,7 @@ _DEFAULT_THEME = "midnight"
 
 class ThinkchatApp(Host, inherit_bindings=False):
     TITLE = "thinkchat"
+    ENABLE_COMMAND_PALETTE = False  # Ours is a picker like the others, one row an action.
     CSS_PATH = "styles.tcss"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "interrupt", show=False)]
 
@@ -32,7 +33,6 @@ class ThinkchatApp(Host, inherit_bindings=False):
         paste.install()
         self.keymap = Keymap(session.config.keys)
         self.palettes, self._problems = load_themes()
-        self.COMMAND_PALETTE_BINDING = ",".join(self.keymap.actions["palette"].keys) or "f24"  # type: ignore[misc]
         super().__init__()
         self.session = session
         self._first_preset = preset
@@ -69,11 +69,10 @@ class ThinkchatApp(Host, inherit_bindings=False):
         await self.chat.runner.shut_down()
         await self.session.close()
 
-    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
-        for action in self.keymap.actions.values():
-            if self.handler(action.name, screen) and action.name != "palette":
-                run = partial(self.action_do, action.name)
-                yield SystemCommand(action.title, ", ".join(action.keys), run)
+    def _fatal_error(self) -> None:
+        """Textual's own report prints local variables, which can hold keys and private text."""
+        self._exit_renderables.append(Text(visible(traceback.format_exc())))
+        self._close_messages_no_wait()
 
     def action_interrupt(self) -> None:
         if self.chat.runner.turns:
@@ -84,8 +83,17 @@ class ThinkchatApp(Host, inherit_bindings=False):
     def do_quit(self) -> None:
         self.exit()
 
-    def do_palette(self) -> None:
-        self.action_command_palette()
+    async def do_palette(self) -> None:
+        from thinkchat.tui.screens.picker import Choice, Palette
+
+        choices = [
+            Choice(action.name, action.title, action.label)
+            for action in self.keymap.actions.values()
+            if action.name != "palette" and self.handler(action.name)
+        ]
+        if not isinstance(self.screen, Palette):
+            chosen = await self.push_screen_wait(Palette("Commands", choices))
+            self.action_do(chosen or "")
 
     def do_help(self) -> None:
         from thinkchat.tui.screens.help import HelpScreen

@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from textual import events
 from textual.app import App
@@ -79,13 +79,16 @@ class Host(App[None]):
         super().notify(visible(message[:2000]), **options)
 
 
-class Keyed(DOMNode):
-    """A widget or screen on which the keys of these scopes work."""
+class Keyed:
+    """For a widget or screen on which the keys of these scopes work.
+
+    Not a DOMNode: Textual would take it as the base to inherit styles from.
+    """
 
     SCOPES: ClassVar[tuple[str, ...]] = ()
 
     def on_key(self, event: events.Key) -> None:
-        host(self).dispatch_action_key(event, self.SCOPES)
+        host(cast(DOMNode, self)).dispatch_action_key(event, self.SCOPES)
 
 
 def host(node: DOMNode) -> Host:

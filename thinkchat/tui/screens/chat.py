@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from textual import events
 from textual.app import ComposeResult
-from textual.containers import Horizontal, Vertical
+from textual.containers import Horizontal
 from textual.content import Content
 from textual.screen import Screen
 from textual.timer import Timer
@@ -84,9 +84,8 @@ class ChatScreen(Keyed, Screen[None]):
 
     def compose(self) -> ComposeResult:
         yield self._header
-        with Horizontal():
-            yield self.sidebar
-            yield Vertical(self.transcript, self._failure, self.hint, self.composer)
+        yield Horizontal(self.sidebar, self.transcript)
+        yield from (self._failure, self.hint, self.composer)
         yield from (self._tokens, self._pace, self._keys)
 
     def on_mount(self) -> None:

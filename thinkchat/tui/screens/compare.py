@@ -77,6 +77,7 @@ class CompareScreen(Keyed, Screen[int | None]):
             bars.KeyBar(),
         )
         self._idle = asyncio.Event()
+        self._diffed: list[str] = []
 
     def compose(self) -> ComposeResult:
         yield from (self._header, Container(*self.sides, id="sides"), self._strip, self._keys)
@@ -115,12 +116,12 @@ class CompareScreen(Keyed, Screen[int | None]):
 
     def _draw_diff(self) -> None:
         answers = [turn.generation.answer for turn in self.turns]
-        if answers != [side.diff.text for side in self.sides]:
-            changes = changed_words(*answers)
+        if answers != self._diffed:
+            self._diffed, changes = answers, changed_words(*answers)
             for side, text, spans, colour in zip(
                 self.sides, answers, changes, ("error", "success"), strict=True
             ):
-                side.diff.show(text, tuple((*span, colour) for span in spans))
+                side.diff.show(text or "(no answer)", tuple((*span, colour) for span in spans))
 
     async def _halt(self) -> None:
         self._runner.stop()

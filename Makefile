@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test check bench screenshots setup setup-dev
+
+run: setup
+	@$(BIN)/thinkchat $(ARGS)
+
+test: setup-dev
+	$(BIN)/pytest $(ARGS)
+
+check: setup-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup-dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+screenshots: setup-dev
+	$(BIN)/python -m scripts.screenshots
+
+setup:
+	@$(PYTHON) scripts/setup_env.py
+
+setup-dev:
+	@$(PYTHON) scripts/setup_env.py --dev
