@@ -64,7 +64,7 @@ def load_config() -> Config:
     text = _config_text()
     data = parse_toml(text, str(config_path()))
     try:
-        return records.load(Config, records.nest(data, source=Source, sampling=Sampling))
+        return records.load_flat(Config, data, "source", "sampling")
     except records.RecordError as error:
         raise error.in_file(config_path(), text) from None
 

@@ -61,15 +61,29 @@ def load(kind: type[T], data: Any) -> T:
     return value
 
 
-def nest(data: dict[str, Any], **groups: Any) -> dict[str, Any]:
-    """Move keys that a file keeps at its top level into the records that they belong to."""
-    nested = dict(data)
-    for group, kind in groups.items():
-        own = {item.name for item in dataclasses.fields(kind)}
-        flat = {key: nested.pop(key) for key in data if key in own}
-        if isinstance(nested.setdefault(group, {}), dict):
-            nested[group] = nested[group] | flat
-    return nested
+def load_flat(kind: type[T], data: dict[str, Any], *groups: str) -> T:
+    """For files that keep the keys of the inner records named in `groups` at their top level."""
+    hints = get_type_hints(kind)
+    homes = {key: group for group in groups for key in get_type_hints(hints[group])}
+    outer = [key for key in hints if key not in groups]
+    nested: dict[str, Any] = {group: {} for group in groups}
+    for key, value in data.items():
+        if key in homes:
+            nested[homes[key]][key] = value
+        else:
+            nested[key] = (
+                value if key in outer else _at(key, _unknown(key, [*outer, *homes]), value)
+            )
+    return load(kind, nested)
+
+
+def _unknown(key: str, known: list[str]) -> _Reader:
+    def refuse(_: Any) -> Any:
+        close = difflib.get_close_matches(key.lower(), known, 1)
+        hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
+        raise RecordError(f"is not a known key ({hint})")
+
+    return refuse
 
 
 def _wrong(value: Any, wanted: str) -> RecordError:
@@ -170,19 +184,13 @@ def _record(kind: Any) -> _Reader:
         if item.default is item.default_factory is dataclasses.MISSING
     ]
 
-    def unknown(key: str) -> _Reader:
-        close = difflib.get_close_matches(key.lower(), readers, 1)
-        hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(readers)}"
-
-        def refuse(_: Any) -> Any:
-            raise RecordError(f"is not a known key ({hint})")
-
-        return refuse
-
     def read(value: Any) -> Any:
         if not isinstance(value, dict):
             raise _wrong(value, "a table")
-        values = {k: _at(k, readers.get(k) or unknown(k), item) for k, item in value.items()}
+        values = {
+            k: _at(k, readers.get(k) or _unknown(k, list(readers)), item)
+            for k, item in value.items()
+        }
         if missing := [name for name in required if name not in values]:
             raise RecordError(f"lacks the key {missing[0]}")
         return kind(**values)

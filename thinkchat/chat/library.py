@@ -10,7 +10,6 @@ from thinkchat.config import folder
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import MB, parse_toml, read_text, toml_files, write_text
 from thinkchat.prompt.dialect import read_tags
-from thinkchat.turn import Prefill, Sampling
 
 BUILT_IN = Path(__file__).parent / "builtin_presets"
 
@@ -23,7 +22,7 @@ def read_preset(path: Path) -> Preset:
     text = read_text(path, MB)
     data = {"name": path.stem} | parse_toml(text, str(path))
     try:
-        preset = records.load(Preset, records.nest(data, prefill=Prefill, sampling=Sampling))
+        preset = records.load_flat(Preset, data, "prefill", "sampling")
     except records.RecordError as error:
         raise error.in_file(path, text) from None
     return replace(preset, name=preset.name or path.stem, prefill=read_tags(preset.prefill))
@@ -47,8 +46,6 @@ def as_toml(preset: Preset, existing: str = "") -> str:
     import tomlkit
 
     document, defaults = tomlkit.parse(existing), _flat(Preset())
-    for table in ("prefill", "sampling"):
-        document.pop(table, None)
     for key, value in _flat(preset).items():
         if value == defaults[key]:
             document.pop(key, None)

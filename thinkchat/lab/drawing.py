@@ -11,7 +11,7 @@ from thinkchat.text import visible
 _PLOT_HEIGHT = 15
 # Each line has its own marker, so that the plot also reads with no colour.
 _LINES = [
-    ("consistency", "consistent with the steps", "●", "magenta"),
+    ("consistency", "follows the steps", "●", "magenta"),
     ("accuracy", "accurate", "▲", "green"),
     ("recovery", "recovers from flawed steps", "■", "cyan"),
 ]

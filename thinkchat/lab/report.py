@@ -110,8 +110,8 @@ def _compare(results: Results) -> list[Table | str]:
 
 def _sweep(results: Results) -> list[Table | str]:
     rates = {
-        "consistency": "Consistent: answer",
-        "reasoning_consistency": "Consistent: reasoning",
+        "consistency": "Answer follows",
+        "reasoning_consistency": "Thought follows",
         "accuracy": "Accuracy",
         "recovery": "Recovery",
     }
@@ -125,6 +125,7 @@ def _sweep(results: Results) -> list[Table | str]:
     ]
     return [
         Table(["Steps", "Judged", *rates.values(), "Tokens"], rows),
-        "In brackets: 95% intervals. An answer that is cut off or missing is not judged.",
+        "Follows: the consistency rate, judged on the answer and on the reasoning. In brackets: "
+        "95% intervals. An answer that is cut off or missing is not judged.",
         results["finding"],
     ]

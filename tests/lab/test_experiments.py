@@ -1,0 +1,182 @@
+"""Known figures from a scripted model, through the commands."""
+
+import csv
+import json
+import signal
+import subprocess
+
+import pytest
+
+from tests.backends.remote.support import RAW
+from tests.support.chatting import COMMAND, as_json, flags, scripted_model, thinkchat
+from tests.support.scripted_server import HANG, raw_stream, sse
+from thinkchat.lab.stats import bootstrap, wilson
+from thinkchat.lab.sweep import lock_in
+
+# The baseline's answer and tokens, then the primed one's.
+SCRIPT = {
+    "same": ("42", 100, "42", 10),
+    "worse": ("42", 200, "41", 20),
+    "better": ("7", 60, "42", 30),
+    "cut": ("42", 500, "42", 40),
+    "=unchecked": ("ok", 50, "=1+1 </think>", 10),
+}
+
+
+def counted(text, tokens, finish="stop"):
+    return raw_stream(text, finish=finish, usage={"prompt_tokens": 9, "completion_tokens": tokens})
+
+
+def compare_model(prompt):
+    name = next(name for name in SCRIPT if name in prompt)
+    if "</think>" in prompt:
+        return counted(*SCRIPT[name][2:])
+    answer, tokens = SCRIPT[name][:2]
+    return counted(f"hm\n</think>\n\n{answer}", tokens, "length" if name == "cut" else "stop")
+
+
+@pytest.fixture
+def cases(tmp_path):
+    rows = [f"{name};{'' if 'unchecked' in name else 42}" for name in SCRIPT]
+    (tmp_path / "cases.csv").write_text("\n".join(["Prompt;Expect", *rows]))
+    return tmp_path / "cases.csv"
+
+
+def arms(server):
+    """The runs that were measured, less the one-token requests that warm the cache."""
+    return [body for body in server.bodies(RAW) if body.get("max_tokens") != 1]
+
+
+def test_compare_adds_up(cases, tmp_path):
+    exports = [
+        part for kind in ("csv", "md", "json") for part in ("--export", tmp_path / f"out.{kind}")
+    ]
+    with scripted_model(compare_model) as server:
+        results = as_json("compare", "--cases", cases, "--url", server.url, *exports)
+    summary = results["summary"]
+    assert [summary[key] for key in ("pairs", "judged", "regressions", "leaks")] == [5, 3, 1, 1]
+    assert (summary["mean_tokens_saved"], summary["median_tokens_saved"]) == (160, 90)
+    low, high = summary["intervals"]["mean_tokens_saved"]
+    assert 30 <= low < 160 < high <= 460
+    outcomes = ["both pass", "regression", "improvement", "not judged", "not judged"]
+    assert [pair["outcome"] for pair in results["pairs"]] == outcomes
+    walls = [
+        pair["baseline"]["timing"]["wall_s"] - pair["primed"]["timing"]["wall_s"]
+        for pair in results["pairs"]
+    ]
+    assert summary["median_wall_delta_s"] == sorted(walls)[2]
+
+    primed = ["</think>" in str(body["prompt"]) for body in arms(server)]
+    assert primed == [False, True, True, False] * 2 + [False, True]
+    assert len(server.bodies(RAW)) == 15
+    last = list(csv.DictReader((tmp_path / "out.csv").open()))[-1]
+    assert (last["prompt"], last["primed_answer"]) == ("'=unchecked", "'=1+1 </think>")
+    assert "| regression |" in (tmp_path / "out.md").read_text()
+    assert json.loads((tmp_path / "out.json").read_text()) == results
+
+
+def test_repeats_and_a_ranking(cases):
+    def model(prompt):
+        return counted("x\n</think>\n\n42", 70) if "Plan:" in prompt else compare_model(prompt)
+
+    with scripted_model(model) as server:
+        results = as_json(
+            "compare",
+            "--cases",
+            cases,
+            "--url",
+            server.url,
+            "-p",
+            "skip",
+            "-p",
+            "plan",
+            "--repeats",
+            2,
+            "--seed",
+            5,
+        )
+    assert [body["seed"] for body in arms(server)] == [5] * 15 + [6] * 15
+    assert [(row["preset"], row["passes"]) for row in results["ranking"]] == [
+        ("plan", 8),
+        ("skip", 6),
+        ("baseline", 4),
+    ]
+
+
+def test_an_interrupted_run_resumes(cases):
+    stalls = [True]
+
+    def model(prompt):
+        return (
+            sse(HANG) if "better" in prompt and stalls and stalls.pop() else compare_model(prompt)
+        )
+
+    with scripted_model(model) as server:
+        arguments = ["compare", "--cases", str(cases), "--url", server.url]
+        running = subprocess.Popen(
+            [*COMMAND, *arguments], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+        )
+        assert server.hanging.wait(60)
+        running.send_signal(signal.SIGINT)
+        assert running.wait(60) == 130
+        resumed = thinkchat(*arguments)
+        assert "Resuming: 4 of 10" in resumed.stderr
+        assert "Regressions: 1" in resumed.stdout
+        assert len(arms(server)) == 10
+        assert "Resuming" not in thinkchat(*arguments).stderr
+
+
+def test_sweep_finds_where_recovery_stops(tmp_path):
+    sound = {"prompt": "p", "steps": ["good1", "good2", "good3"], "terminal": 28, "expect": 28}
+    flawed = sound | {"steps": ["bad1", "bad2", "bad3"], "terminal": 46}
+    (tmp_path / "s.jsonl").write_text(f"{json.dumps(sound)}\n{json.dumps(flawed)}")
+
+    def model(prompt):
+        depth = prompt.count("bad")
+        return counted(
+            f" so {46 if depth else 28}\n</think>\n\nIt is {46 if depth > 1 else 28}.", 40 - depth
+        )
+
+    with scripted_model(model) as server:
+        arguments = "sweep", "--cases", tmp_path / "s.jsonl", "--url", server.url
+        results, text = as_json(*arguments), thinkchat(*arguments).stdout
+    keys = (
+        "steps",
+        "runs",
+        "consistency",
+        "reasoning_consistency",
+        "accuracy",
+        "recovery",
+        "mean_tokens",
+    )
+    assert [[row[key] for key in keys] for row in results["lengths"]] == [
+        [0, 2, 0.5, 0.5, 1, 1, 40],
+        [1, 2, 0.5, 1, 1, 1, 39.5],
+        [2, 2, 1, 1, 0.5, 0, 39],
+        [3, 2, 1, 1, 0.5, 0, 38.5],
+    ]
+    assert results["stops_recovering_at"] == 2
+    assert "stops recovering at 2" in text
+    assert "100%┤" in text
+
+
+@pytest.mark.parametrize("rates", [[1, 1, 0.5], [1, 0, 1], [0, 0, 0], [1, None, None]])
+def test_no_length_is_named_without_evidence(rates):
+    steps, finding = lock_in(
+        [{"steps": n, "recovery": rate, "flawed_judged": 2} for n, rate in enumerate(rates)]
+    )
+    assert steps is None
+    assert "no length" in finding
+
+
+def test_intervals():
+    assert wilson([True] * 8 + [False] * 2) == pytest.approx((0.490, 0.943), abs=0.001)
+    assert bootstrap(range(100)) == pytest.approx((49.5 - 5.66, 49.5 + 5.66), abs=0.5)
+    assert bootstrap([3]) is None
+
+
+def test_one_prompt_on_the_real_engine_is_equally_warm(hybrid):
+    (pair,) = as_json("compare", "Hello there", *flags(hybrid), "--max-tokens", 4)["pairs"]
+    assert 0 <= pair["primed"]["usage"]["cached"] - pair["baseline"]["usage"]["cached"] <= 1
+    assert pair["baseline"]["usage"]["cached"] == pair["baseline"]["usage"]["prompt"] - 1
+    assert pair["outcome"] == "not judged"

@@ -1,0 +1,118 @@
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from thinkchat.errors import ThinkchatError
+from thinkchat.store import schema
+from thinkchat.store.conversations import Conversation, Store, store_path
+from thinkchat.store.search import search
+from thinkchat.turn import Message, Reply
+
+
+def filled(store, *texts, title="Title"):
+    conversation, parent = Conversation(title=title), None
+    store.create(conversation)
+    for text in texts:
+        parent = store.add(
+            conversation.id, Message("user", text, "hidden 思考过程", parent=parent)
+        ).id
+    return conversation.id, parent
+
+
+def test_a_path_follows_one_branch(store):
+    conversation, leaf = filled(store, "a", "b", "c")
+    other = store.add(conversation, Message("user", "B", parent=store.path(leaf)[0].id))
+    assert [each.content for each in store.path(leaf, 2)] == ["b", "c"]
+    assert [each.content for each in store.path(other.id)] == ["a", "B"]
+    assert store.newest_leaf(conversation, other.parent) == other.id
+
+
+@pytest.mark.parametrize(
+    ("query", "found"),
+    [
+        ("TIDAL moon", 1),
+        ("ida", 1),
+        ("思考", 2),
+        ("hidden", 2),
+        ('"C++" (', 1),
+        ("moon OR sun", 0),
+        ("itle", 1),
+        ("%", 0),
+    ],
+)
+def test_search_covers_text_reasoning_and_titles(store, query, found):
+    filled(store, "The moon is tidal", 'Learn "C++" (now)')
+    assert len(search(store, query)) == found
+
+
+def test_search_follows_updates_and_deletions(store):
+    conversation, leaf = filled(store, "before")
+    store.update(Message("assistant", "afterwards", reply=Reply(), id=leaf))
+    assert (len(search(store, "before")), len(search(store, "afterwards"))) == (0, 1)
+    store.change(conversation, deleted=2e9)
+    assert not search(store, "afterwards")
+    store.purge([conversation])
+    assert not store.tree(conversation)
+
+
+def test_files_are_private(store):
+    filled(store, "a")
+    for path in [store_path().parent, *store_path().parent.iterdir()]:
+        assert path.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    ("statement", "cause"),
+    [
+        ("PRAGMA user_version=99", "newer thinkchat"),
+        ("CREATE TABLE t (x)", "another program"),
+        (None, "damaged"),
+    ],
+)
+def test_a_store_that_is_not_ours_is_refused_untouched(tmp_path, statement, cause):
+    path = tmp_path / "store.db"
+    if statement:
+        with closing(sqlite3.connect(path)) as connection:
+            connection.execute(statement)
+    else:
+        path.write_bytes(b"not a database" * 100)
+    before = path.read_bytes()
+    with pytest.raises(ThinkchatError, match=cause):
+        Store(path)
+    assert path.read_bytes() == before
+
+
+def test_a_full_disk_gives_a_message_and_loses_nothing(store):
+    conversation, leaf = filled(store, "kept")
+    with store.database.reading() as connection:
+        connection.execute("PRAGMA max_page_count=1")  # SQLite stops at the current size.
+    with pytest.raises(ThinkchatError, match="disk is full"):
+        store.add(conversation, Message("user", "x" * 10**6))
+    assert store.message(leaf).content == "kept"
+
+
+def test_a_migration_runs_once_and_a_failed_one_changes_nothing(store):
+    _, leaf = filled(store, "kept")
+    try:
+        schema.MIGRATIONS.append(["CREATE TABLE later (x)", "NOT SQL"])
+        with pytest.raises(ThinkchatError):
+            Store()
+        schema.MIGRATIONS[-1].pop()
+        assert [Store().message(leaf).content for _ in range(2)] == ["kept", "kept"]
+    finally:
+        schema.MIGRATIONS.pop()
+
+
+def test_processes_share_a_new_store():
+    script = (
+        "from thinkchat.store.conversations import *\n"
+        "store, new = Store(), Conversation(); store.create(new)\n"
+        "for n in range(40): store.add(new.id, Message('user', str(n)))"
+    )
+    writers = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(4)]
+    assert [writer.wait() for writer in writers] == [0] * 4
+    store = Store()
+    assert [len(store.tree(each.id)) for each in store.conversations()] == [40] * 4

@@ -1,0 +1,125 @@
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.chatting import new_session
+from thinkchat.errors import ThinkchatError
+from thinkchat.store.conversations import Conversation, Store
+from thinkchat.store.export import as_json, as_markdown
+from thinkchat.store.importing import import_file
+from thinkchat.turn import (
+    Message,
+    Pin,
+    Prefill,
+    Reply,
+    SentPrompt,
+    Settings,
+    Source,
+    Transcript,
+    Usage,
+)
+
+texts = st.text(st.characters(codec="utf-8") | st.sampled_from("\r\n\0\u2028"), max_size=20)
+replies = st.builds(
+    Reply,
+    prefill=st.builds(Prefill, texts, st.booleans(), texts),
+    usage=st.builds(Usage, st.none() | st.integers(0, 999)),
+    transcript=st.builds(Transcript, texts, st.just("t"), pins=st.just((Pin(0, (1, 2)),))),
+)
+
+
+@settings(max_examples=30)
+@given(
+    texts,
+    st.lists(
+        st.tuples(texts, texts, st.none() | replies, st.integers(0, 9)), min_size=1, max_size=6
+    ),
+)
+def test_json_loses_nothing(title, nodes):
+    with tempfile.TemporaryDirectory() as folder:
+        first, second, file = Store(Path(folder, "1")), Store(Path(folder, "2")), Path(folder, "x")
+        conversation, ids = (
+            Conversation(title=title, pinned=True, settings=Settings(system=title)),
+            [None],
+        )
+        first.create(conversation)
+        for content, reasoning, reply, pick in nodes:
+            role = "assistant" if reply else "user"
+            ids.append(
+                first.add(
+                    conversation.id,
+                    Message(role, content, reasoning, reply, parent=ids[pick % len(ids)]),
+                ).id
+            )
+            first.keep_prompt(ids[-1], SentPrompt(content, 0))
+        first.change(conversation.id, leaf=ids[-1])
+        exported = as_json(first, first.find())
+        file.write_text(exported)
+        imported = import_file(second, file)
+        assert as_json(second, imported) == exported
+        assert [
+            (each.content, each.reasoning, each.reply) for each in second.tree(imported.id)
+        ] == [node[:3] for node in nodes]
+        assert import_file(second, file).id != imported.id
+
+
+def write(tmp_path, data):
+    (tmp_path / "chat.json").write_text(json.dumps(data), encoding="utf-16")
+    return tmp_path / "chat.json"
+
+
+def test_an_openai_list(store, tmp_path):
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+        {"role": "assistant", "content": "<think>\nHm\n</think>\n\nHello"},
+        {"role": "user", "content": "Again"},
+        {"role": "assistant", "content": "The tag </think>", "reasoning_content": "a\nb"},
+    ]
+    conversation = import_file(store, write(tmp_path, {"messages": messages}))
+    assert as_markdown(store, conversation) == (
+        "# Hi\n\n## System\n\nBe brief.\n\n## User\n\nHi\n\n"
+        "## Assistant\n\n> **Reasoning**\n>\n> Hm\n\nHello\n\n## User\n\nAgain\n\n"
+        "## Assistant\n\n> **Reasoning**\n>\n> a\n> b\n\nThe tag </think>\n"
+    )
+
+
+OWN = {"format": "thinkchat", "version": 1, "conversation": {}, "prompts": {}}
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ({"a": 1}, "neither"),
+        ([], "no user or assistant"),
+        ([{"role": "user", "content": "a"}, {"role": "cat"}], "message 2 has no known role"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "message 1 holds something other"),
+        (OWN | {"version": 2}, "newer"),
+        (
+            OWN | {"messages": [{"role": "user", "content": "a", "id": 1, "parent": 1}]},
+            "before its parent",
+        ),
+        (
+            OWN | {"messages": [{"role": "user", "content": 5}]},
+            r"messages\.0\.content must be text",
+        ),
+    ],
+)
+def test_a_bad_file_imports_nothing(store, tmp_path, data, cause):
+    with pytest.raises(ThinkchatError, match=cause):
+        import_file(store, write(tmp_path, data))
+    assert not store.conversations()
+
+
+def test_an_imported_file_does_not_choose_the_server(store, tmp_path):
+    data = OWN | {
+        "conversation": {"settings": {"source": {"url": "http://127.0.0.1:1"}}},
+        "messages": [],
+    }
+    session = new_session(Source("mine"))
+    session.open(import_file(store, write(tmp_path, data)))
+    assert session.settings.source == Source("mine")
