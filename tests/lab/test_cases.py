@@ -101,5 +101,6 @@ def test_a_value_counts_only_as_a_whole(text, value, found):
 
 def test_the_conclusion_is_the_box_or_else_the_later_value():
     assert ends_on("Not 46 but 28", "28", "46")
+    assert ends_on("It is 28. Check: 28 + 46 = 74", "28", "46")
     assert not ends_on("28, or rather 46", "28", "46")
     assert ends_on(r"\boxed{\text{28}}, and the bat is 46", "28", "46")

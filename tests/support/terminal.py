@@ -28,7 +28,11 @@ class Terminal:
     def __init__(self, *arguments, command=COMMAND, cwd=None, size=(100, 30)):
         self._master, slave = pty.openpty()
         fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", size[1], size[0], 0, 0))
-        environment = os.environ | {"TERM": "xterm-256color", "LANG": "C.UTF-8"}
+        environment = os.environ | {
+            "TERM": "xterm-256color",
+            "COLORTERM": "truecolor",
+            "LANG": "C.UTF-8",
+        }
         self.process = subprocess.Popen(
             [*command, *map(str, arguments)],
             stdin=slave,
@@ -39,7 +43,7 @@ class Terminal:
             start_new_session=True,
         )
         os.close(slave)
-        self._received = bytearray()
+        self._received, self._searched = bytearray(), {}
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
@@ -54,11 +58,19 @@ class Terminal:
 
     def forget(self):
         self._received.clear()
+        self._searched.clear()
+
+    def has_shown(self, text):
+        """Looks only at what is new since the last look for this text."""
+        start, self._searched[text] = (
+            self._searched.get(text, 0),
+            max(0, len(self._received) - 2000),
+        )
+        return text in _STYLE.sub("", self._received[start:].decode(errors="replace"))
 
     def expect(self, text):
         def shown():
-            ended = not self._reader.is_alive()
-            found = text in _STYLE.sub("", self.output)
+            ended, found = not self._reader.is_alive(), self.has_shown(text)
             assert found or not ended, self.output[-3000:]
             return found
 

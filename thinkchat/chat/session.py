@@ -201,7 +201,8 @@ class Session:
                 )
                 turns.append(Turn(self.store, question, row, generation))
             values = {"leaf": turns[-1].message.id, "updated": time.time()}
-            self.store.change(self.conversation.id, **values)
+            # Writing to a conversation that another window has deleted brings it back.
+            self.store.change(self.conversation.id, deleted=None, **values)
         self.conversation = replace(self.conversation, **values)  # type: ignore[arg-type]
         return turns
 
@@ -249,7 +250,6 @@ class Session:
         backend = self.backend
         capabilities = await asyncio.shield(backend.open())
         if self.config.warm_up and capabilities.warms:
-            draft = draft if capabilities.warms_draft else ""
             request = await asyncio.to_thread(self.upcoming, draft, capabilities.context)
             with contextlib.suppress(ThinkchatError):  # A real request will say what is wrong.
                 if context := capabilities.context:

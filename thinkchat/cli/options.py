@@ -174,5 +174,8 @@ class Choices:
             preset,
             prefill=read_tags(typed) if typed != own else own,
             budget=values.get("budget", preset.budget),
-            sampling=overlay(preset.sampling, self._record(Sampling)),
+            # Sampling options go into the settings, which the preset must then not override.
+            sampling=replace(
+                preset.sampling, **dict.fromkeys(values.keys() & vars(preset.sampling))
+            ),
         )

@@ -9,6 +9,8 @@ from thinkchat.turn import Message
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
 _NUMBER = re.compile(rf"(?<![\w.])(?:(?<![)\]])[-−])?{_DIGITS}(?!\w|\.\d)")
+# A number that a check such as "28 + 46 = 74" only calculates with is no conclusion.
+_OPERANDS = re.compile(r"\$?[\d.,]{1,20}(?: ?(?:[-+*/×]|\\times) ?\$?[\d.,]{1,20}){1,9} ?=")
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 
 
@@ -33,7 +35,7 @@ def same_value(first: str, second: str) -> bool:
 
 def ends_on(text: str, value: str, rival: str) -> bool:
     """Whether `value` is the conclusion: in the last box if there is one, and after `rival`."""
-    text = next(reversed(_BOXED.findall(text)), text)
+    text = _OPERANDS.sub("=", next(reversed(_BOXED.findall(text)), text))
     position = last_mention(text, value)
     return position >= 0 and (same_value(value, rival) or position > last_mention(text, rival))
 

@@ -10,6 +10,7 @@ from textual.app import App
 from textual.content import Content
 from textual.dom import DOMNode
 from textual.style import Style
+from textual.widgets._select import SelectOverlay
 
 from thinkchat.errors import ThinkchatError
 from thinkchat.text import visible
@@ -88,7 +89,9 @@ class Keyed:
     SCOPES: ClassVar[tuple[str, ...]] = ()
 
     def on_key(self, event: events.Key) -> None:
-        host(cast(DOMNode, self)).dispatch_action_key(event, self.SCOPES)
+        node = cast(DOMNode, self)
+        if not isinstance(node.app.focused, SelectOverlay):  # An open menu has its own keys.
+            host(node).dispatch_action_key(event, self.SCOPES)
 
 
 def host(node: DOMNode) -> Host:

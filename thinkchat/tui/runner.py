@@ -8,6 +8,7 @@ from thinkchat.backends.events import Progress
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.chat.session import Session
 from thinkchat.chat.turns import Turn, run_together
+from thinkchat.chat.window import CHARS_PER_TOKEN
 from thinkchat.errors import ThinkchatError
 
 _DRAW_EVERY_S = 0.05
@@ -20,10 +21,12 @@ class Runner:
     def __init__(self, session: Session, changed: Callable[[], None]) -> None:
         self.capabilities: Capabilities | None = None
         self.failure: str | None = None
+        self.connecting = True
         self.warming: Progress | None = None
         self.turns: list[Turn] = []
         self._session, self._changed = session, changed
         self._connected_to: object = None
+        self._warmed_for: object = None
         self._warm_up: asyncio.Task[None] | None = None
         self._running: asyncio.Task[None] | None = None
 
@@ -38,7 +41,7 @@ class Runner:
                 self.capabilities = await self._session.backend.open()
             return ()
         self._stop_warming()
-        self.capabilities = self.failure = None
+        self.capabilities, self.failure, self.connecting = None, None, True
         self._connected_to = source = self._session.settings.source
         self._changed()
         capabilities, failure = None, None
@@ -48,13 +51,20 @@ class Runner:
             failure = str(error)
         if source != self._connected_to:  # The user has chosen another meanwhile.
             return ()
-        self.capabilities, self.failure = capabilities, failure
+        self.capabilities, self.failure, self.connecting = capabilities, failure, False
         self._changed()
         return capabilities.notices if capabilities else ()
 
     def warm(self, draft: str) -> None:
-        self._stop_warming()
-        if self.connected and not self.turns and self._session.config.warm_up:
+        session, capabilities = self._session, self.capabilities
+        if self.turns or not (self.connected and capabilities and session.config.warm_up):
+            self._stop_warming()
+            return
+        too_long = len(draft) > (capabilities.context or 0) * CHARS_PER_TOKEN
+        draft = draft if capabilities.warms_draft and not too_long else ""
+        if self._warmed_for != (session.conversation, draft):
+            self._stop_warming()
+            self._warmed_for = session.conversation, draft
             self._warm_up = asyncio.create_task(self._warm(draft))
 
     async def _warm(self, draft: str) -> None:
@@ -72,7 +82,7 @@ class Runner:
     def _stop_warming(self) -> None:
         if self._warm_up:
             self._warm_up.cancel()
-        self._warm_up = self.warming = None
+        self._warm_up = self._warmed_for = self.warming = None
 
     def require_idle(self) -> None:
         if self.turns:
@@ -81,7 +91,9 @@ class Runner:
     def start(self, turns: list[Turn]) -> None:
         self._stop_warming()
         self.turns = turns
-        lanes = self.capabilities.lanes if self.capabilities else 1
+        # An engine that is still loading will have its lanes; of a server, nothing is assumed.
+        assumed = 1 if self._session.settings.source.remote else len(turns)
+        lanes = self.capabilities.lanes if self.capabilities else assumed
         self._running = asyncio.create_task(run_together(turns, lanes))
 
     async def follow(self, draw: Callable[[], None]) -> None:

@@ -22,7 +22,7 @@ class Backends(Handler):
         if source.remote or source.model or catalogue.default_installed():
             await self.connect()
             return
-        self.runner.failure = "No model yet."
+        self.runner.failure, self.runner.connecting = "No model yet.", False
         self.screen.draw_status()
         if chosen := await self._choose(_WELCOME, []):
             remember(model=chosen.model, url=chosen.url)

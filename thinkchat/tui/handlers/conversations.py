@@ -20,6 +20,7 @@ class Conversations(Handler):
     def back_to_editor(self) -> None:
         if self.app.size.width < _SIDEBAR_STAYS_FROM:
             self.screen.sidebar.display = False
+        self.transcript.select(None)
         self.composer.editor.focus()
 
     async def _switch(self, change: Callable[[], object], select: int | None = None) -> None:

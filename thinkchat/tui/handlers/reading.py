@@ -1,5 +1,7 @@
 """Actions that move through the conversation, look into it and copy from it."""
 
+from textual.widget import Widget
+
 from thinkchat.chat.preset import Preset
 from thinkchat.errors import ThinkchatError
 from thinkchat.text import one_line
@@ -22,11 +24,16 @@ class Reading(Handler):
         if not self.transcript.step(1):
             self.screen.handlers.conversations.back_to_editor()
 
+    @property
+    def _scrolled(self) -> Widget:
+        conversations = self.screen.sidebar.list
+        return conversations if conversations.has_focus else self.transcript
+
     def do_scroll_up(self) -> None:
-        self.transcript.scroll_page_up(animate=False)
+        self._scrolled.scroll_page_up(animate=False)
 
     def do_scroll_down(self) -> None:
-        self.transcript.scroll_page_down(animate=False)
+        self._scrolled.scroll_page_down(animate=False)
 
     def do_fold(self) -> None:
         self.view.toggle_fold()

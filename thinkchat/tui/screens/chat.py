@@ -124,6 +124,8 @@ class ChatScreen(Keyed, Screen[None]):
 
     def on_text_area_changed(self) -> None:
         self.composer.relabel()
+        if not self.transcript.has_focus:
+            self.transcript.select(None)
         self._draft = self._draft_key, self.composer.draft
         if not self._draft_timer:
             self._draft_timer = self.set_timer(
@@ -133,6 +135,11 @@ class ChatScreen(Keyed, Screen[None]):
         self.handlers.drafts.hint_at_attachments()
 
     on_checkbox_changed = on_text_area_changed
+
+    def on_paste(self, event: events.Paste) -> None:
+        """A paste that no editor had the focus for."""
+        event.stop()
+        self.composer.editor.focus().post_message(events.Paste(event.text))
 
     def on_sidebar_chosen(self, event: Sidebar.Chosen) -> None:
         host(self).attempt(lambda: self.handlers.conversations.open_hit(event.hit))
@@ -157,7 +164,7 @@ class ChatScreen(Keyed, Screen[None]):
         self._pace.show(
             bars.pace_figures(reply, capabilities.context if capabilities else None), place
         )
-        choose = link(safe(" [choose a model]", "$primary"), "model")
+        choose = link(safe("\n[choose a model]", "$primary"), "model")
         self._failure.show(safe(runner.failure) + choose if runner.failure else Content())
         focus = (
             "message"
@@ -179,7 +186,7 @@ class ChatScreen(Keyed, Screen[None]):
                 + "  "
                 + bars.cached_figure(generation.reply)
             )
-        if not (runner.capabilities or runner.failure or (generation and generation.prompt)):
+        if runner.connecting or (generation and not (generation.capabilities or generation.done)):
             remote = self.session.settings.source.remote
             return safe("connecting…" if remote else "loading the model…", "$evaluated")
         if runner.warming and runner.warming.total > 8:

@@ -41,10 +41,13 @@ class ExactArea(TextArea):
         return text
 
     def _stand_in(self, text: str) -> str:
+        table = {}
         for char in set(text):
-            if visible(char) not in (char, "\ufffd"):
-                self._originals[visible(char)] = char
-        return visible(text)
+            if (shown := visible(char)) != char:
+                # Those that share one picture get a private-use character each, to tell them apart.
+                table[ord(char)] = chr(0x100000 + ord(char)) if shown == "\ufffd" else shown
+                self._originals[table[ord(char)]] = char
+        return text.translate(table)
 
     async def _on_paste(self, event: events.Paste) -> None:
         event.prevent_default()

@@ -147,9 +147,9 @@ class ReplyView(MessageView):
             parts.append(safe("wrapped up", "$prefill"))
         return Content(" · ").join(parts)
 
-    def _offers(self, *offers: tuple[str, str]) -> Content:
+    def _offers(self, *offers: tuple[str, str], gap: str = " ") -> Content:
         links = [link(safe(f"[{label}]", "$primary"), action) for label, action in offers]
-        return Content() if self._bare else Content(" ").join([Content(), *links])
+        return Content() if self._bare else Content(gap) + Content(" ").join(links)
 
     def _note_lines(self, reply: Reply) -> list[Content]:
         lines = [safe(notice, "$warning") for notice in reply.notices]
@@ -162,7 +162,8 @@ class ReplyView(MessageView):
             wrote = self.message.reasoning or self.message.content
             offers = [("continue", "resume"), *hurry] if wrote else [("try again", "regenerate")]
             lines.append(
-                safe(ending, "$error" if reply.error else "$warning") + self._offers(*offers)
+                safe(ending, "$error" if reply.error else "$warning")
+                + self._offers(*offers, gap="\n" if reply.error else " ")
             )
         if reply.miss and not reply.miss.hidden:
             lines.append(

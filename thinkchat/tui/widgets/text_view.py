@@ -50,6 +50,7 @@ class TextView(Widget):
             self._laid_out_for, self.caught_up = (painter, width), False
         if not self.caught_up:
             self.caught_up = self._laid_out.advance(self.text, _SLICE_S)
+            self.refresh()  # If the height is the same, nothing else would draw the new rows.
             if not self.caught_up:
                 self.set_timer(0.005, lambda: self.refresh(layout=True))
 

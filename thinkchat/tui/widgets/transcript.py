@@ -27,6 +27,7 @@ _INTRODUCTION = [
 
 class Transcript(Keyed, VerticalScroll):
     SCOPES = ("message",)
+    FOCUS_ON_CLICK = False  # Or typing after a click would set off the one-letter actions.
 
     def __init__(self, session: Session) -> None:
         super().__init__()

@@ -1,0 +1,67 @@
+"""Generation with the TUI drawing, beside a bare decode loop and llama-bench; and two lanes.
+
+Uses the model that `thinkchat` would, which is SmolLM3-3B once that is pulled.
+"""
+
+import json
+import subprocess
+import time
+from functools import partial
+from pathlib import Path
+
+from benchmarks.common import medians, report, scratch_home
+from tests.support.terminal import Terminal, wait_for
+from thinkchat.backends.embedded import devices, native
+from thinkchat.models.catalogue import default_installed
+from thinkchat.store.conversations import Store
+
+TOKENS = 128
+CONTEXT = 4096
+PROMPT_TOKENS = 80  # About what the prompt below comes to.
+LLAMA_BENCH = Path.home() / ".cache/thinkchat-tests/servers/llama-9222/bin/llama-bench"
+
+
+def in_the_tui(path: Path) -> float:
+    options = "--model", path, "--ctx", CONTEXT, "--system", "Be thorough.", "--max-tokens", TOKENS
+    with scratch_home(), Terminal(*options, "--close", "--seed", 1) as terminal:
+        terminal.expect("rite a message")
+        terminal.type("Explain in detail how a hash table works.\r")
+        wait_for(lambda: time.sleep(0.5) or terminal.has_shown("token limit"), seconds=900)
+        terminal.quit()
+        store = Store()
+        return store.path(store.find().leaf)[-1].reply.timing.tokens_per_s
+
+
+def bare_loop(model: native.Model, lanes: int = 1) -> float:
+    """Only llama_decode: no sampling, no text and no second process."""
+    for lane in range(native.LANES):
+        model.remove(lane)
+    model.decode([(0, position, 100 + position) for position in range(PROMPT_TOKENS)], outputs=1)
+    if lanes > 1:
+        model.fork(0, 1)
+    began = time.perf_counter()
+    for position in range(PROMPT_TOKENS, PROMPT_TOKENS + TOKENS):
+        model.decode([(lane, position, position) for lane in range(lanes)], outputs=lanes)
+    return TOKENS * lanes / (time.perf_counter() - began)
+
+
+def llama_bench(path: Path) -> float:
+    options = f"-p 0 -n {TOKENS} -d {PROMPT_TOKENS} -r 2 -o json".split()
+    output = subprocess.check_output([LLAMA_BENCH, "-m", path, *options], stderr=subprocess.DEVNULL)
+    return json.loads(output)[0]["avg_ts"]
+
+
+def main() -> None:
+    if not (path := default_installed()):
+        print("Skipped: there is no model. Run `thinkchat models pull` first.")
+        return
+    gpus = devices.usable_gpus()
+    print(f"{path.name} on {' + '.join(gpus) or 'the CPU'}")
+    model = native.Model(str(path), CONTEXT, gpu_layers=999 if gpus else 0)
+    ours, bare = medians(partial(in_the_tui, path), partial(bare_loop, model), runs=3)
+    report("TUI, beside the bare loop", ours, bare, "tokens/s", at_least=0.95)
+    if LLAMA_BENCH.exists():
+        report("TUI, beside llama-bench 9222", ours, llama_bench(path), "tokens/s")
+    report(
+        "Two lanes, beside one", bare_loop(model, 2), bare, "tokens/s", at_least=1.7 * bool(gpus)
+    )

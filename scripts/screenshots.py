@@ -1,0 +1,121 @@
+"""Regenerates screenshots/ from the real app, replaying the SmolLM3 replies in screenshots/replay.
+
+Needs rsvg-convert and the font DejaVu Sans Mono (Debian: librsvg2-bin, fonts-dejavu-core).
+"""
+
+import asyncio
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+from textual.pilot import Pilot
+
+from thinkchat.backends.protocol import Capabilities
+from thinkchat.chat.preset import BASELINE
+from thinkchat.chat.session import Session
+from thinkchat.config import Config, folder
+from thinkchat.prompt.dialect import Dialect
+from thinkchat.store.conversations import Store
+from thinkchat.store.importing import import_file
+from thinkchat.tui.app import ThinkchatApp
+from thinkchat.tui.screens.compare import CompareScreen
+from thinkchat.turn import Message, Settings, Source
+
+FOLDER = Path(__file__).parent.parent / "screenshots"
+REPLAY = FOLDER / "replay"
+SMOLLM3 = Dialect(opening="<think>\n", closing="\n</think>\n", close="</think>")
+Scene = Callable[[ThinkchatApp, Pilot[None]], Awaitable[object]]
+
+
+def replayed(question: Message, message: Message) -> SimpleNamespace:
+    """A finished turn, with the figures that were measured when it ran."""
+    generation = SimpleNamespace(
+        reply=message.reply, answer=message.content, progress=None, done=True
+    )
+    return SimpleNamespace(
+        question=question,
+        message=message,
+        generation=generation,
+        unsaved=None,
+        run=mock.AsyncMock(),
+    )
+
+
+def pressing(*keys: str) -> Scene:
+    async def scene(app: ThinkchatApp, pilot: Pilot[None]) -> None:
+        for key in keys:
+            await pilot.press(key)
+            await pilot.pause(0.3)
+
+    return scene
+
+
+async def next_steer(app: ThinkchatApp, pilot: Pilot[None]) -> None:
+    app.chat.composer.preset = app.chat.library.get("skip")
+    app.chat.composer.editor.value = "And if the bat cost 30 dollars more?"
+
+
+async def comparing(app: ThinkchatApp, pilot: Pilot[None]) -> None:
+    question, *replies = app.session.store.tree(app.session.conversation.id)
+    turns, library = [replayed(question, each) for each in replies], app.chat.library
+    presets = [BASELINE, library.get("skip")]
+    await app.push_screen(CompareScreen(app.session, app.chat.runner, library, turns, presets))
+
+
+async def shoot(
+    name: str, conversation: str, scene: Scene, size: tuple[int, int], theme: str = "midnight"
+) -> None:
+    session = Session(Store(), Config(theme=theme), Settings(source=Source("SmolLM3-3B")))
+    imported = {
+        path.stem: import_file(session.store, path) for path in sorted(REPLAY.glob("*.json"))
+    }
+    session.open(imported[conversation])
+    shutil.copytree(REPLAY / "experiments", folder("data") / "experiments")
+    reply = session.store.message(session.conversation.leaf).reply
+    backend = mock.AsyncMock()
+    builder = SimpleNamespace(dialect=SMOLLM3)
+    backend.open.return_value = Capabilities(
+        reply.model, "CPU", reply.route, reply.context, builder
+    )
+    with mock.patch("thinkchat.chat.session.make_backend", return_value=backend):
+        app = ThinkchatApp(session)
+        async with app.run_test(size=size) as pilot:
+            await pilot.pause(0.5)
+            await scene(app, pilot)
+            await pilot.pause(0.7)
+            save(name, app.export_screenshot())
+
+
+def save(name: str, svg: str) -> None:
+    # Rich lays cells out for Fira Code; at this size DejaVu's characters are just as wide.
+    svg = re.sub(r"@font-face \{.*?\}", "", svg, flags=re.DOTALL).replace(
+        "Fira Code", "DejaVu Sans Mono"
+    )
+    svg = svg.replace("font-size: 20px", "font-size: 20.27px").replace(
+        "<svg ", '<svg xml:space="preserve" ', 1
+    )
+    subprocess.run(["rsvg-convert", "-o", FOLDER / f"{name}.png"], input=svg.encode(), check=True)
+    print(f"screenshots/{name}.png")
+
+
+SHOTS = [
+    ("chat", "steered", next_steer, (104, 38)),
+    ("presets", "steered", pressing("f2", *["down"] * 5), (104, 26)),
+    ("compare", "compared", comparing, (120, 30)),
+    ("inspector", "follow-up", pressing("f3"), (104, 36)),
+    ("sweep", "steered", pressing("f9", "s", "w", "enter"), (120, 40)),
+    ("light", "follow-up", pressing("ctrl+l"), (124, 36), "paper"),
+]
+
+if __name__ == "__main__":
+    os.environ.pop("NO_COLOR", None)
+    for shot in SHOTS:
+        with tempfile.TemporaryDirectory() as home:
+            os.environ["THINKCHAT_HOME"] = home
+            asyncio.run(shoot(*shot))
