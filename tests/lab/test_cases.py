@@ -43,6 +43,7 @@ def test_files_as_people_save_them(tmp_path, rows, form, encoding, newline, case
     [
         ("a.txt", "One, two\n\nprompt\n", [Case("One, two"), Case("prompt")]),
         ("a.csv", "prompt\nOne, two\n", [Case("One, two")]),
+        ("a.csv", "```csv\nprompt\nOne\n```\n", [Case("One")]),
         ("a.json", '[{"prompt": "p", "expect": 0}]', [Case("p", "0")]),
         (
             "a.csv",

@@ -68,5 +68,7 @@ def cli(context: click.Context, /, resume: bool, **values: Any) -> None:
 
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+        # What goes into a pipe or a file must be whole, whatever the locale.
+        encoding = None if stream.isatty() else "utf-8"
+        stream.reconfigure(encoding=encoding, errors="replace")  # type: ignore[union-attr]
     cli(prog_name="thinkchat")

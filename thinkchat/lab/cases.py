@@ -45,6 +45,8 @@ def read_cases(name: str, for_sweep: bool = False) -> list[Case]:
 
 
 def _rows(text: str, path: Path) -> Iterator[Row]:
+    if fenced := re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL):  # Copied from a chat.
+        text = fenced[1] + fenced[2]
     suffix, lines = path.suffix.lower(), text.split("\n")
     if suffix in (".jsonl", ".json", ".ndjson") or re.match(r'\s*\[?\s*\{\s*"', text):
         return _json_rows(text, str(path))
