@@ -1,0 +1,92 @@
+"""What a release stored opens whole. Never change a sample: add a folder for the new version."""
+
+import contextlib
+import json
+import shutil
+import sqlite3
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from thinkchat import records
+from thinkchat.chat.library import read_preset
+from thinkchat.config import config_path, load_config
+from thinkchat.lab.experiment import open_experiment
+from thinkchat.lab.report import results_of
+from thinkchat.store.conversations import Draft, Store
+from thinkchat.store.export import as_json
+from thinkchat.store.importing import import_file
+from thinkchat.store.schema import MIGRATIONS
+from thinkchat.store.search import search
+from thinkchat.tui.themes import read_theme
+from thinkchat.turn import Prefill
+
+FORMATS = Path(__file__).parent / "formats"
+
+
+@pytest.fixture(params=sorted(FORMATS.iterdir()), ids=lambda path: path.name)
+def samples(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "samples")
+
+
+def assert_holds(now, then):
+    """Later versions may add keys, and count their own version up."""
+    if isinstance(then, dict):
+        for key in then.keys() - {"version"}:
+            assert_holds(now[key], then[key])
+    elif isinstance(then, list):
+        for pair in zip(now, then, strict=True):
+            assert_holds(*pair)
+    else:
+        assert now == then
+
+
+def assert_is_the_exported_conversation(store, samples):
+    then = json.loads((samples / "export.json").read_text("utf-8"))
+    assert_holds(json.loads(as_json(store, store.find())), then)
+
+
+def flat(record, *groups):
+    data = records.dump(record)
+    return data | {key: value for group in groups for key, value in data[group].items()}
+
+
+def test_every_version_of_the_store_has_a_sample(tmp_path):
+    for version in range(1, len(MIGRATIONS) + 1):
+        copy = shutil.copy(FORMATS / str(version) / "conversations.db", tmp_path)
+        with contextlib.closing(sqlite3.connect(copy)) as connection:
+            assert connection.execute("PRAGMA user_version").fetchone() == (version,)
+
+
+def test_the_store(samples):
+    with contextlib.closing(Store(samples / "conversations.db")) as store:
+        assert_is_the_exported_conversation(store, samples)
+        draft = Draft("And a tree?", Prefill("Easy.", closed=True), "skip", sticky=True)
+        assert store.draft(store.find().id) == draft
+        assert search(store, "日本語")[-1].message == 1
+
+
+def test_an_export(samples, store):
+    import_file(store, samples / "export.json")
+    assert_is_the_exported_conversation(store, samples)
+
+
+@pytest.mark.parametrize("kind", ["compare", "sweep"])
+def test_an_experiment(samples, kind):
+    path = samples / f"{kind}.jsonl"
+    experiment = open_experiment(path)
+    then = [json.loads(line) for line in path.read_text("utf-8").split("\n")]
+    assert_holds(records.dump([experiment.plan, *experiment.runs.values()]), then)
+    assert results_of(experiment)["done"] == 2
+
+
+def test_the_files_that_users_write(samples):
+    config_path().parent.mkdir(parents=True)
+    shutil.copy(samples / "config.toml", config_path())
+    for name, now in {
+        "config": flat(load_config(), "source", "sampling"),
+        "preset": flat(read_preset(samples / "preset.toml"), "prefill", "sampling"),
+        "theme": flat(read_theme(samples / "theme.toml")),
+    }.items():
+        assert_holds(now, tomllib.loads((samples / f"{name}.toml").read_text("utf-8")))
