@@ -1,5 +1,7 @@
 import asyncio
+import gc
 
+import httpx
 import pytest
 
 from tests.backends.remote.support import CHAT, RAW, happens, llama_routes, request, run
@@ -161,3 +163,16 @@ async def test_cancelling_the_task_closes_the_connection(chat):
     await happens(server.hanging)
     running.cancel()
     await happens(server.left)
+
+
+async def test_a_finished_request_is_not_kept_in_memory(chat):
+    def alive():
+        gc.collect()
+        return sum(type(each) is httpx.Request for each in gc.get_objects())
+
+    stream = chat_stream("a", "b")
+    _, backend = chat(Response([b"".join(stream.parts)], headers=stream.headers))
+    before = alive()
+    for _ in range(20):
+        await run(backend, request())
+    assert alive() <= before + 1

@@ -22,6 +22,7 @@ BODY_LIMIT = 32 * MB
 ERROR_BODY_LIMIT = 64_000
 # Before the first token a server may be loading a model or reading a long prompt, in silence.
 PROMPT_PATIENCE = 30
+_CLOSE_PATIENCE_S = 0.2
 
 _Result = TypeVar("_Result")
 
@@ -172,7 +173,10 @@ class Connection:
                     if stop.is_set():
                         raise Stopped
                     yield value
-            if not reader.done:
+            if reader.done:
+                # Cancelled while it closes, the HTTP library would keep the request for good.
+                await asyncio.wait([pump], timeout=_CLOSE_PATIENCE_S)
+            else:
                 pump.result()
                 for value in reader.finish():
                     yield value
