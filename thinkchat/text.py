@@ -1,4 +1,4 @@
-"""Showing text from outside without letting it drive the terminal."""
+"""Small helpers for text, chiefly to show it without letting it drive the terminal."""
 
 import re
 
@@ -46,3 +46,20 @@ def size_label(size: float) -> str:
             return f"{size:.0f} {unit}"
         size /= 1000
     return f"{size:.1f} GB"
+
+
+class GrowingText:
+    """Adding to a str copies all of it. One thread may add to this while another reads it."""
+
+    def __init__(self, start: str = "") -> None:
+        self._parts = [start]
+        self._joined = 1, start
+
+    def add(self, text: str) -> None:
+        self._parts.append(text)
+
+    def __str__(self) -> str:
+        count, text = self._joined
+        if added := self._parts[count:]:
+            self._joined = _, text = count + len(added), text + "".join(added)
+        return text

@@ -268,3 +268,30 @@ async def test_comparing_an_earlier_turn(width, stacked):
         await ui.press("2")
         await ui.see("5/5")
         assert [each.content for each in ui.path] == ["One", "It is blue today."]
+
+
+async def test_the_mouse_marks_text_in_a_reply():
+    async with scripted(lambda _: ["one two three", "\n</think>\n\n", "Reply."]) as ui:
+        await ui.send("Hi")
+        await ui.see("one two three")
+        y, row = next((y, row) for y, row in enumerate(ui.rows) if "two" in row)
+        start, end = (row.index("two"), y), (row.index("two") + 2, y)
+        await ui.pilot.mouse_down(offset=start)
+        await ui.pilot.hover(offset=end)
+        await ui.pilot.mouse_up(offset=end)
+        assert ui.app.screen.get_selected_text() == "two"
+
+
+async def test_a_long_reply_is_drawn_to_its_end():
+    lines = [f"value_{number} = {number}\n" for number in range(600)]
+    async with scripted(lambda _: ["a\n</think>\n\n```python\n", *lines, "```\nDone."]) as ui:
+        await ui.send("Hi")
+        await ui.see("value_599", "Done.")
+
+
+async def test_the_editors_stay_level_as_the_prefill_grows():
+    async with scripted() as ui:
+        for text, height in (("step\n" * 5, 10), ("", 6)):
+            ui.composer.reasoning.value = text
+            await ui.until(lambda height=height: ui.composer.editor.outer_size.height == height)
+            assert ui.composer.query_one("#prefill").outer_size.height == height

@@ -77,6 +77,12 @@ def test_no_line_of_a_long_fence_or_paragraph_is_lost():
     assert " ".join(drawn(" ".join(words))).split() == words
 
 
+def test_a_long_string_keeps_its_colour_to_its_end():
+    layout = Layout(PAINTER, "markdown", 40, ())
+    layout.advance('```python\ntext = """\n' + "import this\n" * 50 + '"""\n```')
+    assert len({tuple(row) for row in layout.rows[1:-1]}) == 1
+
+
 def test_a_fence_inside_a_list():
     rows = drawn("1. Run\n   ```sh\n   ls\n   ```\n    and look.\n2. Done")
     assert [row.strip() for row in rows if row] == ["1 Run", "ls", "and look.", "2 Done"]

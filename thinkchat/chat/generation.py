@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from thinkchat.backends import events
 from thinkchat.backends.protocol import Backend, Capabilities
-from thinkchat.chat.loops import is_looping
+from thinkchat.chat.loops import LoopWatch
 from thinkchat.chat.misses import Earlier, explain_miss
 from thinkchat.chat.preset import Preset
 from thinkchat.chat.window import messages_to_drop, without_oldest
 from thinkchat.errors import ThinkchatError
 from thinkchat.prompt.template import fingerprint
-from thinkchat.text import well_formed
+from thinkchat.text import GrowingText, well_formed
 from thinkchat.turn import (
     Message,
     Prefill,
@@ -25,7 +25,8 @@ from thinkchat.turn import (
     Usage,
 )
 
-_LOOP_CHECK_CHARS = 200
+# A real pause: with sleep(0), the threads that read keys and draw would never get the GIL.
+_LONGEST_BURST_S, _PAUSE_S = 0.006, 0.001
 
 
 def _add(first: int | None, second: int | None) -> int | None:
@@ -48,7 +49,8 @@ class Generation:
     ) -> None:
         prefill = preset.prefill
         self.request = replace(request, prefill=prefill, budget=preset.budget)
-        self.reasoning, self.answer, self.closed = prefill.reasoning, prefill.answer, prefill.closed
+        self._reasoning, self._answer = GrowingText(prefill.reasoning), GrowingText(prefill.answer)
+        self.closed = prefill.closed
         self.usage = Usage()
         self.progress: events.Progress | None = None
         self.prompt: SentPrompt | None = None
@@ -62,9 +64,17 @@ class Generation:
         self._cancelled = self._hurried = False
         self._earlier_usage: Usage | None = None  # Of the stretch before a wrap-up.
         self._used: int | None = None
-        self._loop_checked = len(self.reasoning)
+        self._loops = LoopWatch()
         self._began = self._first_token = self._last_token = self._ended = 0.0
         self._speed: float | None = None
+
+    @property
+    def reasoning(self) -> str:
+        return str(self._reasoning)
+
+    @property
+    def answer(self) -> str:
+        return str(self._answer)
 
     def stop(self) -> None:
         self._cancelled = True
@@ -187,7 +197,7 @@ class Generation:
             sampling = replace(sampling, max_tokens=left)
         if not self.closed:
             start = len(self.reasoning)
-            self.reasoning += ("\n\n" if self.reasoning.strip() else "") + self._preset.wrap_up
+            self._reasoning.add(("\n\n" if self.reasoning.strip() else "") + self._preset.wrap_up)
             self._reply = replace(self._reply, wrap_up=(start, len(self.reasoning)))
         self.closed, self._stop = True, asyncio.Event()
         self._earlier_usage = self.usage if self.usage.generated else None
@@ -202,20 +212,23 @@ class Generation:
         )
 
     async def _stretch(self, request: Request) -> events.Finished | None:
-        finished, sent = None, None
+        finished, paused = None, time.perf_counter()
         async with contextlib.aclosing(self._backend.generate(request, self._stop)) as stream:
             async for event in stream:
                 if isinstance(event, events.Finished):
                     finished = event
                 elif isinstance(event, events.Prompted):
-                    sent = event.prompt
                     if not self._earlier_usage:
-                        self.prompt = sent
-                        mark = fingerprint(sent.text)
+                        self.prompt = event.prompt
+                        mark = fingerprint(event.prompt.text)
                         self._reply = replace(self._reply, route=event.route, fingerprint=mark)
                 else:
                     self._apply(event)
                 self.on_change()
+                # Events that have piled up come without a pause, in which no key would be seen.
+                if time.perf_counter() - paused > _LONGEST_BURST_S:
+                    await asyncio.sleep(_PAUSE_S)
+                    paused = time.perf_counter()
         if finished:
             self._conclude(finished, bool(request.prefill))
         return finished
@@ -223,21 +236,22 @@ class Generation:
     def _apply(self, event: events.Event) -> None:
         match event:
             case events.Answer(text):
-                self.answer += well_formed(text)
+                self._answer.add(well_formed(text))
                 self.closed = True
                 self._tick()
             case events.Counted(usage):
                 self._count(usage)
             case events.Reasoning(text):
-                self.reasoning += well_formed(text)
+                self._reasoning.add(well_formed(text))
                 self.closed = False
                 self._tick()
-                self._watch_for_loops()
+                self._watch_for_loops(text)
             case events.Closed():
                 self.closed = True
             case events.Rethought():
                 own = self.request.prefill.answer
-                self.reasoning, self.answer = self.reasoning + self.answer[len(own) :], own
+                self._reasoning.add(self.answer[len(own) :])
+                self._answer = GrowingText(own)
             case events.Progress():
                 self.progress = event
             case events.Notice(text):
@@ -262,11 +276,9 @@ class Generation:
         if budget is not None and not self.closed and (usage.reasoning or 0) >= budget:
             self.answer_now()
 
-    def _watch_for_loops(self) -> None:
-        if len(self.reasoning) - self._loop_checked >= _LOOP_CHECK_CHARS:
-            self._loop_checked = len(self.reasoning)
-            if is_looping(self.reasoning[len(self.request.prefill.reasoning) :]):
-                self._reply = replace(self._reply, looping=True)
+    def _watch_for_loops(self, text: str) -> None:
+        if self._loops.sees_loop(text):
+            self._reply = replace(self._reply, looping=True)
 
     def _conclude(self, finished: events.Finished, prefilled: bool) -> None:
         self._speed = finished.tokens_per_s if not self._earlier_usage else None

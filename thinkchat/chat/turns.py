@@ -36,10 +36,12 @@ class Turn:
                     await asyncio.to_thread(self._save)
                     saved = message
             running.result()
-        finally:
+            await asyncio.to_thread(self._save)
+        except BaseException:
             running.cancel()
             await asyncio.wait([running])
             self._save()
+            raise
 
     def _save(self) -> None:
         """The reply goes on streaming when the disk is full, so that it can at least be read."""

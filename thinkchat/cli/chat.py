@@ -1,5 +1,6 @@
 """`thinkchat` with no command: the TUI."""
 
+import gc
 import sys
 
 from thinkchat.chat.session import Session
@@ -15,6 +16,7 @@ def open_chat(choices: Choices, resume: bool) -> None:
         choices.continue_latest(session)
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise ThinkchatError("The chat needs a terminal. In a script, use `thinkchat ask`.")
+    gc.disable()  # Launching makes hardly any garbage. The app turns it on at its first frame.
     from thinkchat.tui.app import ThinkchatApp
 
     app = ThinkchatApp(session, preset)

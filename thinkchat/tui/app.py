@@ -47,6 +47,14 @@ class ThinkchatApp(Host, inherit_bindings=False):
             known = ", ".join(self.palettes)
             self._problems.append(f"{config_path()}: theme must be one of {known}, not {chosen!r}.")
         self.use_theme(chosen if chosen in self.palettes else _DEFAULT_THEME)
+        self.stylesheet.set_variables(self.get_css_variables())
+        self._styled_for = self.theme
+
+    def refresh_css(self, animate: bool = True) -> None:
+        """Textual would parse every style a second time at launch, for the first theme."""
+        if self._styled_for != self.theme:
+            self._styled_for = self.theme
+            super().refresh_css(animate)
 
     def use_theme(self, name: str) -> None:
         self.painter = Painter(self.palettes[name])
@@ -62,8 +70,13 @@ class ThinkchatApp(Host, inherit_bindings=False):
     def on_mount(self) -> None:
         for problem in self._problems:
             self.notify(problem, severity="warning")
+
+    def on_ready(self) -> None:
         if not self.is_headless:
-            gc.freeze()  # Collections that walk all that was imported show as stalls.
+            # Collections show as stalls: spare them what was imported, and make them rarer.
+            gc.freeze()
+            gc.set_threshold(5000)
+            gc.enable()
 
     async def on_unmount(self) -> None:
         await self.chat.runner.shut_down()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 
 from thinkchat.backends.events import Progress
@@ -12,6 +13,7 @@ from thinkchat.chat.window import CHARS_PER_TOKEN
 from thinkchat.errors import ThinkchatError
 
 _DRAW_EVERY_S = 0.05
+_DRAW_WHEN_BUSY_S, _BUSY_SHARE = 0.2, 0.6  # Fewer frames leave time for keys.
 _WARM_PAUSE_S = 0.25
 
 
@@ -100,7 +102,10 @@ class Runner:
         """Draw at a steady pace until the turns end: never once a token, which would slow them."""
         assert self._running
         try:
-            while (await asyncio.wait([self._running], timeout=_DRAW_EVERY_S))[1]:
+            pause, worked = _DRAW_EVERY_S, time.thread_time()
+            while (await asyncio.wait([self._running], timeout=pause))[1]:
+                busy = time.thread_time() - worked > pause * _BUSY_SHARE
+                pause, worked = _DRAW_WHEN_BUSY_S if busy else _DRAW_EVERY_S, time.thread_time()
                 draw()
             self._running.result()
         finally:

@@ -1,5 +1,6 @@
 """Actions that choose the model and its settings."""
 
+import asyncio
 from dataclasses import replace
 
 from thinkchat import records
@@ -21,6 +22,7 @@ class Backends(Handler):
         source = self.session.settings.source
         if source.remote or source.model or catalogue.default_installed():
             await self.connect()
+            await asyncio.to_thread(self.app.painter.prepare)
             return
         self.runner.failure, self.runner.connecting = "No model yet.", False
         self.screen.draw_status()

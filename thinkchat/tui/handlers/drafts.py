@@ -87,8 +87,7 @@ class Drafts(Handler):
             raise failure
 
     def hint_at_attachments(self) -> None:
-        if "@" in self.composer.editor.text or self.screen.hint.display:
-            self.screen.run_worker(self._hint, group="hint", exclusive=True)  # type: ignore[arg-type]
+        self.screen.run_worker(self._hint, group="hint", exclusive=True)  # type: ignore[arg-type]
 
     async def _hint(self) -> None:
         await asyncio.sleep(0.1)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 _FENCE = re.compile(r"( *)(`{3,}(?=[^`]*$)|~{3,})\s*([^\s`]*)")
-_SHORT_LINES, _MOST_LINES = 30, 120
+_CODE_LINES, _SHORT_LINES, _MOST_LINES = 12, 30, 120
 _LONGEST_LINE = 4000
 
 
@@ -71,19 +71,26 @@ def markdown_blocks(text: str, cursor: Cursor) -> Iterator[Block]:
         cursor = block.after
 
 
+def _ends_in_long_literal(code: str) -> bool:
+    """Whether a string or comment of several lines seems to be open."""
+    quoted = any(code.count(quote) % 2 for quote in ('"""', "'''", "`"))
+    return quoted or code.rfind("/*") > code.rfind("*/") or code.rfind("<!--") > code.rfind("-->")
+
+
 def _code(text: str, cursor: Cursor, fence: Fence) -> Block:
-    end, blank = cursor.offset, False
+    end = cursor.offset
     for count, (start, following, line) in enumerate(_lines(text, cursor.offset)):
         whole = following <= len(text)
         if fence.closes_at(line):
             after = Cursor(following, None, gap=True)
             return Block(cursor.offset, end, fence, cursor.gap, after, whole)
         # Highlighting starts afresh in each block, so cut between definitions where possible.
-        outermost = blank and line[fence.indent : fence.indent + 1].strip()
+        outermost = line[fence.indent : fence.indent + 1].strip()
+        wanted = count >= (_CODE_LINES if outermost else _SHORT_LINES)
         too_long = count >= _MOST_LINES or start - cursor.offset > 2 * _LONGEST_LINE
-        if too_long or (count >= _SHORT_LINES and outermost):
+        if too_long or (wanted and not _ends_in_long_literal(text[cursor.offset : start])):
             return Block(cursor.offset, end, fence, cursor.gap, Cursor(start, fence), whole)
-        end, blank = start + len(line), not line.strip()
+        end = start + len(line)
     return Block(cursor.offset, end, fence, cursor.gap, Cursor(len(text), fence), False)
 
 

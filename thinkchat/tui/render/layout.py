@@ -16,7 +16,7 @@ class Layout:
 
     def __init__(self, painter: Painter, mode: Mode, width: int, tints: tuple[Tint, ...]) -> None:
         self.rows: list[Strip] = []
-        self.painter, self._mode, self._width, self._tints = painter, mode, width, tints
+        self.painter, self._mode, self.width, self._tints = painter, mode, width, tints
         self._cursor = Cursor()
         self._settled_rows = 0
 
@@ -45,10 +45,10 @@ class Layout:
         )
         if self._mode != "markdown":
             return (painter.raw if self._mode == "raw" else painter.plain)(
-                source, self._width, tints
+                source, self.width, tints
             )
         if not source:
             return []
         if block.fence:
-            return painter.code(source, block.fence, self._width, tints)
-        return painter.prose(source, self._width, tints)
+            return painter.code(source, block.fence, self.width, tints)
+        return painter.prose(source, self.width, tints)

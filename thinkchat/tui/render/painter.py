@@ -92,6 +92,13 @@ class Painter:
         options = self._console.options.update(width=max(width, 4))
         return [Strip(row) for row in self._console.render_lines(drawing, options, pad=False)]
 
+    def prepare(self) -> None:
+        """Do the slow imports of a first reply ahead of it. Call it on a thread."""
+        from thinkchat.tui.render.markdown import ChatMarkdown
+
+        ChatMarkdown("")
+        _lexer("python")
+
     def plain(self, line: str, width: int, tints: tuple[Tint, ...]) -> list[Strip]:
         return self._rows(self._tinted(Text(visible(line), tab_size=4), tints), width)
 

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 _SIDEBAR_FROM = 150
 _DRAFT_SAVE_S = 0.4
+_FIRST_PAINT_S = 0.1  # For the first frame to reach the terminal before more is imported.
 _KEYS = {
     "busy": [("stop", "stop"), ("answer_now", "answer now"), ("fold", "fold")],
     "editor": [("send", "send"), ("cycle_preset", "preset"), ("compare", "compare")],
@@ -94,7 +95,10 @@ class ChatScreen(Keyed, Screen[None]):
         if self.first_preset.prefill or self.first_preset.budget is not None:
             self.composer.preset, self.composer.sticky.value = self.first_preset, True
         host(self).attempt(self.show_conversation)
-        self.call_after_refresh(lambda: host(self).attempt(self.handlers.backends.start))
+        self.call_after_refresh(self.set_timer, _FIRST_PAINT_S, self._start_backend)
+
+    def _start_backend(self) -> None:
+        host(self).attempt(self.handlers.backends.start)
 
     def on_unmount(self) -> None:
         with contextlib.suppress(ThinkchatError):
@@ -132,7 +136,8 @@ class ChatScreen(Keyed, Screen[None]):
                 _DRAFT_SAVE_S, lambda: host(self).attempt(self.save_draft)
             )
         self.runner.warm(self._draft[1].text)
-        self.handlers.drafts.hint_at_attachments()
+        if "@" in self.composer.editor.text or self.hint.display:
+            self.handlers.drafts.hint_at_attachments()
 
     on_checkbox_changed = on_text_area_changed
 

@@ -18,7 +18,7 @@ from thinkchat.tui.widgets.text_view import TextView
 from thinkchat.turn import Message, Miss, Reply, SentPrompt
 
 _LEVELS = "▁▂▃▄▅▆▇█"
-_CHARTED = 20
+_CHARTED = 8
 
 
 class Inspector(Dialog[None]):
@@ -68,9 +68,7 @@ class Inspector(Dialog[None]):
             safe(f"Turn {self._index + 1} of {len(self._replies)}  ", "bold $foreground")
             + safe(facts),
             token_figures(reply),
-            safe("reuse per turn ")
-            + self._chart()
-            + safe(f" {figures.percent(reply.usage.reuse)}", "$cached"),
+            safe("reuse per turn  ") + self._chart(),
         ]
         if not prompt:
             lines.append(safe("No prompt was recorded for this reply.", "$warning"))
@@ -89,8 +87,9 @@ class Inspector(Dialog[None]):
         bars, first = [], max(0, min(self._index - _CHARTED // 2, len(self._replies) - _CHARTED))
         for index, message in enumerate(self._replies[first : first + _CHARTED], first):
             reuse = message.reply.usage.reuse if message.reply else None
-            bar = figures.UNKNOWN if reuse is None else _LEVELS[max(0, min(7, int(reuse * 8)))]
-            bars.append(safe(bar, "$primary" if index == self._index else "$cached 60%"))
+            bar = "" if reuse is None else _LEVELS[max(0, min(7, int(reuse * 8)))] * 2
+            style = "bold $primary" if index == self._index else "$cached 70%"
+            bars.append(safe(bar + figures.percent(reuse), style))
         return Content(" ").join(bars)
 
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
+from rich.cells import cell_len
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
+from textual.content import Content
 from textual.widgets import OptionList
 from textual.widgets.option_list import Option
 
@@ -26,10 +28,20 @@ class Choice(Generic[T]):
     detail: str = ""
 
 
+def _fits_beside(choice: Choice[T]) -> bool:
+    return 0 < len(choice.detail) <= 20
+
+
+def _row(choice: Choice[T], column: int) -> Content:
+    gap = " " * max(0, column - cell_len(choice.label)) + "  " if _fits_beside(choice) else "\n"
+    return safe(choice.label) + safe(choice.detail and gap + choice.detail, "$muted")
+
+
 class Picker(Dialog[T]):
     """`typed` can make a value of what was typed, such as a path."""
 
     AUTO_FOCUS = "LineInput"
+    LABEL_COLUMN = 56  # Details line up after the labels that are no wider than this.
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding(key, f"move('{action}')", show=False)
         for key, action in {
@@ -76,13 +88,9 @@ class Picker(Dialog[T]):
 
     def refill(self, highlight: T | None = None) -> None:
         self._shown = self.matching(self.filter.value)
-        options = [
-            Option(
-                safe(each.label)
-                + safe(("\n" if len(each.detail) > 20 else "  ") + each.detail, "$muted")
-            )
-            for each in self._shown
-        ]
+        beside = [cell_len(each.label) for each in self._shown if _fits_beside(each)]
+        column = max((width for width in beside if width <= self.LABEL_COLUMN), default=0)
+        options = [Option(_row(each, column)) for each in self._shown]
         self.list.set_options(
             options or [Option(safe("Nothing matches.", "$muted"), disabled=True)]
         )

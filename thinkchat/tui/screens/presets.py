@@ -21,6 +21,7 @@ from thinkchat.tui.widgets.text_view import TextView
 
 class PresetScreen(Keyed, Picker[Preset]):
     SCOPES = ("presets",)
+    LABEL_COLUMN = 13
 
     def __init__(self, library: Library, builder: PromptBuilder | None, current: str) -> None:
         library.reload()

@@ -16,6 +16,17 @@ from thinkchat.tui.widgets.inputs import Tick
 from thinkchat.turn import Prefill
 
 
+class _PrefillPanel(Vertical):
+    """Keeps the message editor beside it at least as tall as itself."""
+
+    def __init__(self, beside: MessageEditor) -> None:
+        super().__init__(id="prefill")
+        self._beside = beside
+
+    def on_resize(self) -> None:
+        self._beside.styles.min_height = self.outer_size.height
+
+
 class Composer(Horizontal):
     def __init__(self) -> None:
         super().__init__()
@@ -27,7 +38,8 @@ class Composer(Horizontal):
         self.closed = Tick("closed", tooltip="The model answers at once")
         self.sticky = Tick("keep", tooltip="Use this prefill for every message")
         self._picker = Button("", compact=True, action="app.do('presets')")
-        self._panel = Vertical(id="prefill")
+        self._panel = _PrefillPanel(self.editor)
+        self._labels = "", ""
         self.chosen = Preset()
 
     def compose(self) -> ComposeResult:
@@ -68,6 +80,8 @@ class Composer(Horizontal):
     def relabel(self) -> None:
         preset = self.preset
         budget = "" if preset.budget is None else f" · budget {preset.budget}"
-        self._panel.border_title = safe(f"Prefill: {preset.prefill.kind}{budget}")
-        self._panel.set_class(bool(preset.prefill or budget), "primed")
-        self._picker.label = safe(f"{one_line(preset.name, 12) or 'presets'} ▾")
+        labels = f"Prefill: {preset.prefill.kind}{budget}", one_line(preset.name, 12) or "presets"
+        if labels != self._labels:  # This runs at every key.
+            self._labels = labels
+            self._panel.border_title, self._picker.label = safe(labels[0]), safe(f"{labels[1]} ▾")
+            self._panel.set_class(bool(preset.prefill or budget), "primed")

@@ -1,6 +1,10 @@
 """A text of any length as one widget, drawn a row at a time."""
 
-from textual.geometry import Size
+import time
+
+from rich.segment import Segment
+from rich.style import Style
+from textual.geometry import Region, Size
 from textual.selection import Selection
 from textual.strip import Strip
 from textual.widget import Widget
@@ -9,18 +13,21 @@ from thinkchat.tui.host import host
 from thinkchat.tui.render.layout import Layout, Mode
 from thinkchat.tui.render.painter import Tint, restyled
 
-_SLICE_S = 0.025
+# A long text is laid out in slices, with pauses in which keys are answered.
+_FIRST_SLICE_S, _SLICE_S, _PAUSE_S = 0.025, 0.008, 0.004
+_DRAW_WHILE_BEHIND_S = 0.2
 
 
 class TextView(Widget):
     def __init__(self, mode: Mode, classes: str = "") -> None:
         super().__init__(classes=classes)
         self.text = ""
-        self.caught_up = True
         self._mode: Mode = mode
         self._tints: tuple[Tint, ...] = ()
         self._laid_out: Layout | None = None
-        self._laid_out_for: object = None
+        self._behind = False  # Another slice is scheduled.
+        self._drawn_at, self._height = 0.0, 0
+        self._painting: tuple[int, Style] | None = None
 
     @property
     def rows(self) -> list[Strip]:
@@ -29,10 +36,15 @@ class TextView(Widget):
     def show(self, text: str, tints: tuple[Tint, ...] = ()) -> None:
         if (text, tints) == (self.text, self._tints):
             return
-        if tints != self._tints or not text.startswith(self.text):
-            self._laid_out_for = None
-        self.text, self._tints, self.caught_up = text, tints, False
-        self.refresh(layout=True)
+        grew = tints == self._tints and text.startswith(self.text)
+        self.text, self._tints = text, tints
+        if not self._laid_out:
+            self.refresh(layout=True)
+        elif not grew:
+            self._start(self._laid_out.width)
+            self.refresh(layout=True)
+        elif not self._behind:
+            self._go_on()
 
     def notify_style_update(self) -> None:
         super().notify_style_update()
@@ -40,27 +52,48 @@ class TextView(Widget):
             self.refresh(layout=True)
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
-        self._lay_out(width)
-        return len(self.rows)
+        layout = self._laid_out
+        if not layout or (layout.painter, layout.width) != (host(self).painter, width):
+            self._start(width)
+        return self._height
 
-    def _lay_out(self, width: int) -> None:
-        painter = host(self).painter
-        if not self._laid_out or self._laid_out_for != (painter, width):
-            self._laid_out = Layout(painter, self._mode, width, self._tints)
-            self._laid_out_for, self.caught_up = (painter, width), False
-        if not self.caught_up:
-            self.caught_up = self._laid_out.advance(self.text, _SLICE_S)
-            self.refresh()  # If the height is the same, nothing else would draw the new rows.
-            if not self.caught_up:
-                self.set_timer(0.005, lambda: self.refresh(layout=True))
+    def _start(self, width: int) -> None:
+        self._laid_out = Layout(host(self).painter, self._mode, width, self._tints)
+        self._advance(_FIRST_SLICE_S)
+        self._height = len(self.rows)
+
+    def _advance(self, seconds: float) -> None:
+        assert self._laid_out
+        if not self._laid_out.advance(self.text, seconds) and not self._behind:
+            self._behind = True
+            self.set_timer(_PAUSE_S, self._go_on)
+
+    def _go_on(self) -> None:
+        self._behind = False
+        self._advance(_SLICE_S)
+        if not self._behind or time.monotonic() - self._drawn_at > _DRAW_WHILE_BEHIND_S:
+            self.refresh(layout=len(self.rows) != self._height)
+            self._drawn_at, self._height = time.monotonic(), len(self.rows)
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        self._painting = self.size.width, self.rich_style
+        try:
+            return super().render_lines(crop)
+        finally:
+            self._painting = None
 
     def render_line(self, y: int) -> Strip:
-        width, rows = self.size.width, self.rows
-        row = rows[y] if y < len(rows) else Strip([])
+        row = self.rows[y] if y < len(self.rows) else Strip([])
+        if not self._painting:
+            # Textual is looking for the character under the mouse. In a frame, the offsets
+            # that tell it would double the time.
+            return row.adjust_cell_length(self.size.width).apply_offsets(0, y)
+        width, ground = self._painting
         if span := self.text_selection and self.text_selection.get_span(y):
             style = self.screen.get_component_rich_style("screen--selection", partial=True)
             row = restyled(row, span[0], len(row.text) if span[1] < 0 else span[1], style)
-        return row.adjust_cell_length(width).apply_style(self.rich_style).apply_offsets(0, y)
+        segments = Segment.adjust_line_length(list(row), width)
+        return Strip(Segment.apply_style(segments, ground), width)
 
     def get_selection(self, selection: Selection) -> tuple[str, str] | None:
         return selection.extract("\n".join(row.text.rstrip() for row in self.rows)), "\n"

@@ -1,8 +1,10 @@
 """The open conversation. Only a window of it is mounted; the rest is paged in from the store."""
 
 import asyncio
+from collections.abc import Sequence
 
 from textual import events
+from textual._styles_cache import StylesCache
 from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.widget import Widget
@@ -72,7 +74,7 @@ class Transcript(Keyed, VerticalScroll):
             fresh: list[Widget] = [self._view(message) for message in messages[shared:]]
             self.select(None)
             with self.app.batch_update():
-                await self.remove_children([child for child in self.children if child not in kept])
+                await self._drop([child for child in self.children if child not in kept])
                 await self.mount_all(fresh if messages else [self._introduction()])
             self.set_class(not messages, "empty")
             if chosen := next((view for view in self.views if view.message.id == select), None):
@@ -80,6 +82,11 @@ class Transcript(Keyed, VerticalScroll):
                 self.call_after_refresh(self.select, chosen)
             else:
                 self.anchor(bool(messages))
+
+    async def _drop(self, views: Sequence[Widget]) -> None:
+        await self.remove_children(views)
+        # This cache of Textual's keeps the drawn rows of a thousand removed widgets alive.
+        StylesCache.get_inner_outer.cache_clear()
 
     def select(self, view: MessageView | None, scroll: bool = True) -> None:
         if self.selected:
@@ -141,7 +148,7 @@ class Transcript(Keyed, VerticalScroll):
                 far = []
             with self.app.batch_update():
                 await self.mount_all(map(self._view, messages), before=0 if older else None)
-                await self.remove_children(far)
+                await self._drop(far)
             self.call_after_refresh(
                 lambda: self.scroll_to(
                     y=edge.virtual_region.y - place, animate=False, immediate=True
