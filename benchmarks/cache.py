@@ -183,6 +183,6 @@ def play(path: Path) -> None:
 
 def main() -> None:
     with scratch_home() as folder:
-        write_hybrid(str(folder / "tiny-hybrid.gguf"), THINKING.read_text())
+        write_hybrid(str(folder / "tiny-hybrid.gguf"), THINKING.read_text(), letters=True)
         play(folder / "tiny-hybrid.gguf")
     play(pull_smollm2())

@@ -79,7 +79,5 @@ def report(
     met = ratio <= at_most if at_most else ratio >= at_least
     target = f"at most {at_most}" if at_most else f"at least {at_least}"
     verdict = f" ({target}: {'met' if met else 'MISSED'})" if at_most or at_least else ""
-    print(
-        f"{what}: {ours:.3g} {unit} beside {beside:.3g} {unit}, ratio {ratio:.2f}{verdict}",
-        flush=True,
-    )
+    first, second = (f"{each:,.0f}" if each >= 100 else f"{each:.3g}" for each in (ours, beside))
+    print(f"{what}: {first} {unit} beside {second} {unit}, ratio {ratio:.2f}{verdict}", flush=True)

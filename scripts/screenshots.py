@@ -106,8 +106,8 @@ def save(name: str, svg: str) -> None:
 
 SHOTS = [
     ("chat", "steered", next_steer, (104, 38)),
-    ("presets", "steered", pressing("f2", *["down"] * 5), (104, 26)),
-    ("compare", "compared", comparing, (120, 30)),
+    ("presets", "steered", pressing("f2", *["down"] * 5), (112, 28)),
+    ("compare", "compared", comparing, (120, 24)),
     ("inspector", "follow-up", pressing("f3"), (104, 36)),
     ("sweep", "steered", pressing("f9", "s", "w", "enter"), (120, 40)),
     ("light", "follow-up", pressing("ctrl+l"), (124, 36), "paper"),

@@ -85,9 +85,13 @@ def add_sentencepiece_vocabulary(writer: gguf.GGUFWriter) -> int:
 
 
 class _Weights:
-    def __init__(self, writer: gguf.GGUFWriter, vocabulary: int) -> None:
+    def __init__(self, writer: gguf.GGUFWriter, vocabulary: int, letters: bool = False) -> None:
         self.writer, self.rng = writer, np.random.default_rng(0)
-        self.noise("", {"token_embd": (vocabulary, EMBD), "output": (vocabulary, EMBD)})
+        self.noise("", {"token_embd": (vocabulary, EMBD)})
+        output = 0.2 * self.rng.standard_normal((vocabulary, EMBD))
+        if letters:
+            output[: ord("A")] = output[ord("Z") + 1 :] = 0
+        writer.add_tensor("output.weight", output.astype(np.float32))
         self.constant("output_norm.weight", EMBD)
 
     def noise(self, prefix: str, shapes: dict[str, tuple[int, int]]) -> None:
@@ -122,12 +126,15 @@ def _finish(writer: gguf.GGUFWriter, template: str) -> None:
     writer.close()
 
 
-def write_hybrid(path: str, template: str) -> None:
-    """Qwen3.5's architecture: three recurrent layers to one of attention."""
+def write_hybrid(path: str, template: str, letters: bool = False) -> None:
+    """Qwen3.5's architecture: three recurrent layers to one of attention.
+
+    With `letters`, greedy sampling writes only A to Z: llama-server's chat route fails on noise.
+    """
     writer = gguf.GGUFWriter(path, "qwen35")
     add_shape(writer, LAYERS)
     add_recurrent_shape(writer)
-    weights = _Weights(writer, add_vocabulary(writer))
+    weights = _Weights(writer, add_vocabulary(writer), letters)
     for layer in range(LAYERS):
         weights.layer(f"blk.{layer}.", ATTENTION if layer % 4 == 3 else None)
     _finish(writer, template)
