@@ -1,8 +1,9 @@
 import asyncio
 import gc
 
-import httpx
+import httpcore
 import pytest
+from httpcore._backends.anyio import AnyIOStream
 
 from tests.backends.remote.support import CHAT, RAW, happens, llama_routes, request, run
 from tests.support.scripted_server import (
@@ -20,7 +21,8 @@ from tests.support.scripted_server import (
     sse,
 )
 from tests.support.servers import free_port
-from thinkchat.backends.events import Finished, Notice
+from thinkchat.backends.events import Answer, Finished, Notice
+from thinkchat.backends.remote import connection
 
 PAGE = b"<!DOCTYPE html>\n<html><title>Bad &amp; gateway</title><body>...</body></html>"
 
@@ -165,14 +167,26 @@ async def test_cancelling_the_task_closes_the_connection(chat):
     await happens(server.left)
 
 
-async def test_a_finished_request_is_not_kept_in_memory(chat):
+async def test_a_request_that_is_still_closing_at_done_is_not_kept_in_memory(chat, monkeypatch):
     def alive():
         gc.collect()
-        return sum(type(each) is httpx.Request for each in gc.get_objects())
+        return sum(type(each) is httpcore.Request for each in gc.get_objects())
 
-    stream = chat_stream("a", "b")
-    _, backend = chat(Response([b"".join(stream.parts)], headers=stream.headers))
+    async def close_late(stream):
+        closing.set()
+        for _ in range(50):
+            await asyncio.sleep(0)
+        await close(stream)
+
+    close, closing = AnyIOStream.aclose, asyncio.Event()
+    monkeypatch.setattr(AnyIOStream, "aclose", close_late)
+    monkeypatch.setattr(connection, "_CLOSE_PATIENCE_S", 60)
+    _, backend = chat(chat_stream("a"))
+    await backend.open()
     before = alive()
-    for _ in range(20):
-        await run(backend, request())
+    for _ in range(5):
+        closing.clear()
+        async for event in backend.generate(request(), asyncio.Event()):
+            if isinstance(event, Answer):
+                await closing.wait()
     assert alive() <= before + 1
