@@ -295,3 +295,40 @@ async def test_the_editors_stay_level_as_the_prefill_grows():
             ui.composer.reasoning.value = text
             await ui.until(lambda height=height: ui.composer.editor.outer_size.height == height)
             assert ui.composer.query_one("#prefill").outer_size.height == height
+
+
+async def test_enter_on_a_prefill_alone_says_what_is_missing():
+    async with scripted() as ui:
+        await ui.press("ctrl+t", "enter")
+        await ui.see("A prefill goes with a message")
+        assert not ui.session.saved and ui.composer.preset.name == "skip"
+
+
+async def test_a_search_hit_in_a_short_conversation_is_on_screen():
+    async with scripted(size=(160, 60)) as ui:
+        for text in ("first", "second", "needle"):
+            await ui.send(text)
+        await ui.press("ctrl+n")
+        await ui.see("all the keys")
+        await ui.send("other")
+        await ui.press("ctrl+f")
+        await ui.type("needle")
+        await ui.press("enter")
+        await ui.until(lambda: ui.chat.transcript.selected and ui.text.count("Reply.") == 3)
+
+
+async def test_a_new_theme_reaches_all_that_is_on_screen():
+    async with scripted(thinks_then_answers("a", "```py\nreturn\n```"), size=(160, 60)) as ui:
+        for text in ("first", "second", "third"):
+            await ui.send(text)
+        await ui.command("theme")
+        await ui.see("Theme")
+        await ui.type("paper")
+        await ui.press("enter")
+
+        def colours():
+            strips = ui.app.screen._compositor.render_strips()
+            found = (part.style for strip in strips for part in strip if part.text == "return")
+            return [style.color.name.upper() for style in found]
+
+        await ui.until(lambda: colours() == [ui.app.palettes["paper"].primary] * 3)

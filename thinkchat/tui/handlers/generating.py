@@ -18,6 +18,13 @@ class Generating(Handler):
         """The draft is taken at once, before any key that follows Enter."""
         self.runner.require_idle()
         if not self.composer.editor.value.strip():
+            if self.composer.preset.prefill and not self.composer.sticky.value:
+                key = self.app.keymap.actions["regenerate"].label
+                again = f" Or press {key} to redo the last reply with it."
+                self.app.notify(
+                    "A prefill goes with a message: write one."
+                    + again * bool(self.transcript.views)
+                )
             return None
         if self.composer.chosen.blanks and self.composer.preset.blanks:
             return self._send_filled()

@@ -49,11 +49,11 @@ class TextView(Widget):
     def notify_style_update(self) -> None:
         super().notify_style_update()
         if self._laid_out and self._laid_out.painter is not host(self).painter:
+            self._start(self._laid_out.width)
             self.refresh(layout=True)
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
-        layout = self._laid_out
-        if not layout or (layout.painter, layout.width) != (host(self).painter, width):
+        if not self._laid_out or self._laid_out.width != width:
             self._start(width)
         return self._height
 

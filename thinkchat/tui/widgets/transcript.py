@@ -77,6 +77,8 @@ class Transcript(Keyed, VerticalScroll):
                 await self._drop([child for child in self.children if child not in kept])
                 await self.mount_all(fresh if messages else [self._introduction()])
             self.set_class(not messages, "empty")
+            if self.scroll_y < 0 and (select or not messages):
+                self.scroll_y = 0  # A short conversation is anchored by scrolling past the top.
             if chosen := next((view for view in self.views if view.message.id == select), None):
                 self.release_anchor()
                 self.call_after_refresh(self.select, chosen)
