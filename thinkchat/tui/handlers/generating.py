@@ -20,11 +20,8 @@ class Generating(Handler):
         if not self.composer.editor.value.strip():
             if self.composer.preset.prefill and not self.composer.sticky.value:
                 key = self.app.keymap.actions["regenerate"].label
-                again = f" Or press {key} to redo the last reply with it."
-                self.app.notify(
-                    "A prefill goes with a message: write one."
-                    + again * bool(self.transcript.views)
-                )
+                again = f", or redo the last reply with {key}" if self.transcript.views else ""
+                self.app.notify(f"A prefill goes with a message: write one{again}.")
             return None
         if self.composer.chosen.blanks and self.composer.preset.blanks:
             return self._send_filled()
