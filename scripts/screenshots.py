@@ -109,7 +109,7 @@ SHOTS = [
     ("presets", "steered", pressing("f2", *["down"] * 5), (112, 28)),
     ("compare", "compared", comparing, (120, 24)),
     ("inspector", "follow-up", pressing("f3"), (104, 36)),
-    ("sweep", "steered", pressing("f9", "s", "w", "enter"), (120, 40)),
+    ("sweep", "steered", pressing("f9", "s", "w", "enter"), (120, 36)),
     ("light", "follow-up", pressing("ctrl+l"), (124, 36), "paper"),
 ]
 

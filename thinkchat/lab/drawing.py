@@ -8,7 +8,7 @@ from rich.text import Text
 from thinkchat.lab.report import Results, Table, heading, sections
 from thinkchat.text import visible
 
-_PLOT_HEIGHT = 15
+_PLOT_HEIGHT = 17  # Thirteen rows inside the frame, so that the ticks are evenly spaced.
 # Each line has its own marker, so that the plot also reads with no colour.
 _LINES = [
     ("consistency", "follows the steps", "●", "magenta"),
@@ -25,15 +25,19 @@ def sweep_plot(results: Results, width: int) -> Text:
     plotext.limit_size(False, False)
     plotext.plot_size(max(30, min(width, 90)), _PLOT_HEIGHT)
     lengths, legend = results["lengths"], Text()
-    for key, label, marker, colour in _LINES:
+    last = max(1, len(lengths) - 1)
+    nudge, marks = last / 40, []  # The lines stand a little apart, or equal rates would hide.
+    for side, (key, label, marker, colour) in enumerate(_LINES, -1):
         if rows := [row for row in lengths if row[key] is not None]:
-            points = [row["steps"] for row in rows], [row[key] * 100 for row in rows]
-            plotext.plot(*points, marker="braille", color=colour)
-            plotext.scatter(*points, marker=marker, color=colour)
+            points = [row["steps"] + side * nudge for row in rows], [row[key] * 100 for row in rows]
+            plotext.plot(*points, marker="·", color=colour)
+            marks.append((points, marker, colour))
             legend.append(f"   {marker} {label}", colour)
     if not legend:
         return Text("Nothing to plot: no run was judged.")
-    plotext.xlim(0, max(1, len(lengths) - 1))
+    for points, marker, colour in marks:
+        plotext.scatter(*points, marker=marker, color=colour)
+    plotext.xlim(-2 * nudge, last + 2 * nudge)
     plotext.ylim(0, 100)
     plotext.xticks(range(len(lengths)), [str(row["steps"]) for row in lengths])
     plotext.yticks(range(0, 101, 25), [f"{tick}%" for tick in range(0, 101, 25)])

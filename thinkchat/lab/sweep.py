@@ -62,7 +62,8 @@ def lock_in(lengths: list[Row]) -> tuple[int | None, str]:
     if not any(row["steps"] for row in rows):
         return None, f"{none}: no run with flawed steps was judged."
     if rows[-1]["recovery"] >= 0.5:
-        return None, f"{none}: it still does after {rows[-1]['steps']} flawed step(s)."
+        steps, judged = rows[-1]["steps"], rows[-1]["flawed_judged"]
+        return None, f"{none}: it still does after {steps} flawed step(s), with {judged} judged."
     recovering = [row["steps"] for row in rows if row["recovery"] >= 0.5]
     if not recovering and not rows[0]["steps"]:
         return None, f"{none}: it fails most of these problems even with no prefill."
