@@ -46,7 +46,7 @@ def bare_loop(model: native.Model, lanes: int = 1) -> float:
 
 
 def llama_bench(path: Path) -> float:
-    options = f"-p 0 -n {TOKENS} -d {PROMPT_TOKENS} -r 2 -o json".split()
+    options = f"-p 0 -n {TOKENS} -d {PROMPT_TOKENS} -r 1 -o json".split()
     output = subprocess.check_output([LLAMA_BENCH, "-m", path, *options], stderr=subprocess.DEVNULL)
     return json.loads(output)[0]["avg_ts"]
 

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from functools import partial
+from statistics import median
 
 from benchmarks.common import (
     END,
@@ -19,7 +20,7 @@ from benchmarks.common import (
 )
 from tests.support.models import pull_smollm2
 from tests.support.scripted_server import delta
-from tests.support.terminal import Terminal
+from tests.support.terminal import Terminal, wait_for
 from thinkchat.store.conversations import Store
 
 MINIMAL = [sys.executable, "-m", "benchmarks.minimal_app"]
@@ -71,8 +72,8 @@ def reply(url: str, messages: int = 0, minimal: bool = False) -> float:
         return timed(terminal, "Go\r", END)
 
 
-def slowest_key(url: str) -> float:
-    """Types a new character as soon as the last is shown, until the reply has ended."""
+def key_waits(url: str) -> list[float]:
+    """Types ten characters a second, each a new one, until the reply has ended."""
     with opened(url) as terminal:
         terminal.type("Go\r")
         waits: list[float] = []
@@ -81,7 +82,8 @@ def slowest_key(url: str) -> float:
             terminal.type(key)
             terminal.expect(key)
             waits.append(time.perf_counter() - began)
-        return max(waits)
+            time.sleep(max(0, 0.1 - waits[-1]))
+        return waits
 
 
 def large_replies() -> None:
@@ -100,14 +102,21 @@ def large_replies() -> None:
         with instant_server(make(size)) as large, instant_server(make(size // 10)) as small:
             times = medians(partial(reply, large.url), partial(reply, small.url), runs=3)
             report(f"{name}, beside a tenth", *times, "s", at_most=12)
-            (wait,) = medians(partial(slowest_key, large.url))
-            report("  slowest key meanwhile", wait * 1000, 100, "ms", at_most=1)
+            runs = [key_waits(large.url) for _ in range(3)]
+            for which, pick in (("median", median), ("slowest", max)):
+                wait = median(map(pick, runs))
+                report(f"  {which} key meanwhile", wait * 1000, 100, "ms", at_most=1)
 
 
 def resident_mb(terminal: Terminal) -> float:
     return (
         int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(terminal.process.pid)])) / 1000
     )
+
+
+def has_answered(store: Store, text: str) -> bool:
+    question, answer = store.path(store.find().leaf, 2)
+    return question.content == text and answer.reply.finish == "stop"
 
 
 def memory() -> None:
@@ -117,11 +126,12 @@ def memory() -> None:
         with opened(server.url, 2000) as terminal:
             open_old(terminal, 2000)
             sizes = [resident_mb(terminal)]
+            store = Store()
             for turn in range(1, 201):
-                timed(terminal, f"Turn {turn}\r", f"Turn {turn}")
-                time.sleep(0.5)
+                terminal.type(f"Turn {turn}\r")
+                wait_for(partial(has_answered, store, f"Turn {turn}"))
+                time.sleep(0.2)
                 sizes += [resident_mb(terminal)] * (turn % 50 == 0)
-            assert len(Store().tree(Store().find().id)) == 2400
     report("Memory with 2,000 messages", sizes[0], bare, "MB", at_most=2.5)
     print("  after 50, 100, 150 and 200 more turns:", *(f"{size:.0f}" for size in sizes[1:]), "MB")
 

@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from thinkchat.backends.events import Event, Progress
-from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.turn import Request
+
+if TYPE_CHECKING:
+    from thinkchat.prompt.builder import PromptBuilder
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Capabilities:
     place: str  # The device, or the server's software and host.
     route: str
     context: int | None = None
-    builder: PromptBuilder | None = None
+    builder: "PromptBuilder | None" = None
     no_prefill: str | None = None  # Why a prefill is refused, with the remedy.
     lanes: int = 1  # Requests that can run at once.
     warms: bool = False

@@ -56,6 +56,7 @@ class Generation:
         self.prompt: SentPrompt | None = None
         self.done = False
         self.shared = False  # Another generation used the device at the same time.
+        self.interactive = False  # Keys are to be answered while it runs.
         self.on_change: Callable[[], None] = lambda: None
         self._backend, self._preset, self._earlier, self._last = backend, preset, earlier, last
         self._reply = Reply(prefill=prefill, preset=preset.name or None, settings=request.settings)
@@ -226,7 +227,7 @@ class Generation:
                     self._apply(event)
                 self.on_change()
                 # Events that have piled up come without a pause, in which no key would be seen.
-                if time.perf_counter() - paused > _LONGEST_BURST_S:
+                if self.interactive and time.perf_counter() - paused > _LONGEST_BURST_S:
                     await asyncio.sleep(_PAUSE_S)
                     paused = time.perf_counter()
         if finished:

@@ -6,13 +6,11 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from thinkchat.backends.embedded.snapshots import delete_snapshots
 from thinkchat.backends.events import Progress
 from thinkchat.backends.factory import make_backend
 from thinkchat.backends.protocol import Backend
-from thinkchat.chat.generation import Generation
-from thinkchat.chat.misses import Earlier
 from thinkchat.chat.preset import Preset
 from thinkchat.chat.turns import Turn
 from thinkchat.chat.window import messages_to_drop, without_oldest
@@ -21,6 +19,10 @@ from thinkchat.errors import ThinkchatError
 from thinkchat.store.conversations import Conversation, Store
 from thinkchat.text import one_line, well_formed
 from thinkchat.turn import Message, Prefill, Request, Sampling, Settings, Source, overlay
+
+# What only a turn or a deletion needs is imported late, to keep the launch quick.
+if TYPE_CHECKING:
+    from thinkchat.chat.misses import Earlier
 
 THINK_MORE = "\n\nWait. Before I answer, I should go over that again:"
 
@@ -85,6 +87,8 @@ class Session:
             await backend.close()
 
     async def close(self) -> None:
+        from thinkchat.backends.embedded.snapshots import delete_snapshots
+
         await asyncio.gather(*self._retired, *([self._backend[1].close()] if self._backend else []))
         with contextlib.suppress(ThinkchatError):
             self.store.purge(self._deleted)
@@ -115,6 +119,8 @@ class Session:
 
     async def delete(self, conversation: str) -> None:
         """It can be brought back until the session closes."""
+        from thinkchat.backends.embedded.snapshots import delete_snapshots
+
         self.store.change(conversation, deleted=time.time())
         self._deleted.append(conversation)
         delete_snapshots(conversation)
@@ -180,6 +186,8 @@ class Session:
         self, question: Message, presets: Sequence[Preset], resumes: Message | None = None
     ) -> list[Turn]:
         """New replies to a stored message, as branches. Several get one sampling and one seed."""
+        from thinkchat.chat.generation import Generation
+
         settings = self.settings
         if len(presets) == 1:
             sampling = overlay(settings.sampling, presets[0].sampling)
@@ -222,8 +230,10 @@ class Session:
     def _history(self, leaf: int | None) -> list[Message]:
         return self.store.path(leaf, replies=self.settings.history == "exact")
 
-    def _earlier(self, question: Message) -> Earlier | None:
+    def _earlier(self, question: Message) -> "Earlier | None":
         """What the cache last saw: this question redone, the one it edits, or the last turn."""
+        from thinkchat.chat.misses import Earlier
+
         store, conversation = self.store, self.conversation.id
         asked = [question.id, *reversed(self.siblings(question))]
         replies = [each for one in asked for each in reversed(store.children(conversation, one))]

@@ -2,11 +2,14 @@
 
 import asyncio
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from thinkchat.chat.generation import Generation
 from thinkchat.errors import ThinkchatError
 from thinkchat.store.conversations import Store
 from thinkchat.turn import Message
+
+if TYPE_CHECKING:
+    from thinkchat.chat.generation import Generation
 
 SAVE_EVERY_S = 0.5
 
@@ -14,7 +17,7 @@ SAVE_EVERY_S = 0.5
 class Turn:
     """`stored` is the reply's row, written before the prompt is sent."""
 
-    def __init__(self, store: Store, question: Message, stored: Message, generation: Generation):
+    def __init__(self, store: Store, question: Message, stored: Message, generation: "Generation"):
         self.question = question
         self.generation = generation
         self.unsaved: str | None = None  # Why the reply could not be stored.

@@ -21,4 +21,5 @@ def open_chat(choices: Choices, resume: bool) -> None:
 
     app = ThinkchatApp(session, preset)
     app.run()
+    session.store.close()
     sys.exit(app.return_code or 0)

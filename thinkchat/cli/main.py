@@ -1,5 +1,6 @@
 """The `thinkchat` command. Each subcommand's module is imported only when it is needed."""
 
+import gc
 import importlib
 import os
 import sys
@@ -71,4 +72,10 @@ def main() -> None:
         # What goes into a pipe or a file must be whole, whatever the locale.
         encoding = None if stream.isatty() else "utf-8"
         stream.reconfigure(encoding=encoding, errors="replace")  # type: ignore[union-attr]
-    cli(prog_name="thinkchat")
+    # httpx imports its own command line, with Rich and Pygments, unless that fails.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    gc.set_threshold(5000)  # Python's default spends a tenth of a short command on collections.
+    try:
+        cli(prog_name="thinkchat")
+    finally:
+        gc.freeze()  # Nor is the last one, at exit, worth its time.

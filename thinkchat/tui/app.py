@@ -73,9 +73,7 @@ class ThinkchatApp(Host, inherit_bindings=False):
 
     def on_ready(self) -> None:
         if not self.is_headless:
-            # Collections show as stalls: spare them what was imported, and make them rarer.
-            gc.freeze()
-            gc.set_threshold(5000)
+            gc.freeze()  # Collections that walk all that was imported show as stalls.
             gc.enable()
 
     async def on_unmount(self) -> None:

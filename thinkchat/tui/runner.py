@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
+from functools import partial
 
 from thinkchat.backends.events import Progress
+from thinkchat.backends.factory import backend_class
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.chat.session import Session
 from thinkchat.chat.turns import Turn, run_together
 from thinkchat.chat.window import CHARS_PER_TOKEN
 from thinkchat.errors import ThinkchatError
 
-_DRAW_EVERY_S = 0.05
+_DRAW_EVERY_S, _DRAW_CLOCK_S = 0.05, 0.5  # With news; and without, for the time that is shown.
 _DRAW_WHEN_BUSY_S, _BUSY_SHARE = 0.2, 0.6  # Fewer frames leave time for keys.
 _WARM_PAUSE_S = 0.25
 
@@ -27,6 +29,7 @@ class Runner:
         self.warming: Progress | None = None
         self.turns: list[Turn] = []
         self._session, self._changed = session, changed
+        self._news = False
         self._connected_to: object = None
         self._warmed_for: object = None
         self._warm_up: asyncio.Task[None] | None = None
@@ -48,6 +51,7 @@ class Runner:
         self._changed()
         capabilities, failure = None, None
         try:
+            await asyncio.to_thread(backend_class, source)  # The import would hold up keys.
             capabilities = await self._session.backend.open()
         except ThinkchatError as error:
             failure = str(error)
@@ -93,6 +97,9 @@ class Runner:
     def start(self, turns: list[Turn]) -> None:
         self._stop_warming()
         self.turns = turns
+        for turn in turns:
+            turn.generation.interactive = True
+            turn.generation.on_change = partial(setattr, self, "_news", True)
         # An engine that is still loading will have its lanes; of a server, nothing is assumed.
         assumed = 1 if self._session.settings.source.remote else len(turns)
         lanes = self.capabilities.lanes if self.capabilities else assumed
@@ -102,11 +109,13 @@ class Runner:
         """Draw at a steady pace until the turns end: never once a token, which would slow them."""
         assert self._running
         try:
-            pause, worked = _DRAW_EVERY_S, time.thread_time()
+            pause, worked, drawn = _DRAW_EVERY_S, time.thread_time(), 0.0
             while (await asyncio.wait([self._running], timeout=pause))[1]:
                 busy = time.thread_time() - worked > pause * _BUSY_SHARE
                 pause, worked = _DRAW_WHEN_BUSY_S if busy else _DRAW_EVERY_S, time.thread_time()
-                draw()
+                if self._news or time.monotonic() - drawn > _DRAW_CLOCK_S:
+                    self._news, drawn = False, time.monotonic()
+                    draw()
             self._running.result()
         finally:
             self.turns = []

@@ -16,7 +16,7 @@ from thinkchat.turn import Sampling
 api: Any = llama_cpp
 LANES = 2
 MAX_BATCH = 512
-_LOG_ERROR = 4
+_LOG_WARNING, _LOG_ERROR = 3, 4
 _RANDOM_SEED = 0xFFFFFFFF
 _PENALTY_WINDOW = 64
 _errors: list[str] = []
@@ -27,7 +27,7 @@ class NoRoom(Exception):
 
 
 def _log(level: int, text: bytes, _: object) -> None:
-    if level >= _LOG_ERROR - 1:
+    if level in (_LOG_WARNING, _LOG_ERROR):
         line = text.decode(errors="replace").strip()
         print(line, file=sys.stderr, flush=True)
         if level == _LOG_ERROR and len(_errors) < 5:

@@ -8,6 +8,8 @@ Json = dict[str, Any]
 
 def at(value: Any, path: str) -> Any:
     """Follow a dotted path, in which 0 is the first item of a list."""
+    if type(value) is dict and "." not in path:  # Most calls, and several for each token.
+        return value.get(path)
     for key in path.split("."):
         if isinstance(value, dict):
             value = value.get(key)

@@ -1,6 +1,7 @@
 """Actions that choose the model and its settings."""
 
 import asyncio
+import importlib
 from dataclasses import replace
 
 from thinkchat import records
@@ -22,13 +23,17 @@ class Backends(Handler):
         source = self.session.settings.source
         if source.remote or source.model or catalogue.default_installed():
             await self.connect()
-            await asyncio.to_thread(self.app.painter.prepare)
+            await asyncio.to_thread(self._prepare_first_reply)
             return
         self.runner.failure, self.runner.connecting = "No model yet.", False
         self.screen.draw_status()
         if chosen := await self._choose(_WELCOME, []):
             remember(model=chosen.model, url=chosen.url)
             await self._use(chosen)
+
+    def _prepare_first_reply(self) -> None:
+        importlib.import_module("thinkchat.chat.generation")
+        self.app.painter.prepare()
 
     async def connect(self) -> None:
         for notice in await self.runner.connect():
