@@ -15,6 +15,7 @@ from thinkchat.errors import ThinkchatError
 from thinkchat.text import size_label, well_formed
 
 MB = 1_000_000
+NESTING_LIMIT = 100
 _BOMS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -97,6 +98,16 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
     except (RecursionError, ValueError):
         raise ThinkchatError(f"{name} is nested too deeply or holds a huge number.") from None
     return value
+
+
+def too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(NESTING_LIMIT + 1):
+        nested = [each for each in level if isinstance(each, dict | list)]
+        if not nested:
+            return False
+        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
+    return True
 
 
 def private_folder(path: Path) -> Path:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from thinkchat.errors import ThinkchatError
+from thinkchat.files import too_deep
 from thinkchat.prompt.derive import derive_dialect
 from thinkchat.prompt.dialect import THINK_TAGS, Dialect
 from thinkchat.prompt.drift import blame_template, diagnose, with_cause
-from thinkchat.prompt.requestlog import Json, LoggedRequest, reasoning_of, text_of, too_deep
+from thinkchat.prompt.requestlog import Json, LoggedRequest, reasoning_of, text_of
 from thinkchat.prompt.template import Template, TemplateRejects, fingerprint
 from thinkchat.turn import Miss
 

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB, parse_json, read_text
+from thinkchat.files import MB, NESTING_LIMIT, parse_json, read_text, too_deep
 from thinkchat.text import size_label
 
 LOG_LIMIT = 200 * MB
 LINE_LIMIT = 16 * MB
 REQUEST_LIMIT = 20_000
-NESTING_LIMIT = 100
 _WRAPPERS = ("request", "body", "payload")
 
 Json = dict[str, Any]
@@ -76,20 +75,6 @@ def _parse(text: str, name: str, line: int) -> Any:
     if too_deep(value):
         raise ThinkchatError(f"{name}, line {line}: nested more than {NESTING_LIMIT} levels deep.")
     return value
-
-
-def too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(NESTING_LIMIT):
-        level = [
-            item
-            for each in level
-            if isinstance(each, dict | list)
-            for item in (each.values() if isinstance(each, dict) else each)
-        ]
-        if not level:
-            return False
-    return True
 
 
 def _request(line: int, entry: Any, name: str) -> LoggedRequest:

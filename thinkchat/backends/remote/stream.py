@@ -10,11 +10,10 @@ from typing import Any
 
 from thinkchat.backends.remote.data import Json
 from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB, parse_json
+from thinkchat.files import MB, NESTING_LIMIT, parse_json, too_deep
 from thinkchat.text import size_label
 
 LINE_LIMIT = 8 * MB
-NESTING_LIMIT = 100
 _NOT_JSON = object()
 
 
@@ -35,21 +34,11 @@ def _parse(data: bytes) -> Any:
         if "nested" not in str(error):
             return _NOT_JSON
     else:
-        if data.count(b"[") + data.count(b"{") <= NESTING_LIMIT or _shallow(value):
+        if data.count(b"[") + data.count(b"{") <= NESTING_LIMIT or not too_deep(value):
             return value
     raise ThinkchatError(
         f"The server sent JSON that is nested over {NESTING_LIMIT} deep or holds a huge number."
     )
-
-
-def _shallow(value: Any) -> bool:
-    level = [value]
-    for _ in range(NESTING_LIMIT + 1):
-        nested = [each for each in level if isinstance(each, dict | list)]
-        if not nested:
-            return True
-        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
-    return False
 
 
 class StreamReader:
