@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, fields, replace
 from datetime import date
 from typing import Annotated, Literal, TypeVar
 
+# Where an OpenAI-style message may hold its reasoning.
+REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
 Role = Literal["user", "assistant"]
 HistoryMode = Literal["template", "exact"]
 # "interrupted" is what a reply is stored as while it streams, so a crash leaves it marked.

@@ -246,7 +246,8 @@ class Generation:
                 self._reasoning.add(well_formed(text))
                 self.closed = False
                 self._tick()
-                self._watch_for_loops(text)
+                if self._loops.sees_loop(text):
+                    self._reply = replace(self._reply, looping=True)
             case events.Closed():
                 self.closed = True
             case events.Rethought():
@@ -276,10 +277,6 @@ class Generation:
         self.usage, budget = usage, self.request.budget
         if budget is not None and not self.closed and (usage.reasoning or 0) >= budget:
             self.answer_now()
-
-    def _watch_for_loops(self, text: str) -> None:
-        if self._loops.sees_loop(text):
-            self._reply = replace(self._reply, looping=True)
 
     def _conclude(self, finished: events.Finished, prefilled: bool) -> None:
         self._speed = finished.tokens_per_s if not self._earlier_usage else None

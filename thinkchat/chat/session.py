@@ -47,6 +47,12 @@ def reopened(message: Message) -> Prefill:
     return Prefill(thought + THINK_MORE if thought else "Let me think this through:")
 
 
+def _delete_snapshots(conversation: str) -> None:
+    from thinkchat.backends.embedded.snapshots import delete_snapshots
+
+    delete_snapshots(conversation)
+
+
 class Session:
     """A new conversation reaches the store with its first message."""
 
@@ -87,13 +93,11 @@ class Session:
             await backend.close()
 
     async def close(self) -> None:
-        from thinkchat.backends.embedded.snapshots import delete_snapshots
-
         await asyncio.gather(*self._retired, *([self._backend[1].close()] if self._backend else []))
         with contextlib.suppress(ThinkchatError):
             self.store.purge(self._deleted)
         for conversation in self._deleted:
-            delete_snapshots(conversation)
+            _delete_snapshots(conversation)
 
     def new(self) -> None:
         today = Settings().day
@@ -119,11 +123,9 @@ class Session:
 
     async def delete(self, conversation: str) -> None:
         """It can be brought back until the session closes."""
-        from thinkchat.backends.embedded.snapshots import delete_snapshots
-
         self.store.change(conversation, deleted=time.time())
         self._deleted.append(conversation)
-        delete_snapshots(conversation)
+        _delete_snapshots(conversation)
         if self._backend:
             await self._backend[1].forget(conversation)
 

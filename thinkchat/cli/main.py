@@ -74,7 +74,7 @@ def main() -> None:
         stream.reconfigure(encoding=encoding, errors="replace")  # type: ignore[union-attr]
     # httpx imports its own command line, with Rich and Pygments, unless that fails.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-    gc.set_threshold(5000)  # Python's default spends a tenth of a short command on collections.
+    gc.set_threshold(5000)  # Imports would set off many collections, which find little.
     try:
         cli(prog_name="thinkchat")
     finally:

@@ -10,6 +10,7 @@ from typing import Any
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import MB, NESTING_LIMIT, parse_json, read_text, too_deep
 from thinkchat.text import size_label
+from thinkchat.turn import REASONING_KEYS
 
 LOG_LIMIT = 200 * MB
 LINE_LIMIT = 16 * MB
@@ -147,5 +148,5 @@ def text_of(message: Json) -> str:
 
 
 def reasoning_of(message: Json) -> str | None:
-    fields = (message.get(key) for key in ("reasoning_content", "reasoning", "thinking"))
+    fields = (message.get(key) for key in REASONING_KEYS)
     return next((value for value in fields if isinstance(value, str)), None)

@@ -11,7 +11,7 @@ from thinkchat.files import MB, parse_json, read_text
 from thinkchat.store.conversations import Conversation, Store
 from thinkchat.store.export import FORMAT, VERSION, Archive
 from thinkchat.text import one_line
-from thinkchat.turn import Message, Settings
+from thinkchat.turn import REASONING_KEYS, Message, Settings
 
 SIZE_LIMIT = 200 * MB
 _LAST_TIME = 2**35  # Later times cannot be shown as dates.
@@ -86,7 +86,7 @@ def _text(content: Any, number: int) -> str:
 
 
 def _reply(entry: dict[str, Any], answer: str, number: int) -> Message:
-    fields = (entry.get(key) for key in ("reasoning_content", "reasoning", "thinking"))
+    fields = (entry.get(key) for key in REASONING_KEYS)
     reasoning = _text(next(filter(None, fields), None), number)
     if not reasoning and answer.lstrip().startswith("<think>"):
         reasoning, _, answer = answer.lstrip().removeprefix("<think>").partition("</think>")

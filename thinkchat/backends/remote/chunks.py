@@ -6,6 +6,7 @@ from typing import Any
 
 from thinkchat.backends.events import Progress
 from thinkchat.backends.remote.data import Json, at, count_at, records_at, text_at
+from thinkchat.turn import REASONING_KEYS
 
 _CACHED = "prompt_tokens_details.cached_tokens", "cached_tokens", "prompt_cache_hit_tokens"
 _REASONING = "completion_tokens_details.reasoning_tokens", "reasoning_tokens"
@@ -55,7 +56,7 @@ def read_chunk(value: Json) -> Chunk:
 def _read_message(chunk: Chunk, message: Any) -> None:
     if not isinstance(message, dict):
         return
-    chunk.reasoning = text_at(message, "reasoning_content", "reasoning", "thinking")
+    chunk.reasoning = text_at(message, *REASONING_KEYS)
     if not chunk.reasoning and "reasoning_details" in message:
         chunk.reasoning = _joined(message, "reasoning_details")
     content = message.get("content") or message.get("refusal")
