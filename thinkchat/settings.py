@@ -8,6 +8,7 @@ from msgspec import Meta, field, structs
 from thinkchat.records import Record
 
 HistoryMode = Literal["template", "exact"]
+CacheType = Literal["f16", "q8_0", "q4_0"]
 SEEDS, MOST_ALTERNATIVES = 2**32 - 1, 20
 Alternatives = Annotated[int, Meta(ge=0, le=MOST_ALTERNATIVES)]
 
@@ -27,7 +28,11 @@ class Sampling(Record, frozen=True):
 
 
 class Source(Record, frozen=True):
-    """Which model answers: a GGUF run here, or a server when `url` or `profile` is set."""
+    """Which model answers: a GGUF run here, or a server when `url` or `profile` is set.
+
+    `markers` open and close the reasoning. `template_args` is a JSON object, kept as text so that
+    a source can be a dictionary's key.
+    """
 
     model: str | None = None
     url: str | None = None
@@ -37,6 +42,9 @@ class Source(Record, frozen=True):
     ctx: Annotated[int, Meta(ge=16, le=2**31 - 1)] | None = None
     gpu_layers: Annotated[int, Meta(ge=-1, le=100_000)] | None = None
     threads: Annotated[int, Meta(ge=1, le=512)] | None = None
+    kv_cache: CacheType | None = None
+    markers: tuple[str, str] | None = None
+    template_args: str | None = None
 
     @property
     def remote(self) -> bool:

@@ -43,10 +43,11 @@ def model_path(source: Source) -> Path:
 def model_template(source: Source, path: Path, header: Header) -> Template:
     bos, eos = header.bos_token, header.eos_token
     if source.template:
-        return Template.from_file(source.template, bos, eos)
+        return Template.from_file(source.template, bos, eos).configured(source)
     if not header.chat_template:
         raise ThinkchatError(f"{path.name} holds no chat template. Give one with --template.")
-    return Template(header.chat_template, f"The chat template of {path.name}", bos, eos)
+    name = f"The chat template of {path.name}"
+    return Template(header.chat_template, name, bos, eos).configured(source)
 
 
 class EmbeddedBackend:

@@ -6,7 +6,7 @@ import queue
 import signal
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 from thinkchat.child import Child, Json
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import MB, read_text
+from thinkchat.settings import Source
 from thinkchat.text import size_label, well_formed
 
 SIZE_LIMIT = MB
@@ -70,6 +71,8 @@ class Template:
     name: str = "The chat template"
     bos: str = ""
     eos: str = ""
+    markers: tuple[str, str] | None = None
+    arguments: str | None = None
 
     def __post_init__(self) -> None:
         if len(self.source) > SIZE_LIMIT:
@@ -79,6 +82,10 @@ class Template:
     def from_file(cls, path: str | Path, bos: str = "", eos: str = "") -> "Template":
         path = Path(path).expanduser()
         return cls(read_text(path, SIZE_LIMIT), f"The template {path.name}", bos, eos)
+
+    def configured(self, source: Source) -> "Template":
+        """With the markers and arguments that the user named."""
+        return replace(self, markers=source.markers, arguments=source.template_args)
 
     @cached_property
     def fingerprint(self) -> str:
