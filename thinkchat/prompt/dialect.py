@@ -34,6 +34,7 @@ class Dialect:
     ending: str = ""
     stop: str = ""
     field: str | None = None  # Where the template takes past reasoning; None if it has no place.
+    unproven: str | None = None  # Why a reply does not parse back, in a sentence with the remedy.
 
     @property
     def reasons(self) -> bool:

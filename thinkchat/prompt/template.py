@@ -73,6 +73,7 @@ class Template:
     eos: str = ""
     markers: tuple[str, str] | None = None
     arguments: str | None = None
+    pad: str = ""
 
     def __post_init__(self) -> None:
         if len(self.source) > SIZE_LIMIT:

@@ -26,6 +26,7 @@ class ChatReader:
         dialect: Dialect | None,
         prefill: Prefill,
         sent: Continuation | None,
+        markers: tuple[str, str] | None = None,
     ) -> None:
         self._prompt, self._prefill, self._sent = prompt, prefill, sent
         # Whether the server's prompt opened the block shows only in what follows.
