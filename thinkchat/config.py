@@ -1,6 +1,7 @@
 """Folders, and the settings in config.toml."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,7 +9,15 @@ from msgspec import Meta, field
 
 from thinkchat import records
 from thinkchat.files import MB, parse_toml, read_text, write_text
-from thinkchat.settings import Alternatives, HistoryMode, Sampling, Source
+from thinkchat.settings import (
+    Alternatives,
+    HistoryMode,
+    Sampling,
+    Source,
+    checked_markers,
+    template_args_table,
+    template_args_text,
+)
 
 
 def folder(kind: Literal["config", "data", "cache"]) -> Path:
@@ -26,7 +35,10 @@ def config_path() -> Path:
 
 
 class Profile(records.Record, frozen=True):
-    """A server. `kind` names its software where probing cannot tell, as behind a proxy."""
+    """A server. `kind` names its software where probing cannot tell, as behind a proxy.
+
+    `markers` and `template_args` are in the same forms as a `Source`'s.
+    """
 
     url: str
     model: str | None = None
@@ -39,6 +51,8 @@ class Profile(records.Record, frozen=True):
     ctx: Annotated[int, Meta(ge=16)] | None = None
     stall_s: Annotated[float, Meta(ge=0.1, le=10**12)] = 120.0
     paid_probes: bool = False
+    markers: tuple[str, str] | None = None
+    template_args: str | None = None
 
     def __repr__(self) -> str:
         return f"Profile({self.url!r})"  # The headers can hold a key.
@@ -70,21 +84,44 @@ def load_config() -> Config:
     text = _config_text()
     data = parse_toml(text, str(config_path()))
     try:
+        _read_model_keys(data)
+        profiles = data.get("profiles")
+        for name, profile in profiles.items() if isinstance(profiles, dict) else ():
+            if isinstance(profile, dict):
+                _read_model_keys(profile, "profiles", name)
         return records.load_flat(Config, data, "source", "sampling")
     except records.RecordError as error:
-        raise error.in_file(config_path(), text) from None
+        # Any value that is out of place here may be an API key.
+        raise records.RecordError(error.discreet, *error.keys).in_file(
+            config_path(), text
+        ) from None
+
+
+def _read_model_keys(table: dict[str, Any], *path: str) -> None:
+    """Turn the markers and the template's arguments into the forms that a `Source` has."""
+    try:
+        if "markers" in table:
+            table["markers"] = checked_markers(table["markers"])
+        if "template_args" in table:
+            table["template_args"] = template_args_text(table["template_args"])
+    except records.RecordError as error:
+        raise records.RecordError(error.problem, *path, *error.keys) from None
 
 
 def remember(**values: object) -> None:
     """Set top-level keys, or remove those given as None, keeping the user's comments."""
     import tomlkit
+    from tomlkit.exceptions import ConvertError
 
     text = _config_text()
     parse_toml(text, str(config_path()))
     document = tomlkit.parse(text)
     for key, value in values.items():
+        if key == "template_args" and isinstance(value, str):
+            with suppress(ConvertError):  # TOML has no null, so a table with one stays JSON text.
+                value = tomlkit.item(template_args_table(value))
         if value is None:
             document.pop(key, None)
-        else:
+        elif document.get(key) != value:
             document[key] = value
     write_text(config_path(), tomlkit.dumps(document))

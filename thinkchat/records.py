@@ -31,18 +31,21 @@ class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class RecordError(ThinkchatError):
-    """`keys` leads to the offending value."""
+    """`keys` leads to the offending value. `discreet` is the problem without that value."""
 
-    def __init__(self, problem: str, *keys: str) -> None:
+    def __init__(self, problem: str, *keys: str, discreet: str | None = None) -> None:
         super().__init__(problem)
-        self.problem = problem
+        self.problem, self.discreet = problem, discreet or problem
         self.keys = list(keys)
 
     def __str__(self) -> str:
         return f"{'.'.join(self.keys) or 'the content'} {self.problem}"
 
     def in_file(self, name: object, toml: str) -> ThinkchatError:
-        """The same error, with the key as the file spells it and the line where it stands."""
+        """The same error, with the key as the file spells it and the line where it stands.
+
+        A key that looks like a secret, pasted on the wrong side of the sign, is not repeated.
+        """
         self.keys = [
             key for key in self.keys[:-1] if re.search(rf"\b{re.escape(key)}[].]", toml)
         ] + (self.keys[-1:])
@@ -52,7 +55,13 @@ class RecordError(ThinkchatError):
             if match := place.search(toml, max(position - 1, 0)):
                 position = match.end()
         line = f", line {toml.count(chr(10), 0, position) + 1}" if position >= 0 else ""
+        if self.keys and _looks_secret(self.keys[-1]):
+            self.keys[-1] = "[hidden]"
         return ThinkchatError(f"{name}{line}: {self}.")
+
+
+def _looks_secret(word: str) -> bool:
+    return not re.fullmatch(r"[\w .-]{0,12}|[a-z_ -]{0,24}|[A-Z_]{0,24}|(-?[A-Z][a-z]*){1,4}", word)
 
 
 def dump(value: Any) -> Any:
@@ -110,9 +119,12 @@ def _fault(kind: Any, data: Any) -> RecordError:
         try:
             load(inner_kind, value)
         except RecordError as error:
-            return RecordError(error.problem, key, *error.keys)
+            return RecordError(error.problem, key, *error.keys, discreet=error.discreet)
     shown = "a table or list" if isinstance(data, dict | list) else one_line(repr(data), 40)
-    return RecordError(f"must be {_wanted(info, data)}, not {shown}")
+    wanted = f"must be {_wanted(info, data)}"
+    free_form = isinstance(info, inspect.StrType | inspect.DictType | inspect.StructType)
+    harmless = isinstance(data, dict | list) or not (free_form or _looks_secret(str(data)))
+    return RecordError(f"{wanted}, not {shown}", discreet=None if harmless else wanted)
 
 
 def _wanted(info: inspect.Type, value: Any) -> str:

@@ -1,14 +1,18 @@
 """What a conversation is held with: the model, its sampling and the system text."""
 
+import json
+from collections.abc import Mapping
 from datetime import date
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
+import msgspec
 from msgspec import Meta, field, structs
 
-from thinkchat.records import Record
+from thinkchat.records import Record, RecordError
 
 HistoryMode = Literal["template", "exact"]
 CacheType = Literal["f16", "q8_0", "q4_0"]
+MODEL_SPECIFIC = ("markers", "template_args", "kv_cache")
 SEEDS, MOST_ALTERNATIVES = 2**32 - 1, 20
 Alternatives = Annotated[int, Meta(ge=0, le=MOST_ALTERNATIVES)]
 
@@ -49,6 +53,48 @@ class Source(Record, frozen=True):
     @property
     def remote(self) -> bool:
         return bool(self.url or self.profile)
+
+    @property
+    def model_specific(self) -> list[str]:
+        """The names of the values that are set, and would be wrong for another model."""
+        return [name for name in MODEL_SPECIFIC if getattr(self, name) is not None]
+
+    def for_another_model(self) -> Self:
+        return self.replace(**dict.fromkeys(MODEL_SPECIFIC))
+
+    def with_model(self, name: str) -> Self:
+        """One of the same server's models."""
+        return (self if self.model in (None, name) else self.for_another_model()).replace(
+            model=name
+        )
+
+
+def checked_markers(value: object) -> tuple[str, str]:
+    match value:
+        case [str(opening), str(closing)] if opening.strip() and closing.strip():
+            return opening, closing
+    example = '["<think>", "</think>"]'
+    raise RecordError(f"must be an opening and a closing marker, such as {example}", "markers")
+
+
+def template_args_text(arguments: object) -> str | None:
+    """`Source.template_args` for a table, or for one that is written as JSON.
+
+    Only the names are sorted: a template may write an inner table out in its order.
+    """
+    try:
+        table = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(table, Mapping):
+            ordered = msgspec.to_builtins({name: table[name] for name in sorted(table)})
+            return json.dumps(ordered, ensure_ascii=False, allow_nan=False) if table else None
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        pass
+    raise RecordError("must be a table of values that JSON can hold", "template_args")
+
+
+def template_args_table(*layers: str | None) -> dict[str, Any]:
+    """The arguments in these texts. A later one's value replaces an earlier one's."""
+    return {name: value for text in layers for name, value in json.loads(text or "{}").items()}
 
 
 class Settings(Record, frozen=True):

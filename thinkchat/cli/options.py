@@ -3,15 +3,27 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import click
+import msgspec
 
 from thinkchat.backends.remote import ROUTES
+from thinkchat.cli.sources import source_over
 from thinkchat.config import Config, load_config
 from thinkchat.prefill import Prefill, Preset
-from thinkchat.settings import MOST_ALTERNATIVES, Sampling, Settings, Source, given, overlay
+from thinkchat.records import RecordError
+from thinkchat.settings import (
+    MOST_ALTERNATIVES,
+    CacheType,
+    Sampling,
+    Settings,
+    Source,
+    checked_markers,
+    given,
+    overlay,
+    template_args_text,
+)
 from thinkchat.text import visible, well_formed
 
 if TYPE_CHECKING:
@@ -40,6 +52,36 @@ def _whole(name: str, low: int, high: int, text: str) -> Callable[[Any], Any]:
     return click.option(name, cls=_Terse, type=click.IntRange(low, high), metavar="N", help=text)
 
 
+def _number(name: str, low: float, high: float, text: str) -> Callable[[Any], Any]:
+    def refuse_nan(_context: object, _option: object, value: float | None) -> float | None:
+        if value is not None and math.isnan(value):
+            raise click.UsageError(f"{name} must be a number.")
+        return value
+
+    kind, metavar = click.FloatRange(low, high), "P" if high == 1 else "X"
+    return click.option(name, type=kind, callback=refuse_nan, metavar=metavar, help=text)
+
+
+def _markers(_context: object, _option: object, pair: tuple[str, str] | None) -> object:
+    try:
+        return pair and checked_markers([well_formed(marker) for marker in pair])
+    except RecordError:
+        raise click.BadParameter("a marker cannot be blank.") from None
+
+
+def _template_args(_context: object, _option: object, pairs: tuple[str, ...]) -> str | None:
+    arguments = {}
+    for pair in pairs:
+        key, sign, text = well_formed(pair).partition("=")
+        if not (sign and key.strip()):
+            raise click.BadParameter("it takes KEY=VALUE, such as reasoning_effort=high.")
+        try:
+            arguments[key.strip()] = msgspec.json.decode(text)
+        except (msgspec.DecodeError, RecursionError):
+            arguments[key.strip()] = text
+    return template_args_text(arguments)
+
+
 def _preset_names(_context: object, _option: object, typed: str) -> list[str]:
     from thinkchat.generate.library import Library
 
@@ -47,13 +89,21 @@ def _preset_names(_context: object, _option: object, typed: str) -> list[str]:
 
 
 _MOST = 2**31 - 1
+dialect = group(
+    click.option("--markers", nargs=2, callback=_markers, metavar="OPEN CLOSE",
+                 help="What opens and closes the reasoning, where the template does not say."),
+    click.option("--template-arg", "template_args", multiple=True, callback=_template_args,
+                 metavar="KEY=VALUE", help="A variable for the template: JSON, or else text."),
+)  # fmt: skip
 backend = group(
     click.option("--model", "-m", help="A GGUF path, a pulled model's name or a server's model."),
     click.option("--url", help="Use the OpenAI-compatible server at this base URL."),
     click.option("--profile", help="Use a server from the config file."),
     click.option("--template", type=click.Path(), metavar="FILE", help="Use this chat template."),
+    dialect,
     click.option("--route", type=click.Choice(ROUTES), help="How a prefill reaches the server."),
     _whole("--ctx", 16, _MOST, "Context size in tokens."),
+    click.option("--kv-cache", type=click.Choice(get_args(CacheType)), help="The cache's type."),
     _whole("--gpu-layers", -1, 100_000, "Layers on the GPU; by default, all that fit."),
     _whole("--threads", 1, 512, "CPU threads."),
 )
@@ -65,16 +115,28 @@ prefill = group(
     click.option("--close", is_flag=True, help="Close the reasoning: the model answers at once."),
     click.option("--answer", metavar="TEXT", help="The start of the answer; implies --close."),
     _whole("--budget", 0, _MOST, "Wrap the reasoning up after this many tokens."),
-    click.option("--exit-when-sure", type=click.FloatRange(0, 1), metavar="P",
-                 help="End the reasoning when a probe's confidence reaches P."),
+    _number("--exit-when-sure", 0, 1, "End the reasoning when a probe's confidence reaches P."),
 )  # fmt: skip
-chat = group(
-    click.option("--system", metavar="TEXT", help="The system prompt."),
-    click.option("--history", type=click.Choice(["template", "exact"]),
-                 help="Past turns as the template writes them, or as they were generated."),
-    click.option("--temperature", type=click.FloatRange(0, 100), help="0 is greedy."),
+sampling = group(
+    _number("--temperature", 0, 100, "0 is greedy."),
+    _number("--top-p", 0, 1, "Keep the likeliest tokens that add up to P; 1 is off."),
+    _whole("--top-k", 0, _MOST, "Keep the N likeliest tokens; 0 is off."),
+    _number("--min-p", 0, 1, "Keep tokens at least P times as likely as the best; 0 is off."),
+    _number("--repeat-penalty", 0.01, 100, "Scale recent tokens down; 1 is off."),
+    _number("--presence-penalty", -2, 2, "Lower each token that has appeared; 0 is off."),
+    _number("--frequency-penalty", -2, 2, "Lower a token for each time it appeared; 0 is off."),
     _whole("--seed", 0, 2**32 - 2, "Makes sampling repeatable."),
     _whole("--max-tokens", 1, _MOST, "The most tokens that a reply may have."),
+)
+history = click.option(
+    "--history",
+    type=click.Choice(["template", "exact"]),
+    help="Past turns as the template writes them, or as they were generated.",
+)
+chat = group(
+    click.option("--system", metavar="TEXT", help="The system prompt."),
+    history,
+    sampling,
     click.option("--probes", is_flag=True, help="Show what the model would answer as it thinks."),
     _whole("--logprobs", 0, MOST_ALTERNATIVES, "Keep each token's probability and N alternatives."),
     click.option("--no-warm-up", is_flag=True, help="Do not read prompts ahead."),
@@ -100,9 +162,6 @@ class Choices:
             for name, value in values.items()
             if is_given(value)
         }
-        for name in ("temperature", "exit_when_sure"):
-            if math.isnan(self._values.get(name, 0)):
-                raise click.UsageError(f"--{name.replace('_', '-')} must be a number.")
 
     def _record(self, kind: type[Any]) -> Any:
         return kind(**{name: self._values.get(name) for name in kind.__struct_fields__})
@@ -124,37 +183,26 @@ class Choices:
             raise click.UsageError("--field takes NAME=TEXT.")
         return {name: text for name, _, text in pairs}
 
-    @property
+    @cached_property
     def defaults(self) -> Settings:
         config = self.config
         settings = Settings(config.system, config.history, config.sampling, config.source)
-        return self.over(settings.replace(probes=config.probes, logprobs=config.logprobs))
+        settings = settings.replace(probes=config.probes, logprobs=config.logprobs)
+        return self._over(settings, stored=False)
 
-    def over(self, settings: Settings) -> Settings:
+    def _over(self, settings: Settings, stored: bool) -> Settings:
+        """`stored`: they are a conversation's, and not the config's."""
+        source, notice = source_over(settings.source, self._record(Source), stored)
+        if notice and stored == self.resumes:
+            click.echo(visible(notice), err=True)
         return settings.replace(
             system=self._values.get("system", settings.system),
             history=self._values.get("history", settings.history),
             sampling=overlay(settings.sampling, self.sampling),
-            source=self._source(settings.source),
+            source=source,
             probes=self._values.get("probes", settings.probes),
             logprobs=self._values.get("logprobs", settings.logprobs),
         )
-
-    def _source(self, base: Source) -> Source:
-        """Naming another server or a model file leaves behind what belonged to the last one."""
-        named: Source = self._record(Source)
-        is_file = bool(named.model and named.model.lower().endswith(".gguf"))
-        is_file = is_file and Path(named.model or "").expanduser().exists()
-        elsewhere = named.remote and (named.url, named.profile) != (base.url, base.profile)
-        if elsewhere or (is_file and base.remote and not named.remote):
-            base = Source(gpu_layers=base.gpu_layers, threads=base.threads)
-        source = overlay(base, named)
-        # A conversation may be continued from another working directory.
-        if source.template:
-            source = source.replace(template=str(Path(source.template).expanduser().absolute()))
-        if source.model and not source.remote and Path(source.model).is_file():
-            source = source.replace(model=str(Path(source.model).absolute()))
-        return source
 
     @property
     def resumes(self) -> bool:
@@ -171,7 +219,7 @@ class Choices:
         if self.resumes:
             workspace.open(workspace.store.find(self._values.get("conversation")))
             session = workspace.current
-            if (settings := self.over(session.settings)) != session.settings:
+            if (settings := self._over(session.settings, stored=True)) != session.settings:
                 if keep_settings:
                     workspace.configure(settings)
                 session.conversation = session.conversation.replace(

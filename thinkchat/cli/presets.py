@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from thinkchat.cli import console, options
+from thinkchat.settings import given, overlay
 
 if TYPE_CHECKING:
     from thinkchat.generate.library import Library
@@ -58,12 +59,16 @@ def show_command(name: str) -> None:
 @click.argument("name")
 @click.option("--description", default="", help="What the picker shows beside the name.")
 @options.prefill
+@options.sampling
 def add_command(name: str, description: str, **values: Any) -> None:
-    """Save the prefill options as a preset, and print its file. --preset starts from a copy."""
-    preset = options.Choices(values).preset(fill=False)
-    if not preset.primes:
+    """Save these options as a preset, and print its file. --preset starts from a copy."""
+    choices = options.Choices(values)
+    preset = choices.preset(fill=False)
+    preset = preset.replace(sampling=overlay(preset.sampling, choices.sampling))
+    if not (preset.primes or given(preset.sampling)):
         raise click.UsageError(
-            "Give --think, --close, --answer, --budget, --exit-when-sure or --preset."
+            "Give --think, --close, --answer, --budget, --exit-when-sure, --preset or a sampling "
+            "option."
         )
     path = _library().save(preset.replace(name=name, description=description))
     console.write(f"{path}\n")

@@ -1,10 +1,18 @@
 """The settings of one conversation."""
 
 from collections.abc import Callable
+from typing import get_args
 
 from thinkchat import records
 from thinkchat.backends.remote import ROUTES
-from thinkchat.settings import Sampling, Settings
+from thinkchat.settings import (
+    CacheType,
+    Sampling,
+    Settings,
+    Source,
+    checked_markers,
+    template_args_text,
+)
 from thinkchat.tui.screens.form import Field, Form, number, shown
 
 _SAMPLING = {
@@ -24,6 +32,7 @@ _SOURCE = {
     "profile": ("Profile", "none"),
     "template": ("Template file", "the model's own"),
 }
+_AUTOMATIC = "automatic"
 
 
 def sampling_fields(sampling: Sampling) -> list[Field]:
@@ -35,6 +44,31 @@ def sampling_fields(sampling: Sampling) -> list[Field]:
 
 def sampling_data(values: dict[str, str]) -> dict[str, object]:
     return {key: number(values[key]) for key in _SAMPLING}
+
+
+def _model_fields(source: Source) -> list[Field]:
+    opening, closing = source.markers or ("", "")
+    caches = (_AUTOMATIC, *get_args(CacheType))
+    return [
+        Field("opening", "Opening marker", opening, "the template's"),
+        Field("closing", "Closing marker", closing, "the template's"),
+        Field("template_args", "Template arguments", shown(source.template_args), "a JSON object"),
+        Field("kv_cache", "KV cache", source.kv_cache or _AUTOMATIC, choices=caches),
+    ]
+
+
+def _model_data(values: dict[str, str], source: Source) -> dict[str, object]:
+    """What belongs to one model. What is left as it was does not go along to another."""
+    pair = values["opening"], values["closing"]
+    data: dict[str, object] = {
+        "markers": checked_markers(pair) if any(map(str.strip, pair)) else None,
+        "template_args": template_args_text(values["template_args"].strip() or {}),
+        "kv_cache": None if values["kv_cache"] == _AUTOMATIC else values["kv_cache"],
+    }
+    naming = ("model", "url", "profile")
+    if all(values[key].strip() == shown(getattr(source, key)) for key in naming):
+        return data
+    return {key: None if value == getattr(source, key) else value for key, value in data.items()}
 
 
 def settings_form(settings: Settings, apply: Callable[[Settings], None]) -> Form[Settings]:
@@ -51,11 +85,12 @@ def settings_form(settings: Settings, apply: Callable[[Settings], None]) -> Form
             for key, (label, hint) in _SOURCE.items()
         ),
         Field("route", "Route", route or "auto", choices=ROUTES),
-        Field("ctx", "Context size", shown(source.ctx), "automatic"),
+        Field("ctx", "Context size", shown(source.ctx), _AUTOMATIC),
+        *_model_fields(source),
     ]
 
     def accept(values: dict[str, str]) -> Settings:
-        chosen = {key: values[key].strip() or None for key in _SOURCE}
+        chosen = {key: values[key].strip() or None for key in _SOURCE} | _model_data(values, source)
         if values["route"] != (route or "auto"):
             chosen["route"] = values["route"]
         data = {
