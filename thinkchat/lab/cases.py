@@ -25,6 +25,8 @@ class Case(Record, frozen=True):
     pattern: str | None = None
     steps: tuple[str, ...] = ()
     terminal: str | None = None
+    answer: str | None = None
+    solution: str | None = None
 
 
 def read_cases(name: str, for_sweep: bool = False) -> list[Case]:
@@ -116,16 +118,19 @@ def _case(row: Any, for_sweep: bool) -> Case:
     row = {_column(key): value for key, value in row.items()}
     if "expected" in row and "expect" not in row:
         raise ThinkchatError("the check is named expect, not expected.")
-    prompt, expect, pattern, terminal = (
-        _text(row, key) for key in ("prompt", "expect", "pattern", "terminal")
-    )
+    expect, pattern, terminal = (_text(row, key) for key in ("expect", "pattern", "terminal"))
+    prompt = _text(row, "prompt") or _text(row, "question") or _text(row, "problem")
+    answer, solution = _text(row, "answer"), _text(row, "solution")
+    if answer and "#### " in answer:
+        worked, _, answer = answer.rpartition("#### ")
+        solution = re.sub(r"<<[^<>]*>>", "", worked).strip()
     if not prompt:
         raise ThinkchatError("the prompt is missing.")
     try:
         re.compile(pattern or "")
     except (re.error, RecursionError, OverflowError) as error:
         raise ThinkchatError(f"the pattern is not a regular expression ({error}).") from None
-    case = Case(prompt, expect, pattern, _steps(row.get("steps")), terminal)
+    case = Case(prompt, expect, pattern, _steps(row.get("steps")), terminal, answer, solution)
     missing = [key for key in ("steps", "terminal", "expect") if not getattr(case, key)]
     if for_sweep and missing:
         raise ThinkchatError(f"a sweep case needs {' and '.join(missing)}.")

@@ -1,55 +1,80 @@
 """Judging a reply by reading it. Model output is never executed."""
 
 import re
-from decimal import Decimal
+from dataclasses import dataclass
+from functools import lru_cache
 
 from thinkchat.lab.cases import Case
+from thinkchat.lab.judge import concludes, conclusion, same_value
+from thinkchat.lab.judge_sandbox import PATTERN_LIMIT_S, matches
+from thinkchat.lab.numerals import NUMBER, numbers, read, without_labels
 from thinkchat.node import Node
 from thinkchat.prompt.dialect import Dialect
+from thinkchat.text import one_line
 
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
-_NUMBER = re.compile(rf"(?<![\w.])(?:(?<![)\]])[-−])?{_DIGITS}(?!\w|\.\d)")
-# A number that a check such as "28 + 46 = 74" only calculates with is no conclusion.
-_OPERANDS = re.compile(r"\$?[\d.,]{1,20}(?: ?(?:[-+*/×]|\\times) ?\$?[\d.,]{1,20}){1,9} ?=")
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
-
-
-def _number(text: str) -> Decimal:
-    return Decimal(text.replace(",", "").replace("−", "-"))
+__all__ = ["same_value"]
+# Chinese, Japanese and Thai put no space between words.
+_LETTER = r"[^\W\u0e00-\u0e7f\u3040-\u9fff]"
 
 
-def last_mention(text: str, value: str) -> int:
-    """Where the word or number last stands as a whole, or -1: 42 is not in 142, 4.2 or -42."""
-    if _NUMBER.fullmatch(value):
-        found = (m for m in _NUMBER.finditer(text) if _number(m[0]) == _number(value))
-    else:
-        edges = [r"(?<!\w)" * value[0].isalnum(), r"(?!\w)" * value[-1].isalnum()]
-        words = r"\s+".join(map(re.escape, value.split()))
-        found = (m for m in re.finditer(words.join(edges), text, re.IGNORECASE))
-    return max((match.start() for match in found), default=-1)
+@dataclass(frozen=True)
+class Judgement:
+    """`passed` is None for "not judged". `reason` says why a reply failed or was not judged."""
+
+    passed: bool | None
+    reason: str = ""
+    concluded: str | None = None
 
 
-def same_value(first: str, second: str) -> bool:
-    return last_mention(first, second) == 0 == last_mention(second, first)
+def mentions(text: str, value: str) -> bool:
+    """Whether the word or number stands as a whole: 42 is not in 142, 4.2, -42 or 1/42."""
+    match = NUMBER.fullmatch(value)
+    if wanted := match and read(match):
+        text = without_labels(text)
+        # "100 200" may be one number or two.
+        found = (number for each in (text, text.replace(" ", "  ")) for _, number in numbers(each))
+        return any(wanted.agrees(each) and wanted.scale in (1, each.scale) for each in found)
+    before = f"(?<!{_LETTER})" if re.match(_LETTER, value[0]) else ""
+    after = f"(?!{_LETTER})" if re.match(_LETTER, value[-1]) else ""
+    words = r"\s+".join(map(re.escape, value.split()))
+    return bool(re.search(before + words + after, text, re.IGNORECASE))
 
 
 def ends_on(text: str, value: str, rival: str) -> bool:
-    """Whether `value` is the conclusion: in the last box if there is one, and after `rival`."""
-    text = _OPERANDS.sub("=", next(reversed(_BOXED.findall(text)), text))
-    position = last_mention(text, value)
-    return position >= 0 and (same_value(value, rival) or position > last_mention(text, rival))
+    return concludes(text, value)
 
 
 def finished(message: Node) -> bool:
     return bool(message.reply and message.reply.finish == "stop")
 
 
+@lru_cache(maxsize=2**15)
+def check_text(case: Case, text: str) -> Judgement:
+    """Every check that the case has must pass."""
+    if not (case.answer or case.expect or case.pattern):
+        return Judgement(None, "the case has no check")
+    found = conclusion(text, case.prompt, like=case.answer) if case.answer else None
+    if case.answer and found is None:
+        return Judgement(False, "no conclusion")
+    if case.answer and found and not same_value(found, case.answer):
+        return Judgement(False, f"concluded {one_line(found, 60)}, not {case.answer}", found)
+    if case.expect and not mentions(text, case.expect):
+        return Judgement(False, f"does not mention {case.expect}", found)
+    matched = matches(case.pattern, text) if case.pattern else True
+    if matched is None:
+        name = one_line(case.prompt, 40)
+        return Judgement(None, f'the pattern of "{name}" takes over {PATTERN_LIMIT_S} s', found)
+    return Judgement(matched, "" if matched else "does not match the pattern", found)
+
+
+def judgement(case: Case, message: Node) -> Judgement:
+    if not finished(message):
+        return Judgement(None, "the reply did not finish")
+    return check_text(case, message.content)
+
+
 def verdict(case: Case, message: Node) -> bool | None:
-    """None is "not judged": the case has no check, or the reply was cut off."""
-    if not (finished(message) and (case.expect or case.pattern)):
-        return None
-    found = not case.expect or last_mention(message.content, case.expect) >= 0
-    return found and (not case.pattern or bool(re.search(case.pattern, message.content)))
+    return judgement(case, message).passed
 
 
 def leaks(message: Node, dialect: Dialect | None) -> bool:

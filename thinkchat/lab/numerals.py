@@ -1,0 +1,118 @@
+"""Numbers as people and models write them: grouped, signed, in LaTeX, with a currency or a unit."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+
+_SMALL = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
+    "fifteen sixteen seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_WORD_VALUES = {word: value for value, word in enumerate(_SMALL.split())} | {
+    word: 10 * value for value, word in enumerate(_TENS.split(), 2)
+}
+WORD = re.compile(
+    rf"(?i)\b(?:(?:{_TENS.replace(' ', '|')})(?:[- ](?:{'|'.join(_SMALL.split()[1:10])}))?"
+    rf"|{_SMALL.replace(' ', '|')})\b"
+)
+_SCALES = {
+    **dict.fromkeys(("%", "percent", "per cent"), Fraction(1, 100)),
+    **{"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9},
+    **{"万": 10**4, "亿": 10**8},
+}
+_GROUP_MARK = r"(?:,\\! ?|,|\{,\}|\\[, ]|[\u00a0\u2009\u202f’']| (?=\d{3}(?!-[a-z]|/\d)))"
+DIGITS = (
+    rf"(?:(?:[1-9]\d{{0,2}}(?:{_GROUP_MARK}\d{{3}}){{1,9}}(?!\d)|\d{{1,99}})(?:\.\d{{1,99}})?"
+    r"|\.\d{1,99})"
+)
+# Only these may touch their number: in 2x or 3rd, the letters make it something else.
+_SHORT_UNIT = r"(?:[kcm]?[mg]|lbs?|oz|ft|in|mi|yd|mph|kph|m?[lL]|m?s|min|h|hrs?|[kKMGT]B|k?Wh?)"
+_CURRENCY = r"(?:\\?\$|[€£¥₹]) ?"
+NUMBER = re.compile(
+    rf"""(?<![A-Za-z\d_])(?<![A-Za-z\d]\.)
+    (?P<sign>(?<![)\]}}%])[-−–])? (?:{_CURRENCY.replace(" ", "[ ]")}(?P<late_sign>[-−])?)?
+    (?: (?:(?P<whole>\d{{1,9}})[ ]?)? \\[dt]?frac[ ]?
+            (?:\{{(?P<top>-?{DIGITS.replace(" ", "[ ]")})\}}|(?P<top_digit>\d))
+            (?:\{{(?P<bottom>{DIGITS.replace(" ", "[ ]")})\}}|(?P<bottom_digit>\d))
+      | (?:(?P<mixed>\d{{1,9}})[ ])? (?<!\d/)(?P<over>\d{{1,99}})/(?P<under>\d{{1,99}})
+            (?![/.,]?\d)
+      | (?P<digits>{DIGITS.replace(" ", "[ ]")}) (?:[eE](?P<exponent>[-+]?\d\d?))?
+    )
+    (?!\.?\d) (?:(?![A-Za-z_])|(?={_SHORT_UNIT}(?![A-Za-z\d])))
+    (?:(?:[ ]|\\,)?\\?(?P<scale>[%万亿]|(?:per[ ]?cent|hundred|thousand|[mb]illion)\b))?""",
+    re.VERBOSE,
+)
+_UNIT = re.compile(
+    rf"\s*(?:(?!(?:pi|sqrt|sin|cos|tan|log|ln|or|not)\b)"
+    rf"(?:{_SHORT_UNIT}\b|°[CF]?|[€£$]|[^\W\dπ]{{2}}|[\u3040-\ud7af])"
+    r"(?:[^\W\dπ]|[ /.'’-]|\^\{?[23]\}?)*)?"
+)
+_LIST_MARKER = re.compile(r"(?m)^[ \t>#*_-]*\(?(\d{1,2})[.)][*_]*[ \t]+(?=\S)")
+_STEP_LABEL = re.compile(r"(?i)\b(?:step|method|equation|part) \(?\d{1,2}\b(?![.,]\d)")
+
+
+@dataclass(frozen=True)
+class Number:
+    face: Fraction
+    scale: Fraction | int = 1
+
+    @property
+    def value(self) -> Fraction:
+        return self.face * self.scale
+
+    def agrees(self, other: "Number") -> bool:
+        """A bare 25 agrees with 25%, since a question that asks for a percentage implies it."""
+        if self.scale != other.scale and 1 in (self.scale, other.scale) and self.face == other.face:
+            return True
+        # Six decimals of a fraction that never ends are that fraction.
+        endless = any(10**99 % each.value.denominator for each in (self, other))
+        first, second = self.value, other.value
+        return first == second or (endless and 0 != round(first, 6) == round(second, 6))
+
+
+def decimal(digits: str) -> Fraction:
+    return Fraction(re.sub(r"[^-\d.]", "", digits))
+
+
+def spelled(word: str) -> int:
+    return sum(_WORD_VALUES[part] for part in re.split("[- ]", word.casefold()))
+
+
+def read(match: re.Match[str]) -> Number | None:
+    """The value of a match of NUMBER. A fraction over zero has none."""
+    if match["digits"]:
+        face = decimal(match["digits"]) * Fraction(10) ** int(match["exponent"] or 0)
+    elif bottom := decimal(match["bottom"] or match["bottom_digit"] or match["under"]):
+        top = decimal(match["top"] or match["top_digit"] or match["over"])
+        face = int(match["whole"] or match["mixed"] or 0) + top / bottom
+    else:
+        return None
+    sign = -1 if match["sign"] or match["late_sign"] else 1
+    return Number(sign * face, _SCALES.get(match["scale"], 1))
+
+
+def numbers(text: str) -> Iterator[tuple[re.Match[str], Number]]:
+    return ((match, value) for match in NUMBER.finditer(text) if (value := read(match)))
+
+
+def as_number(text: str) -> Number | None:
+    """The value of a text that is one number, with or without a unit."""
+    if word := WORD.match(text):
+        text = f"{spelled(word[0])}{text[word.end() :]}"
+    match = NUMBER.match(text)
+    return read(match) if match and _UNIT.fullmatch(text, match.end()) else None
+
+
+def without_labels(text: str) -> str:
+    """List markers and step numbers as spaces, so that offsets stay the same."""
+    markers = {int(match[1]) for match in _LIST_MARKER.finditer(text)}
+
+    def blank(match: re.Match[str]) -> str:
+        value = int(match[1])  # "28. That is all" opens with a value, and is no list.
+        listed = value <= 2 or not markers.isdisjoint((value - 1, value + 1))
+        return re.sub(r"[\d.()]", " ", match[0]) if listed else match[0]
+
+    text = _STEP_LABEL.sub(lambda match: re.sub(r"\d", " ", match[0]), text)
+    return _LIST_MARKER.sub(blank, text)
