@@ -11,6 +11,7 @@ from thinkchat.backends import events
 from thinkchat.backends.reading import Reading
 from thinkchat.engine import packets
 from thinkchat.engine.cache import Cache
+from thinkchat.engine.devices import usable_gpus
 from thinkchat.engine.native import Model
 from thinkchat.engine.scheduler import Scheduler
 from thinkchat.engine.sequence import Sequence
@@ -28,8 +29,10 @@ TOKENS_PER_S = 500
 
 
 @cache
-def loaded(path, context, lanes):
-    return Model(str(path), context, threads=1, lanes=lanes)
+def loaded(path, context, lanes, **more):
+    """With all layers on the GPU, where this build has one."""
+    layers = 999 if usable_gpus() else 0
+    return Model(str(path), context, layers, threads=1, lanes=lanes, **more)
 
 
 @dataclass
@@ -61,8 +64,9 @@ class Rig:
         lanes=16,
         context=CONTEXT,
         disk=10**9,
+        **more,
     ):
-        self.model, self.cold = loaded(path, context, lanes), loaded(path, CONTEXT + 1, 1)
+        self.model, self.cold = loaded(path, context, lanes, **more), loaded(path, CONTEXT + 1, 1)
         self.history = history
         self.tokenizer = Tokenizer(self.model)
         self.builder = PromptBuilder(Template.from_file(THINKING), self.tokenizer.special_tokens())
@@ -82,6 +86,7 @@ class Rig:
         self.model.decode = self._decode
         # Batches are sized by the clock. At a fixed pace, each machine takes the same steps.
         adjust = self.scheduler._adjust_batch
+        self.cache.space_checkpoints = lambda speed: None
         self.scheduler._adjust_batch = lambda size, seconds: adjust(size, size / TOKENS_PER_S)
 
     def _decode(self, entries, outputs):
@@ -163,8 +168,9 @@ class Rig:
     def cold_logits(self, ids, positions):
         self.cold.remove(0)
         entries = [(0, at, token) for at, token in enumerate(ids[: max(positions) + 1])]
-        for start in range(0, len(entries), 256):
-            rows = [at - start for at in positions if start <= at < start + 256]
-            self.cold.decode(entries[start : start + 256], rows)
+        size = min(256, self.cold.max_outputs)
+        for start in range(0, len(entries), size):
+            rows = [at - start for at in positions if start <= at < start + size]
+            self.cold.decode(entries[start : start + size], rows)
             for row in rows:
                 yield start + row, self.cold.logits(row)

@@ -8,7 +8,7 @@ from thinkchat.errors import ThinkchatError
 RealModel = native.Model
 
 
-def model(path, context, gpu_layers, threads, lanes):
+def model(path, context, gpu_layers, threads, lanes, **more):
     if gpu_layers > int(os.environ["LAYERS_THAT_FIT"]):
         if gpu_layers % 2:
             os._exit(134)  # As when a GPU library aborts.
@@ -17,6 +17,7 @@ def model(path, context, gpu_layers, threads, lanes):
 
 
 def main():
-    devices.usable_gpus = lambda: ["Test GPU"]
+    free = os.environ.get("GPU_FREE")
+    devices.measure_memory = lambda: devices.Memory(10**10, ("Test GPU",), free and int(free))
     native.Model = model
     worker.main()

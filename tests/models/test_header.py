@@ -99,7 +99,9 @@ def test_damage_gives_a_header_or_a_message(tmp_path_factory, at, noise):
 
 
 def test_block_sizes_agree_with_the_gguf_package():
-    assert {kind: gguf.GGML_QUANT_SIZES[kind] for kind in BLOCK_SIZES} == BLOCK_SIZES
+    known = {kind: size for kind, size in BLOCK_SIZES.items() if kind in gguf.GGML_QUANT_SIZES}
+    assert {kind: gguf.GGML_QUANT_SIZES[kind] for kind in known} == known
+    assert BLOCK_SIZES.keys() - known.keys() <= {42, 43}  # The engine is newer than that package.
 
 
 def test_start_up_loads_no_heavy_library():

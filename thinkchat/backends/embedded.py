@@ -10,7 +10,7 @@ from thinkchat.backends.protocol import CONTEXT_FULL, Capabilities
 from thinkchat.backends.reading import Reading
 from thinkchat.config import Config
 from thinkchat.engine import packets
-from thinkchat.engine.devices import device_label, layer_attempts
+from thinkchat.engine.fit import Fit, Placement
 from thinkchat.engine.process import Call, EngineProcess
 from thinkchat.engine.snapshots import delete_snapshots
 from thinkchat.errors import ThinkchatError
@@ -25,7 +25,6 @@ from thinkchat.request import Request
 from thinkchat.settings import Sampling, Source, overlay
 
 ROUTE = "embedded"
-DEFAULT_CONTEXT = 16384
 # llama.cpp's own, for whatever neither the user nor the model's file sets.
 _FALLBACK_SAMPLING = Sampling(temperature=0.8, top_p=0.95, top_k=40, min_p=0.05)
 
@@ -68,56 +67,48 @@ class EmbeddedBackend:
             return self._capabilities
 
     async def _start(self) -> Capabilities:
-        source, config = self._source, self._config
+        source = self._source
         path = model_path(source)
         header = await asyncio.to_thread(read_header, path)
         template = model_template(source, path, header)
         await asyncio.to_thread(PromptBuilder, template)  # Refuse a bad one before the slow load.
         self._defaults = overlay(_FALLBACK_SAMPLING, header.sampling)
-        context = source.ctx or min(header.context_length or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
-        limits = config.checkpoint_mb * MB, config.snapshot_mb * MB
-        load = packets.Load(str(path.resolve()), context, 0, source.threads, config.lanes, *limits)
-        loaded, place, notices = await self._load(load, (header.block_count or 0) + 1)
+        loaded, fit, placement = await self._load(path, header)
         self._special_tokens = loaded.special_tokens
         return Capabilities(
             model=await asyncio.to_thread(catalogue.shown_name, path, header.name),
-            place=place,
+            place=fit.place(placement),
             route=ROUTE,
-            context=context,
+            context=placement.context,
             builder=await asyncio.to_thread(PromptBuilder, template, loaded.special_tokens),
             lanes=loaded.lanes,
             lane_bytes=loaded.lane_bytes,
             takes_all_cores=loaded.takes_all_cores,
             warms=True,
             warms_draft=True,
-            notices=notices,
+            notices=tuple(fit.notices(placement)),
         )
 
-    async def _load(
-        self, load: packets.Load, total: int
-    ) -> tuple[packets.Loaded, str, tuple[str, ...]]:
+    async def _load(self, path: Path, header: Header) -> tuple[packets.Loaded, Fit, Placement]:
         """Each attempt gets a new process, since a GPU that runs out of memory can abort one."""
-        attempts = list(layer_attempts(total, self._source.gpu_layers))
-        for layers in attempts:
-            gpus: list[str] = []
+        source, config = self._source, self._config
+        options = source.kv_cache, source.threads, config.lanes
+        limits = config.checkpoint_mb * MB, config.snapshot_mb * MB
+        attempts, placement = None, Placement(0)
+        while True:
             self.process = process = EngineProcess()
             try:
-                with process.call(load.replace(gpu_layers=layers)) as call:
-                    gpus = list((await call.expect(packets.Devices)).gpus)
-                    loaded = await call.expect(packets.Loaded)
-                break
+                with process.call(packets.Survey()) as call:
+                    memory = (await call.expect(packets.Devices)).memory
+                    fit = Fit(header, source, memory, config.lanes)
+                    placement = next(attempts := attempts or fit.attempts())
+                    call.send(packets.Load(str(path.resolve()), placement, *options, *limits))
+                    return await call.expect(packets.Loaded), fit, placement
             except BaseException as error:
                 process.child.close()
-                if not (isinstance(error, ThinkchatError) and gpus and layers):
+                if not (isinstance(error, ThinkchatError) and placement.gpu_layers):
                     raise
-        notices = []
-        if layers < attempts[0]:
-            notices.append(
-                f"The model does not fit on the GPU: {layers} of {total} layers are on it."
-            )
-        if self._source.gpu_layers and not gpus:
-            notices.append("This build of the engine sees no GPU; `thinkchat doctor` says why.")
-        return loaded, device_label(gpus, layers, total), tuple(notices)
+                placement = Placement(0)  # If the next one dies before its survey, that is final.
 
     async def _build(self, request: Request) -> tuple[EngineProcess, Prompt, PromptBuilder]:
         builder = (await self.open()).builder

@@ -9,6 +9,7 @@ from thinkchat.engine.snapshots import Checkpoint, Snapshot, Snapshots, delete_s
 from thinkchat.text import common_prefix
 
 CHECKPOINT_EVERY = 128  # Tokens: the most that an edit inside a long text reads again.
+_REREAD_SECONDS = 0.5  # On a GPU, where a checkpoint costs more than reading so few.
 _FORK_TOKENS = 40  # More than a probe's cue and answer.
 _PROTECTED = 4  # The newest boundaries are those of the last turn.
 _IDLE_LANES_EACH = 2  # For a conversation: its last reply, and the next prompt.
@@ -40,6 +41,7 @@ class Cache:
         self.lanes = [Lane(index) for index in range(model.lanes)]
         self.needs_checkpoints = bool(model.recurrent or model.window)
         self._snapshots, self._checkpoint_bytes = snapshots, checkpoint_bytes
+        self._checkpoint_every = CHECKPOINT_EVERY
         self._clock = itertools.count(1)
         self._unsaved: set[str | None] = set()
         self._in_memory: set[str | None] = set()  # Whose snapshot holds no more than their lanes.
@@ -199,11 +201,19 @@ class Cache:
         lane.checkpoints = [c for c in lane.checkpoints if c.position <= position]
         lane.requested = min(lane.requested, position)
 
+    def space_checkpoints(self, tokens_per_s: float) -> None:
+        """Give it the speed at which prompts are read."""
+        if self.model.on_gpu:
+            self._checkpoint_every = max(
+                self._checkpoint_every, int(tokens_per_s * _REREAD_SECONDS)
+            )
+
     def checkpoint(self, lane: Lane, boundary: bool, wanted: bool = False) -> None:
         """Take one at a turn boundary or where it is wanted, or if the last lies far back."""
         position = len(lane.tokens)
         distance = position - (lane.checkpoints[-1].position if lane.checkpoints else 0)
-        if not self.needs_checkpoints or distance < (1 if boundary or wanted else CHECKPOINT_EVERY):
+        least = 1 if boundary or wanted else self._checkpoint_every
+        if not self.needs_checkpoints or distance < least:
             return
         state = self.model.save(lane.index, partial=True)
         lane.checkpoints.append(Checkpoint(position, state, boundary))

@@ -1,38 +1,66 @@
-"""Which GPUs this build of the engine can use, and how many layers to try on them."""
+"""Which GPUs this build of the engine can use, and how much memory is free."""
 
 import ctypes
-from collections.abc import Iterator
+import queue
 
-_GPU_TYPES = (1, 2)  # ggml_backend_dev_type: discrete, integrated.
+from thinkchat import records
+from thinkchat.child import Child, Json, Parent
+
+_DISCRETE, _INTEGRATED = 1, 2  # ggml_backend_dev_type
 
 
-def usable_gpus() -> list[str]:
-    """Loads the native library: call it in the engine's process."""
+class Memory(records.Record, frozen=True):
+    """Free bytes. `gpu_free` is the sum over the GPUs, or None if they do not tell."""
+
+    cpu_free: int
+    gpus: tuple[str, ...] = ()
+    gpu_free: int | None = None
+
+
+def _gpus() -> list[tuple[str, int, int]]:
+    """Each one's name, and its free and total bytes."""
     from llama_cpp._ggml import libggml as ggml
 
     ggml.ggml_backend_dev_count.restype = ctypes.c_size_t
     ggml.ggml_backend_dev_get.restype = ctypes.c_void_p
     ggml.ggml_backend_dev_description.restype = ctypes.c_char_p
-    devices = [
-        ctypes.c_void_p(ggml.ggml_backend_dev_get(ctypes.c_size_t(index)))
-        for index in range(ggml.ggml_backend_dev_count())
-    ]
-    return [
-        ggml.ggml_backend_dev_description(device).decode(errors="replace")
-        for device in devices
-        if ggml.ggml_backend_dev_type(device) in _GPU_TYPES
-    ]
+    found: dict[int, list[tuple[str, int, int]]] = {_DISCRETE: [], _INTEGRATED: []}
+    for index in range(ggml.ggml_backend_dev_count()):
+        device = ctypes.c_void_p(ggml.ggml_backend_dev_get(ctypes.c_size_t(index)))
+        if (kind := ggml.ggml_backend_dev_type(device)) in found:
+            free, total = ctypes.c_size_t(), ctypes.c_size_t()
+            ggml.ggml_backend_dev_memory(device, ctypes.byref(free), ctypes.byref(total))
+            name = ggml.ggml_backend_dev_description(device).decode(errors="replace")
+            found[kind].append((name, free.value, total.value))
+    return found[_DISCRETE] or found[_INTEGRATED]  # As llama.cpp chooses.
 
 
-def layer_attempts(total: int, wanted: int | None) -> Iterator[int]:
-    """As many as wanted, then an eighth of the model fewer each time, down to none."""
-    first = total if wanted is None or wanted < 0 else min(wanted, total)
-    yield from range(first, 0, -max(1, total // 8))
-    yield 0
+def usable_gpus() -> list[str]:
+    """Loads the native library: call it in the engine's process."""
+    return [name for name, _, _ in _gpus()]
 
 
-def device_label(gpus: list[str], layers: int, total: int) -> str:
-    if not gpus or not layers:
-        return "CPU"
-    name = " + ".join(gpus)
-    return name if layers >= total else f"{name} ({layers}/{total} layers)"
+def _cpu_free() -> int:
+    import psutil
+
+    return int(psutil.virtual_memory().available)
+
+
+def measure_memory() -> Memory:
+    """Loads the native library too."""
+    gpus = _gpus()
+    free = sum(free for _, free, _ in gpus) if gpus and all(size for *_, size in gpus) else None
+    return Memory(_cpu_free(), tuple(name for name, _, _ in gpus), free)
+
+
+def free_memory() -> Memory:
+    """For any process: asks a child. Without a working engine there is no GPU to count on."""
+    packets: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
+    child = Child(__name__, packets.put)
+    packet = packets.get()
+    child.close()
+    return records.load(Memory, packet) if packet else Memory(_cpu_free())
+
+
+def main() -> None:
+    Parent().send(records.dump(measure_memory()))

@@ -2,20 +2,22 @@
 
 import ctypes
 import os
+import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import llama_cpp
 import numpy as np
+from llama_cpp._ggml import libggml
 from numpy.typing import NDArray
 
+from thinkchat.engine.fit import GPU_OUTPUTS, USUAL_BATCH, default_lanes
 from thinkchat.errors import ThinkchatError
+from thinkchat.models.shape import EXPERTS
+from thinkchat.settings import CacheType
 
 api: Any = llama_cpp
-FEWEST_LANES, MOST_LANES = 2, 16
-_SHARE_FOR_LANES = 0.1  # Of the weights' size: what the lanes beyond the fewest may take.
-MAX_BATCH = 512
 _LOG_WARNING, _LOG_ERROR = 3, 4
 _errors: list[str] = []
 
@@ -47,9 +49,25 @@ def _cores() -> int:
 
 
 def _default_threads() -> int:
+    if sys.platform == "darwin":  # A step waits for its slowest thread: use no efficiency core.
+        query = ["sysctl", "-n", "hw.perflevel0.physicalcpu", "hw.physicalcpu"]
+        if counts := subprocess.run(query, capture_output=True, check=False).stdout.split():
+            return int(counts[0])
     cores = _cores()
     # Beyond a few, half are usually second threads of a core, which only slow decoding down.
     return cores if cores <= 4 else max(4, cores // 2)
+
+
+class _Override(ctypes.Structure):
+    """llama_model_tensor_buft_override, which the binding leaves out."""
+
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def _experts_on_cpu(layers: int) -> ctypes.Array[_Override]:
+    libggml.ggml_backend_cpu_buffer_type.restype = ctypes.c_void_p
+    pattern = rf"blk\.({'|'.join(map(str, range(layers)))})\.{EXPERTS}".encode()
+    return (_Override * 2)((pattern, libggml.ggml_backend_cpu_buffer_type()))  # NULL ends the list.
 
 
 class Model:
@@ -65,25 +83,35 @@ class Model:
         gpu_layers: int = 0,
         threads: int | None = None,
         lanes: int | None = None,
+        *,
+        cpu_experts: int = 0,
+        batch: int = USUAL_BATCH,
+        kv_cache: CacheType | None = None,
     ) -> None:
         api.llama_backend_init()
         options = api.llama_model_default_params()
         options.n_gpu_layers = gpu_layers
+        if cpu_experts:
+            self._overrides = _experts_on_cpu(cpu_experts)
+            options.tensor_buft_overrides = ctypes.addressof(self._overrides)
         self._model = api.llama_model_load_from_file(os.fsencode(path), options)
         if not self._model:
             raise _failure(f"load {path}")
-        self._threads, self._offload = threads or _default_threads(), gpu_layers > 0
-        self.takes_all_cores = not self._offload and self._threads >= _cores()
-        self._batch = api.llama_batch_init(MAX_BATCH, 0, 1)
-        self.context = context
+        self._threads, self.on_gpu = threads or _default_threads(), gpu_layers > 0
+        self.takes_all_cores = not self.on_gpu and self._threads >= _cores()
+        self._batch = api.llama_batch_init(batch, 0, 1)
+        self.context, self._batch_limit, self._kv_cache = context, batch, kv_cache or "f16"
         self.vocab = api.llama_model_get_vocab(self._model)
+        self.vocabulary_size: int = api.llama_vocab_n_tokens(self.vocab)
+        count = ctypes.c_int32()
+        banned = api.llama_vocab_get_suppress_tokens(self.vocab, ctypes.byref(count))
+        self.banned = np.array(banned[: count.value], np.intp)
         self.window: int = api.llama_model_n_swa(self._model)
         self.recurrent = bool(
             api.llama_model_is_recurrent(self._model) or api.llama_model_is_hybrid(self._model)
         )
         self.lane_bytes = self._weigh_lane() if self.recurrent or self.window else 0
-        spare = int(api.llama_model_size(self._model) * _SHARE_FOR_LANES)
-        self.lanes = lanes or min(MOST_LANES, FEWEST_LANES + spare // max(1, self.lane_bytes))
+        self.lanes = lanes or default_lanes(api.llama_model_size(self._model), self.lane_bytes)
         self._make_cache(context, self.lanes)
         # Page the weights in, and meet a lack of GPU memory now, not in the first reply.
         self.decode([(0, 0, 0)], outputs=[0])
@@ -92,15 +120,22 @@ class Model:
     def _make_cache(self, context: int, lanes: int) -> None:
         settings = api.llama_context_default_params()
         settings.n_ctx = max(context, 256)
-        settings.n_batch = settings.n_ubatch = self.max_batch = min(MAX_BATCH, settings.n_ctx)
+        settings.n_batch = settings.n_ubatch = self.max_batch = min(
+            self._batch_limit, settings.n_ctx
+        )
+        # Room for the logits of a whole batch would take up to 2 GB of a GPU.
+        outputs = max(lanes, GPU_OUTPUTS) if self.on_gpu else self.max_batch
+        settings.n_outputs_max = self.max_outputs = outputs
+        settings.type_k = settings.type_v = getattr(api, f"GGML_TYPE_{self._kv_cache.upper()}")
         settings.n_seq_max = lanes
         settings.kv_unified = True
         settings.swa_full = False  # Checkpoints cost far less than a full-length window cache.
         settings.n_threads = settings.n_threads_batch = self._threads
-        settings.offload_kqv = settings.op_offload = self._offload
+        settings.offload_kqv = settings.op_offload = self.on_gpu
         self.handle = api.llama_init_from_model(self._model, settings)
         if not self.handle:
-            raise _failure(f"make room for a context of {context} tokens; try a smaller --ctx")
+            remedy = "a smaller --ctx" if self._kv_cache == "f16" else "--kv-cache f16"
+            raise _failure(f"make a cache for {self.context:,} tokens; try {remedy}")
         self._memory = api.llama_get_memory(self.handle)
 
     def _weigh_lane(self) -> int:
@@ -117,11 +152,13 @@ class Model:
         """Evaluate (lane, position, token) entries, with logits for the rows in `outputs`."""
         batch = self._batch
         batch.n_tokens = len(entries)
+        tokens, positions, wanted = batch.token, batch.pos, batch.logits
+        counts, lanes = batch.n_seq_id, batch.seq_id
         for row, (lane, position, token) in enumerate(entries):
-            batch.token[row], batch.pos[row], batch.logits[row] = token, position, False
-            batch.n_seq_id[row], batch.seq_id[row][0] = 1, lane
+            tokens[row], positions[row], wanted[row] = token, position, False
+            counts[row], lanes[row][0] = 1, lane
         for row in outputs:
-            batch.logits[row] = True
+            wanted[row] = True
         status = api.llama_decode(self.handle, batch)
         api.llama_synchronize(self.handle)
         if status == 1:
@@ -131,8 +168,8 @@ class Model:
 
     def logits(self, row: int = -1) -> NDArray[np.float32]:
         """The engine's own memory, which the next batch overwrites."""
-        size = api.llama_vocab_n_tokens(self.vocab)
-        return np.ctypeslib.as_array(api.llama_get_logits_ith(self.handle, row), (size,))
+        start = api.llama_get_logits_ith(self.handle, row)
+        return np.ctypeslib.as_array(start, (self.vocabulary_size,))
 
     def can_cut(self, lane: int, position: int) -> bool:
         """Whether the state at `position` is still there, with no checkpoint."""

@@ -3,19 +3,25 @@
 from typing import Any, Literal
 
 from thinkchat import logprobs
+from thinkchat.engine.devices import Memory
+from thinkchat.engine.fit import Placement
 from thinkchat.prompt.builder import Prompt
 from thinkchat.records import Record
-from thinkchat.settings import Sampling
+from thinkchat.settings import CacheType, Sampling
 
 
 class Packet(Record, frozen=True, tag=True):
     pass
 
 
+class Survey(Packet, frozen=True):
+    """The first command. Its answer decides what Load asks for."""
+
+
 class Load(Packet, frozen=True):
     path: str
-    context: int
-    gpu_layers: int
+    placement: Placement
+    kv_cache: CacheType | None
     threads: int | None
     lanes: int | None
     checkpoint_bytes: int
@@ -67,7 +73,7 @@ class Forget(Packet, frozen=True):
 
 
 class Devices(Packet, frozen=True):
-    gpus: tuple[str, ...]
+    memory: Memory
 
 
 class Loaded(Packet, frozen=True):
@@ -134,7 +140,7 @@ class Failed(Packet, frozen=True):
     kind: Literal["overflow", "unsupported"] | None = None
 
 
-Command = Load | Order | Proceed | Cancel | Measure | Count | Forget
+Command = Survey | Load | Order | Proceed | Cancel | Measure | Count | Forget
 Report = Devices | Loaded | Size | Waiting | Began | Read | Token | Held | Done | Failed
 
 

@@ -1,5 +1,7 @@
 """Choosing the next token from a row of logits."""
 
+import ctypes
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,23 +12,42 @@ from thinkchat.settings import Sampling
 
 _RANDOM_SEED = 0xFFFFFFFF
 _PENALTY_WINDOW = 64
-_NEAR = 16.0  # Logits below the highest, within which the alternatives nearly always lie.
+_GROUPS = 2048
+_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+
+
+def highest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """The `count` likeliest tokens and a few more, in the vocabulary's order; all of them for 0.
+
+    Sorting a large vocabulary takes as long as a GPU's whole step. But the best of `count` groups
+    are so many tokens, so the least of those is a floor.
+    """
+    if 0 < count <= _GROUPS < len(logits):
+        best = logits[: len(logits) - len(logits) % _GROUPS].reshape(-1, _GROUPS).max(axis=0)
+        if len(above := np.flatnonzero(logits >= np.partition(best, -count)[-count])) >= count:
+            return above
+    return np.arange(len(logits))
 
 
 class Sampler:
+    """llama.cpp's own chain, given only the tokens that it could choose."""
+
     def __init__(self, model: Model, sampling: Sampling, prompt: Sequence[int]) -> None:
         self._model = model
         self._chain = api.llama_sampler_chain_init(api.llama_sampler_chain_default_params())
+        self._contenders = (sampling.top_k or 0) if sampling.temperature else 1
         stages = []
         penalties = (
             sampling.repeat_penalty or 1.0,
             sampling.frequency_penalty or 0.0,
             sampling.presence_penalty or 0.0,
         )
-        if penalties != (1.0, 0.0, 0.0):
-            size = api.llama_vocab_n_tokens(model.vocab)
+        penalises = penalties != (1.0, 0.0, 0.0)
+        self._penalised = deque(prompt, maxlen=_PENALTY_WINDOW * penalises)
+        if penalises:
+            size = model.vocabulary_size
             stages.append(api.llama_sampler_init_penalties(size, _PENALTY_WINDOW, *penalties))
-            for token in prompt[-_PENALTY_WINDOW:]:
+            for token in self._penalised:
                 api.llama_sampler_accept(stages[0], token)
         if sampling.temperature:
             stages += [
@@ -44,12 +65,25 @@ class Sampler:
             api.llama_sampler_chain_add(self._chain, stage)
 
     def sample(self, row: int, allowed: list[int] | NDArray[np.bool_] | None = None) -> int:
+        """The first of a list of `allowed` tokens is the prompt's own, which no ban applies to."""
+        logits, banned = self._model.logits(row), self._model.banned
         if allowed is not None:
-            logits = self._model.logits(row)
             kept = logits[allowed]
             logits.fill(-np.inf)
             logits[allowed] = kept
-        token: int = api.llama_sampler_sample(self._chain, self._model.handle, row)
+        logits[np.setdiff1d(banned, allowed[:1]) if isinstance(allowed, list) else banned] = -np.inf
+        # A penalty can take a token out of the best, or bring one in.
+        ids = highest(logits, self._contenders and self._contenders + len(self._penalised))
+        if self._penalised:
+            ids = np.union1d(ids, self._penalised)
+        candidates = np.zeros(len(ids), _CANDIDATE)
+        candidates["id"], candidates["logit"] = ids, logits[ids]
+        data = ctypes.cast(candidates.ctypes.data, api.llama_token_data_p)
+        choice = api.llama_token_data_array(data, len(ids), -1, False)
+        api.llama_sampler_apply(self._chain, ctypes.byref(choice))
+        token: int = choice.data[choice.selected].id
+        api.llama_sampler_accept(self._chain, token)
+        self._penalised.append(token)
         return token
 
     def close(self) -> None:
@@ -60,13 +94,11 @@ class Softmax:
     """The model's own distribution: take it before `sample` rules any token out."""
 
     def __init__(self, logits: NDArray[np.float32], alternatives: int) -> None:
-        self._logits, highest = logits, logits.max()
-        self._total = float(highest + np.log(np.exp(logits - highest).sum()))
-        # Sorting all of a large vocabulary would take longer than the rest together.
-        near = np.flatnonzero(logits > highest - _NEAR)
-        near = near if len(near) >= alternatives else np.arange(len(logits))
-        best = near[np.argpartition(-logits[near], max(0, alternatives - 1))[:alternatives]]
-        self.top = sorted(((int(it), self.logprob(it)) for it in best), key=lambda it: -it[1])
+        near = highest(logits, max(1, alternatives))
+        best = near[np.argsort(-logits[near], kind="stable")]
+        self._logits, peak = logits, logits[best[0]]
+        self._total = float(peak + np.log(np.exp(logits - peak).sum()))
+        self.top = [(int(token), self.logprob(token)) for token in best[:alternatives]]
 
     def logprob(self, token: int) -> float:
         return float(self._logits[token]) - self._total

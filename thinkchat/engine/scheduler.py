@@ -165,6 +165,7 @@ class Scheduler:
         return rows
 
     def _adjust_batch(self, size: int, seconds: float) -> None:
+        self.cache.space_checkpoints(size / seconds)
         if size >= self._batch_size // 2 or seconds > _BATCH_SECONDS:
             fits = min(int(size * _BATCH_SECONDS / seconds), size * 4, self.model.max_batch)
             self._batch_size = fits - fits % _ROWS if fits >= _ROWS else max(1, fits)

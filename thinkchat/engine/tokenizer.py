@@ -30,7 +30,7 @@ class Tokens:
 class Tokenizer:
     def __init__(self, model: Model) -> None:
         self.vocab = model.vocab
-        self._size: int = api.llama_vocab_n_tokens(model.vocab)
+        self._size = model.vocabulary_size
         self.piece = lru_cache(maxsize=None)(self._piece)
         self._adds_space = b"".join(map(self.piece, self.encode("a"))).startswith(b" ")
 

@@ -20,12 +20,21 @@ from thinkchat.errors import ThinkchatError, Unsupported
 
 class _Worker:
     def __init__(self, load: packets.Load, report: Callable[[int, packets.Report], None]) -> None:
+        place = load.placement
         self.model = native.Model(
-            load.path, load.context, load.gpu_layers, load.threads, load.lanes
+            load.path,
+            place.context,
+            place.gpu_layers,
+            load.threads,
+            load.lanes,
+            cpu_experts=place.cpu_experts,
+            batch=place.batch,
+            kv_cache=load.kv_cache,
         )
         stat = Path(load.path).stat()
         identity = load.path, stat.st_size, stat.st_mtime_ns, native.api.__version__
-        key = repr((*identity, load.context, bool(load.gpu_layers)))
+        quantised = (load.kv_cache,) if load.kv_cache not in (None, "f16") else ()
+        key = repr((*identity, place.context, bool(place.gpu_layers), *quantised))
         cache = Cache(self.model, Snapshots(key, load.snapshot_bytes), load.checkpoint_bytes)
         self.scheduler = Scheduler(cache, report)
         self.tokenizer = Tokenizer(self.model)
@@ -77,12 +86,11 @@ def main() -> None:
             parent.send(records.dump(packets.ToParent(call, packet)))
 
     received = (records.load(packets.ToEngine, each) for each in parent)
+    report(next(received).call, packets.Devices(devices.measure_memory()))
     first = next(received)
     assert isinstance(first.packet, packets.Load)
-    gpus = devices.usable_gpus()
-    report(first.call, packets.Devices(tuple(gpus)))
     try:
-        worker = _Worker(first.packet if gpus else first.packet.replace(gpu_layers=0), report)
+        worker = _Worker(first.packet, report)
     except ThinkchatError as error:
         report(first.call, packets.Failed(str(error)))
         return

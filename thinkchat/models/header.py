@@ -5,7 +5,8 @@ gguf.GGUFReader builds an array object for each token, which takes many seconds.
 
 import mmap
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from thinkchat import records
 from thinkchat.errors import ThinkchatError
 from thinkchat.models.names import parts_of
+from thinkchat.models.shape import Shape, shape_of
 from thinkchat.settings import Sampling
 
 _STRING, _ARRAY = 8, 9
@@ -25,6 +27,7 @@ _MAX_KEYS = 10_000
 _MAX_TENSORS = 100_000
 _MAX_STRINGS = 5_000_000
 _MAX_TEXT = 4_000_000
+_MAX_LAYERS = 1024
 _SAMPLING_KEYS = {
     "temperature": "temp",
     "top_p": "top_p",
@@ -39,7 +42,7 @@ BLOCK_SIZES = {
     15: (256, 292), 16: (256, 66), 17: (256, 74), 18: (256, 98), 19: (256, 50), 20: (32, 18),
     21: (256, 110), 22: (256, 82), 23: (256, 136), 24: (1, 1), 25: (1, 2), 26: (1, 4),
     27: (1, 8), 28: (1, 8), 29: (256, 56), 30: (1, 2), 34: (256, 54), 35: (256, 66),
-    39: (32, 17), 40: (64, 36), 41: (128, 18),
+    39: (32, 17), 40: (64, 36), 41: (128, 18), 42: (64, 18), 43: (1, 1),
 }  # fmt: skip
 
 
@@ -56,6 +59,8 @@ class Header:
     context_length: int | None
     sampling: Sampling
     writes_text: bool = True  # Unlike a projector, an adapter or an embedding model.
+    pad_token: str = ""
+    shape: Shape = field(default=Shape(), compare=False)
 
 
 class _TruncatedError(Exception):
@@ -80,6 +85,7 @@ class _Reader:
         self.position = 4
         self.strings_left = _MAX_STRINGS
         self.text_left = 16 * _MAX_TEXT
+        self.tensors: dict[str, int] = {}  # The bytes of each.
 
     def skip(self, size: int) -> int:
         start = self.position
@@ -119,8 +125,11 @@ class _Reader:
             return self.number(_scalar(kind))
         kind, count = self.number(_U32), self.number(_U64)
         if kind != _STRING:
-            self.skip(_scalar(kind).size * count)
-            return None
+            layout = _scalar(kind)
+            start = self.skip(layout.size * count)
+            if count > _MAX_LAYERS:
+                return None
+            return tuple(each for (each,) in layout.iter_unpack(self.data[start : self.position]))
         self.strings_left -= count
         if self.strings_left < 0:
             raise _DamagedError(f"it claims a list of {count} texts")
@@ -137,20 +146,25 @@ class _Reader:
         if tensors > _MAX_TENSORS or keys > _MAX_KEYS:
             raise _DamagedError(f"it claims {tensors} tensors and {keys} keys")
         values = {self.text(): self.value() for _ in range(keys)}
-        if ends := [self.tensor_end() for _ in range(tensors)]:
+        if places := sorted(self.tensor() for _ in range(tensors)):
             alignment = _positive(values.get("general.alignment")) or 32
-            self.skip(-self.position % alignment + max(ends))
+            self.skip(-self.position % alignment)
+            last = len(self.data) - self.position, 0, ""
+            self.skip(max(end for _, end, _ in places))
+            self.tensors = {it[2]: after[0] - it[0] for it, after in pairwise([*places, last])}
         return values
 
-    def tensor_end(self) -> int:
-        self.skip_strings(1)
+    def tensor(self) -> tuple[int, int, str]:
+        """Where it starts and ends, and its name."""
+        name = self.text() or ""
         rank = self.number(_U32)
         if rank > 4:
             raise _DamagedError(f"it claims a tensor of {rank} dimensions")
         count = prod(self.number(_U64) for _ in range(rank))
         # A type newer than the table is left for the engine to judge.
         block, size = BLOCK_SIZES.get(self.number(_U32), (1, 0))
-        return int(self.number(_U64) + count // block * size)
+        start = self.number(_U64)
+        return start, start + count // block * size, name
 
     def item(self, strings: object, index: object) -> str:
         if not (isinstance(strings, _Strings) and type(index) is int):
@@ -165,15 +179,19 @@ class _Reader:
 def read_header(path: Path) -> Header:
     """The header of a whole, well-formed model; of a split one, all parts are checked."""
     first, *others = parts_of(path) if path.name else [path]
-    header = _read_file(first)
+    header, keys, tensors = _read_file(first)
     for part in others:
-        _read_file(part)
+        tensors |= _read_file(part)[2]
     if not header.architecture:
         raise ThinkchatError(f"{path} is a GGUF file, but not a model: it names no architecture.")
-    return header
+    prefix, tokens = f"{header.architecture}.", keys.get("tokenizer.ggml.tokens")
+    own = {key.removeprefix(prefix): value for key, value in keys.items() if key}
+    vocabulary = tokens.count if isinstance(tokens, _Strings) else 0
+    return replace(header, shape=shape_of(own, tensors, vocabulary))
 
 
-def _read_file(path: Path) -> Header:
+def _read_file(path: Path) -> tuple[Header, dict[str | None, object], dict[str, int]]:
+    """With all its keys, and the bytes of its tensors."""
     try:
         if not path.exists():
             raise ThinkchatError(f"There is no model file at {path}.")
@@ -183,7 +201,9 @@ def _read_file(path: Path) -> Header:
             if file.read(4) != b"GGUF":
                 raise ThinkchatError(f"{path} is not a GGUF model file.")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _header(_Reader(data))
+                reader = _Reader(data)
+                values = reader.metadata()
+                return _header(reader, values), values, reader.tensors
     except OSError as error:
         raise ThinkchatError(f"Cannot read {path}: {error.strerror}.") from None
     except _TruncatedError:
@@ -192,8 +212,7 @@ def _read_file(path: Path) -> Header:
         raise ThinkchatError(f"{path} is a damaged or unsupported GGUF file: {error}.") from None
 
 
-def _header(reader: _Reader) -> Header:
-    values = reader.metadata()
+def _header(reader: _Reader, values: dict[str | None, object]) -> Header:
     architecture = _text(values.get("general.architecture"))
     tokens = values.get("tokenizer.ggml.tokens")
     return Header(
@@ -206,6 +225,7 @@ def _header(reader: _Reader) -> Header:
         context_length=_positive(values.get(f"{architecture}.context_length")),
         sampling=_sampling(values),
         writes_text=_writes_text(values, architecture),
+        pad_token=reader.item(tokens, values.get("tokenizer.ggml.padding_token_id")),
     )
 
 
@@ -220,15 +240,15 @@ def _writes_text(values: dict[str | None, object], architecture: str) -> bool:
 
 def _sampling(values: dict[str | None, object]) -> Sampling:
     sampling = Sampling()
-    for field, key in _SAMPLING_KEYS.items():
+    for name, key in _SAMPLING_KEYS.items():
         value = values.get(f"general.sampling.{key}")
         if isinstance(value, float):
             value = round(value, 6)  # Stored in 32 bits, 0.6 comes back as 0.6000000238.
         try:
-            checked = records.load(Sampling, {field: value})
+            checked = records.load(Sampling, {name: value})
         except records.RecordError:
             continue  # A senseless default is no reason to refuse the model.
-        sampling = sampling.replace(**{field: getattr(checked, field)})
+        sampling = sampling.replace(**{name: getattr(checked, name)})
     return sampling
 
 

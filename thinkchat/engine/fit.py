@@ -1,0 +1,179 @@
+"""What fits where: layers, experts and context, chosen from the header before anything loads."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from thinkchat.engine.devices import Memory
+from thinkchat.files import MB
+from thinkchat.models.header import Header
+from thinkchat.models.shape import Layer
+from thinkchat.settings import Source
+from thinkchat.text import size_label
+
+USUAL_BATCH, GPU_OUTPUTS = 512, 64
+_LARGE_BATCH = 2048  # A GPU reads faster so, for more working memory.
+_LARGEST_CONTEXT, _USUAL_CONTEXT, _SMALL_CONTEXT = 65536, 16384, 8192
+_FEWEST_LANES, _MOST_LANES = 2, 16
+_SHARE_FOR_LANES = 0.1  # Of the weights' size: what the lanes beyond the fewest may take.
+_RESERVE = 400 * MB  # For each GPU's own libraries, which take theirs late.
+_BYTES_A_VALUE = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The last `gpu_layers` go to the GPU; the output counts as a layer.
+
+    The experts of the first `cpu_experts` layers stay on the CPU, wherever the rest of them is.
+    """
+
+    context: int
+    gpu_layers: int = 0
+    cpu_experts: int = 0
+    batch: int = USUAL_BATCH
+
+
+def default_lanes(weights: int, lane_bytes: int) -> int:
+    return min(_MOST_LANES, _FEWEST_LANES + int(weights * _SHARE_FOR_LANES) // max(1, lane_bytes))
+
+
+class Fit:
+    """One model on this machine. Whatever the user has set is left as it is."""
+
+    def __init__(
+        self, header: Header, source: Source, memory: Memory, lanes: int | None = None
+    ) -> None:
+        self._shape, self._source, self._memory = header.shape, source, memory
+        self._trained = header.context_length or _USUAL_CONTEXT
+        self._total = (header.block_count or 0) + 1
+        self._value_bytes = _BYTES_A_VALUE[source.kv_cache or "f16"]
+        layers = self._shape.layers
+        lane = sum(each.state + each.window * each.cached * self._value_bytes for each in layers)
+        self._lanes = lanes or default_lanes(self._shape.weights, int(lane))
+        self._expert_layers = len(layers) if any(each.experts for each in layers) else 0
+
+    def _cache(self, layer: Layer, placement: Placement) -> int:
+        cells = placement.context
+        if layer.window:
+            cells = min(cells, layer.window * self._lanes + placement.batch)
+        return int(cells * layer.cached * self._value_bytes) + layer.state * self._lanes
+
+    def _split(self, placement: Placement) -> tuple[int, int]:
+        """The bytes of weights and cache on the GPU, and on the CPU."""
+        shape, first = self._shape, self._total - placement.gpu_layers
+        on_gpu = sum(
+            layer.weights
+            + layer.experts * (at >= placement.cpu_experts)
+            + self._cache(layer, placement)
+            for at, layer in enumerate(shape.layers)
+            if at >= first
+        )
+        on_gpu += shape.output if placement.gpu_layers else 0
+        whole = shape.weights + sum(self._cache(layer, placement) for layer in shape.layers)
+        return on_gpu, max(0, whole - on_gpu)
+
+    def gpu_bytes(self, placement: Placement) -> int:
+        if not placement.gpu_layers:
+            return 0
+        shape = self._shape
+        working = placement.batch * (4 * placement.context + 16 * shape.widest)
+        working += 4 * GPU_OUTPUTS * shape.vocabulary
+        if placement.cpu_experts:  # To read a prompt, a layer's experts are copied over.
+            working += max(layer.experts for layer in shape.layers)
+        return self._split(placement)[0] + (working + _RESERVE) * len(self._memory.gpus)
+
+    def _fits(self, placement: Placement, share: float = 1) -> bool:
+        free = self._memory.gpu_free
+        on_gpu = free is None or self.gpu_bytes(placement) <= free * share
+        return on_gpu and self._split(placement)[1] <= self._memory.cpu_free
+
+    def _context(self, wanted: int) -> int:
+        return self._source.ctx or min(wanted, self._trained)
+
+    def choose(self) -> Placement:
+        """The context gives way first, down to 8,192 tokens; then experts, and then layers."""
+        wanted = self._source.gpu_layers if self._memory.gpus else 0
+        layers = self._total if wanted is None or wanted < 0 else min(wanted, self._total)
+        if layers == self._total and self._memory.gpu_free:
+            for context in (_LARGEST_CONTEXT, _LARGEST_CONTEXT // 2, _USUAL_CONTEXT):
+                generous = Placement(self._context(context), layers, batch=_LARGE_BATCH)
+                if self._fits(generous, share=0.6):  # Other programs want the GPU too.
+                    return generous
+        usual = Placement(self._context(_USUAL_CONTEXT), layers)
+        if self._fits(usual):
+            return usual
+        small = replace(usual, context=self._context(_SMALL_CONTEXT))
+        if wanted is not None or not (free := self._memory.gpu_free):
+            return small
+        return next(each for each in self._lighter(small, 1) if self.gpu_bytes(each) <= free)
+
+    def _lighter(self, placement: Placement, step: int) -> Iterator[Placement]:
+        """This placement, and then ever less on the GPU, down to nothing."""
+        if placement.gpu_layers:
+            for experts in range(placement.cpu_experts, self._expert_layers, step):
+                yield replace(placement, cpu_experts=experts)
+        for layers in range(placement.gpu_layers, 0, -step):
+            yield replace(placement, gpu_layers=layers, cpu_experts=self._expert_layers)
+        yield Placement(placement.context)
+
+    def attempts(self) -> Iterator[Placement]:
+        """The choice; then, in case that the estimate was wrong, an eighth less at a time."""
+        chosen = self.choose()
+        if chosen.batch != USUAL_BATCH:
+            yield chosen
+            chosen = Placement(self._context(_USUAL_CONTEXT), chosen.gpu_layers)
+        yield from self._lighter(chosen, max(1, self._total // 8))
+
+    def place(self, placement: Placement) -> str:
+        """The device, for the status line."""
+        if not placement.gpu_layers:
+            return "CPU"
+        name = " + ".join(self._memory.gpus)
+        if placement.gpu_layers < self._total:
+            return f"{name} ({placement.gpu_layers}/{self._total} layers)"
+        return (
+            f"{name} (experts of {placement.cpu_experts} layers on the CPU)"
+            if placement.cpu_experts
+            else name
+        )
+
+    def notices(self, placement: Placement) -> Iterator[str]:
+        """What had to give way."""
+        wanted = self._source.gpu_layers
+        layers = self._total if wanted is None or wanted < 0 else min(wanted, self._total)
+        if self._memory.gpus and (placement.gpu_layers < layers or placement.cpu_experts):
+            yield f"The model does not fit on the GPU: {self._share_on_gpu(placement)}."
+        if placement.context < self._context(_USUAL_CONTEXT):
+            yield (
+                f"Memory is short, so the context is {placement.context:,} tokens. "
+                "--kv-cache q8_0 halves what a token takes, and --ctx sets the size."
+            )
+        if wanted and not self._memory.gpus:
+            yield "This build of the engine sees no GPU; `thinkchat doctor` says why."
+
+    def _share_on_gpu(self, placement: Placement) -> str:
+        if placement.gpu_layers < self._total:
+            return f"{placement.gpu_layers} of {self._total} layers are on it"
+        return f"the experts of {placement.cpu_experts} of {self._total - 1} layers are on the CPU"
+
+    def verdict(self) -> str:
+        """A few words, for a list of models."""
+        chosen = self.choose()
+        if (lacking := self._split(chosen)[1] - self._memory.cpu_free) > 0:
+            return f"needs {size_label(lacking)} more memory"
+        if not chosen.gpu_layers:
+            return "fits in memory"
+        if self._memory.gpu_free is None:
+            return "the GPU's free memory is unknown"
+        if self.gpu_bytes(chosen) > self._memory.gpu_free:
+            return "too large for the GPU"
+        if chosen.gpu_layers < self._total:
+            return f"{chosen.gpu_layers}/{self._total} layers fit on the GPU"
+        return "fits on the GPU, less some experts" if chosen.cpu_experts else "fits on the GPU"
+
+    def explanation(self) -> str:
+        chosen, memory = self.choose(), self._memory
+        needs = [f"{size_label(self._split(chosen)[1])} of {size_label(memory.cpu_free)} free"]
+        if chosen.gpu_layers and memory.gpu_free is not None:
+            on_gpu = f"{size_label(self.gpu_bytes(chosen))} of {size_label(memory.gpu_free)} free"
+            needs = [f"{on_gpu} on the GPU", f"{needs[0]} beside it"]
+        return f"{self.verdict()}, with {chosen.context:,} tokens: about {' and '.join(needs)}"
