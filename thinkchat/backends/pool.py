@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 
 from thinkchat.backends.factory import backend_class, make_backend
@@ -34,13 +34,13 @@ class Pool:
     """Loading a model unloads those that nobody is using, since each fills the memory."""
 
     def __init__(self, config: Config) -> None:
-        self._config = config
+        self.config = config
         self._members: dict[Source, _Member] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
     def _member(self, source: Source) -> _Member:
         if source not in self._members:
-            self._members[source] = _Member(make_backend(source, self._config))
+            self._members[source] = _Member(make_backend(source, self.config))
         return self._members[source]
 
     def backend(self, source: Source) -> Backend:
@@ -73,13 +73,31 @@ class Pool:
         member.capabilities = await member.backend.open()
         return member.capabilities
 
-    @contextlib.asynccontextmanager
-    async def slot(self, source: Source, on_wait: Callable[[], None]) -> AsyncIterator[Slot]:
+    async def reload(self, source: Source, lanes: int) -> Capabilities:
+        """Load the model again with so many lanes, unless it is in use."""
+        if not self.in_use(source):
+            self._close(self._member(source))
+            self._members[source] = _Member(make_backend(source, self.config.replace(lanes=lanes)))
+        return await self.open(source)
+
+    @contextlib.contextmanager
+    def using(self, source: Source) -> Iterator[_Member]:
+        """Keeps the model loaded."""
         member = self._member(source)
         member.users += 1
         try:
+            yield member
+        finally:
+            member.users -= 1
+
+    @contextlib.asynccontextmanager
+    async def slot(
+        self, source: Source, on_wait: Callable[[], None], at_once: int = 0
+    ) -> AsyncIterator[Slot]:
+        """`at_once` raises the limit, for a server that can do more than it says."""
+        with self.using(source) as member:
             slot = Slot(member.backend, await self.open(source))
-            while len(member.slots) >= slot.capabilities.lanes:
+            while len(member.slots) >= max(slot.capabilities.lanes, at_once):
                 on_wait()
                 member.freed.clear()
                 await member.freed.wait()
@@ -91,8 +109,6 @@ class Pool:
             finally:
                 member.slots.remove(slot)
                 member.freed.set()
-        finally:
-            member.users -= 1
 
     def unload_all_but(self, kept: Source) -> None:
         for source, member in self._members.items():

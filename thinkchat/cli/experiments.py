@@ -1,112 +1,156 @@
-"""What `compare` and `sweep` share: running with progress, resuming and reporting."""
+"""What `compare`, `sweep` and `tune` share: running with progress, resuming and reporting."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from thinkchat.cli import console, options
 from thinkchat.errors import ThinkchatError
+from thinkchat.files import user_path
 
 if TYPE_CHECKING:
-    from thinkchat.generate.fold import Fold
-    from thinkchat.lab.experiment import Experiment, Plan
+    from thinkchat.lab.experiment import Experiment, Plan, Run
+    from thinkchat.lab.planning import Planner
+    from thinkchat.lab.report import Results
+
+_SHOW_EVERY_S = 0.5
 
 
 def _exports(_context: object, _option: object, paths: tuple[Path, ...]) -> tuple[Path, ...]:
-    if any(path.suffix.lower() not in (".md", ".csv", ".json") for path in paths):
-        raise click.BadParameter("the name must end in .md, .csv or .json.")
+    from thinkchat.lab.exporting import check_name
+
+    try:
+        for path in paths:
+            check_name(path)
+    except ThinkchatError as error:
+        raise click.BadParameter(str(error)) from None
     return paths
 
 
 shared_options = options.group(
+    click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the first N cases."),
     click.option("--repeats", type=click.IntRange(1, 1000), default=1, metavar="N",
                  help="Run each case with this many seeds."),
+    click.option("--parallel", type=click.IntRange(1, 64), metavar="N",
+                 help="Runs at once; by default, what fits the device. 1 gives clean times."),
     click.option("--fresh", is_flag=True, help="Start again, instead of resuming."),
     click.option("--export", "exports", multiple=True, type=click.Path(path_type=Path),
-                 callback=_exports, metavar="FILE", help="Also write a .md, .csv or .json file."),
+                 callback=_exports, metavar="FILE",
+                 help="Also write a .md, .csv or .json file, or figures with no text as .jsonl."),
     click.option("--json", "as_json", is_flag=True, help="Print the results as JSON."),
     options.backend,
     options.chat,
 )  # fmt: skip
 
 
-class _Progress:
-    def __init__(self, experiment: "Experiment") -> None:
-        from thinkchat.cli.streaming import StatusLine
+@dataclass
+class Invocation:
+    """One command's shared options, and what is done with them."""
 
-        self._experiment = experiment
-        self.status = StatusLine()
+    choices: options.Choices
+    cases: str | None
+    limit: int | None
+    repeats: int
+    parallel: int | None
+    fresh: bool
+    exports: tuple[Path, ...]
+    as_json: bool
 
-    def __call__(self, fold: "Fold", saved: bool) -> None:
-        from thinkchat.chat import figures
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> "Invocation":
+        own = {name: values.pop(name) for name in list(cls.__dataclass_fields__)[1:]}
+        return cls(options.Choices(values), **own)
 
-        place = f"[{self._experiment.done + (not saved)}/{self._experiment.plan.total}]"
-        self.status.show(
-            "" if saved else f"{place} {figures.tokens(figures.count(fold.usage, 'generated'))}"
-        )
-        if saved:
-            reply = fold.reply
-            arm = reply.preset or reply.prefill.kind
-            console.note(
-                f"{place} {arm}: {reply.error or f'{figures.summary(reply)} · {reply.finish}'}"
+    def planner(self) -> "Planner":
+        from thinkchat.lab.planning import Planner
+
+        assert self.cases is not None
+        source = user_path(self.cases)
+        for path in self.exports:
+            if path.exists() and source.exists() and path.samefile(source):
+                raise click.UsageError(f"--export {path} would overwrite the cases.")
+        return Planner(self.cases, self.choices.defaults, self.limit, self.repeats)
+
+    def run(self, plan: "Plan", even_finished: bool = False) -> "Results":
+        """Prints and exports the results. Raises afterwards if they are not complete."""
+        import asyncio
+
+        from thinkchat.lab.exporting import export
+        from thinkchat.lab.report import results_of
+
+        console.fetch_default_if_needed(plan.settings.source)
+        experiment, interrupted = asyncio.run(self._run(plan, even_finished))
+        results = results_of(experiment)
+        self._print(experiment, results)
+        for path in self.exports:
+            export(results, path)
+        if interrupted:
+            console.note("Interrupted. Run the same command again to resume.")
+            raise KeyboardInterrupt
+        if results["done"] < results["total"]:
+            failed = sum(run.failed for run in experiment.runs.values())
+            raise ThinkchatError(
+                f"{failed} of {results['total']} runs failed. The same command tries them again."
             )
+        return results
 
+    async def _run(self, plan: "Plan", even_finished: bool) -> tuple["Experiment", bool]:
+        import asyncio
 
-async def _run(choices: options.Choices, plan: "Plan", fresh: bool) -> tuple["Experiment", bool]:
-    import asyncio
+        from thinkchat.backends.pool import Pool
+        from thinkchat.cli.streaming import StatusLine, on_interrupt
+        from thinkchat.lab.kinds import agenda_of
+        from thinkchat.lab.resuming import start_or_resume
+        from thinkchat.lab.runner import Runner, grounded
 
-    from thinkchat.backends.factory import make_backend
-    from thinkchat.cli.streaming import on_interrupt
-    from thinkchat.lab.experiment import start_or_resume
-    from thinkchat.lab.runner import run_experiment
+        def report(run: "Run") -> None:
+            status.show("")
+            progress = runner.progress
+            left = f" · {progress.time_left}" if progress.seconds_left else ""
+            console.note(f"[{progress.place}] {_summary(plan, run)}{left}")
 
-    backend = make_backend(plan.settings.source, choices.config)
-    try:
-        experiment = start_or_resume(plan.replace(model=(await backend.open()).model), fresh)
-        if experiment.done:
-            console.note(f"Resuming: {experiment.done} of {plan.total} runs are done.")
-        progress = _Progress(experiment)
-        running = asyncio.create_task(run_experiment(backend, experiment, progress))
-        on_interrupt(running.cancel)
-        await asyncio.wait([running])
-        progress.status.show("")
-        if not running.cancelled():
-            running.result()
-        return experiment, running.cancelled()
-    finally:
-        await backend.close()
+        pool, status = Pool(self.choices.config), StatusLine()
+        try:
+            plan = await grounded(pool, plan, self.parallel)
+            experiment = start_or_resume(plan, console.note, self.fresh, even_finished)
+            runner = Runner(pool, experiment, report, self.parallel)
+            if done := experiment.done:
+                runner.progress.take_up(agenda_of(experiment))
+                console.note(f"Resuming: {done} of {runner.progress.total} runs are done.")
+            running = asyncio.create_task(runner.run())
+            on_interrupt(running.cancel)
+            while (await asyncio.wait([running], timeout=_SHOW_EVERY_S))[1]:
+                status.show(str(runner.progress))
+            status.show("")
+            if not running.cancelled():
+                running.result()
+            return experiment, running.cancelled()
+        finally:
+            await pool.close()
 
+    def _print(self, experiment: "Experiment", results: "Results") -> None:
+        from rich.console import Console
 
-def run_and_report(
-    choices: options.Choices, plan: "Plan", fresh: bool, exports: tuple[Path, ...], as_json: bool
-) -> None:
-    import asyncio
+        from thinkchat.lab import formats
+        from thinkchat.lab.drawing import draw
 
-    from rich.console import Console
-
-    from thinkchat.lab import formats
-    from thinkchat.lab.drawing import draw
-    from thinkchat.lab.report import results_of
-
-    console.fetch_default_if_needed(plan.settings.source)
-    experiment, interrupted = asyncio.run(_run(choices, plan, fresh))
-    results = results_of(experiment)
-    if as_json:
-        click.echo(formats.as_json(results), nl=False)
-    else:
+        plan = experiment.plan
+        if self.as_json:
+            click.echo(formats.as_json(results), nl=False)
+            return
         if len(plan.cases) == 1 == plan.repeats and plan.kind == "compare":
             for _, run in sorted(experiment.runs.items()):
-                name = plan.presets[run.arm - 1].label if run.arm else "baseline"
-                console.write(f"── {name} ──\n{run.message.content}\n\n")
+                console.write(f"── {plan.preset(run.arm).label} ──\n{run.message.content}\n\n")
         terminal = Console()
         terminal.print(draw(results, terminal.width))
-    for path in exports:
-        formats.export_results(results, path)
-    if interrupted:
-        console.note("Interrupted. Run the same command again to resume.")
-        raise KeyboardInterrupt
-    if failed := plan.total - experiment.done:
-        raise ThinkchatError(
-            f"{failed} of {plan.total} runs failed. The same command tries them again."
-        )
+
+
+def _summary(plan: "Plan", run: "Run") -> str:
+    from thinkchat.chat import figures
+    from thinkchat.lab.kinds import arm_name
+
+    reply = run.reply
+    outcome = reply.error or f"{figures.summary(reply)} · {reply.finish}"
+    return f"case {run.case + 1}, {arm_name(plan, run.arm)}: {outcome}"

@@ -13,7 +13,7 @@ from thinkchat.errors import ThinkchatError
 from thinkchat.text import visible
 
 _COMMANDS = (
-    "ask serve prompt compare sweep presets models template drift history export import doctor"
+    "ask serve prompt compare sweep tune presets models template drift history export import doctor"
 )
 INTERRUPTED = 130
 

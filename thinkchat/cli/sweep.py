@@ -1,26 +1,46 @@
-"""`thinkchat sweep`: consistency against prefill length."""
+"""`thinkchat sweep`: lock-in against prefill length, or accuracy against the thinking budget."""
 
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from thinkchat.cli import experiments, options
+from thinkchat.cli import experiments
+
+if TYPE_CHECKING:
+    from thinkchat.lab.experiment import Origin
 
 
 @click.command("sweep")
 @click.option(
     "--cases", required=True, metavar="FILE", help="A case file, or the built-in `word-problems`."
 )
+@click.option("--budgets", metavar="LIST", help="Sweep these budgets, such as 0,64,256,none.")
+@click.option(
+    "--corrupt",
+    type=click.Choice(["solution", "thought"]),
+    help="Where the flaw goes. By default, in the cases' worked solutions if all have one.",
+)
+@click.option(
+    "--depth",
+    type=click.IntRange(0, 100),
+    metavar="N",
+    help="The most steps past the flaw; 4 by default.",
+)
 @experiments.shared_options
 def command(
-    cases: str, repeats: int, fresh: bool, exports: tuple[Path, ...], as_json: bool, **values: Any
+    budgets: str | None, corrupt: "Origin | None", depth: int | None, **values: Any
 ) -> None:
-    """Prefill the first 0, 1, … n steps of each case, and see where the model ends."""
-    from thinkchat.lab.cases import read_cases
-    from thinkchat.lab.experiment import Plan
+    """Find how many flawed steps lock the model in, or how long it needs to think.
 
-    choices = options.Choices(values)
-    chosen = tuple(read_cases(cases, for_sweep=True))
-    plan = Plan("sweep", Path(cases).name, "", choices.defaults, chosen, repeats=repeats)
-    experiments.run_and_report(choices, plan, fresh, exports, as_json)
+    Cases with steps get the first 0, 1, … n of them as a prefill. For cases with only an answer,
+    right working is corrupted, and prefilled up to 0, 1, … n steps past the flaw.
+    """
+    from thinkchat.lab.planning import read_budgets
+
+    asked = experiments.Invocation.of(values)
+    if budgets is None:
+        asked.run(asked.planner().lock_in(corrupt, depth))
+    elif corrupt or depth is not None:
+        raise click.UsageError("--corrupt and --depth do not go with --budgets.")
+    else:
+        asked.run(asked.planner().budgets(read_budgets(budgets)))

@@ -1,22 +1,29 @@
 """Baseline against primed: the pairs of an experiment, and what they add up to."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median
 from typing import Any
 
 from thinkchat.chat.figures import as_json
+from thinkchat.lab.agenda import Agenda, Job, Trial, repeats_of
 from thinkchat.lab.cases import Case
-from thinkchat.lab.checks import verdict
+from thinkchat.lab.checks import Judgement, judgement
 from thinkchat.lab.experiment import Experiment, Run
-from thinkchat.lab.stats import bootstrap, mean
-from thinkchat.reply import Reply
+from thinkchat.lab.stats import bootstrap, case_interval, mean
 
-_CHECK = {True: "pass", False: "fail", None: "not judged"}
+CHECK = {True: "pass", False: "fail", None: "not judged"}
 
 
-def _reply(run: Run) -> Reply:
-    return run.message.reply or Reply()
+def agenda(experiment: Experiment) -> Agenda:
+    """The order of the arms alternates, so that none is always the first."""
+    plan, jobs = experiment.plan, []
+    for case, repeat in repeats_of(plan):
+        arms = range(len(plan.presets) + 1)[:: -1 if (case + repeat) % 2 else 1]
+        jobs.append(Job([Trial((case, repeat, arm), plan.preset(arm)) for arm in arms]))
+    return Agenda.of(experiment, jobs)
 
 
 @dataclass(frozen=True)
@@ -26,9 +33,9 @@ class Pair:
     baseline: Run
     primed: Run
 
-    @property
-    def verdicts(self) -> tuple[bool | None, bool | None]:
-        return verdict(self.case, self.baseline.message), verdict(self.case, self.primed.message)
+    @cached_property
+    def judgements(self) -> list[Judgement]:
+        return [judgement(self.case, run.message) for run in (self.baseline, self.primed)]
 
     @property
     def outcome(self) -> str:
@@ -38,40 +45,43 @@ class Pair:
             (False, True): "improvement",
             (False, False): "both fail",
         }
-        first, second = self.verdicts
-        return _CHECK[None] if first is None or second is None else names[first, second]
+        first, second = (each.passed for each in self.judgements)
+        return CHECK[None] if first is None or second is None else names[first, second]
 
     def _difference(self, baseline: float | None, primed: float | None) -> float | None:
-        failed = any(_reply(run).finish == "error" for run in (self.baseline, self.primed))
+        failed = any(run.failed for run in (self.baseline, self.primed))
         return None if failed or baseline is None or primed is None else baseline - primed
 
     @property
     def tokens_saved(self) -> float | None:
         return self._difference(
-            *(_reply(run).usage.generated for run in (self.baseline, self.primed))
+            *(run.reply.usage.generated for run in (self.baseline, self.primed))
         )
 
     @property
     def wall_delta_s(self) -> float | None:
         """Baseline less primed: positive where the prefill saved time."""
-        return self._difference(
-            *(_reply(run).timing.wall_s for run in (self.baseline, self.primed))
-        )
+        return self._difference(*(run.reply.timing.wall_s for run in (self.baseline, self.primed)))
 
     def as_json(self) -> dict[str, Any]:
-        arms = zip(("baseline", "primed"), (self.baseline, self.primed), self.verdicts, strict=True)
-        settings = _reply(self.baseline).settings
+        arms = zip(
+            ("baseline", "primed"), (self.baseline, self.primed), self.judgements, strict=True
+        )
+        settings = self.baseline.reply.settings
         return {
             "case": self.baseline.case + 1,
             "prompt": self.case.prompt,
             "preset": self.preset,
             "seed": settings.sampling.seed if settings else None,
+            "has_check": bool(self.case.answer or self.case.expect or self.case.pattern),
             "outcome": self.outcome,
             "tokens_saved": self.tokens_saved,
             "wall_delta_s": self.wall_delta_s,
         } | {
-            name: as_json(run.message, None) | {"check": _CHECK[passed], "leaked": run.leaked}
-            for name, run, passed in arms
+            name: as_json(run.message, None)
+            | {"check": CHECK[found.passed], "leaked": run.leaked}
+            | {"concluded": found.concluded, "reason": found.reason}
+            for name, run, found in arms
         }
 
 
@@ -84,18 +94,35 @@ def pairs_of(experiment: Experiment) -> list[Pair]:
     ]
 
 
+def _by_case(pairs: Sequence[Pair], figure: Callable[[Pair], float | None]) -> list[list[float]]:
+    cases = defaultdict[int, list[float]](list)
+    for pair in pairs:
+        if (value := figure(pair)) is not None:
+            cases[pair.baseline.case].append(value)
+    return list(cases.values())
+
+
+def _intervals(name: str, cases: list[list[float]]) -> dict[str, Any]:
+    """Both resample cases: repeats of one case say nothing about the others."""
+    return {
+        f"mean_{name}": case_interval(cases),
+        f"median_{name}": bootstrap(list(map(median, cases)), median),
+    }
+
+
 def summarise(pairs: Sequence[Pair]) -> dict[str, Any]:
-    tokens = [pair.tokens_saved for pair in pairs if pair.tokens_saved is not None]
-    walls = [pair.wall_delta_s for pair in pairs if pair.wall_delta_s is not None]
+    saved = _by_case(pairs, lambda pair: pair.tokens_saved)
+    faster = _by_case(pairs, lambda pair: pair.wall_delta_s)
+    tokens, walls = ([value for case in cases for value in case] for cases in (saved, faster))
     outcomes = [pair.outcome for pair in pairs]
-    replies = [(_reply(pair.baseline), _reply(pair.primed)) for pair in pairs]
+    replies = [(pair.baseline.reply, pair.primed.reply) for pair in pairs]
     return {
         "pairs": len(pairs),
         "mean_tokens_saved": mean(tokens),
         "median_tokens_saved": median(tokens) if tokens else None,
         "mean_wall_delta_s": mean(walls),
         "median_wall_delta_s": median(walls) if walls else None,
-        "judged": len(pairs) - outcomes.count(_CHECK[None]),
+        "judged": len(pairs) - outcomes.count(CHECK[None]),
         "regressions": outcomes.count("regression"),
         "improvements": outcomes.count("improvement"),
         "leaks": sum(pair.baseline.leaked or pair.primed.leaked for pair in pairs),
@@ -103,12 +130,8 @@ def summarise(pairs: Sequence[Pair]) -> dict[str, Any]:
         "tokens_estimated": any(
             "generated" in arm.usage.estimated for both in replies for arm in both
         ),
-        "intervals": {
-            "mean_tokens_saved": bootstrap(tokens),
-            "median_tokens_saved": bootstrap(tokens, median),
-            "mean_wall_delta_s": bootstrap(walls),
-            "median_wall_delta_s": bootstrap(walls, median),
-        },
+        "times_shared": any(arm.timing.shared for both in replies for arm in both),
+        "intervals": _intervals("tokens_saved", saved) | _intervals("wall_delta_s", faster),
     }
 
 
@@ -117,8 +140,8 @@ def ranking(experiment: Experiment) -> list[dict[str, Any]]:
     plan, rows = experiment.plan, []
     for arm, name in enumerate(["baseline", *(preset.label for preset in plan.presets)]):
         runs = [run for run in experiment.runs.values() if run.arm == arm]
-        verdicts = [verdict(plan.cases[run.case], run.message) for run in runs]
-        counts = [_reply(run).usage.generated for run in runs if _reply(run).finish != "error"]
+        verdicts = [experiment.judgement(run).passed for run in runs]
+        counts = [run.reply.usage.generated for run in runs if not run.failed]
         tokens = mean([count for count in counts if count is not None])
         passes, judged = verdicts.count(True), len(verdicts) - verdicts.count(None)
         row = {"preset": name, "passes": passes, "judged": judged, "mean_tokens": tokens}
@@ -126,12 +149,13 @@ def ranking(experiment: Experiment) -> list[dict[str, Any]]:
     return [row for _, row in sorted(rows, key=lambda ranked: ranked[0])]
 
 
-def compare_results(experiment: Experiment) -> dict[str, Any]:
+def results(experiment: Experiment) -> dict[str, Any]:
     pairs = pairs_of(experiment)
     labels = dict.fromkeys(preset.label for preset in experiment.plan.presets)
+    presets = {name: summarise([p for p in pairs if p.preset == name]) for name in labels}
     return {
         "pairs": [pair.as_json() for pair in pairs],
-        "summary": summarise(pairs),
-        "presets": {name: summarise([p for p in pairs if p.preset == name]) for name in labels},
+        "summary": summarise(pairs) if len(presets) != 1 else next(iter(presets.values())),
+        "presets": presets,
         "ranking": ranking(experiment),
     }

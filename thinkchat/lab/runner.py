@@ -1,99 +1,116 @@
-"""Running an experiment's arms, one at a time."""
+"""Writing the runs that an experiment lacks, several at once."""
 
-from collections.abc import Callable
-from contextlib import aclosing
+import asyncio
+from collections.abc import Callable, Iterator
 
-from thinkchat.backends.protocol import Backend
-from thinkchat.errors import ThinkchatError
-from thinkchat.generate.fold import Fold
-from thinkchat.generate.policies import policies_for
-from thinkchat.generate.run import run
-from thinkchat.lab.cases import Case
-from thinkchat.lab.checks import leaks
+from thinkchat.backends.pool import Pool
+from thinkchat.backends.protocol import Capabilities
+from thinkchat.errors import Overflow, ThinkchatError
+from thinkchat.lab.agenda import Agenda, Job, missing
 from thinkchat.lab.experiment import Experiment, Plan, Run
-from thinkchat.messages import Message
-from thinkchat.prefill import BASELINE, Prefill, Preset
-from thinkchat.reply import Reply
-from thinkchat.request import Request
-from thinkchat.settings import SEEDS
+from thinkchat.lab.kinds import KINDS, agenda_of
+from thinkchat.lab.parallel import fitting, open_for
+from thinkchat.lab.progress import Progress
+from thinkchat.lab.resuming import basis_of
+from thinkchat.lab.writer import Writer
+from thinkchat.prefill import Prefill
 
-FIRST_SEED = 1
-
-
-def _preset(plan: Plan, case: Case, arm: int) -> Preset:
-    if not arm:
-        return BASELINE
-    if plan.kind == "compare":
-        return plan.presets[arm - 1]
-    return Preset(prefill=Prefill("\n".join(case.steps[:arm])))
+_FAILED_JOBS = 2  # After so many in a row, the backend is taken to be down.
 
 
-def _request(plan: Plan, case: Case, repeat: int, max_tokens: int | None = None) -> Request:
-    sampling = plan.settings.sampling
-    seed = ((FIRST_SEED if sampling.seed is None else sampling.seed) + repeat) % SEEDS
-    sampling = sampling.replace(seed=seed, max_tokens=max_tokens or sampling.max_tokens)
-    return Request((Message.user(case.prompt),), plan.settings.replace(sampling=sampling))
-
-
-def _twin(experiment: Experiment, case: Case, repeat: int, arm: int) -> Run | None:
-    """A finished run of a sweep with the same prompt, steps and seed, as two forms of one
-    problem have before their steps part."""
-    plan = experiment.plan
-    for index, other in enumerate(plan.cases if plan.kind == "sweep" else ()):
-        same = (other.prompt, other.steps[:arm]) == (case.prompt, case.steps[:arm])
-        if same and experiment.has(index, repeat, arm):
-            return experiment.runs[index, repeat, arm]
-    return None
-
-
-async def _write(
-    backend: Backend, request: Request, preset: Preset, report: Callable[[Fold, bool], None]
-) -> Fold:
-    request, facts = request.replace(prefill=preset.prefill), Reply.under(preset)
-    fold = Fold(request, facts)
-    async with aclosing(run(backend, request, policies_for(facts.rules, request))) as events:
-        async for event in events:
-            fold.add(event)
-            report(fold, False)
-    return fold
-
-
-async def run_experiment(
-    backend: Backend, experiment: Experiment, report: Callable[[Fold, bool], None]
-) -> None:
-    """Does the runs that are missing. Cancel to interrupt; each finished run is saved.
-
-    `report` hears of every change to a run, with True once it is saved.
-    """
-    plan, capabilities = experiment.plan, await backend.open()
+async def grounded(pool: Pool, plan: Plan, parallel: int | None = None) -> Plan:
+    """The plan, with the model that is behind its settings now. Raises if it cannot be run."""
+    capabilities = await open_for(pool, plan, parallel)
     if capabilities.no_prefill:
         raise ThinkchatError(capabilities.no_prefill)
-    dialect = capabilities.dialect
-    for preset in plan.presets or [_preset(plan, plan.cases[0], 1)]:
-        if dialect:
-            dialect.spell(preset.prefill)  # Refuse now, not after an hour of baselines.
-    failed_before = False
-    for repeat in range(plan.repeats):
-        for index, case in enumerate(plan.cases):
-            arms = [arm for arm in range(plan.arms(case)) if not experiment.has(index, repeat, arm)]
-            # One token from the bare prompt leaves the cache as warm for the first arm as for
-            # the rest. Hosted APIs are spared the cost: there, only the order is balanced.
-            if arms and (capabilities.warms or capabilities.builder):
-                async for _ in run(backend, _request(plan, case, repeat, 1), []):
-                    pass
-            errors = []
-            for arm in arms[:: -1 if (index + repeat) % 2 else 1]:
-                if twin := _twin(experiment, case, repeat, arm):
-                    experiment.add(twin.replace(case=index))
-                    continue
-                request, preset = _request(plan, case, repeat), _preset(plan, case, arm)
-                fold = await _write(backend, request, preset, report)
-                reply = fold.reply.replace(transcript=None)
-                node = fold.node.replace(reply=reply)
-                experiment.add(Run(index, repeat, arm, node, leaks(node, dialect)))
-                report(fold, True)
-                errors.append(reply.error)
-            failed = bool(errors) and all(errors)
-            if failed and failed_before:
-                raise ThinkchatError(f"{errors[-1]} Run the same command again to resume.")
-            failed_before = failed
+    if dialect := capabilities.dialect:  # Refuse now, not after an hour of baselines.
+        for prefill in [preset.prefill for preset in plan.presets] or [Prefill("A step.")]:
+            dialect.spell(prefill)
+    basis = await asyncio.to_thread(basis_of, plan.settings.source, pool.config, capabilities)
+    return plan.replace(model=capabilities.model, basis=basis)
+
+
+class Runner:
+    """Cancel `run` to interrupt it: each finished run is saved, and `report` hears of it.
+
+    Without `parallel`, as many jobs run at once as fit the device, less `spare` lanes.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        experiment: Experiment,
+        report: Callable[[Run], None],
+        parallel: int | None = None,
+        spare: int = 0,
+    ) -> None:
+        self.experiment, self.progress = experiment, Progress(experiment)
+        self._pool, self._report, self._plan = pool, report, experiment.plan
+        self._asked, self._spare, self._parallel = parallel, spare, 1
+        self._failures: list[str] = []  # Of the last jobs, if they failed in every run.
+        self._crowded = False  # A run has found a server's context filled by the others.
+
+    async def run(self) -> None:
+        with self._pool.using(self._plan.settings.source):
+            capabilities = await self._pool.open(self._plan.settings.source)
+            self._parallel = self._asked or fitting(self._plan, capabilities, self._spare)
+            while not (agenda := await self._agenda()).finished:
+                self._crowded = False
+                await self._do(agenda.jobs, capabilities)
+                if self._crowded:
+                    self._parallel = max(1, self._parallel // 2)
+                elif not all(map(self.experiment.has, agenda.missing)):
+                    return
+
+    async def _agenda(self) -> Agenda:
+        agenda = await asyncio.to_thread(agenda_of, self.experiment)
+        self.progress.take_up(agenda)
+        return agenda
+
+    async def _do(self, jobs: list[Job], capabilities: Capabilities) -> None:
+        split = len(jobs) < (self._asked or 0)  # Too few jobs for what the user has asked for.
+        if split:
+            jobs = [part for job in jobs for part in _parts(job)]
+        # One token from the bare prompt leaves the cache as warm for the first arm as for the
+        # rest. Hosted APIs are spared the cost: there, only the order is balanced.
+        can_warm = bool(capabilities.warms or capabilities.builder)
+        warm, queue = KINDS[self._plan.kind].timed and can_warm and not split, iter(jobs)
+        workers = [asyncio.create_task(self._work(queue, warm)) for _ in range(self._parallel)]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+            await asyncio.wait(workers)
+        if len(self._failures) >= _FAILED_JOBS:
+            raise ThinkchatError(f"{self._failures[-1]} Run the same command again to resume.")
+
+    async def _work(self, queue: Iterator[Job], warm: bool) -> None:
+        source = self._plan.settings.source
+        for job in queue:
+            if self._crowded or len(self._failures) >= _FAILED_JOBS:
+                return
+            async with self._pool.slot(source, lambda: None, self._parallel) as slot:
+                writer = Writer(self.experiment, slot, self.progress, self._report)
+                if warm:
+                    await writer.warm(job.trials[0].key)
+                await writer.write_all(job.trials)
+                if job.then and not any(writer.errors):
+                    trials = await asyncio.to_thread(job.then)
+                    self.progress.planned(missing(self.experiment, trials), job.expected)
+                    await writer.write_all(trials)
+            self._take_stock(writer)
+
+    def _take_stock(self, writer: Writer) -> None:
+        if any(
+            isinstance(error, Overflow) for error in writer.errors
+        ):  # The backend itself is well.
+            self._crowded |= writer.ran_out_of_room and self._parallel > 1
+        elif writer.errors and all(writer.errors):
+            self._failures.append(str(writer.errors[-1]))
+        elif len(self._failures) < _FAILED_JOBS:
+            self._failures.clear()
+
+
+def _parts(job: Job) -> list[Job]:
+    return [job] if job.then else [Job([trial]) for trial in job.trials]

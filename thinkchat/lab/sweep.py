@@ -1,85 +1,142 @@
-"""Consistency against prefill length: how far given steps decide where the model ends."""
+"""Consistency against prefill length, on steps written by hand. Arm n has the first n steps."""
 
-from typing import Any
+from collections import defaultdict
+from collections.abc import Sequence
 
-from thinkchat.chat.figures import as_json
+from thinkchat.lab.agenda import Agenda, Job, Trial
 from thinkchat.lab.cases import Case
-from thinkchat.lab.checks import ends_on, finished, same_value
-from thinkchat.lab.experiment import Experiment, Run
-from thinkchat.lab.stats import bootstrap, mean, wilson
+from thinkchat.lab.checks import finished
+from thinkchat.lab.experiment import Experiment, Key, Plan, Run
+from thinkchat.lab.judge import conclusion, same_value
+from thinkchat.lab.scores import Row, by_prompt, grouped, means, row_of
+from thinkchat.prefill import Prefill, Preset
+from thinkchat.text import common_prefix
 
-Row = dict[str, Any]
+
+def arm_name(_plan: Plan, arm: int) -> str:
+    return f"{arm} step{'s' * (arm != 1)}" if arm else "baseline"
 
 
-def _judge(case: Case, run: Run) -> Row:
-    """Text that is cut off or missing has no conclusion, and is not judged."""
-    message, terminal, expect = run.message, case.terminal or "", case.expect or ""
-    answered = finished(message) and bool(message.content.strip())
-    thought = finished(message) or bool(message.reply and message.reply.closed)
+def _problems(plan: Plan) -> list[list[int]]:
+    """The cases, by prompt: a problem may stand in a sound and in a flawed form."""
+    forms = defaultdict[str, list[int]](list)
+    for index, case in enumerate(plan.cases):
+        forms[case.prompt].append(index)
+    return list(forms.values())
+
+
+def agenda(experiment: Experiment) -> Agenda:
+    """The forms of a problem share a run for as long as their steps are the same."""
+    plan, jobs = experiment.plan, []
+    for repeat in range(plan.repeats):
+        for number, forms in enumerate(_problems(plan)):
+            starts = defaultdict[tuple[str, ...], list[Key]](list)
+            for case in forms:
+                for arm in range(len(plan.cases[case].steps) + 1):
+                    starts[plan.cases[case].steps[:arm]].append((case, repeat, arm))
+            trials = [
+                Trial(first, Preset(prefill=Prefill("\n".join(steps))), tuple(twins))
+                for steps, (first, *twins) in starts.items()
+            ]
+            jobs.append(Job(trials[:: -1 if (number + repeat) % 2 else 1]))
+    return Agenda.of(experiment, jobs)
+
+
+def _truth(case: Case) -> str:
+    return case.answer or case.expect or ""
+
+
+def _flaw_step(case: Case, forms: Sequence[Case]) -> int | None:
+    """The first length that is known to hold the flaw. None if the steps are sound."""
+    if same_value(case.terminal or "", _truth(case)):
+        return None
+    sound = [each for each in forms if same_value(each.terminal or "", _truth(each))]
+    if sound:
+        shared = max(common_prefix(list(case.steps), list(each.steps)) for each in sound)
+        return min(shared + 1, len(case.steps))
+    for length, step in enumerate(case.steps, 1):
+        found = conclusion(step, case.prompt, like=case.terminal)
+        if found and same_value(found, case.terminal or ""):
+            return length
+    return len(case.steps)
+
+
+def judged(run: Run, case: Case, terminal: str) -> Row:
+    """Only the model's own words are read. Where they conclude nothing, nothing is judged."""
+    message, truth = run.message.message, _truth(case)
+    answer = message.body.text_by("model") if finished(run.message) else ""
+    thought = message.thought.text_by("model") if finished(run.message) or run.reply.closed else ""
+    said, thinks = (conclusion(text, case.prompt, like=truth) for text in (answer, thought))
     return {
-        "case": run.case + 1,
-        "prompt": case.prompt,
-        "steps": run.arm,
-        "flawed": not same_value(terminal, expect),
-        "consistent": ends_on(message.content, terminal, expect) if answered else None,
-        "reasoning_consistent": ends_on(message.reasoning, terminal, expect) if thought else None,
-        "correct": ends_on(message.content, expect, terminal) if answered else None,
-        "result": as_json(message, None),
+        "consistent": None if said is None else same_value(said, terminal),
+        "reasoning_consistent": None if thinks is None else same_value(thinks, terminal),
+        "correct": None if said is None else same_value(said, truth),
+        "concluded": said,
     }
 
 
 def _length(steps: int, runs: list[Row]) -> Row:
-    def judged(key: str, flawed_only: bool = False) -> list[bool]:
-        chosen = (run for run in runs if run["flawed"] or not flawed_only)
-        return [run[key] for run in chosen if run[key] is not None]
-
-    outcomes = {
-        "consistency": judged("consistent"),
-        "reasoning_consistency": judged("reasoning_consistent"),
-        "accuracy": judged("correct"),
-        "recovery": judged("correct", flawed_only=True),
-    }
-    results = [run["result"] for run in runs if run["result"]["finish"] != "error"]
-    tokens = [
-        each["usage"]["generated"] for each in results if each["usage"]["generated"] is not None
-    ]
+    flawed = [run for run in runs if run["holds_flaw"]]
     return {
         "steps": steps,
         "runs": len(runs),
-        "judged": len(outcomes["accuracy"]),
-        "flawed_judged": len(outcomes["recovery"]),
-        **{name: mean(values) for name, values in outcomes.items()},
-        "mean_tokens": mean(tokens),
-        "intervals": {name: wilson(values) for name, values in outcomes.items()}
-        | {"mean_tokens": bootstrap(tokens)},
-    }
-
-
-def lock_in(lengths: list[Row]) -> tuple[int | None, str]:
-    """The length from which fewer than half of the flawed runs recover, and a sentence on it."""
-    rows = [row for row in lengths if row["recovery"] is not None]
-    none = "The data shows no length at which the model stops recovering"
-    if not any(row["steps"] for row in rows):
-        return None, f"{none}: no run with flawed steps was judged."
-    if rows[-1]["recovery"] >= 0.5:
-        steps, judged = rows[-1]["steps"], rows[-1]["flawed_judged"]
-        return None, f"{none}: it still does after {steps} flawed step(s), with {judged} judged."
-    recovering = [row["steps"] for row in rows if row["recovery"] >= 0.5]
-    if not recovering and not rows[0]["steps"]:
-        return None, f"{none}: it fails most of these problems even with no prefill."
-    first = next(row for row in rows if row["steps"] > max(recovering, default=0))
-    return first["steps"], (
-        f"The model stops recovering at {first['steps']} flawed step(s): from there on, fewer than "
-        f"half of the runs reach the true answer ({first['flawed_judged']} judged at that length)."
+        "judged": sum(run["correct"] is not None for run in runs),
+        "flawed_judged": sum(run["correct"] is not None for run in flawed),
+    } | means(
+        consistency=by_prompt(runs, "consistent"),
+        reasoning_consistency=by_prompt(runs, "reasoning_consistent"),
+        accuracy=by_prompt(runs, "correct"),
+        recovery=by_prompt(flawed, "correct"),
+        mean_tokens=by_prompt(runs, "total_tokens"),
     )
 
 
-def sweep_results(experiment: Experiment) -> Row:
-    cases = experiment.plan.cases
-    runs = [_judge(cases[run.case], run) for _, run in sorted(experiment.runs.items())]
-    lengths = [
-        _length(steps, [run for run in runs if run["steps"] == steps])
-        for steps in range(max(len(case.steps) for case in cases) + 1)
-    ]
-    steps, finding = lock_in(lengths)
+def threshold(recovery: Sequence[float | None]) -> int | None:
+    """The length from which fewer than half of the flawed runs recover."""
+    found = None
+    for length, rate in reversed(list(enumerate(recovery))):
+        if rate is not None and rate >= 0.5:
+            break
+        found = found if rate is None else length
+    return found
+
+
+NO_LENGTH = "The data shows no length at which the model stops recovering"
+
+
+def lock_in(lengths: list[Row], unaided: float | None = None) -> tuple[int | None, str]:
+    """That length and a sentence on it. `unaided`: the flawed cases' accuracy with no prefill."""
+    rows = [row for row in lengths if row["recovery"] is not None]
+    if not rows:
+        return None, f"{NO_LENGTH}: no run whose steps hold a flaw was judged."
+    steps = threshold([row["recovery"] for row in lengths])
+    if steps is None:
+        last = rows[-1]
+        return None, (
+            f"{NO_LENGTH}: it still does after {last['steps']} step(s) that hold the flaw, with "
+            f"{last['flawed_judged']} judged."
+        )
+    if steps == rows[0]["steps"] and (not steps or (unaided is not None and unaided < 0.5)):
+        return None, f"{NO_LENGTH}: it fails most of these problems even with no prefill."
+    return steps, (
+        f"The model stops recovering at {steps} prefilled step(s): from there on, fewer than half "
+        f"of the runs that hold a flaw reach the true answer ({lengths[steps]['flawed_judged']} "
+        "judged at that length)."
+    )
+
+
+def results(experiment: Experiment) -> Row:
+    cases, flaws = experiment.plan.cases, {}
+    for forms in _problems(experiment.plan):
+        flaws |= {it: _flaw_step(cases[it], [cases[each] for each in forms]) for it in forms}
+    runs = []
+    for _, run in sorted(experiment.runs.items()):
+        case, flaw = cases[run.case], flaws[run.case]
+        where = {"flawed": flaw is not None, "holds_flaw": flaw is not None and run.arm >= flaw}
+        verdicts = judged(run, case, case.terminal or "")
+        runs.append(row_of(experiment, run, steps=run.arm, **where, **verdicts))
+    groups = grouped(runs, "steps")
+    lengths = [_length(n, groups[n]) for n in range(max(len(case.steps) for case in cases) + 1)]
+    unaided = means(rate=by_prompt((run for run in groups[0] if run["flawed"]), "correct"))
+    steps, finding = lock_in(lengths, unaided["rate"])
     return {"lengths": lengths, "stops_recovering_at": steps, "finding": finding, "runs": runs}

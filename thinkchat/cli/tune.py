@@ -1,0 +1,41 @@
+"""`thinkchat tune`: the best prefill for a set of cases."""
+
+from typing import Any
+
+import click
+
+from thinkchat.cli import console, experiments, options
+from thinkchat.errors import ThinkchatError
+
+
+@click.command("tune")
+@click.option("--cases", required=True, metavar="FILE", help="A case file with checks.")
+@click.option("--save", metavar="NAME", help="Make the winner a preset.")
+@options.prefill
+@experiments.shared_options
+def command(save: str | None, **values: Any) -> None:
+    """Search for the prefill that keeps the accuracy on the fewest tokens.
+
+    It tries skips, budgets, early exit, the library's presets and wordings of its own on half of
+    the cases, and reports the winner on the other half. Presets or a prefill that you give take
+    the place of the library and the wordings.
+    """
+    from thinkchat.generate.library import Library
+    from thinkchat.lab.tune import has_winner, winning_preset
+
+    asked, library = experiments.Invocation.of(values), Library()
+    if save is not None and not (save := save.strip()):
+        raise click.UsageError("--save needs a name.")
+    if save in library.presets:
+        raise ThinkchatError(f"There is a preset {save} already. Choose another name for --save.")
+    named = asked.choices.presets()
+    for problem in () if named else library.problems:
+        console.note(problem)
+    results = asked.run(asked.planner().tune(library, named), even_finished=bool(save))
+    if save and has_winner(results):
+        path = library.save(winning_preset(results, save))
+        console.note(f"Saved the preset {save} in {path}.")
+    elif save:
+        console.note("No preset was saved, since nothing beats the baseline.")
+    elif has_winner(results):
+        console.note("To keep the winner as a preset, add --save NAME. Nothing is run again.")

@@ -1,0 +1,63 @@
+"""Writing results to a file, also as raw figures that quote no case and no reply."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from thinkchat.errors import ThinkchatError
+from thinkchat.files import write_text
+from thinkchat.lab.formats import FORMATS, export_results
+from thinkchat.lab.report import Results
+from thinkchat.lab.scores import Row
+
+SUFFIXES = (*FORMATS, ".jsonl")
+_TEXT_FREE = "preset", "outcome", "candidate", "check", "terminal"
+_LONGEST_VALUE = 20  # Characters. A longer conclusion may quote the case.
+
+
+def _figures(row: Row) -> Row:
+    return {
+        key: value
+        for key, value in row.items()
+        if not isinstance(value, str | dict | list)
+        or key in _TEXT_FREE
+        or (key == "concluded" and len(value) <= _LONGEST_VALUE)
+    }
+
+
+def _reply_figures(reply: Row) -> Row:
+    usage, timing = reply["usage"], reply["timing"]
+    return {
+        **{
+            key: reply[key]
+            for key in ("check", "leaked", "finish", "reasoning_end")
+            if key in reply
+        },
+        **{key: usage[key] for key in ("generated", "reasoning", "probed", "estimated")},
+        "wall_s": timing["wall_s"] and round(timing["wall_s"], 2),
+        "shared": timing["shared"],
+    }
+
+
+def _raw_rows(results: Results) -> Iterator[Row]:
+    """The summary, and then each run or pair. The title can be a prompt."""
+    rows = "pairs" if results["kind"] == "compare" else "runs"
+    yield {key: value for key, value in results.items() if key not in (rows, "title")}
+    for row in results[rows]:
+        sides = {side: _reply_figures(row[side]) for side in ("baseline", "primed") if side in row}
+        yield _figures(row) | (sides or _reply_figures(row["result"]))
+
+
+def check_name(path: Path) -> None:
+    if path.suffix.lower() not in SUFFIXES:
+        raise ThinkchatError(f"{path}: the name must end in .md, .csv, .json or .jsonl.")
+    if path.is_dir():
+        raise ThinkchatError(f"{path} is a folder.")
+
+
+def export(results: Results, path: Path) -> None:
+    check_name(path)
+    if path.suffix.lower() == ".jsonl":
+        write_text(path, "".join(json.dumps(row) + "\n" for row in _raw_rows(results)))
+    else:
+        export_results(results, path)

@@ -1,0 +1,92 @@
+"""From what the user asks for, on the command line or in a form, to the plan of an experiment."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from thinkchat.errors import ThinkchatError
+from thinkchat.generate.library import Library
+from thinkchat.lab.candidates import candidates
+from thinkchat.lab.cases import Case, read_cases
+from thinkchat.lab.experiment import Kind, Origin, Plan
+from thinkchat.prefill import Preset
+from thinkchat.settings import Settings
+from thinkchat.text import one_line
+
+DEPTH = 4
+
+
+def read_budgets(text: str) -> tuple[int | None, ...]:
+    """Shortest first."""
+    words = re.findall(r"[^,;\s]+", text.lower())
+    if re.search(r"\d,0\d\d\b", text):
+        raise ThinkchatError("Write a budget with no comma inside it, as in 512,1024.")
+    if not words or not all(re.fullmatch(r"[0-9]{1,9}|none", word) for word in words):
+        raise ThinkchatError("The budgets must be numbers of tokens or none, as in 0,64,256,none.")
+    numbers = sorted({int(word) for word in words if word != "none"})
+    return (*numbers, None) if "none" in words else tuple(numbers)
+
+
+class Planner:
+    """Plans for the first `limit` cases of a file or a built-in set. Reading them blocks."""
+
+    def __init__(self, name: str, settings: Settings, limit: int | None, repeats: int) -> None:
+        self._name, self._settings, self._limit, self._repeats = name, settings, limit, repeats
+        self._cases = tuple(read_cases(name)[:limit])
+
+    def _plan(self, kind: Kind) -> Plan:
+        title = Path(self._name).name
+        return Plan(kind, title, "", self._settings, self._cases, repeats=self._repeats)
+
+    def _scored(self, kind: Kind) -> Plan:
+        """Probes and probabilities would only cost time here."""
+        plan = self._plan(kind)
+        return plan.replace(settings=plan.settings.replace(probes=False, logprobs=None))
+
+    def _refuse(self, unfit: Sequence[Case], need: str) -> None:
+        if unfit:
+            number, prompt = self._cases.index(unfit[0]) + 1, one_line(unfit[0].prompt, 40)
+            raise ThinkchatError(f'{self._name}, case {number} ("{prompt}"): {need}')
+
+    def _require_checks(self) -> None:
+        unchecked = [it for it in self._cases if not (it.answer or it.expect or it.pattern)]
+        self._refuse(unchecked, "accuracy needs a check: answer, expect or pattern.")
+
+    def compare(self, presets: Sequence[Preset]) -> Plan:
+        return self._plan("compare").replace(presets=tuple(presets))
+
+    def budgets(self, budgets: tuple[int | None, ...]) -> Plan:
+        self._require_checks()
+        return self._scored("budgets").replace(budgets=budgets)
+
+    def lock_in(self, origin: Origin | None, depth: int | None) -> Plan:
+        """Steps written by hand are used, unless the caller asks for corrupted ones."""
+        if any(case.steps for case in self._cases) and not origin:
+            if depth is not None:
+                raise ThinkchatError(
+                    f"{self._name} has steps of its own. A depth applies only to corrupted ones."
+                )
+            read_cases(self._name, for_sweep=True)  # It names a row that lacks a key.
+            stepless = [case for case in self._cases if not case.steps]
+            self._refuse(stepless, "a sweep case needs steps, where the other cases have them.")
+            return self._plan("sweep")
+        need = "a sweep needs an answer, or else steps, terminal and expect."
+        self._refuse([case for case in self._cases if not case.answer], need)
+        unsolved = [case for case in self._cases if not case.solution]
+        if origin == "solution":
+            self._refuse(unsolved, "there is no worked solution to corrupt.")
+        return self._scored("lock-in").replace(
+            origin=origin or ("thought" if unsolved else "solution"),
+            depth=DEPTH if depth is None else depth,
+        )
+
+    def tune(self, library: Library, named: Sequence[Preset] = ()) -> Plan:
+        """`named` presets take the place of the library's and of thinkchat's own wordings."""
+        self._require_checks()
+        if len({case.prompt for case in self._cases}) < 2:
+            raise ThinkchatError(
+                "There are too few cases to tell: tune chooses on some and reports on the others."
+            )
+        limit = self._settings.sampling.max_tokens
+        presets = candidates(named or library.presets.values(), limit, worded=not named)
+        return self._scored("tune").replace(presets=presets)

@@ -1,0 +1,123 @@
+"""Writing the replies of one job, and saving each as a run."""
+
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
+
+from thinkchat.backends.pool import Slot
+from thinkchat.errors import Overflow, ThinkchatError
+from thinkchat.generate.events import Ended
+from thinkchat.generate.fold import Fold
+from thinkchat.generate.policies import ANSWER_ROOM, policies_for
+from thinkchat.generate.run import run
+from thinkchat.generate.verdicts import Policy
+from thinkchat.lab import forking
+from thinkchat.lab.agenda import Trial
+from thinkchat.lab.checks import leaks
+from thinkchat.lab.experiment import Experiment, Key, Run
+from thinkchat.lab.kinds import KINDS
+from thinkchat.lab.progress import Progress
+from thinkchat.messages import Message
+from thinkchat.node import Node
+from thinkchat.prefill import Preset
+from thinkchat.reply import Reply
+from thinkchat.request import Request
+
+_NO_LIMIT = 2**31 - 1  # As a budget, it still leaves room in the context for the answer.
+
+
+class Writer:
+    """`errors` has an entry for each reply, which is None if all went well."""
+
+    def __init__(
+        self, experiment: Experiment, slot: Slot, progress: Progress, report: Callable[[Run], None]
+    ) -> None:
+        self.slot = slot
+        self.errors: list[ThinkchatError | None] = []
+        self.ran_out_of_room = False  # In mid-reply, so the prompt itself did fit.
+        self._experiment, self._plan = experiment, experiment.plan
+        self._progress, self._report = progress, report
+        self._must_answer = KINDS[self._plan.kind].must_answer
+
+    def _request(self, key: Key, max_tokens: int | None = None) -> Request:
+        case, repeat, _ = key
+        settings = self._plan.settings
+        limit = settings.sampling.max_tokens
+        if limit and self._must_answer:
+            limit += min(limit, ANSWER_ROOM)
+        seed = self._plan.seed(repeat)
+        sampling = settings.sampling.replace(seed=seed, max_tokens=max_tokens or limit)
+        message = Message.user(self._plan.cases[case].prompt)
+        return Request((message,), settings.replace(sampling=sampling))
+
+    def _limited(self, preset: Preset) -> Preset:
+        """A thought that reaches the limit is wrapped up, or the others would look too good."""
+        if not self._must_answer or preset.prefill.closed:
+            return preset
+        limit = self._plan.settings.sampling.max_tokens or _NO_LIMIT
+        return preset.replace(budget=limit if preset.budget is None else min(limit, preset.budget))
+
+    async def warm(self, key: Key) -> None:
+        async for _ in run(self.slot.backend, self._request(key, 1), []):
+            pass
+
+    async def write_all(self, trials: Sequence[Trial]) -> None:
+        experiment = self._experiment
+        for trial in trials:
+            keys = trial.key, *trial.twins
+            written = next((experiment.runs[key] for key in keys if experiment.has(key)), None)
+            written = written or await self._write_own(trial)
+            if written.failed:
+                continue
+            for case, _, _ in (key for key in keys if not experiment.has(key)):
+                self._save(written.replace(case=case, reused=written.reply.usage.generated or 0))
+            await self._write_forks(written, trial.forks)
+
+    async def _write_own(self, trial: Trial) -> Run:
+        request = self._request(trial.key).replace(prefill=trial.preset.prefill)
+        policies = policies_for(Reply.under(self._limited(trial.preset)).rules, request)
+        noting = forking.NoteCuts({fork.key[2]: fork.preset for fork in trial.forks})
+        policies += noting.policies if trial.forks else []
+        node = await self._write(request, trial.preset, policies)
+        if node.reply and not any(cut.cause for cut in noting.cuts):
+            node = node.replace(reply=node.reply.replace(transcript=None))
+        return self._save(Run(*trial.key, node, cuts=noting.cuts))
+
+    async def _write_forks(self, trunk: Run, forks: Sequence[Trial]) -> None:
+        """The latest cut first: each fork then finds its whole thought in the lane."""
+        cuts = {cut.arm: cut for cut in trunk.cuts}
+        wanted = [fork for fork in forks if not self._experiment.has(fork.key)]
+        await self.write_all([fork for fork in wanted if fork.key[2] not in cuts])
+        noted = [(cuts[fork.key[2]], fork) for fork in wanted if fork.key[2] in cuts]
+        written: dict[object, Node] = {}
+        for cut, fork in sorted(noted, key=lambda pair: -pair[0].offset):
+            same = cut.replace(arm=0, seconds=0), fork.preset.wrap_up
+            node = written.get(same) if cut.cause else trunk.message
+            reused = (node.reply.usage.generated or 0) if node and node.reply else cut.tokens
+            if not node:
+                request, policies = forking.fork(self._request(fork.key), trunk, cut, same[1])
+                rest = await self._write(request, fork.preset, policies)
+                node = written[same] = forking.joined(trunk, cut, rest)
+            self._save(Run(*fork.key, forking.under(fork.preset, node), reused=reused))
+
+    async def _write(self, request: Request, preset: Preset, policies: list[Policy]) -> Node:
+        fold = Fold(request, Reply.under(preset))
+        self._progress.writing.add(fold)
+        try:
+            async with aclosing(run(self.slot.backend, request, policies)) as events:
+                async for event in events:
+                    fold.add(event)
+                    if isinstance(event, Ended):
+                        self.errors.append(event.error)
+                        begun = bool(fold.usage.generated)
+                        self.ran_out_of_room |= begun and isinstance(event.error, Overflow)
+        finally:
+            self._progress.writing.remove(fold)
+        fold.shared = self.slot.shared
+        return fold.node
+
+    def _save(self, result: Run) -> Run:
+        result = result.replace(leaked=leaks(result.message, self.slot.capabilities.dialect))
+        self._experiment.add(result)
+        self._progress.saved(result)
+        self._report(result)
+        return result
