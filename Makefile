@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test check bench screenshots setup setup-dev
+.PHONY: run test check bench screenshots setup setup-light setup-dev
 
-run: setup
+run: setup-light
 	@$(BIN)/thinkchat $(ARGS)
 
 test: setup-dev
@@ -23,6 +23,9 @@ screenshots: setup-dev
 
 setup:
 	@$(PYTHON) scripts/setup_env.py
+
+setup-light:
+	@$(PYTHON) scripts/setup_env.py --light
 
 setup-dev:
 	@$(PYTHON) scripts/setup_env.py --dev

@@ -1,87 +1,87 @@
-"""Creates .venv for the Makefile, with the engine built for this machine. Quick when up to date.
+"""Creates .venv for the Makefile. Quick when up to date.
+
+With no option it installs the engine too. --light leaves that until thinkchat needs it, and --dev
+adds the tools for working on thinkchat. --here makes a light install in the environment of the
+Python that runs this, instead of in .venv.
 
 Runs on whatever `python3` is, so it needs only the standard library and checks the version itself.
 """
 
+import argparse
 import hashlib
-import os
-import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+if sys.version_info < (3, 11):  # noqa: UP036
+    sys.exit("thinkchat needs Python 3.11 or later. Name one: make run PYTHON=python3.12")
+
+import tomllib
+
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
-PIP = [str(VENV / "bin" / "python"), "-m", "pip", "install", "--quiet"]
-NEEDED = (3, 11)
-BASE_FLAGS = "-DLLAVA_BUILD=OFF"
-CUDA_FLAGS = "-DGGML_CUDA=ON"
+sys.path.insert(0, str(ROOT))
+
+from thinkchat.engine.variant import REQUIREMENT, Stamps  # noqa: E402
+from thinkchat.errors import ThinkchatError  # noqa: E402
 
 
-def cuda_compiler():
-    """The path of nvcc, if there is one and an NVIDIA GPU to build for."""
-    if not shutil.which("nvidia-smi"):
-        return None
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
-    if listing.returncode or "GPU" not in listing.stdout:
-        return None
-    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-    nvcc = shutil.which("nvcc") or shutil.which("nvcc", path=str(toolkit))
-    if not nvcc:
-        print("An NVIDIA GPU is here, but not the CUDA toolkit: the engine will use the CPU.")
-    return nvcc
-
-
-def engine_install(requirement, flags, nvcc):
-    """The pip command, and what it adds to the environment."""
-    command = [*PIP, "--no-deps", "--force-reinstall", requirement]
-    if flags:
-        # pip's wheel cache ignores build flags, and would hand back a CPU build.
-        command += ["--no-cache-dir", "--no-binary", "llama-cpp-python"]
-    environment = {"CMAKE_ARGS": f"{BASE_FLAGS} {flags}".strip()}
-    return command, {**environment, "CUDACXX": nvcc} if nvcc else environment
-
-
-def read(stamp):
-    return stamp.read_text() if stamp.exists() else ""
-
-
-def run(command, failure, **environment):
-    if subprocess.run(command, cwd=ROOT, env={**os.environ, **environment}, check=False).returncode:
+def run(command, failure):
+    if subprocess.run(command, cwd=ROOT, check=False).returncode:
         sys.exit(failure)
 
 
-def install_engine(project):
-    requirement = re.search(r'"(llama-cpp-python==[^"]+)"', project).group(1)
-    stamp = VENV / "engine.stamp"
-    built, _, built_flags = read(stamp).partition(" ")
-    nvcc = cuda_compiler()
-    # Flags that the user once chose stay until they choose others.
-    flags = os.environ.get("CMAKE_ARGS") or built_flags or (CUDA_FLAGS if nvcc else "")
-    if (built, built_flags) == (requirement, flags):
-        return
-    print(f"Building llama.cpp ({flags or 'for the CPU'}). The first build takes minutes:")
-    print("about ten on two cores, and longer for CUDA.", flush=True)
-    command, environment = engine_install(requirement, flags, nvcc)
-    advice = " For the CPU only: CMAKE_ARGS=-DGGML_CUDA=OFF make run" if flags else ""
-    run(command, f"The build failed. It needs a C++ compiler.{advice}", **environment)
-    stamp.write_text(f"{requirement} {flags}")
+def pip_install(python, *arguments):
+    # Python compiles a module when it first imports it, and most are never imported.
+    lazily = [] if sys.dont_write_bytecode else ["--no-compile"]
+    command = [str(python), "-m", "pip", "install", "--quiet", *lazily, *arguments]
+    run(command, "The installation failed.")
 
 
-def main(dev):
-    if sys.version_info < NEEDED:
-        sys.exit("thinkchat needs Python 3.11 or later. Name one: make run PYTHON=python3.12")
+def install_light(python, project, *target):
+    """pip cannot leave out one dependency, so the others are named."""
+    print("Installing thinkchat and its dependencies.", file=sys.stderr, flush=True)
+    dependencies = tomllib.loads(project)["project"]["dependencies"]
+    dependencies.remove(REQUIREMENT)
+    pip_install(python, "--no-warn-conflicts", *dependencies)
+    pip_install(python, "--no-deps", *target)
+
+
+def set_up_venv(project, light, dev):
+    python, stamp = VENV / "bin" / "python", VENV / "project.stamp"
     if not (VENV / "bin" / "pip").exists():
         run([sys.executable, "-m", "venv", str(VENV)], "Cannot create the environment .venv.")
-    project = (ROOT / "pyproject.toml").read_text()
-    install_engine(project)
-    stamp, digest = VENV / "project.stamp", hashlib.sha256(project.encode()).hexdigest()
-    if read(stamp) not in (digest + " dev", digest + " dev" * dev):
-        print("Installing thinkchat and its dependencies.", flush=True)
-        run([*PIP, "--editable", ".[dev]" if dev else "."], "The installation failed.")
+    digest = hashlib.sha256(project.encode()).hexdigest()
+    installed = stamp.read_text() if stamp.exists() else ""
+    if Stamps(VENV).renew():
+        if not installed.startswith(digest):
+            install_light(python, project, "--editable", ".")
+            stamp.write_text(installed := digest)
+        if not light:
+            run([str(python), "-m", "thinkchat.cli.preparing"], 1)
+    if installed not in (digest + " dev", digest + " dev" * dev):
+        what = "the development tools" if installed == digest else "thinkchat and its dependencies"
+        print(f"Installing {what}.", file=sys.stderr, flush=True)
+        pip_install(python, "--editable", ".[dev]" if dev else ".")
         stamp.write_text(digest + " dev" * dev)
 
 
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.rpartition("\n\n")[0])
+    kinds = parser.add_mutually_exclusive_group()
+    for name in ("--light", "--dev", "--here"):
+        kinds.add_argument(name, action="store_true")
+    options, project = parser.parse_args(), (ROOT / "pyproject.toml").read_text()
+    try:
+        if options.here:
+            install_light(sys.executable, project, ".")
+        else:
+            set_up_venv(project, options.light, options.dev)
+    except ThinkchatError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
 if __name__ == "__main__":
-    main(dev="--dev" in sys.argv)
+    main()

@@ -4,7 +4,8 @@ import pytest
 from click.testing import CliRunner
 
 from tests.models.samples import gguf_bytes
-from thinkchat.cli.models import command, pull_with_progress
+from thinkchat.cli.models import command
+from thinkchat.cli.preparing import pull_with_progress
 from thinkchat.errors import ThinkchatError
 from thinkchat.models import catalogue
 

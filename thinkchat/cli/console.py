@@ -47,11 +47,8 @@ def _piped() -> str:
 
 
 def fetch_default_if_needed(source: Source) -> None:
-    if source.remote or source.model:
-        return
-    from thinkchat.cli.models import pull_with_progress
-    from thinkchat.models.catalogue import DEFAULT_LABEL, default_download_note, default_installed
+    """Get whatever is missing to run `source` here: the default model, or the engine."""
+    if not source.remote:
+        from thinkchat.cli.preparing import prepare
 
-    if not default_installed():
-        note(f"No model yet: fetching {DEFAULT_LABEL}. {default_download_note()}")
-        pull_with_progress(None)
+        prepare(source.model)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from thinkchat.child import Child, Json, Parent
 from thinkchat.engine.devices import usable_gpus
+from thinkchat.engine.variant import Variant
 from thinkchat.errors import ThinkchatError
 
 _AMD_VENDOR = "0x1002"
@@ -56,8 +57,9 @@ def machine_gpu() -> Gpu | None:
 
 def rebuild_command(gpu: Gpu, version: str) -> str:
     # Without --no-cache-dir, pip would hand back the CPU wheel that it built before.
+    flags = Variant(f"-DGGML_{gpu.backend}=ON").cmake_args
     return (
-        f'CMAKE_ARGS="-DGGML_{gpu.backend}=ON -DLLAVA_BUILD=OFF" {shlex.quote(sys.executable)} '
+        f"CMAKE_ARGS={shlex.quote(flags)} {shlex.quote(sys.executable)} "
         f"-m pip install --force-reinstall --no-deps --no-cache-dir llama-cpp-python=={version}"
     )
 

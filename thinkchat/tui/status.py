@@ -1,7 +1,9 @@
 """The rows around the conversation: its title, the queue, the figures and the keys."""
 
 from textual.content import Content
+from textual.timer import Timer
 
+from thinkchat.backends.events import Progress
 from thinkchat.chat.workspace import Workspace
 from thinkchat.reply import Reply
 from thinkchat.text import one_line
@@ -10,6 +12,7 @@ from thinkchat.tui.widgets import bars
 from thinkchat.tui.widgets.messages import Line
 
 _MOST_QUEUED = 3
+_LOOK_EVERY_S = 0.5
 _KEYS = {
     "busy": [("stop", "stop"), ("answer_now", "answer now"), ("fold", "fold")],
     "editor": [("send", "send"), ("cycle_preset", "preset"), ("compare", "compare")],
@@ -30,9 +33,11 @@ class Status:
         self.failure, self.queue = Line("failure"), Line("queue")
         self.last_reply = Reply()
         self._workspace = workspace
+        self._focus = "editor"
+        self._next_look: Timer | None = None
 
     def draw(self, focus: str) -> None:
-        workspace = self._workspace
+        workspace, self._focus = self._workspace, focus
         session, capabilities = workspace.current, workspace.capabilities
         reply = session.live[-1].fold.reply if session.live else self.last_reply
         self._draw_header(capabilities.model if capabilities else reply.model)
@@ -67,10 +72,24 @@ class Status:
         loading = standby.working or (fold and not fold.done)
         if loading and not self._workspace.capabilities:
             remote = session.settings.source.remote
-            return safe("connecting…" if remote else "loading the model…", "$evaluated")
+            return safe("connecting…", "$evaluated") if remote else self._loading()
         if standby.progress and standby.progress.total > 8:
             return bars.progress_bar("warming up", standby.progress)
         return None
+
+    def _loading(self) -> Content:
+        """The engine may have to be installed first, which sends no news: this looks again."""
+        from thinkchat.engine.first_use import installation
+
+        if self._next_look:
+            self._next_look.stop()
+        self._next_look = self.tokens.set_timer(_LOOK_EVERY_S, lambda: self.draw(self._focus))
+        if not (progress := installation.progress):
+            return safe("loading the model…", "$evaluated")
+        stage = progress.stage[0].lower() + progress.stage[1:]
+        if progress.total:
+            return bars.progress_bar(stage, Progress(progress.done, progress.total))
+        return safe(f"{stage}…", "$evaluated")
 
     def _queued(self) -> Content:
         session = self._workspace.current

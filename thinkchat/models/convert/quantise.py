@@ -21,7 +21,7 @@ _TENSOR_LINE = re.compile(r"\[\s*(\d+)/\s*(\d+)\]")
 
 def quantise(source: Path, target: Path, quant: str, report: Report) -> None:
     total, last_line = source.stat().st_size, ""
-    report(PullProgress("Quantising", 0, total))
+    report(PullProgress("Quantising", 0, total, needs_engine="now"))
     # -P keeps the worker's neighbours from shadowing the modules that it imports.
     command = [sys.executable, "-P", str(WORKER), str(source), str(target), quant]
     with subprocess.Popen(

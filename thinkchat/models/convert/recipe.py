@@ -16,7 +16,7 @@ from thinkchat.models.convert.architecture import Architecture, UnsupportedError
 from thinkchat.models.convert.quantise import BITS, quantise
 from thinkchat.models.convert.vocabulary import Vocabulary
 from thinkchat.models.convert.weights import write_gguf
-from thinkchat.models.progress import Report
+from thinkchat.models.progress import PullProgress, Report
 from thinkchat.text import one_line
 
 _SMALL_MODEL = 1_000_000_000
@@ -78,6 +78,8 @@ def prepare(repository: hub.Repository, quant: str | None, folder: Path, report:
         weights = _weight_files(settings)
         metadata = _metadata(settings, config, architecture)
     quant = quant or ("Q8_0" if architecture.parameters < _SMALL_MODEL else "Q4_0")
+    if quant != "F16":
+        report(PullProgress(f"The weights will be converted to {quant}", needs_engine="later"))
     return Recipe(repository.id, quant, architecture, metadata, weights)
 
 

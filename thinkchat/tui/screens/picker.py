@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.content import Content
-from textual.widgets import OptionList
+from textual.widgets import Label, OptionList
 from textual.widgets.option_list import Option
 
 from thinkchat.tui.host import safe
@@ -59,6 +59,7 @@ class Picker(Dialog[T]):
         preview: Callable[[T], None] | None = None,
         fuller: Callable[[], Sequence[Choice[T]]] | None = None,
         query: str = "",
+        note: str = "",
     ) -> None:
         super().__init__(title, "picker")
         self.choices, self._current, self._preview = choices, current, preview
@@ -67,9 +68,12 @@ class Picker(Dialog[T]):
         self.list = OptionList(compact=True)
         self.list.can_focus = False
         self._shown: list[Choice[T]] = []
+        self._note = note
 
     def body(self) -> ComposeResult:
         yield from (self.filter, self.list)
+        if self._note:
+            yield Label(safe(f"\n{self._note}"), classes="note")
 
     def on_mount(self) -> None:
         self.refill(self._current)
