@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -8,8 +9,10 @@ from hypothesis import strategies as st
 
 from thinkchat.errors import ThinkchatError
 from thinkchat.lab.cases import Case, read_cases
-from thinkchat.lab.checks import ends_on, last_mention, same_value
+from thinkchat.lab.checks import check_text
+from thinkchat.lab.judge import concludes, same_value
 
+GSM8K = Path(__file__).parents[3] / "shared" / "gsm8k" / "test-400.jsonl"
 cells = st.text(st.sampled_from('ab é,;"\n\t|=\u2028'), max_size=12).map(lambda text: f"x{text}x")
 
 
@@ -45,6 +48,13 @@ def test_files_as_people_save_them(tmp_path, rows, form, encoding, newline, case
         ("a.csv", "prompt\nOne, two\n", [Case("One, two")]),
         ("a.csv", "```csv\nprompt\nOne\n```\n", [Case("One")]),
         ("a.json", '[{"prompt": "p", "expect": 0}]', [Case("p", "0")]),
+        ("a.json", '{\n "cases": [\n  {"prompt": "p"}\n ]\n}', [Case("p")]),
+        ("a.json", '{\n "prompt": "p",\n "steps": ["a"]\n}', [Case("p", steps=("a",))]),
+        ("a.txt", "Question: a?\nQuestion: b?", [Case("Question: a?"), Case("Question: b?")]),
+        ("a.csv", "Problem\n\nquestion,answer\np,1", [Case("p", answer="1")]),
+        ("a.csv", "prompt;expect;answer\np;3,5;1.200,25 €", [Case("p", "3.5", answer="1200.25 €")]),
+        ("a.csv", 'prompt,answer\np,"1,200"', [Case("p", answer="1,200")]),
+        ("a.csv", "prompt,answer,target,answer_type\np,1,x,y", [Case("p", answer="1")]),
         (
             "a.csv",
             'prompt,steps\np,a | b\nq,"[""c""]"',
@@ -65,7 +75,24 @@ def test_other_forms(tmp_path, name, text, cases):
         ("a.csv", 'prompt,expect\n"a\nb",1\n,2', "line 4: the prompt is missing"),
         ("a.csv", "prompt,expect\na, b,1", "line 2: more cells than columns"),
         ("a.csv", 'prompt,expect\n"open,1\nb,2', "line 2"),
-        ("a.csv", "question,expect\na,1", "no header row"),
+        ("a.csv", "text,expect\na,1", "no header row"),
+        ("a.json", '[\n{"prompt": "a"},\n\n{"expect": 1}]', "case 2: the prompt is missing"),
+        ("a.csv", "prompt,expects\na,1", "named expect, not expects"),
+        ("a.csv", "prompt,Expected,pattern\na,1,b", "named expect, not expected"),
+        ("a.csv", "prompt,expect,regex\na,1,b", "named pattern, not regex"),
+        ("a.csv", "prompt,anwser\na,1", "named answer, not anwser"),
+        ("a.jsonl", '{"problem": "a", "ground_truth": 1}', "named answer, not ground_truth"),
+        ("a.jsonl", r'{"prompt": "a", "pattern": "\bParis\b"}', r"pattern holds .* write \\\\b"),
+        ("a.jsonl", r'{"prompt": "a", "expect": "\frac{1}{2}"}', r"expect holds .* write \\\\f"),
+        ("a.jsonl", r'{"prompt": "a", "answer": "\text{Ann}"}', r"answer holds .* write \\\\t"),
+        ("a.jsonl", r'{"prompt": "What is 2 \times 3?"}', r"prompt holds .* write \\\\t"),
+        ("a.jsonl", r'{"prompt": "a", "steps": ["\frac{1}{2}"]}', "steps holds"),
+        ("a.yaml", "- prompt: a\n  expect: 1\n", "is YAML"),
+        ("a.txt", "# Mine\ncases:\n  - prompt: a\n", "is YAML"),
+        ("cases", "- id: 1\n  question: a\n", "is YAML"),
+        ("a.parquet", "PAR1\0", "is Parquet.*to_json"),
+        ("a.xlsx", "PK\0", "Save the sheet as CSV"),
+        ("a.csv", "prompt;answer\na;1,200", "line 2: 1,200 .* write 1200 or 1.200"),
         ("a.txt", "\n", "no cases"),
     ],
 )
@@ -75,33 +102,102 @@ def test_a_bad_row_is_named(tmp_path, name, text, cause):
         read_cases(str(tmp_path / name))
 
 
-def test_the_shipped_sets():
-    assert [bool(case.expect or case.pattern) for case in read_cases("coding")] == [True] * 10
-    problems = read_cases("word-problems", for_sweep=True)
-    assert [same_value(case.terminal, case.expect) for case in problems] == [True, False] * 6
-    assert all(ends_on(case.steps[-1], case.terminal, case.expect) for case in problems)
+@pytest.mark.parametrize(
+    ("cell", "steps"),
+    [
+        ("Take |x| = 3", ["Take |x| = 3"]),
+        ("Take |x - 1| = 2|y| | So P(A|B) = 1", ["Take |x - 1| = 2|y|", "So P(A|B) = 1"]),
+        ("a = 2|b = 3|c = 4", ["a = 2", "b = 3", "c = 4"]),
+        ("One.|Two.|(Three)", ["One.", "Two.", "(Three)"]),
+    ],
+)
+def test_a_bar_parts_steps_unless_it_is_maths(tmp_path, cell, steps):
+    (tmp_path / "a.csv").write_text(f"prompt,steps\np,{cell}")
+    assert list(read_cases(str(tmp_path / "a.csv"))[0].steps) == steps
+
+
+@pytest.mark.parametrize("form", ["jsonl", "json", "csv"])
+@pytest.mark.parametrize(
+    ("row", "answer", "solution"),
+    [
+        ({"question": "p", "answer": "It is 2*6=<<2*6=12>>12\n#### 12"}, "12", "It is 2*6=12"),
+        (
+            {"problem": "p", "solution": r"So $\boxed{\pi}$", "answer": r"\pi", "level": 2},
+            r"\pi",
+            r"So $\boxed{\pi}$",
+        ),
+        ({"problem": "p", "type": "Algebra", "solution": r"So \boxed{3}"}, "3", r"So \boxed{3}"),
+        ({"ID": "I-4", "Problem": "p", "Solution": "x = 33", "Answer": 33}, "33", "x = 33"),
+        ({"id": 6, "problem": "p", "solution": "25", "answer": "025", "url": "u"}, "025", None),
+        ({"id": 6, "problem": "p", "solution": r"\boxed{204}"}, "204", None),
+        ({"Year": 1983, "Problem Number": 1, "Question": "p", "Answer": 0}, "0", None),
+        ({"problem": 1, "question": "p", "answer": 27.0}, "27.0", None),
+    ],
+)
+def test_the_layouts_of_gsm8k_math_and_aime(tmp_path, form, row, answer, solution):
+    path = tmp_path / f"set.{form}"
+    with path.open("w", newline="") as file:
+        if form == "csv":
+            csv.writer(file).writerows([row, row.values(), row.values()])
+        elif form == "json":
+            json.dump([row, row], file, indent=2)
+        else:
+            file.write(f"{json.dumps(row)}\n" * 2)
+    assert (
+        read_cases(str(path), for_sweep=True) == [Case("p", answer=answer, solution=solution)] * 2
+    )
+
+
+@pytest.mark.skipif(not GSM8K.exists(), reason="needs ../shared/gsm8k")
+def test_gsm8k_as_published():
+    cases = read_cases(str(GSM8K))
+    assert len(cases) == 400
+    assert all(case.answer.replace(",", "").isdigit() for case in cases)
+    assert not any(mark in case.solution for case in cases for mark in ("<<", ">>", "####"))
 
 
 @pytest.mark.parametrize(
-    ("text", "value", "found"),
+    ("row", "cause"),
     [
-        ("It is $42.", "42", True),
-        ("**42.0**", "42", True),
-        ("1,260 minutes", "1260", True),
-        ("x = 50-42", "42", True),
-        ("142, 4.2, 42.5, 3.42, 42,000 or -42", "42", False),
-        ("It is −5", "-5", True),
-        ("PARIS!", "Paris", True),
-        ("Parisian", "Paris", False),
-        ("Use C++.", "c++", True),
+        ({"expect": 1}, "an answer, or steps"),
+        ({"steps": ["a"], "answer": 1}, "needs terminal"),
+        ({"steps": ["a"], "terminal": 1}, "answer or expect"),
     ],
 )
-def test_a_value_counts_only_as_a_whole(text, value, found):
-    assert (last_mention(text, value) >= 0) == found
+def test_a_sweep_names_the_key_that_it_lacks(tmp_path, row, cause):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "p"} | row))
+    with pytest.raises(ThinkchatError, match=cause):
+        read_cases(str(tmp_path / "a.jsonl"), for_sweep=True)
 
 
-def test_the_conclusion_is_the_box_or_else_the_later_value():
-    assert ends_on("Not 46 but 28", "28", "46")
-    assert ends_on("It is 28. Check: 28 + 46 = 74", "28", "46")
-    assert not ends_on("28, or rather 46", "28", "46")
-    assert ends_on(r"\boxed{\text{28}}, and the bat is 46", "28", "46")
+def test_the_shipped_word_problems():
+    problems = read_cases("word-problems", for_sweep=True)
+    assert [same_value(case.terminal, case.answer) for case in problems] == [True, False] * 6
+    assert all(concludes(case.steps[-1], case.terminal) for case in problems)
+
+
+CODING_REPLIES = [
+    (
+        """ "Return the sum of a and b." """,
+        "def add(a, b):\n    'Multiply a by b.'\n    return a + b",
+    ),
+    ("Use `xs[::-1]`.", "Use `reversed(xs)`."),
+    ("git log -n 3", "git log -n 30"),
+    ("wc -l < notes.txt", "wc -w notes.txt, and not wc -l"),
+    ("SELECT COUNT(*) FROM orders;", "SELECT * FROM orders;"),
+    (
+        "It returns `4`. The set is {1, 2, 3, 7}, since the copies of 2 and 3 are dropped.",
+        "1. Make the list.\n2. Make the set.\n3. Count.\n4. Return.\n\nIt returns 5, not 4.",
+    ),
+    ("chmod +x run.sh", "chmod 644 run.sh"),
+    ("JSON.parse(s)", "JSON.stringify(s)"),
+    ("2 + 5 + 8 + 11 = 26", "2 + 5 + 8 + 11 = 26, and 26 + 14 = 40."),
+    ("101101 in decimal is 45.", "32 + 8 + 4 + 1 = 45, so the answer is 90."),
+]
+
+
+@pytest.mark.parametrize("index", range(10))
+def test_a_shipped_coding_check_can_fail(index):
+    case = read_cases("coding")[index]
+    replies = (*CODING_REPLIES[index], case.prompt)
+    assert [check_text(case, reply).passed for reply in replies] == [True, False, False]

@@ -3,26 +3,28 @@
 import contextlib
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import pairwise
 
 from thinkchat.lab.numerals import decimal, without_labels
 
 _NUMERAL = re.compile(
-    r"(?<![\d_])(?<!\d\.)(?:(?:\d{1,3}(?:(?:,|\{,\})\d{3}){1,6}(?!\d)|\d{1,20})(?:\.\d{1,20})?"
+    r"(?<![\d_])(?<!\d\.)(?:(?:\d{1,3}(?:(?:[, ]|\{,\})\d{3}){1,6}(?!\d)|\d{1,20})(?:\.\d{1,20})?"
     r"|(?<![\w.])\.\d{1,20})(?P<percent>(?= ?\\?%| percent))?"
 )
 _SIGNS = {
     "+": r"\+|\bplus\b",
     "-": r"(?<![^\W\d])[-−–](?![^\W\d])|\bminus\b",
     "*": r"(?<!\*)\*(?!\*)|[×·]|\\times|\\cdot|(?<![^\W\d])[xX](?= ?[$(]*\.?\d)|\btimes\b"
-    r"|\bmultiplied by\b|\bof(?= \$?\d)",
+    r"|\bmultiplied by\b|(?<=[\d%)}] )of\b",
     "/": r"/(?! ?[^\W\d])|÷|\\div|\bdivided by\b|(?<=\})(?=\{)",
     "(": r"[({]",
     ")": r"[)}]",
     "half": r"\b[Hh]alf of\b",
     "twice": r"\b[Tt]wice\b",
-    ";": r"[=≈\n,;:?!]|\.(?!\d)|\\[\[\]()]|\b(?:is|are|equals?|and|or|so|to|which|gives)\b",
+    ";": r"[=≈\n,;:?!]|\.(?!\d)|\\[\[\]()]|\b(?:is|are|equals?|and|or|so|to|which|gives)\b"
+    r"|(?<![^\W\d])(?=(?:[^\W\d]+ ){4})",
 }
 _TOKEN = re.compile(
     r"(?P<skip>\\text\{[^{}\d]*\}|\\[,;!]|\([^\W\d][^()\d]{2,}\))|"
@@ -36,21 +38,18 @@ class Numeral:
     start: int
     text: str
     percent: bool
+    value: Fraction = field(compare=False)
 
     @property
     def end(self) -> int:
         return self.start + len(self.text)
-
-    @property
-    def value(self) -> Fraction:
-        return decimal(self.text)
 
     def restyled(self, value: Fraction) -> str:
         """Another value, with this one's grouping and at least its decimals."""
         places = len(self.text.partition(".")[2])
         while (value * 10**places).denominator != 1 and places < 6:
             places += 1
-        mark = re.search(r"\{,\}|,", self.text)
+        mark = re.search(r"\{,\}|[, ]", self.text)
         return f"{float(value):,.{places}f}".replace(",", mark[0] if mark else "")
 
 
@@ -71,6 +70,10 @@ class Calculation:
         return [each for each in self.tokens if isinstance(each, Numeral)]
 
     @property
+    def start(self) -> int:
+        return self.operands[0].start
+
+    @property
     def end(self) -> int:
         return self.operands[-1].end
 
@@ -78,18 +81,21 @@ class Calculation:
         return _evaluate(self.tokens, values, self.percent_scale)
 
     def repeats(self, other: "Calculation") -> bool:
-        mine, theirs = (sorted(each.value for each in c.operands) for c in (self, other))
-        return self.value == other.value and mine == theirs
+        return self.value == other.value and self._inputs() == other._inputs()
+
+    def _inputs(self) -> list[Fraction]:
+        written = [each.value / (100 if each.percent else 1) for each in self.operands]
+        return sorted(written + [Fraction(2) for each in self.tokens if each in ("half", "twice")])
 
 
 def numerals(text: str) -> list[Numeral]:
     found = _NUMERAL.finditer(without_labels(text))
-    return [Numeral(match.start(), match[0], match["percent"] is not None) for match in found]
+    return [Numeral(m.start(), m[0], m["percent"] is not None, decimal(m[0])) for m in found]
 
 
 def calculations(text: str) -> list[Calculation]:
     every, found = numerals(text), []
-    following = dict(zip(every, every[1:], strict=False))
+    following = dict(pairwise(every))
     for run in _runs(text, every):
         operands = [each for each in run if isinstance(each, Numeral)]
         values, after = [each.value for each in operands], following.get(operands[-1])
@@ -106,7 +112,7 @@ def calculations(text: str) -> list[Calculation]:
 
 
 def _tokens(text: str, every: list[Numeral]) -> Iterator[Token]:
-    """Other words are left out, since they are mostly units: "65 books * $20/book"."""
+    """A few other words are taken for units, and left out: "65 books * $20/book"."""
     masked = list(text)
     for each in every:
         masked[each.start : each.end] = "0" * len(each.text)

@@ -1,22 +1,33 @@
-"""Case files: JSON Lines, CSV or one prompt a line, as people save them."""
+"""A case is a prompt and its checks. A file is refused before the run if a check would be lost."""
 
-import csv
-import io
+import difflib
 import json
 import re
-from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB, parse_json, read_text
+from thinkchat.files import user_path
+from thinkchat.lab.case_files import PROMPT_KEYS, VALUE_KEYS, column, rows
+from thinkchat.lab.judge import boxed
 from thinkchat.records import Record
 
-SIZE_LIMIT = 20 * MB
 BUILT_IN = Path(__file__).parent / "case_sets"
-_DELIMITERS = ",;\t|"
-_TITLE_ROWS = 10
-Row = tuple[int, Any]
+_CHECKS = ("answer", "expect", "pattern")
+_OTHER_NAMES = {
+    "answer": r"(?:final|correct|right|gold|expected|reference)[ _-]?(?:answer|result|value)",
+    "expect": r"expected(?:[ _-]?output)?|contains",
+    "pattern": r"reg[ _-]?exp?|regular[ _-]expression",
+}
+# Data sets also use these names for other things, so they matter only in a case with no check.
+_MAYBE_ANSWERS = r"target|gold|ground[ _-]?truth|gt|ideal"
+# What JSON makes of \b, \f, \t and \r in a pattern or in LaTeX.
+_LOST_BACKSLASH = re.compile(r"\x08(?:oxed|egin|inom|eta)|\x0crac|\t(?:imes\b|ext\{|heta\b)|\right")
+_BARS_THAT_STAY = re.compile(
+    r"\\\||(?<![^\s\d=+*/(<>$-])\|(?=\S)[^|]{1,40}(?<=\S)\|(?!\w)|\([^()|]*\|[^()|]*\)"
+    r"|\{[^{}|]*\|[^{}|]*\}"
+)
 
 
 class Case(Record, frozen=True):
@@ -31,117 +42,93 @@ class Case(Record, frozen=True):
 
 def read_cases(name: str, for_sweep: bool = False) -> list[Case]:
     """`name` is a file, or one of the sets that ship with thinkchat."""
-    path = Path(name)
-    if not path.exists():
+    path = user_path(name)
+    if not path.is_file():
         path = next((each for each in BUILT_IN.iterdir() if each.stem == name), path)
     cases = []
-    for line, row in _rows(read_text(path, SIZE_LIMIT), path):
+    for place, row in rows(path):
         try:
-            cases.append(_case(row, for_sweep))
+            cases.append(_case(row))
+            if for_sweep:
+                _require_sweep_keys(cases[-1])
         except ThinkchatError as error:
-            raise ThinkchatError(f"{path}, line {line}: {error}") from None
+            raise ThinkchatError(f"{path}, {place}: {error}") from None
     if not cases:
         raise ThinkchatError(f"{path} holds no cases.")
     return cases
 
 
-def _rows(text: str, path: Path) -> Iterator[Row]:
-    if fenced := re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL):  # Copied from a chat.
-        text = fenced[1] + fenced[2]
-    suffix, lines = path.suffix.lower(), text.split("\n")
-    if suffix in (".jsonl", ".json", ".ndjson") or re.match(r'\s*\[?\s*\{\s*"', text):
-        return _json_rows(text, str(path))
-    header = _find_header(lines)
-    if header and (suffix != ".txt" or header[1] in lines[header[0]]):
-        return _csv_rows(lines, *header, str(path))
-    if suffix in (".csv", ".tsv") and text.strip():
-        raise ThinkchatError(f"{path} has no header row with a column named prompt.")
-    return ((number, {"prompt": line}) for number, line in enumerate(lines, 1) if line.strip())
-
-
-def _json_rows(text: str, name: str) -> Iterator[Row]:
-    if text.lstrip().startswith("["):
-        yield from enumerate(parse_json(text, name), 1)
-        return
-    for number, line in enumerate(text.split("\n"), 1):
-        if line := line.strip("\ufeff \t"):
-            yield number, parse_json(line, name, number)
-
-
-def _column(name: str) -> str:
-    return name.strip().strip("\"'").strip().lower()
-
-
-def _find_header(lines: list[str]) -> tuple[int, str] | None:
-    """The row with a prompt column, below any title rows, and the delimiter that it uses."""
-    filled = [index for index, line in enumerate(lines) if line.strip(_DELIMITERS + " ")]
-    for index in filled[:_TITLE_ROWS]:
-        for delimiter in sorted(_DELIMITERS, key=lines[index].count, reverse=True):
-            if "prompt" in map(_column, lines[index].split(delimiter)):
-                return index, delimiter
-    return None
-
-
-def _csv_rows(lines: list[str], start: int, delimiter: str, name: str) -> Iterator[Row]:
-    csv.field_size_limit(SIZE_LIMIT)
-    source = io.StringIO("\n".join(lines[start:]))
-    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = start + 1
-    try:
-        header = [_column(cell) for cell in next(reader)]
-        if twice := [each for each in header if each and header.count(each) > 1]:
-            raise csv.Error(f"there are two columns named {twice[0]}")
-        line = start + reader.line_num + 1
-        for cells in reader:
-            if len(header) == 1:  # With one column, a comma is part of the prompt.
-                cells = (
-                    [next(csv.reader([lines[line - 1]], delimiter="\0"))[0]]
-                    if len(cells) > 1
-                    else cells
-                )
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise csv.Error(
-                    f"more cells than columns; put quotes round text with {delimiter!r}"
-                )
-            if any(cell.strip() for cell in cells) and list(map(_column, cells)) != header:
-                yield line, dict(zip(header, cells, strict=False))
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise ThinkchatError(f"{name}, line {line}: {error}.") from None
-
-
-def _case(row: Any, for_sweep: bool) -> Case:
+def _case(row: Any) -> Case:
     if isinstance(row, str):
         row = {"prompt": row}
     if not isinstance(row, dict):
         raise ThinkchatError("a case must be an object with a prompt.")
-    row = {_column(key): value for key, value in row.items()}
-    if "expected" in row and "expect" not in row:
-        raise ThinkchatError("the check is named expect, not expected.")
-    expect, pattern, terminal = (_text(row, key) for key in ("expect", "pattern", "terminal"))
-    prompt = _text(row, "prompt") or _text(row, "question") or _text(row, "problem")
-    answer, solution = _text(row, "answer"), _text(row, "solution")
-    if answer and "#### " in answer:
-        worked, _, answer = answer.rpartition("#### ")
-        solution = re.sub(r"<<[^<>]*>>", "", worked).strip()
+    row = {column(key): value for key, value in row.items()}
+    prompt = next(filter(None, (_text(row, key) for key in PROMPT_KEYS)), None)
     if not prompt:
-        raise ThinkchatError("the prompt is missing.")
+        raise ThinkchatError("the prompt is missing; its key is prompt, question or problem.")
+    _refuse_misnamed(tuple(row))
+    expect, pattern, terminal = (_text(row, key) for key in ("expect", "pattern", "terminal"))
     try:
         re.compile(pattern or "")
     except (re.error, RecursionError, OverflowError) as error:
         raise ThinkchatError(f"the pattern is not a regular expression ({error}).") from None
-    case = Case(prompt, expect, pattern, _steps(row.get("steps")), terminal, answer, solution)
-    missing = [key for key in ("steps", "terminal", "expect") if not getattr(case, key)]
-    if for_sweep and missing:
-        raise ThinkchatError(f"a sweep case needs {' and '.join(missing)}.")
-    return case
+    answer, solution = _answer_and_solution(row)
+    return Case(prompt, expect, pattern, _steps(row.get("steps")), terminal, answer, solution)
+
+
+def _require_sweep_keys(case: Case) -> None:
+    if not (case.steps or case.answer):
+        raise ThinkchatError("a sweep case needs an answer, or steps and terminal.")
+    if case.steps and not case.terminal:
+        raise ThinkchatError("a sweep case needs terminal, the value that its steps lead to.")
+    if not (case.answer or case.expect):
+        raise ThinkchatError("a sweep case needs answer or expect, the true value.")
+
+
+@lru_cache
+def _refuse_misnamed(keys: tuple[str, ...]) -> None:
+    """Other columns are ignored, so a check under another name would never run."""
+    known = (*_CHECKS, "steps", "terminal")
+    absent = [key for key in known if key not in keys]
+    for key in (key for key in keys if key not in known):
+        meant = [name for name, other in _OTHER_NAMES.items() if re.fullmatch(other, key)]
+        meant = meant or difflib.get_close_matches(key, known, 1, cutoff=0.8)
+        if re.fullmatch(_MAYBE_ANSWERS, key) and set(_CHECKS) <= set(absent):
+            meant = ["answer"]
+        if meant and meant[0] in absent:
+            raise ThinkchatError(f"the key is named {meant[0]}, not {key}.")
 
 
 def _text(row: dict[str, Any], key: str) -> str | None:
     value = row.get(key)
     if isinstance(value, dict | list):
         raise ThinkchatError(f"{key} must be text or a number.")
-    return None if value is None else str(value).strip() or None
+    text = "" if value is None else str(value)
+    is_check = key in (*VALUE_KEYS, "pattern")
+    if lost := _LOST_BACKSLASH.search(text) or (is_check and re.search("[\b\f]", text)):
+        escape = json.dumps(lost[0][0]).strip('"')
+        raise ThinkchatError(
+            f"{key} holds the control character {escape}. In JSON, write \\{escape} "
+            "for a backslash and a letter."
+        )
+    return text.strip() or None
+
+
+def _answer_and_solution(row: dict[str, Any]) -> tuple[str | None, str | None]:
+    """GSM8K ends its working with "#### N" in `answer`; MATH has the value in a solution's box."""
+    answer, worked = _text(row, "answer"), row.get("solution")
+    solution = worked.strip() if isinstance(worked, str) else ""
+    stated = None
+    if answer and "####" in answer:
+        solution, _, answer = answer.rpartition("####")
+    elif ending := re.search(r"\n#### *(\S+)\Z", solution):
+        solution, stated = solution[: ending.start()], ending[1]
+    if not any(key in row for key in _CHECKS):
+        answer = stated or boxed(solution)
+    solution = re.sub(r"<<[^<>\n]*=[^<>\n]*>>", "", solution).strip()
+    answer = answer and (boxed(answer) or answer.strip())
+    return answer or None, solution if " " in solution or "=" in solution else None
 
 
 def _steps(value: Any) -> tuple[str, ...]:
@@ -151,10 +138,18 @@ def _steps(value: Any) -> tuple[str, ...]:
             parsed = json.loads(value)
         except (ValueError, RecursionError):
             parsed = None
-        cut = value.split("\n" if "\n" in value.strip() else "|")
+        cut = value.split("\n") if "\n" in value.strip() else _split_at_bars(value)
         value = parsed if isinstance(parsed, list) else [step.strip() for step in cut]
     if value is not None and not (
         isinstance(value, list) and all(isinstance(s, str) for s in value)
     ):
         raise ThinkchatError("steps must be a list of texts.")
+    for step in value or ():
+        _text({"steps": step}, "steps")
     return tuple(step for step in value or () if step.strip())
+
+
+def _split_at_bars(text: str) -> list[str]:
+    """The bars of |x| and P(A|B) belong to their step."""
+    masked = _BARS_THAT_STAY.sub(lambda match: "_" * len(match[0]), text)
+    return [text[piece.start() : piece.end()] for piece in re.finditer(r"[^|]+", masked)]

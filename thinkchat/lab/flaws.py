@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -26,13 +26,14 @@ _IMPLIED = {
     r"%|cent": (100,),
     r"kilo": (1000,),
 }
-Changes = dict[Fraction, tuple[int, Fraction]]
-"""For each right value, the offset from which it is replaced, and the wrong value."""
+_MOST_FLAWS = 12
+_MOST_DETOURS = 8
+Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Flawed:
-    """The same steps in two forms. They end where the answer is last stated consistently."""
+    """The same steps, sound and flawed. They end where the answer is last stated consistently."""
 
     sound_steps: list[str]
     flawed_steps: list[str]
@@ -45,15 +46,31 @@ def corrupt(thought_or_solution: str, question: str, answer: str, seed: int) -> 
     wanted = as_number(answer)
     if not wanted:
         return None
-    working = _Working(thought_or_solution, question, wanted.face)
+    whole = _Working(thought_or_solution, question, wanted.face)
     draw = random.Random(seed)
-    flaws = working.corruptible()
-    draw.shuffle(flaws)
-    # A flaw in the answer itself leaves no step to carry it through, so it is the last resort.
-    for flaw in sorted(flaws, key=lambda each: each.value == wanted.face):
-        for wrong in _near(flaw.value, draw):
-            if flawed := working.with_flaw(flaw, wrong):
-                return flawed
+    # The earliest flaw leaves the most steps to carry it through.
+    for flaw in whole.corruptible()[:_MOST_FLAWS]:
+        if working := _without_detours(whole, flaw):
+            for wrong in _near(flaw.value, draw):
+                if flawed := _Corruption(working, flaw, wrong).result():
+                    return flawed
+    return None
+
+
+def _without_detours(working: "_Working", flaw: Calculation) -> "_Working | None":
+    """Less the steps that would give the flaw away, such as "2 times 30 is 60" for 2 times 39."""
+    # A worked solution of a few steps needs every one of them.
+    for _ in range(1 + min(len(working.steps) // 8, _MOST_DETOURS)):
+        # Whether a step can be carried does not depend on the slip, so any odd one will do.
+        trial = _Corruption(working, flaw, flaw.value * Fraction(1009, 997))
+        if trial.steps_before(trial.contradictions()):
+            return working
+        if not (detour := trial.detour()):
+            return None
+        before, after = working.text[: detour[0]], working.text[detour[1] :]
+        if gap := re.search(r"\n\s*\Z", working.text[slice(*detour)]):
+            before = before.rstrip() + gap[0]
+        working = _Working(before + after, working.question, working.answer)
     return None
 
 
@@ -77,95 +94,151 @@ def _given(question: str) -> set[Fraction]:
 
 
 class _Working:
-    """A text's numbers and calculations. A value is taken to mean one thing wherever it stands."""
+    """A text's steps, numbers and calculations."""
 
     def __init__(self, text: str, question: str, answer: Fraction) -> None:
-        self._text, self._answer, self._given = text, answer, _given(question)
-        self._steps = [match.span() for match in _STEP.finditer(text)]
-        self._numerals = numerals(text)
-        self._calculations = calculations(text)
-        self._operands = {each for c in self._calculations for each in c.operands}
+        self.text, self.question, self.answer, self.given = text, question, answer, _given(question)
+        self.steps: list[Span] = [match.span() for match in _STEP.finditer(text)]
+        self.numerals = numerals(text)
+        self.calculations = calculations(text)
+        self.operands = {each for c in self.calculations for each in c.operands}
+        self.answered_at = self._answered_at()
+
+    def _answered_at(self) -> int:
+        """Where the answer is worked out. An earlier value that happens to equal it is not it."""
+        found = [each for each in self.calculations if each.value == self.answer]
+        offset, descendants = found[0].end if found else 0, {self.answer}
+        for each in self.calculations:
+            if each.start > offset and any(used.value in descendants for used in each.operands):
+                descendants.add(each.value)
+                offset = each.end if each.value == self.answer and each.result else offset
+        return offset
+
+    def step_at(self, offset: int) -> Span:
+        return next((span for span in self.steps if offset < span[1]), self.steps[-1])
+
+    def has_other_meaning(self, calculation: Calculation) -> bool:
+        used = (each.value for each in self.operands if each.start < calculation.end)
+        return calculation.value in self.given or calculation.value in used
 
     def corruptible(self) -> list[Calculation]:
-        """The first calculation of each value, up to the one that gives the answer."""
+        """The first calculation of each value that the text writes, up to the answer's."""
+        written = {each.value for each in self.numerals}
         found: dict[Fraction, Calculation] = {}
-        for each in self._calculations:
-            if each.result and each.value > 0 and not self._has_other_meaning(each):
+        for each in self.calculations:
+            stated = each.value > 0 and each.value in written
+            if stated and each.end <= self.answered_at and not self.has_other_meaning(each):
                 found.setdefault(each.value, each)
-            if each.result and each.value == self._answer:
-                break
         return list(found.values())
 
-    def with_flaw(self, flaw: Calculation, wrong: Fraction) -> Flawed | None:
-        changes = self._carry(flaw, wrong)
-        if self._answer not in changes:
-            return None
-        changed = [each for each in self._numerals if _now(each, changes) != each.value]
-        limit = min(self._faults(flaw, changes, changed[0].start), default=len(self._text))
-        steps = [span for span in self._steps if span[1] <= limit]
-        reached = [
-            index
-            for index, (start, end) in enumerate(steps)
-            if any(each.value == self._answer and start <= each.start < end for each in changed)
+
+class _Corruption:
+    """One slip, and what follows from it. A value is taken to mean one thing wherever it stands."""
+
+    def __init__(self, working: _Working, flaw: Calculation, wrong: Fraction) -> None:
+        self._working, self._flaw = working, flaw
+        self._wrong = {flaw.value: wrong}
+        # A value that also means something else is replaced only from its calculation on.
+        self._ambiguous_from: dict[Fraction, int] = {}
+        for each in working.calculations:
+            redone = self._redone(each)
+            if each.value not in self._wrong and redone is not None and redone != each.value:
+                self._wrong[each.value] = redone
+                if working.has_other_meaning(each):
+                    self._ambiguous_from[each.value] = each.end
+        self._changed = [each for each in working.numerals if self._now(each) != each.value]
+
+    def result(self) -> Flawed | None:
+        written = {each.value for each in self._working.numerals}
+        odd = [
+            each.start
+            for each in self._changed
+            if self._now(each) in written or not _plausible(self._now(each), each)
         ]
-        if not reached or steps[reached[-1]][1] < flaw.end:
+        steps = self.steps_before([*self.contradictions(), *odd])
+        if not steps:
             return None
-        steps = steps[: reached[-1] + 1]
-        sound = [self._text[start:end] for start, end in steps]
-        flawed = [self._rewritten(span, changed, changes) for span in steps]
+        sound = [self._working.text[start:end] for start, end in steps]
+        flawed = [self._rewritten(span) for span in steps]
         flaw_at = next(index for index, step in enumerate(sound) if step != flawed[index])
-        return Flawed(sound, flawed, flaw_at, f"{float(changes[self._answer][1]):.12g}")
+        return Flawed(sound, flawed, flaw_at, f"{float(self._wrong[self._working.answer]):.12g}")
 
-    def _has_other_meaning(self, calculation: Calculation) -> bool:
-        used = (each.value for each in self._operands if each.start < calculation.end)
-        return calculation.value in self._given or calculation.value in used
+    def steps_before(self, faults: Iterable[int]) -> list[Span]:
+        """Up to the last wrong answer before the first fault; none if that is not reached."""
+        working = self._working
+        first_fault = min(faults, default=None)
+        limit = len(working.text) if first_fault is None else working.step_at(first_fault)[0]
+        answers = [working.step_at(e.start) for e in self._changed if e.value == working.answer]
+        whole = (span for span in answers if not working.text[slice(*span)].rstrip().endswith(":"))
+        end = max((end for _, end in whole if end <= limit), default=0)
+        return [span for span in working.steps if working.answered_at <= end >= span[1]]
 
-    def _carry(self, flaw: Calculation, wrong: Fraction) -> Changes:
-        changes = {flaw.value: (0, wrong)}
-        for each in self._calculations:
-            value = each.redone([_now(operand, changes) for operand in each.operands])
-            if value is not None and value != each.value:
-                start = each.end if self._has_other_meaning(each) else 0
-                changes.setdefault(each.value, (start, value))
-        return changes
-
-    def _faults(self, flaw: Calculation, changes: Changes, first: int) -> Iterator[int]:
+    def contradictions(self) -> Iterator[int]:
         """The offsets at which the flawed text would contradict itself, or show a right value."""
-        for each in self._calculations:
-            start, wrong = changes.get(each.value, (0, each.value))
-            redone = each.redone([_now(operand, changes) for operand in each.operands])
-            if each.end >= start and redone != wrong and not each.repeats(flaw):
-                yield each.operands[0].start
-        written = {each.value for each in self._numerals}
-        known = {each.value for each in self._numerals if each.start < first}
-        known |= self._given | {each.value for each in self._calculations}
-        for numeral in self._numerals:
-            start, wrong = changes.get(numeral.value, (0, numeral.value))
-            if numeral.value not in known:
-                yield numeral.start  # Worked out in words, perhaps from a value that is now wrong.
-            elif numeral.start >= start and wrong != numeral.value:
-                ambiguous = start and not any(c.result == numeral for c in self._calculations)
-                if ambiguous and (numeral in self._operands or numeral.value != self._answer):
-                    yield numeral.start
-                if wrong in written or not _plausible(wrong, numeral):
-                    yield numeral.start
-        for word in WORD.finditer(self._text):
-            if changes.get(Fraction(spelled(word[0])), (1,))[0] == 0:
+        working = self._working
+        for each in working.calculations:
+            carried = each.end >= self._ambiguous_from.get(each.value, 0)
+            stated = self._wrong.get(each.value, each.value) if carried else each.value
+            claims = (each.result or self._uses_wrong(each)) and not each.repeats(self._flaw)
+            if claims and self._redone(each) != stated:
+                yield each.start
+        yield from self._unexplained()
+        yield from (each.start for each in working.numerals if self._is_unclear(each))
+        for word in WORD.finditer(working.text):
+            if spelled(word[0]) in self._wrong.keys() - self._ambiguous_from.keys():
                 yield word.start()
 
-    def _rewritten(self, span: tuple[int, int], changed: list[Numeral], changes: Changes) -> str:
-        position, end = span
+    def detour(self) -> Span | None:
+        """The first step with a contradiction, if it only works with scratch numbers."""
+        offset = min(self.contradictions(), default=None)
+        if offset is None or not self._changed:
+            return None
+        start, end = self._working.step_at(offset)
+        inside = (each for each in self._working.calculations if start <= each.start < end)
+        needed = any(each.result and self._uses_wrong(each) for each in inside)
+        scratch = any(start <= each < end for each in self._unexplained())
+        after_flaw = start > max(self._flaw.end, self._changed[0].start)
+        return (start, end) if scratch and after_flaw and not needed else None
+
+    def _unexplained(self) -> list[int]:
+        """Numbers that come from no calculation, and so perhaps from a value that is now wrong."""
+        working, first = self._working, self._changed[0].start if self._changed else 0
+        known = {each.value for each in working.numerals if each.start < first}
+        known |= working.given | {each.value for each in working.calculations}
+        known |= {1 + sign * share for share in working.given if share < 1 for sign in (1, -1)}
+        return [each.start for each in working.numerals if each.value not in known]
+
+    def _is_unclear(self, numeral: Numeral) -> bool:
+        """Of the values with two meanings, only the answer can change, and only as a result."""
+        offset = self._ambiguous_from.get(numeral.value)
+        if offset is None:
+            return False
+        start, end = self._working.step_at(offset - 1)
+        is_operand = numeral in self._working.operands
+        if numeral.start < offset:  # "The mean is 80, because 240 / 3 = 80."
+            return numeral.start >= start and not is_operand
+        return is_operand or numeral.start >= end or numeral.value != self._working.answer
+
+    def _now(self, numeral: Numeral) -> Fraction:
+        replaced = numeral.start >= self._ambiguous_from.get(numeral.value, 0)
+        return self._wrong.get(numeral.value, numeral.value) if replaced else numeral.value
+
+    def _uses_wrong(self, calculation: Calculation) -> bool:
+        return any(self._now(each) != each.value for each in calculation.operands)
+
+    def _redone(self, calculation: Calculation) -> Fraction | None:
+        if not self._uses_wrong(calculation):
+            return calculation.value
+        return calculation.redone([self._now(each) for each in calculation.operands])
+
+    def _rewritten(self, span: Span) -> str:
+        text, (position, end) = self._working.text, span
         pieces = []
-        for each in changed:
+        for each in self._changed:
             if position <= each.start < end:
-                pieces += [self._text[position : each.start], each.restyled(_now(each, changes))]
+                pieces += [text[position : each.start], each.restyled(self._now(each))]
                 position = each.end
-        return "".join(pieces) + self._text[position:end]
-
-
-def _now(numeral: Numeral, changes: Changes) -> Fraction:
-    start, wrong = changes.get(numeral.value, (0, numeral.value))
-    return wrong if numeral.start >= start else numeral.value
+        return "".join(pieces) + text[position:end]
 
 
 def _plausible(wrong: Fraction, right: Numeral) -> bool:

@@ -48,8 +48,9 @@ _THEREFORE = re.compile(
 )
 _DENIED = re.compile(r"(?i)(?:\bnot|n[’']t|rather than|instead of|不是|而非)(?: be)?[ *$\\(]*$")
 _STATED = re.compile(
-    r"(?i)(?:\b(?:is|are|was|were|be|equals?|to|costs?|gives?|gets?|(?:total|average) of)|[:：是为])"
-    r"(?: (?:about|approximately|exactly|only|just|indeed|now|still))?[ *]*$"
+    r"(?i)(?:\b(?:is|are|was|were|be|equals?|to|costs?|gives?|gets?|returns?"
+    r"|(?:total|average) of)|[:：是为])"
+    r"(?: (?:about|approximately|exactly|only|just|indeed|now|still))?[ *`]*$"
 )
 _SETTING = re.compile(
     r"(?i)\b(?:in|over|after|for|per|at|on|by|with|from|than|all|the|next|first|last|every|each"
@@ -83,6 +84,7 @@ class _Statement:
     sentence: str
     bold: bool
     given: bool
+    weight: int
 
     @property
     def firm(self) -> bool:
@@ -97,16 +99,16 @@ def conclusion(text: str, question: str = "", like: str | None = None) -> str | 
     """
     if len(text) > 2 * _TAIL:
         text = f"{text[:_TAIL]}\n{text[-_TAIL:]}"
-    boxed, box_end = _last_box(text)
-    if boxed:
+    box, box_end = _last_box(text)
+    if box:
         text = text[box_end:]
         if not _RETRACTION.search(text):
-            return boxed
+            return box
     if like is not None and _is_words(_plain(like)):
-        return _phrase(text) or boxed
+        return _phrase(text) or box
     text = without_labels(_MATHS.sub(_inline, unicodedata.normalize("NFC", text)))
     found = _labelled(text, question) or _in_prose(text, question)
-    return found or boxed or (None if like else _phrase(text, labelled_only=True))
+    return found or box or (None if like else _phrase(text, labelled_only=True))
 
 
 def concludes(text: str, value: str, question: str = "") -> bool:
@@ -131,7 +133,7 @@ def _unwrapped(value: str) -> str:
     value = value.strip().rstrip(".。").strip("*` ")
     maths = _MATHS.fullmatch(value)
     value = maths[maths.lastindex or 0] if maths else value
-    return (_last_box(value)[0] or value).strip()
+    return (boxed(value) or value).strip()
 
 
 def _plain(value: str) -> str:
@@ -159,6 +161,10 @@ def _spelling(plain: str) -> str:
     if not _is_words(plain):
         return plain.replace(" ", "")
     return re.sub(r"^(?:the|an?) |\W", "", unicodedata.normalize("NFC", plain).casefold())
+
+
+def boxed(text: str) -> str | None:
+    return _last_box(text)[0]
 
 
 def _last_box(text: str) -> tuple[str | None, int]:
@@ -215,10 +221,13 @@ def _labelled(text: str, question: str) -> str | None:
 
 def _in_prose(text: str, question: str) -> str | None:
     statements = _statements(text, question)
+    # A sentence that only repeats a number from the question is no new result.
+    statements = [each for each in statements if each.firm or each.weight > -2] or statements
     if not statements:
         return None
     first, last = statements[0], statements[-1]
-    if first.bold and first.sentence in text[:300] and not any(s.firm for s in statements[1:]):
+    opens = first.bold or first.sentence.rstrip(".") == first.value
+    if opens and first.sentence in text[:300] and not any(each.firm for each in statements[1:]):
         return first.value  # The answer came first, and the rest explains it.
     firm = next((each for each in reversed(statements[-3:]) if each.firm), last)
     if firm.bold and "=" not in last.sentence:
@@ -287,14 +296,16 @@ def _statement(sentence: str, question: str, labelled: bool = False) -> _Stateme
             - 3 * (given and not is_result)
             - 2 * bool(_SETTING.search(before) and not _STATED.search(before))
             - 3 * bool(_REASON.search(clause))
-            - 4 * (earlier.count("(") > earlier.count(")"))
+            - 4 * (sum(map(earlier.count, "([{")) > sum(map(earlier.count, ")]}")))
+            - 3 * (":" in each.text)  # A time of day mostly sets the scene.
             - 4 * ("=" in after.partition("(")[0])
         )
         ranked.append((weight, each.start, each, is_bold, given))
     if not ranked:
         return None
-    *_, best, is_bold, given = max(ranked)
-    return _Statement(_with_alternative(best, candidates, sentence), sentence, is_bold, given)
+    weight, _, best, is_bold, given = max(ranked)
+    value = _with_alternative(best, candidates, sentence)
+    return _Statement(value, sentence, is_bold, given, weight)
 
 
 def _is_heading(bold: re.Match[str]) -> bool:

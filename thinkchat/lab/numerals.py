@@ -22,23 +22,23 @@ _SCALES = {
     **{"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9},
     **{"万": 10**4, "亿": 10**8},
 }
-_GROUP_MARK = r"(?:,\\! ?|,|\{,\}|\\[, ]|[\u00a0\u2009\u202f’']| (?=\d{3}(?!-[a-z]|/\d)))"
-DIGITS = (
+_GROUP_MARK = r"(?:,\\![ ]?|\\?,|\{,\}|[\u00a0\u2009\u202f’']|\\?[ ](?=\d{3}(?!-[a-z]|/\d)))"
+_DIGITS = (
     rf"(?:(?:[1-9]\d{{0,2}}(?:{_GROUP_MARK}\d{{3}}){{1,9}}(?!\d)|\d{{1,99}})(?:\.\d{{1,99}})?"
     r"|\.\d{1,99})"
 )
 # Only these may touch their number: in 2x or 3rd, the letters make it something else.
 _SHORT_UNIT = r"(?:[kcm]?[mg]|lbs?|oz|ft|in|mi|yd|mph|kph|m?[lL]|m?s|min|h|hrs?|[kKMGT]B|k?Wh?)"
-_CURRENCY = r"(?:\\?\$|[€£¥₹]) ?"
+_CURRENCY = r"(?:\\?\$|[€£¥₹])[ ]?"
 NUMBER = re.compile(
     rf"""(?<![A-Za-z\d_])(?<![A-Za-z\d]\.)
-    (?P<sign>(?<![)\]}}%])[-−–])? (?:{_CURRENCY.replace(" ", "[ ]")}(?P<late_sign>[-−])?)?
+    (?P<sign>(?<![)\]}}%])[-−–])? (?:{_CURRENCY}(?P<late_sign>[-−])?)?
     (?: (?:(?P<whole>\d{{1,9}})[ ]?)? \\[dt]?frac[ ]?
-            (?:\{{(?P<top>-?{DIGITS.replace(" ", "[ ]")})\}}|(?P<top_digit>\d))
-            (?:\{{(?P<bottom>{DIGITS.replace(" ", "[ ]")})\}}|(?P<bottom_digit>\d))
+            (?:\{{(?P<top>-?{_DIGITS})\}}|(?P<top_digit>\d))
+            (?:\{{(?P<bottom>{_DIGITS})\}}|(?P<bottom_digit>\d))
       | (?:(?P<mixed>\d{{1,9}})[ ])? (?<!\d/)(?P<over>\d{{1,99}})/(?P<under>\d{{1,99}})
             (?![/.,]?\d)
-      | (?P<digits>{DIGITS.replace(" ", "[ ]")}) (?:[eE](?P<exponent>[-+]?\d\d?))?
+      | (?P<digits>{_DIGITS}) (?:[eE](?P<exponent>[-+]?\d\d?))?
     )
     (?!\.?\d) (?:(?![A-Za-z_])|(?={_SHORT_UNIT}(?![A-Za-z\d])))
     (?:(?:[ ]|\\,)?\\?(?P<scale>[%万亿]|(?:per[ ]?cent|hundred|thousand|[mb]illion)\b))?""",
