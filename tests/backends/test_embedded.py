@@ -136,6 +136,15 @@ async def test_layers_step_down_until_they_fit(
     assert (await run(backend, request(max_tokens=1))).usage.generated == 1
 
 
+async def test_a_gpu_that_tells_its_free_memory_is_not_tried_in_vain(engine, hybrid, monkeypatch):
+    monkeypatch.setattr(process, "WORKER", "tests.engine.small_gpu_worker")
+    monkeypatch.setenv("LAYERS_THAT_FIT", "5")
+    monkeypatch.setenv("GPU_FREE", "1000")
+    capabilities = await engine(hybrid).open()
+    assert capabilities.place == "CPU"
+    assert "0 of 5 layers" in capabilities.notices[0]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="counts the cores as Linux does")
 @pytest.mark.parametrize("spare", [0, 1])
 async def test_the_engine_says_whether_it_leaves_a_core_free(engine, smollm2, spare):

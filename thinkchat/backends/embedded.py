@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncGenerator, Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from thinkchat.backends import events
@@ -10,6 +11,7 @@ from thinkchat.backends.protocol import CONTEXT_FULL, Capabilities
 from thinkchat.backends.reading import Reading
 from thinkchat.config import Config
 from thinkchat.engine import packets
+from thinkchat.engine.first_use import engine_ready
 from thinkchat.engine.fit import Fit, Placement
 from thinkchat.engine.process import Call, EngineProcess
 from thinkchat.engine.snapshots import delete_snapshots
@@ -40,13 +42,14 @@ def model_path(source: Source) -> Path:
 
 
 def model_template(source: Source, path: Path, header: Header) -> Template:
-    bos, eos = header.bos_token, header.eos_token
     if source.template:
-        return Template.from_file(source.template, bos, eos).configured(source)
-    if not header.chat_template:
+        template = Template.from_file(source.template)
+    elif header.chat_template:
+        template = Template(header.chat_template, f"The chat template of {path.name}")
+    else:
         raise ThinkchatError(f"{path.name} holds no chat template. Give one with --template.")
-    name = f"The chat template of {path.name}"
-    return Template(header.chat_template, name, bos, eos).configured(source)
+    template = replace(template, bos=header.bos_token, eos=header.eos_token, pad=header.pad_token)
+    return template.configured(source)
 
 
 class EmbeddedBackend:
@@ -73,6 +76,7 @@ class EmbeddedBackend:
         template = model_template(source, path, header)
         await asyncio.to_thread(PromptBuilder, template)  # Refuse a bad one before the slow load.
         self._defaults = overlay(_FALLBACK_SAMPLING, header.sampling)
+        install_notices = await engine_ready()
         loaded, fit, placement = await self._load(path, header)
         self._special_tokens = loaded.special_tokens
         return Capabilities(
@@ -86,7 +90,7 @@ class EmbeddedBackend:
             takes_all_cores=loaded.takes_all_cores,
             warms=True,
             warms_draft=True,
-            notices=tuple(fit.notices(placement)),
+            notices=(*install_notices, *fit.notices(placement)),
         )
 
     async def _load(self, path: Path, header: Header) -> tuple[packets.Loaded, Fit, Placement]:
