@@ -9,6 +9,7 @@ request to either, or `in_turn(...)` of these. Other paths give 404.
 import json
 import select
 import socket
+import ssl
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -100,16 +101,22 @@ def in_turn(*answers):
 
 
 class ScriptedServer:
-    """`hanging` is set when a response reaches HANG, and `left` when that client disconnects."""
+    """`hanging` is set when a response reaches HANG, and `left` when that client disconnects.
 
-    def __init__(self, routes):
+    With `tls`, a server's SSL context, it speaks HTTPS.
+    """
+
+    def __init__(self, routes, tls=None):
         self.routes = dict(routes)
         self.received = []
         self.hanging, self.left = threading.Event(), threading.Event()
         self.closing = threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.script = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        self.port = self._server.server_port
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
@@ -132,7 +139,7 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def handle(self):
-        with suppress(ConnectionError):
+        with suppress(ConnectionError, ssl.SSLError):
             super().handle()
 
     def do_POST(self):

@@ -16,7 +16,7 @@ def no_key(monkeypatch):
 @pytest.fixture
 def serve():
     with ExitStack() as stack:
-        yield lambda routes: stack.enter_context(ScriptedServer(routes))
+        yield lambda routes, tls=None: stack.enter_context(ScriptedServer(routes, tls))
 
 
 @pytest.fixture

@@ -80,6 +80,23 @@ async def run(backend, asked=None, stop=None, stop_after=None):
     return turn
 
 
+async def check_sampling(backend):
+    """Each setting must change what a real model writes, in the way that it should."""
+    neutral = {"top_k": 0, "top_p": 1, "min_p": 0, "repeat_penalty": 1, "seed": 1}
+
+    async def written(tokens=4, **sampling):
+        asked = request(text="Repeat: the red cat sat.", max_tokens=tokens, **neutral | sampling)
+        return (await run(backend, asked)).texts
+
+    likeliest, wild = await written(temperature=0), await written(temperature=9)
+    assert likeliest != wild != await written(temperature=9, seed=2)
+    for name, value in {"top_k": 1, "top_p": 1e-6, "min_p": 1}.items():
+        assert await written(temperature=9, **{name: value}) == likeliest, name
+    likeliest = await written(8, temperature=0)
+    for name in ("repeat_penalty", "presence_penalty", "frequency_penalty"):
+        assert await written(8, temperature=0, **{name: 2}) != likeliest, name
+
+
 async def happens(flag):
     assert await asyncio.to_thread(flag.wait, 30)
 

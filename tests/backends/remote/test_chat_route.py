@@ -53,7 +53,7 @@ async def test_a_reply_that_is_not_streamed(scripted):
     assert (turn.texts, turn.finished.reason) == (("a", "c"), "length")
 
 
-@pytest.mark.parametrize("kind", [None, "openai", "groq", "llama-cpp-python"])
+@pytest.mark.parametrize("kind", [None, "openai", "llama-cpp-python"])
 async def test_a_server_that_would_ignore_a_prefill_is_not_sent_one(scripted, kind):
     server, backend = scripted({CHAT: chat_stream("c")}, model="m", kind=kind)
     message = (await run(backend, request(SKIP))).error
@@ -63,6 +63,7 @@ async def test_a_server_that_would_ignore_a_prefill_is_not_sent_one(scripted, ki
 
 
 CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+UNCOMPRESSED = {"transforms": [], "plugins": [{"id": "context-compression", "enabled": False}]}
 SGLANG = {"continue_final_message": True}
 THOUGHT = {"content": "", "reasoning_content": "Step 1:"}
 
@@ -79,7 +80,17 @@ THOUGHT = {"content": "", "reasoning_content": "Step 1:"}
         ("kimi", STEER, THOUGHT | {"partial": True}, {}, None),
         ("mistral", ANSWER, {"content": "It is", "prefix": True}, {}, True),
         ("mistral", EMPTY_SKIP, {"content": [thought("", closed=True)], "prefix": True}, {}, None),
-        ("openrouter", ANSWER, {"content": "It is"}, {"transforms": []}, None),
+        ("openrouter", ANSWER, {"content": "It is"}, UNCOMPRESSED, None),
+        ("groq", ANSWER, {"content": "It is"}, {}, True),
+        ("groq", SKIP, {"content": "<think>\n" + CLOSED}, {}, None),
+        (
+            "dashscope",
+            ANSWER,
+            {"content": "It is", "partial": True},
+            {"enable_thinking": False},
+            True,
+        ),
+        ("omlx", ANSWER, {"content": "It is", "partial": True}, {}, None),
     ],
 )
 async def test_continuation_fields(scripted, kind, prefill, last, fields, applied):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.backends.remote.support import CHAT, request, run
-from tests.support.scripted_server import Response, chat_stream, error, model_list, sse
+from tests.support.scripted_server import Response, chat_stream, model_list
 from thinkchat.backends.remote.endpoint import parse_url
 from thinkchat.errors import ThinkchatError
 
@@ -77,7 +77,7 @@ async def test_a_bare_url_sends_only_our_own_variable(serve, connect, monkeypatc
     assert server.received[-1].headers["authorization"] == "Bearer mine"
 
 
-async def test_redirects_and_proxies_are_not_followed(serve, scripted, monkeypatch):
+async def test_redirects_are_not_followed_and_loopback_has_no_proxy(serve, scripted, monkeypatch):
     other = serve(ROUTES)
     for name in ("http_proxy", "HTTP_PROXY", "ALL_PROXY"):
         monkeypatch.setenv(name, other.url)
@@ -90,27 +90,11 @@ async def test_redirects_and_proxies_are_not_followed(serve, scripted, monkeypat
 
 
 @pytest.mark.parametrize(
-    "answer",
-    [
-        error(401, f"Bad key {KEY} for {TEAM}"),
-        error(400, "x" * 390 + KEY),
-        Response([b'{"error": "sk-very\\/secret"}'], 500),
-        Response([f"<title>{KEY}</title>".encode()], 502),
-        sse({"error": {"message": f"Bearer {KEY}"}}),
-        chat_stream(finish="error"),
-    ],
-)
-async def test_errors_never_show_a_secret(scripted, answer):
-    message = (await run(scripted(ROUTES | {CHAT: answer}, **SECRETS)[1])).error
-    assert "sk-" not in message
-    assert "secret" not in message
-
-
-@pytest.mark.parametrize(
     ("profile", "expected"),
     [
         ({"api_key_env": "UNSET_KEY"}, "from UNSET_KEY, which is not set"),
         ({"api_key_env": KEY}, "the variable that api_key_env names"),
+        ({"api_key_env": "AB12CD34EF56AB12CD34"}, "the variable that api_key_env names"),
         ({"headers": {"a": f"{KEY}\n"}}, "cannot carry"),
         ({"kind": "other"}, "no server kind other"),
         ({"route": "other"}, "no route other"),

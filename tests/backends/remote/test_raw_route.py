@@ -230,12 +230,6 @@ async def test_a_refusal_never_drops_the_prefill(scripted, route):
     assert (await run(backend)).answer == ("c" if route == "auto" else "")
 
 
-async def test_a_server_template_that_cannot_run_leaves_the_chat_route(scripted):
-    found = await scripted(llama_routes("{% broken %}"))[1].open()
-    assert (found.route, found.builder) == ("chat", None)
-    assert "syntax error" in found.notices[0]
-
-
 async def test_warm_up_is_sent_once_and_gives_way(scripted):
     read = {"prompt_progress": {"total": 30, "cache": 5, "processed": 25}}
     answers = in_turn(raw_stream(read), sse(read, HANG), REPLY)

@@ -5,7 +5,16 @@ import asyncio
 import httpx
 import pytest
 
-from tests.backends.remote.support import ANSWER, EMPTY_SKIP, SKIP, STEER, TEMPLATE, request, run
+from tests.backends.remote.support import (
+    ANSWER,
+    EMPTY_SKIP,
+    SKIP,
+    STEER,
+    TEMPLATE,
+    check_sampling,
+    request,
+    run,
+)
 from tests.support.servers import LLAMA_BUILDS, llama_server
 from thinkchat.backends.embedded import EmbeddedBackend
 from thinkchat.backends.events import Progress
@@ -74,6 +83,19 @@ async def test_chat_route(build, url, connect):
             if prefill is not EMPTY_SKIP:  # Which needs one more newline on this route.
                 raw = await run(connect(url), short(prefill))
                 assert (turn.texts, turn.usage.prompt) == (raw.texts, raw.usage.prompt)
+
+
+@pytest.mark.parametrize("route", ["raw", "chat"])
+async def test_sampling_takes_effect(url, connect, route):
+    await check_sampling(connect(url, route=route))
+
+
+async def test_template_arguments_reach_the_servers_template(url, connect):
+    sizes = []
+    for arguments in (None, '{"enable_thinking": false}'):
+        turn = await run(connect(url, route="chat", template_args=arguments), short(max_tokens=1))
+        sizes.append(turn.usage.prompt)
+    assert sizes[1] > sizes[0]  # By the marker that closes the block.
 
 
 async def test_warm_up_leaves_only_the_new_message(url, connect):

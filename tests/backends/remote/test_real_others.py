@@ -3,7 +3,16 @@
 import httpx
 import pytest
 
-from tests.backends.remote.support import ANSWER, HEAD, SKIP, STEER, TEMPLATE, request, run
+from tests.backends.remote.support import (
+    ANSWER,
+    HEAD,
+    SKIP,
+    STEER,
+    TEMPLATE,
+    check_sampling,
+    request,
+    run,
+)
 from tests.support.servers import llama_cpp_python_server, llama_server, ollama_server
 from thinkchat.prefill import Prefill
 from thinkchat.prompt.dialect import THINK_TAGS
@@ -56,6 +65,10 @@ class TestOllama:
         backend = connect(url, route="chat")
         assert (await run(backend, request(max_tokens=3, temperature=0))).answer
         assert "cannot take this prefill" in (await run(backend, request(SKIP))).error
+
+    @pytest.mark.parametrize("route", ["raw", "chat"])
+    async def test_sampling_takes_effect(self, url, connect, route):
+        await check_sampling(connect(url, route=route))
 
     @pytest.mark.parametrize("route", ["raw", "chat"])
     async def test_a_long_prompt_is_not_cut_in_silence(self, url, connect, route):

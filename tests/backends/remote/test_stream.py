@@ -12,9 +12,10 @@ from thinkchat.errors import ThinkchatError
 objects = st.lists(st.dictionaries(st.sampled_from("abc"), st.text(max_size=8)), max_size=4)
 LAYOUTS = {
     "events": lambda text: f"data: {text}\n\n",
-    "no space, with other fields": lambda text: f"event: x\nid: 1\ndata:{text}\n\n",
+    "no space, with other fields": lambda text: f"event: message\nid: 1\ndata:{text}\n\n",
     "no blank line": lambda text: f"data: {text}\n",
     "keep-alives": lambda text: f":\n\n: ping\ndata:\n\ndata: {text}\n\n",
+    "other events": lambda text: f"event: ping\ndata: 12:00\n\ndata: {text}\n\n",
     "several lines": lambda text: f"data: {{\ndata: {text[1:]}\n\n",
     "JSON lines": lambda text: f"{text}\n",
 }
@@ -68,6 +69,9 @@ def test_chunks_of_any_shape_give_text(value):
         (b'data: [DONE]\n\ndata: {"a": 1}\n\n', []),
         (b'data: {"a": "\xff\\ud800"}\n\n', [{"a": "\ufffd\ufffd"}]),
         (b'error: {"message": "no"}\n\n', [{"error": {"message": "no"}}]),
+        (b'event: log\ndata: {"error": "slow"}\n\ndata: {"a": 1}\n\n', [{"a": 1}]),
+        (b"data: hello\nevent: ping\n\n", []),
+        (b'event: chunk\ndata: {"choices": []}\n\n', [{"choices": []}]),
         (b"event: error\ndata: it broke\n\n", [{"error": "it broke\n"}]),
     ],
 )

@@ -143,7 +143,7 @@ class RemoteBackend:
     ) -> AsyncGenerator[Event, None]:
         """A refusal moves on to the next route, but never to one that would lose the prefill."""
         refusals: list[ServerFault | Unsupported] = []
-        for route in routing.routes:
+        for route in routing.routes_for(request):
             try:
                 async with aclosing(self._by(routing, route, request, warmed, stop)) as events:
                     async for event in events:
@@ -187,9 +187,9 @@ class RemoteBackend:
             except ServerFault as fault:
                 if exchange.started:
                     raise
+                if fault.cause in ("refused", "overflow") and routing.adapt(route, call, fault):
+                    continue
                 if fault.cause == "refused":
-                    if route.adapt(call, fault):
-                        continue
                     raise _Refused(fault) from None
                 if (delay := fault.retry_delay(retries)) is None:
                     raise

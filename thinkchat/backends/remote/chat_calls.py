@@ -14,12 +14,15 @@ from thinkchat.request import Tools
 def tool_fields(tools: Tools | None, native: bool) -> Json:
     if not tools:
         return {}
+    fields: Json = {"tools": list(tools.offered)}
+    if not (tools.parallel or native):
+        fields["parallel_tool_calls"] = False
     if not tools.required:
-        return {"tools": list(tools.offered)}
+        return fields
     if native:
         raise Unsupported('This server cannot be made to call a tool: use tool_choice "auto".')
     named = {"type": "function", "function": {"name": tools.named}}
-    return {"tools": list(tools.offered), "tool_choice": named if tools.named else "required"}
+    return fields | {"tool_choice": named if tools.named else "required"}
 
 
 def parse_arguments(messages: list[Json]) -> None:

@@ -1,42 +1,55 @@
 """The chat route: the server renders the prompt, and is asked to continue the last message."""
 
+from dataclasses import replace
+
 from thinkchat.backends.protocol import CannotPrefill
+from thinkchat.backends.remote.body import (
+    drop_refused_field,
+    logprob_fields,
+    request_body,
+    sampling_notices,
+)
 from thinkchat.backends.remote.chat_calls import parse_arguments, tool_fields
 from thinkchat.backends.remote.chat_reader import ChatReader
 from thinkchat.backends.remote.continuations import Continuation
 from thinkchat.backends.remote.data import Json, merged, text_at
 from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.backends.remote.probe import Server
-from thinkchat.backends.remote.route import (
-    HttpCall,
-    drop_refused_field,
-    logprob_fields,
-    marker_notices,
-    request_body,
-    sampling_notices,
-)
+from thinkchat.backends.remote.route import HttpCall, marker_notices
 from thinkchat.messages import Message
 from thinkchat.openai import write_messages
 from thinkchat.prefill import Prefill
 from thinkchat.prompt.builder import PromptBuilder
-from thinkchat.prompt.dialect import THINK_TAGS, THINKING_ON
+from thinkchat.prompt.dialect import THINK_TAGS, between
 from thinkchat.prompt.markers import Markers
 from thinkchat.reply import SentPrompt, Usage
 from thinkchat.request import Request
+from thinkchat.settings import template_args_table
 from thinkchat.text import estimate_tokens
 
 _ASK, _THOUGHT, _ANSWER = "Qzask", "Qzthought", "Qzanswer"
+_SWITCHED_OFF = "{} was told not to think, so the text of the skip was not sent."
 
 
 class ChatRoute:
-    """`builder`, where a template is known, only tells how the model spells its markers."""
+    """`builder`, where a template is known, only tells how the model spells its markers.
+
+    `caveats` are said with every reply.
+    """
 
     name = "chat"
 
-    def __init__(self, server: Server, builder: PromptBuilder | None) -> None:
+    def __init__(self, server: Server, builder: PromptBuilder | None, caveats: list[str]) -> None:
+        self._caveats = caveats
         self._server, self._how = server, server.kind.chat
-        self._dialect = builder.dialect if builder else None
-        self._markers = builder.markers if builder else Markers(["<think>", "</think>"])
+        self._profile = profile = server.connection.endpoint.profile
+        self._dialect = (
+            builder.dialect if builder else profile.markers and between(*profile.markers)
+        )
+        named = profile.markers or ("<think>", "</think>")
+        self._markers = builder.markers if builder else Markers(each.strip() for each in named)
+        self._arguments = template_args_table(profile.template_args)
+        self._thinking_off = self._how.thinking_off
         self._verdicts: dict[Prefill, str | None] = {}
 
     async def no_prefill(self) -> str | None:
@@ -47,13 +60,23 @@ class ChatRoute:
 
     async def prepare(self, request: Request) -> HttpCall:
         prefill, settings = request.prefill, request.settings
-        sent = None
-        if prefill:
+        sent, notices = None, []
+        switched_off = bool(self._thinking_off) and _is_skip(request)
+        if self._thinking_off and switched_off:
+            sent = self._continuation(Prefill(answer=prefill.answer)) if prefill.answer else None
+            sent = sent or Continuation(None)
+            sent = replace(sent, fields=merged(sent.fields, self._thinking_off))
+            notices += [_SWITCHED_OFF.format(self._server.kind.label)] if prefill.reasoning else []
+        elif prefill:
             if objection := await self._objection(_sample(prefill)):
                 raise CannotPrefill(objection)
             sent = self._continuation(prefill)
-        notices = sampling_notices(self._server, settings.sampling)
+        thinking = not switched_off and not self._always_off()
+        notices += sampling_notices(self._server, settings.sampling, thinking)
+        if self._arguments and not self._how.takes_arguments:
+            notices += self._unsent_arguments()
         notices += marker_notices(self._markers, request)
+        notices += self._caveats
         if settings.history == "exact":
             notices.append("Exact history needs a raw route: using template history.")
         messages = self._messages(request)
@@ -61,24 +84,41 @@ class ChatRoute:
         prompt = SentPrompt(history + _listed_prefill(prefill), len(history), exact=False)
         size = estimate_tokens(prefill.reasoning + prefill.answer)
         return HttpCall(
-            self._server.path((sent and self._how.prefill_path) or self._how.path),
+            self._server.path((sent and sent.message and self._how.prefill_path) or self._how.path),
             self._body(request, sent),
             prompt,
-            ChatReader(prompt, self._dialect, prefill, sent),
+            ChatReader(prompt, self._dialect, prefill, sent, markers=self._profile.markers),
             Usage(prefill=size, estimated=("prefill",) if prefill else ()),
             tuple(notices),
             alternatives=settings.logprobs,
         )
 
     def adapt(self, call: HttpCall, fault: ServerFault) -> bool:
-        return drop_refused_field(self._server, call, fault)
+        if fault.cause == "overflow":
+            return False
+        if any(name in call.body and name in fault.said for name in self._thinking_off or ()):
+            self._thinking_off = None  # This model always thinks.
+            return True
+        return drop_refused_field(self._server, call.body, fault)
+
+    def _always_off(self) -> bool:
+        off = self._how.thinking_off
+        return bool(off and off.items() <= self._profile.extra_body.items())
+
+    def _unsent_arguments(self) -> list[str]:
+        names = ", ".join(self._arguments)
+        return [f"Not sent, as {self._server.kind.label} takes no template arguments: {names}."]
 
     def _continuation(self, prefill: Prefill) -> Continuation | None:
         return self._how.continuer(prefill, self._dialect) if self._how.continuer else None
 
     def _messages(self, request: Request) -> list[Json]:
-        field = "reasoning_content" if self._how.templated else None
+        how = self._how
+        field = "reasoning_content" if how.templated or how.calls_need_reasoning else None
         messages = write_messages(request.settings.system, request.messages, field)
+        for message in messages:
+            if not (how.templated or "tool_calls" in message):
+                message.pop("reasoning_content", None)
         if self._how.native_calls:
             parse_arguments(messages)
         return [
@@ -87,10 +127,12 @@ class ChatRoute:
         ]
 
     def _body(self, request: Request, sent: Continuation | None) -> Json:
-        defaults, essentials = dict(self._how.fields), {"messages": self._messages(request)}
-        defaults |= logprob_fields(request, "switch")
+        essentials: Json = {"messages": self._messages(request)}
+        defaults = dict(self._how.fields) | logprob_fields(request, self._how.logprobs)
         if self._how.templated and (not self._dialect or self._dialect.reasons):
-            defaults["chat_template_kwargs"] = THINKING_ON
+            defaults["chat_template_kwargs"] = (self._dialect or THINK_TAGS).thinking_on
+        if self._arguments and self._how.takes_arguments:
+            essentials["chat_template_kwargs"] = self._arguments
         if sent and sent.message:
             essentials["messages"].append({"role": "assistant"} | sent.message)
         tools = tool_fields(request.tools, self._how.native_calls)
@@ -131,6 +173,14 @@ class ChatRoute:
         if not dialect.open or dialect.open in tail:
             return tail.endswith(expected) and (not dialect.open or tail.count(dialect.open) == 1)
         return bool(sample.answer) and not sample.reasoning and tail.endswith(sample.answer)
+
+
+def _is_skip(request: Request) -> bool:
+    """Whether the closed reasoning is only there to keep the model from thinking."""
+    prefill, earlier = request.prefill, request.resumes
+    if earlier:
+        return prefill.closed and not earlier.thought.text_by("model")
+    return prefill.closed and not (prefill.reasoning and prefill.answer)
 
 
 def _sample(prefill: Prefill) -> Prefill:

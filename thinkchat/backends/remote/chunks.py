@@ -117,6 +117,7 @@ def _read_ollama(chunk: Chunk, value: Json) -> None:
     if value["done"] is True:
         chunk.finish = text_at(value, "done_reason") or "stop"
         chunk.prompt = count_at(value, "prompt_eval_count") or None
+        chunk.cached = count_at(value, "prompt_eval_cached_count")
         chunk.generated = count_at(value, "eval_count")
         if chunk.generated and (nanoseconds := count_at(value, "eval_duration")):
             chunk.tokens_per_s = _speed(chunk, chunk.generated * 1e9 / nanoseconds)

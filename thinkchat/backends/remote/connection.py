@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 import httpx
 
 from thinkchat.backends.remote.data import Json
-from thinkchat.backends.remote.endpoint import Endpoint, is_loopback
+from thinkchat.backends.remote.endpoint import Endpoint
 from thinkchat.backends.remote.faults import ServerFault, http_fault, quoted
 from thinkchat.backends.remote.stream import StreamReader, Unreadable, read_json
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import MB
+from thinkchat.network import certificates, connection_remedy, root_cause
 from thinkchat.text import size_label, well_formed
 
 CONNECT_LIMIT_S = 15
@@ -23,6 +24,10 @@ ERROR_BODY_LIMIT = 64_000
 # Before the first token a server may be loading a model or reading a long prompt, in silence.
 PROMPT_PATIENCE = 30
 _CLOSE_PATIENCE_S = 0.2
+_AFTER_CONNECTING = (
+    *(httpx.ReadError, httpx.WriteError, httpx.ProtocolError, httpx.DecodingError),
+    ssl.SSLError,
+)
 
 _Result = TypeVar("_Result")
 
@@ -56,26 +61,29 @@ async def _cancel(task: asyncio.Future[Any]) -> None:
 class Connection:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        url = endpoint.url
-        secure = url.scheme == "https"
-        try:
-            self._client = httpx.AsyncClient(
-                headers={"user-agent": "thinkchat", "accept-encoding": "identity"}
-                # A server may close a kept connection just as it is used again, as llama-server
-                # does. Only a TLS handshake costs enough to risk that, and only for a moment.
-                | ({} if secure else {"connection": "close"})
-                | endpoint.headers,
-                # Loading the certificates is slow, and plain HTTP has no use for them.
-                verify=secure or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-                trust_env=not is_loopback(url.host),
-                timeout=httpx.Timeout(None, connect=CONNECT_LIMIT_S),
-                limits=httpx.Limits(keepalive_expiry=1),
-            )
-        except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
-            raise ThinkchatError(
-                "The proxy or certificate settings in the environment cannot be used "
-                f"({type(error).__name__})."
-            ) from None
+        secure, proxy = endpoint.url.scheme == "https", endpoint.proxy
+        # Loading the certificates is slow, and plain HTTP has no use for them.
+        trusted = certificates() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        through = None
+        self._failures: tuple[type[Exception], ...] = httpx.HTTPError, ssl.SSLError
+        if proxy:
+            from socksio import SOCKSError
+
+            self._failures += (SOCKSError,)
+            own = certificates() if proxy.url.startswith("https:") else None
+            through = httpx.Proxy(proxy.url, ssl_context=own)
+        self._client = httpx.AsyncClient(
+            headers={"user-agent": "thinkchat", "accept-encoding": "identity"}
+            # A server may close a kept connection just as it is used again, as llama-server
+            # does. Only a TLS handshake costs enough to risk that, and only for a moment.
+            | ({} if secure else {"connection": "close"})
+            | endpoint.headers,
+            transport=httpx.AsyncHTTPTransport(
+                verify=trusted, proxy=through, limits=httpx.Limits(keepalive_expiry=1)
+            ),
+            trust_env=False,
+            timeout=httpx.Timeout(None, connect=CONNECT_LIMIT_S),
+        )
 
     async def close(self) -> None:
         await self._client.aclose()
@@ -112,7 +120,7 @@ class Connection:
                 data = await _read(response, BODY_LIMIT)
         except TimeoutError:
             raise self._silence(patience_s) from None
-        except httpx.HTTPError as error:
+        except self._failures as error:
             raise self._lost(error) from None
         if len(data) > BODY_LIMIT:
             raise ThinkchatError(f"The server sent over {size_label(BODY_LIMIT)} for {path}.")
@@ -131,26 +139,34 @@ class Connection:
     async def _check(self, response: httpx.Response) -> None:
         if not response.is_success:
             body = b""
-            with suppress(httpx.HTTPError, TimeoutError):  # The status alone is worth reporting.
+            with suppress(*self._failures, TimeoutError):  # The status alone is worth reporting.
                 async with asyncio.timeout(CONNECT_LIMIT_S):
                     body = (await _read(response, ERROR_BODY_LIMIT))[:ERROR_BODY_LIMIT]
             raise http_fault(self.endpoint, response.status_code, response.headers, body)
 
-    def _lost(self, error: httpx.HTTPError) -> ThinkchatError:
-        host, root = self.endpoint.host, _root_cause(error)
+    def _lost(self, error: Exception) -> ThinkchatError:
+        host, root = self.endpoint.host, root_cause(error)
         reason = quoted(self.endpoint, str(root)) or type(error).__name__
-        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
-            reason = "connection refused" if isinstance(root, ConnectionRefusedError) else reason
-            reason = "no answer" if isinstance(error, httpx.ConnectTimeout) else reason
-            return ThinkchatError(
-                f"Cannot connect to {host} ({reason}). Check the URL, and that the server runs."
+        if isinstance(error, _AFTER_CONNECTING):
+            return BrokenStream(
+                f"The connection to {host} broke before the reply ended ({reason})."
             )
-        return BrokenStream(f"The connection to {host} broke before the reply ended ({reason}).")
+        if isinstance(root, ssl.SSLCertVerificationError):
+            reason = quoted(self.endpoint, root.verify_message).rstrip(".")
+        elif isinstance(root, ConnectionRefusedError):
+            reason = "connection refused"
+        elif isinstance(error, httpx.ConnectTimeout):
+            reason = "no answer"
+        remedy = connection_remedy(error, self.endpoint.proxy)
+        remedy = remedy or "Check the URL, and that the server runs."
+        return ThinkchatError(f"Cannot connect to {host} ({reason}). {remedy}")
 
     def _silence(self, seconds: float) -> BrokenStream:
+        proxy = self.endpoint.proxy
+        through = f" It is reached through {proxy.label}, set in {proxy.setting}." if proxy else ""
         return BrokenStream(
             f"The server at {self.endpoint.host} stalled: it sent nothing for {seconds:g} s. "
-            "If it is only slow, raise stall_s in a profile."
+            f"If it is only slow, raise stall_s in a profile.{through}"
         )
 
     async def stream(
@@ -197,7 +213,7 @@ class Connection:
                 await self._check(response)
                 async for data in response.aiter_bytes():
                     await arrivals.put(data)
-        except httpx.HTTPError as error:
+        except self._failures as error:
             raise self._lost(error) from None
 
 
@@ -224,10 +240,3 @@ async def _read(response: httpx.Response, limit: int) -> bytes:
         if len(data) > limit:
             break
     return bytes(data)
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    if isinstance(error, BaseExceptionGroup):
-        return _root_cause(error.exceptions[0])
-    cause = error.__cause__ or error.__context__
-    return _root_cause(cause) if cause and not isinstance(error, ssl.SSLError) else error

@@ -41,9 +41,14 @@ def llama(prefill: Prefill, dialect: Dialect | None) -> Continuation:
 def vllm(prefill: Prefill, dialect: Dialect | None) -> Continuation | None:
     if not prefill.closed:
         return None  # The message passes through the template, which closes or doubles the block.
-    only_answer = prefill.answer and not prefill.reasoning
-    content = prefill.answer if only_answer else (dialect or THINK_TAGS).spell(prefill)
-    return Continuation({"content": content}, _CONTINUE, as_text=True)
+    return Continuation({"content": _as_content(prefill, dialect)}, _CONTINUE, as_text=True)
+
+
+def omlx(prefill: Prefill, dialect: Dialect | None) -> Continuation | None:
+    # It continues as vLLM does, but some builds take the flag and start a new turn all the same.
+    if not ((sent := vllm(prefill, dialect)) and sent.message):
+        return None
+    return Continuation(sent.message | {"partial": True}, certain=False, as_text=True)
 
 
 def sglang(prefill: Prefill, dialect: Dialect | None) -> Continuation:
@@ -87,9 +92,24 @@ def mistral(prefill: Prefill, dialect: Dialect | None) -> Continuation:
 
 
 def openrouter(prefill: Prefill, dialect: Dialect | None) -> Continuation:
-    content = prefill.answer if _only_answer(prefill) else (dialect or THINK_TAGS).spell(prefill)
     # What becomes of the message is up to the provider that it is passed to.
-    return Continuation({"content": content}, certain=False, may_echo=True)
+    return Continuation({"content": _as_content(prefill, dialect)}, certain=False, may_echo=True)
+
+
+def groq(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    message = {"content": _as_content(prefill, dialect)}
+    return Continuation(message, certain=_only_answer(prefill), may_echo=not _only_answer(prefill))
+
+
+def dashscope(prefill: Prefill, dialect: Dialect | None) -> Continuation | None:
+    if not prefill.closed:
+        return None  # It continues a message only while thinking is off.
+    message = {"content": _as_content(prefill, dialect), "partial": True}
+    return Continuation(message, {"enable_thinking": False}, certain=_only_answer(prefill))
+
+
+def _as_content(prefill: Prefill, dialect: Dialect | None) -> str:
+    return prefill.answer if _only_answer(prefill) else (dialect or THINK_TAGS).spell(prefill)
 
 
 def _only_answer(prefill: Prefill) -> bool:

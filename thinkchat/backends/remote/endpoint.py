@@ -1,25 +1,24 @@
 """Which server the user named, and what may be sent to it."""
 
-import ipaddress
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import quote
 
 import httpx
 
 from thinkchat.backends.remote import ROUTES
+from thinkchat.backends.remote.hiding import SECRET_NAME, body_secrets, header_secrets, hide
 from thinkchat.config import Config, Profile, config_path
 from thinkchat.errors import ThinkchatError
-from thinkchat.settings import Source
+from thinkchat.network import Proxy, is_loopback, proxy_for
+from thinkchat.settings import Source, template_args_table, template_args_text
 
 KEY_VARIABLE = "THINKCHAT_API_KEY"
-_KEY_IN_QUERY = re.compile(r"[?&][^=&]*(key|token|secret|password|auth|sig)[^=&]*=", re.I)
+_KEY_IN_QUERY = re.compile(rf"[?&][^=&]*({SECRET_NAME})[^=&]*=", re.I)
 _ROUTE_ENDING = re.compile(r"/(chat/completions|completions|models)$")
 _VERSION = re.compile(r"/v\d")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_SHORTEST_SECRET = 4  # Anything shorter is a placeholder, and hiding it would garble messages.
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,7 @@ class Endpoint:
     key_remedy: str
     headers: dict[str, str] = field(repr=False)
     notices: tuple[str, ...] = ()
+    proxy: Proxy | None = None
 
     @property
     def host(self) -> str:
@@ -42,22 +42,15 @@ class Endpoint:
         """The path that a server's own routes, such as /props, hang from."""
         return self.api.removesuffix("/v1")
 
+    @property
+    def template_source(self) -> Source:
+        """What the user said about the template, for `Template.configured`."""
+        return Source(markers=self.profile.markers, template_args=self.profile.template_args)
+
     def scrub(self, text: str) -> str:
-        """Hide the key and the profile's header values, which a server may echo."""
-        secrets = {part for value in self.headers.values() for part in (value, *value.split()[1:])}
-        secrets |= {quote(secret, safe="") for secret in secrets}
-        for secret in sorted(secrets, key=len, reverse=True):
-            if len(secret) >= _SHORTEST_SECRET:
-                text = text.replace(secret, "[hidden]")
-        return text
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-    return address.is_loopback or address.is_unspecified
+        """Hide the key, and whatever else that is sent may be one."""
+        secrets = [*header_secrets(self.headers), *body_secrets(self.profile.extra_body)]
+        return hide(text, [*secrets, self.proxy.password if self.proxy else ""])
 
 
 def parse_url(text: str) -> httpx.URL:
@@ -104,12 +97,16 @@ def resolve(source: Source, config: Config) -> Endpoint:
         template=source.template or template,
         route=source.route or profile.route or "auto",
         ctx=source.ctx or profile.ctx,
+        markers=source.markers or profile.markers,
+        template_args=template_args_text(
+            template_args_table(profile.template_args, source.template_args)
+        ),
     )
     if profile.route not in ROUTES:
         raise ThinkchatError(f"There is no route {profile.route}. Choose {', '.join(ROUTES)}.")
     path = _ROUTE_ENDING.sub("", url.path.rstrip("/"))
     api = path if _VERSION.search(path) else path + "/v1"
-    return Endpoint(profile, url, api, remedy, headers, tuple(notices))
+    return Endpoint(profile, url, api, remedy, headers, tuple(notices), proxy_for(str(url)))
 
 
 def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
@@ -136,7 +133,9 @@ def _profile_headers(name: str, profile: Profile) -> dict[str, str]:
     headers = _bearer(profile.api_key_env) if profile.api_key_env else {}
     if profile.api_key_env and not headers:
         # People paste the key itself here, so quote only what looks like a variable's name.
-        plain = re.fullmatch(r"[A-Z_][A-Z0-9_]*|[a-z_]+", profile.api_key_env)
+        plain = re.fullmatch(
+            r"[A-Z_]+|[a-z_]+|[A-Z][A-Z0-9]{0,15}(_[A-Z0-9]{1,15})+", profile.api_key_env
+        )
         variable = profile.api_key_env if plain else "the variable that api_key_env names"
         raise ThinkchatError(f"Profile {name} takes its key from {variable}, which is not set.")
     for header, value in profile.headers.items():

@@ -91,7 +91,9 @@ class Exchange:
                 async for chunk in chunks:
                     if chunk.finish.lower() in _LENGTH:
                         reason = "length"
-                    if not self.started and (chunk.text or chunk.reasoning or chunk.finish):
+                    if not self.started and any(
+                        [chunk.text, chunk.reasoning, chunk.calls, chunk.finish]
+                    ):
                         self.started = True
                         # Only now: a route that is refused must leave no notices behind.
                         for notice in call.notices:

@@ -24,11 +24,16 @@ _OVERFLOW = re.compile(
     r"|exceeded model token limit|range of input length|maximum model length",
     re.I,
 )
+_CONTEXT_SIZE = re.compile(r"context length (?:of |is |\()(\d{2,9})\b")
+_PROMPT_SIZE = re.compile(
+    r"\b(\d{1,9}) (?:tokens )?(?:from|in) the (?:input|messages)|request has (\d{1,9}) input"
+)
 _NO_MODEL = re.compile(
     r"model_not_found|(unknown|invalid|no such) model|not a valid model"
     r"|\bmodel\b.{0,200}(not found|not exist)",
     re.I,
 )
+_BUSY = (409, 429, 503)  # oMLX answers 409 while it loads a model.
 _REFUSALS = (400, 404, 405, 415, 422, 500, 501)
 
 
@@ -45,6 +50,16 @@ class ServerFault(ThinkchatError):
     def no_such_route(self) -> bool:
         return self.cause == "refused" and self.status in (404, 405, 501)
 
+    @property
+    def context(self) -> int | None:
+        """The size of the context, where an overflow's words give it."""
+        return _figure(_CONTEXT_SIZE, self.said) if self.cause == "overflow" else None
+
+    @property
+    def prompt_size(self) -> int | None:
+        """The same for the prompt, with any room that the server keeps back."""
+        return _figure(_PROMPT_SIZE, self.said)
+
     def retry_delay(self, retries_made: int) -> float | None:
         """Seconds to wait before asking again, or None to give up."""
         delay = 2.0**retries_made if self.wait_s is None else self.wait_s
@@ -52,9 +67,14 @@ class ServerFault(ThinkchatError):
         return delay if worthwhile and retries_made < RETRIES else None
 
 
+def _figure(pattern: re.Pattern[str], text: str) -> int | None:
+    match = pattern.search(text)
+    return int(match[match.lastindex or 0]) if match else None
+
+
 def quoted(endpoint: Endpoint, text: str, limit: int = 400) -> str:
-    # Scrubbed before it is shortened, or half a key could remain.
-    return visible(one_line(endpoint.scrub(text), limit))
+    # Scrubbed before it is shortened, or the start of a key could remain.
+    return visible(one_line(endpoint.scrub(text[: limit * 16]), limit))
 
 
 def http_fault(
@@ -101,9 +121,12 @@ def _fault(
     paths = ("error.type", "error.code", "code", "error.metadata.error_type")
     evidence = " ".join([said, *(text_at(value, path)[:100] for path in paths)])
     cause: Cause
-    if status in (401, 403):
+    if status == 407 and endpoint.proxy:
+        cause, lead = "key", f"is behind {endpoint.proxy.label}, which denied access"
+        remedy = f"Check the user and password in {endpoint.proxy.setting}."
+    elif status in (401, 403):
         cause, lead, remedy = "key", "denied access", endpoint.key_remedy
-    elif status in (429, 503) and "insufficient_quota" not in evidence:
+    elif status in _BUSY and "insufficient_quota" not in evidence:
         later = f"in {math.ceil(wait_s)} s" if wait_s else "later"
         cause, lead, remedy = "busy", "is busy", f"Try again {later}."
     elif _OVERFLOW.search(evidence):
@@ -114,8 +137,13 @@ def _fault(
     else:
         cause, remedy = "refused" if status in _REFUSALS else "other", ""
         lead = "refused the request" if 400 <= status < 500 else "failed"
+    if endpoint.proxy and endpoint.url.scheme == "http" and status in (403, 502, 503, 504):
+        # Without TLS, nothing tells the proxy's answer from the server's.
+        remedy += (
+            f" The answer may be from {endpoint.proxy.label}, set in {endpoint.proxy.setting}."
+        )
     detail = f"{label}: {said}" if said else label
-    message = f"The server at {endpoint.host} {lead} ({detail}). {remedy}".strip()
+    message = f"The server at {endpoint.host} {lead} ({detail}). {remedy.strip()}".strip()
     return ServerFault(message, cause, status, said or label, wait_s)
 
 

@@ -10,15 +10,27 @@ from thinkchat.errors import ThinkchatError
 
 Fields = Mapping[str, Any]
 
-_BASIC = {
-    name: name
-    for name in ("temperature", "top_p", "max_tokens", "presence_penalty", "frequency_penalty")
-}
+_PLAIN = {name: name for name in ("temperature", "top_p", "max_tokens")}
+_BASIC = _PLAIN | {name: name for name in ("presence_penalty", "frequency_penalty")}
 _SEEDED = _BASIC | {"seed": "seed"}
-_LLAMA = _SEEDED | {name: name for name in ("top_k", "min_p", "repeat_penalty")}
+_BEYOND_OPENAI = "top_k", "min_p", "repeat_penalty"
+_LLAMA = _SEEDED | {name: name for name in _BEYOND_OPENAI}
 _HUGGING_FACE = _LLAMA | {"repeat_penalty": "repetition_penalty"}
 _OLLAMA = {name: f"options.{name}" for name in _LLAMA} | {"max_tokens": "options.num_predict"}
 _USAGE = {"stream_options": {"include_usage": True}}
+
+
+def _without(spellings: Mapping[str, str], *names: str) -> Mapping[str, str]:
+    return {name: path for name, path in spellings.items() if name not in names}
+
+
+@dataclass(frozen=True)
+class Ignored:
+    """Sampling settings that are sent, but may have no effect."""
+
+    names: tuple[str, ...]
+    sentence: str
+    only_while_thinking: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,7 @@ class Tokenizing:
     text_field: str
     special_field: str | None  # Turns BOS on or off; None where it is always on.
     decode_path: str | None = None  # Set only where the raw route takes token ids.
+    ids_field: str = "tokens"
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,9 @@ class Raw:
     stop_field: str = "stop"
     markers_field: str | None = None  # Lists the control tokens to keep in the output.
     drops_control_tokens: bool = False
+    drops_own_block: bool = False  # Leaves out a reasoning block that the model opens itself.
+    cuts_prompt: bool = False  # Drops the start of a prompt that is too long, in silence.
+    fixed_temperature: float | None = None  # Its default, whatever the model recommends.
     counts_prompt: bool = False  # Its first chunk has the prompt's size, so that need not be asked.
     # How `logprobs` is asked for: as a number of alternatives, or as a switch beside one.
     logprobs: Literal["count", "switch"] | None = "count"
@@ -54,6 +70,11 @@ class Chat:
     preview_path: str | None = None  # Shows the prompt that a body gives, without generating.
     # Runs the model's own template, which takes past reasoning and a thinking switch.
     templated: bool = False
+    takes_arguments: bool = True  # For the template, as `chat_template_kwargs`.
+    keeps_markers: bool = True  # Unlike its raw route, where that drops them.
+    calls_need_reasoning: bool = False  # Refuses a past tool call that comes without its thought.
+    thinking_off: Fields | None = None
+    logprobs: Literal["switch"] | None = "switch"
     native_calls: bool = False  # Ollama's own: arguments are objects, and no call can be forced.
 
 
@@ -63,25 +84,30 @@ class Kind:
 
     label: str
     owners: tuple[str, ...] = ()  # `owned_by` in the list of models.
-    hosts: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()  # With their subdomains, which serve regions.
     survey: Literal["props", "tokenizer", "ollama", "lmstudio"] | None = None
     raw: Raw | None = field(default_factory=Raw)
     chat: Chat = field(default_factory=Chat)
     tokenizing: Tokenizing | None = None
     fields: Fields = field(default_factory=lambda: _USAGE)  # For both routes.
     sampling: Mapping[str, str] = field(default_factory=lambda: _LLAMA)
+    second_spellings: Mapping[str, str] = field(default_factory=dict)
+    top_k_off: int = 0
+    ignored: Ignored | None = None
     context_field: str | None = None  # Where a request can set the context size.
     lanes: int = 2
     warms: bool = False
     ignores_model: bool = False  # Answers with its one model, whatever name is asked for.
+    loaded_path: str | None = None  # Gives the card of the model that is loaded.
+    loaded_alias: str | None = None  # Stands for that model, where its name cannot be had.
     refuses_last_newline: bool = False
     exclusive: bool = False  # Any request ends the stream in progress.
     empty_stream_hint: str = ""
 
 
 def _hosted(label: str, *hosts: str, **differences: Any) -> Kind:
-    hosted = Kind(label, hosts=hosts, raw=None, sampling=_SEEDED)
-    return replace(hosted, **differences)
+    hosted = replace(Kind(label, hosts=hosts, raw=None, sampling=_SEEDED), **differences)
+    return replace(hosted, chat=replace(hosted.chat, takes_arguments=False))
 
 
 _OVERFLOW_HINT = " It does this when the prompt is longer than its context."
@@ -93,10 +119,16 @@ _VLLM = Kind(
     chat=Chat(continuer=continuations.vllm, templated=True),
     tokenizing=Tokenizing("{root}/tokenize", "prompt", "add_special_tokens", "{root}/detokenize"),
     sampling=_HUGGING_FACE,
+    top_k_off=-1,
 )
+_THINKING_DISABLED = {"thinking": {"type": "disabled"}}
 
 KINDS = {
-    "generic": Kind("OpenAI-compatible server"),
+    "generic": Kind(
+        "OpenAI-compatible server",
+        second_spellings={"repeat_penalty": "repetition_penalty"},
+        ignored=Ignored(_BEYOND_OPENAI, "Not in OpenAI's API, so this server may ignore it"),
+    ),
     "llama-server": Kind(
         "llama-server",
         owners=("llamacpp",),
@@ -115,6 +147,7 @@ KINDS = {
         owners=("me",),
         # It refuses `logprobs` unless it keeps the logits of every prompt token too.
         raw=Raw(no_limit=0, drops_control_tokens=True, logprobs=None),
+        chat=Chat(takes_arguments=False, keeps_markers=False),
         tokenizing=Tokenizing("{root}/extras/tokenize", "input", None),
         lanes=1,
         ignores_model=True,
@@ -126,7 +159,7 @@ KINDS = {
         _VLLM,
         label="SGLang",
         owners=("sglang",),
-        raw=Raw(fields={"skip_special_tokens": False}),
+        raw=Raw(fields={"skip_special_tokens": False}, fixed_temperature=1),
         chat=Chat(continuer=continuations.sglang, templated=True),
     ),
     "ollama": Kind(
@@ -140,7 +173,7 @@ KINDS = {
             drops_control_tokens=True,
             logprobs="switch",
         ),
-        chat=Chat("{root}/api/chat", native_calls=True),
+        chat=Chat("{root}/api/chat", takes_arguments=False, native_calls=True),
         # Or it drops the start of a long prompt in silence. Only its own routes take these.
         fields={"truncate": False, "shift": False},
         sampling=_OLLAMA,
@@ -157,21 +190,47 @@ KINDS = {
         raw=Raw(no_limit=None, no_bos={"add_bos_token": False}),
         chat=Chat(continuer=continuations.tabby),
         tokenizing=Tokenizing("{api}/token/encode", "text", "add_bos_token"),
+        sampling=_without(_HUGGING_FACE, "seed"),
+        loaded_path="{api}/model",
+    ),
+    "koboldcpp": Kind(
+        "KoboldCpp",
+        owners=("koboldcpp",),
+        survey="props",
+        raw=Raw(fields={"render_special": True}, cuts_prompt=True),
+        chat=Chat(templated=True),
+        tokenizing=Tokenizing("{root}/api/extra/tokencount", "prompt", "special", ids_field="ids"),
+        sampling=_without(_LLAMA, "frequency_penalty"),  # It would take that for presence_penalty.
+        lanes=1,
+    ),
+    "omlx": Kind(
+        "oMLX",
+        owners=("omlx",),
+        raw=Raw(no_limit=None, logprobs=None),
+        chat=Chat(continuer=continuations.omlx, templated=True),
+        fields=_USAGE | {"return_progress": True},
         sampling=_HUGGING_FACE,
     ),
-    "koboldcpp": Kind("KoboldCpp", owners=("koboldcpp",), survey="props", lanes=1),
-    "omlx": Kind("oMLX", owners=("omlx",), sampling=_HUGGING_FACE),
     "mlx-lm": Kind(
         "mlx-lm",
+        # Its streams carry no probabilities, and it hangs up on a request for many.
+        raw=Raw(no_limit=None, drops_own_block=True, logprobs=None),
+        chat=Chat(templated=True, logprobs=None),
         fields=_USAGE | {"max_tokens": 32768},
-        raw=Raw(no_limit=None),
         sampling=_HUGGING_FACE,
+        loaded_alias="default_model",
     ),
     "deepseek": _hosted(
         "DeepSeek",
         "api.deepseek.com",
-        chat=Chat(prefill_path="{root}/beta/chat/completions", continuer=continuations.deepseek),
+        chat=Chat(
+            prefill_path="{root}/beta/chat/completions",
+            continuer=continuations.deepseek,
+            calls_need_reasoning=True,
+            thinking_off=_THINKING_DISABLED,
+        ),
         sampling=_BASIC,
+        ignored=Ignored(tuple(_BASIC), "DeepSeek ignores this while the model thinks", True),
     ),
     "mistral": _hosted(
         "Mistral",
@@ -185,23 +244,48 @@ KINDS = {
         "api.moonshot.ai",
         "api.moonshot.cn",
         "api.kimi.com",
-        chat=Chat(continuer=continuations.kimi),
+        chat=Chat(
+            continuer=continuations.kimi,
+            calls_need_reasoning=True,
+            thinking_off=_THINKING_DISABLED,
+        ),
         sampling=_BASIC,
     ),
     "openrouter": _hosted(
         "OpenRouter",
         "openrouter.ai",
-        # Or it cuts the middle out of a prompt that is too long.
-        chat=Chat(fields={"transforms": []}, continuer=continuations.openrouter),
+        chat=Chat(
+            # Or it cuts the middle out of a prompt that is too long. The first is the older form.
+            fields={"transforms": [], "plugins": [{"id": "context-compression", "enabled": False}]},
+            continuer=continuations.openrouter,
+        ),
         refuses_last_newline=True,  # Anthropic's models take no whitespace at a prefill's end.
         sampling=_HUGGING_FACE,
     ),
     "openai": _hosted(
         "OpenAI", "api.openai.com", sampling=_SEEDED | {"max_tokens": "max_completion_tokens"}
     ),
-    "groq": _hosted("Groq", "api.groq.com"),
-    "dashscope": _hosted("DashScope", "dashscope.aliyuncs.com", "dashscope-intl.aliyuncs.com"),
+    "groq": _hosted(
+        "Groq",
+        "api.groq.com",
+        chat=Chat(continuer=continuations.groq),
+        sampling=_PLAIN | {"seed": "seed"},
+    ),
+    "dashscope": _hosted(
+        "DashScope",
+        "dashscope.aliyuncs.com",
+        "dashscope-intl.aliyuncs.com",
+        "dashscope-us.aliyuncs.com",
+        chat=Chat(continuer=continuations.dashscope, thinking_off={"enable_thinking": False}),
+    ),
 }
+
+
+def hosted_kind(host: str) -> Kind | None:
+    for kind in KINDS.values():
+        if any(f".{host}".endswith(f".{each}") for each in kind.hosts):
+            return kind
+    return None
 
 
 def named_kind(name: str) -> Kind:

@@ -1,15 +1,23 @@
 """Finding out what a server is and which models it has, without loading one or paying."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from urllib.parse import urlencode
 
 from thinkchat.backends.remote.connection import Connection
 from thinkchat.backends.remote.data import Json, at, records_at, text_at
 from thinkchat.backends.remote.faults import ServerFault, quoted
-from thinkchat.backends.remote.kinds import KINDS, Kind, named_kind
+from thinkchat.backends.remote.kinds import KINDS, Kind, hosted_kind, named_kind
 from thinkchat.errors import ThinkchatError
 
 _MOST_NAMES_SHOWN = 20
+# A kind, and the path whose answer has one of these keys only there.
+_SIGNS: tuple[tuple[str, str, tuple[str, ...]], ...] = (
+    ("ollama", "/api/version", ("version",)),
+    ("lmstudio", "/api/v1/models", ("models.0.loaded_instances",)),
+    ("llama-server", "/props", ("build_info", "role")),
+)
+_MLX_CARD = {"id", "object", "created"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,7 @@ async def list_models(connection: Connection) -> dict[str, Json]:
         listing = await connection.fetch(f"{endpoint.api}/models")
     except ServerFault as fault:
         # A key may be allowed to chat but not to list.
-        if fault.cause == "busy" or fault.status == 401:
+        if fault.cause == "busy" or fault.status in (401, 407):
             raise
         if fault.status != 404 and not endpoint.profile.model:
             raise
@@ -54,8 +62,8 @@ async def list_models(connection: Connection) -> dict[str, Json]:
 
 async def recognise(connection: Connection) -> tuple[Server, dict[str, Json]]:
     endpoint = connection.endpoint
-    kind = named_kind(endpoint.profile.kind) if endpoint.profile.kind else None
-    kind = kind or next((each for each in KINDS.values() if endpoint.url.host in each.hosts), None)
+    named = endpoint.profile.kind
+    kind = named_kind(named) if named else hosted_kind(endpoint.url.host)
     if kind and kind.chat.prefill_path:  # The user may have given the URL of that route.
         connection.endpoint = replace(endpoint, api=endpoint.api.replace("/beta/v1", "/v1"))
     cards = await list_models(connection)
@@ -72,11 +80,10 @@ async def _kind(connection: Connection, cards: dict[str, Json]) -> Kind:
             return kind
     # Judged by the body, since some servers answer 200 to any path.
     root = connection.endpoint.root
-    for name, path, keys in (
-        ("ollama", "/api/version", ["version"]),
-        ("lmstudio", "/api/v1/models", ["models.0.loaded_instances"]),
-        ("llama-server", "/props", ["build_info", "role"]),
-    ):
+    signs = _SIGNS
+    if cards and all(card.keys() == _MLX_CARD for card in cards.values()):
+        signs += (("mlx-lm", "/health", ("status",)),)
+    for name, path, keys in signs:
         try:
             body = await connection.fetch(root + path, retry=False)
         except ThinkchatError:  # A gateway may do anything with a path that it does not know.
@@ -96,6 +103,8 @@ async def _model(connection: Connection, kind: Kind, cards: dict[str, Json]) -> 
     names = list(cards) if len(cards) < 2 else await _loaded(connection, kind, cards)
     if len(names) == 1:
         return names[0]
+    if kind.loaded_alias:
+        return kind.loaded_alias
     if not cards:
         raise ThinkchatError(
             f"The server at {endpoint.host} lists no models. Check the URL, or name one with "
@@ -106,6 +115,11 @@ async def _model(connection: Connection, kind: Kind, cards: dict[str, Json]) -> 
 
 async def _loaded(connection: Connection, kind: Kind, cards: dict[str, Json]) -> list[str]:
     root = connection.endpoint.root
+    if kind.loaded_path:
+        path = kind.loaded_path.format(api=connection.endpoint.api)
+        with suppress(ServerFault):  # TabbyAPI answers 503 while it has none.
+            if name := text_at(await connection.fetch(path, retry=False), "id"):
+                return [name]
     if kind.survey == "ollama":
         running = records_at(await connection.probe(f"{root}/api/ps"), "models")
         return [text_at(each, "name", "model") for each in running]

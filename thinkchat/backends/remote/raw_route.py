@@ -6,24 +6,26 @@ from functools import partial
 
 from thinkchat.backends.events import TextEvent
 from thinkchat.backends.reading import Reading
+from thinkchat.backends.remote.body import (
+    drop_refused_field,
+    is_set,
+    logprob_fields,
+    nested,
+    request_body,
+    sampling_notices,
+)
 from thinkchat.backends.remote.chunks import Chunk
 from thinkchat.backends.remote.data import Json, merged
 from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.backends.remote.kinds import Raw
 from thinkchat.backends.remote.probe import Server
-from thinkchat.backends.remote.route import (
-    HttpCall,
-    drop_refused_field,
-    logprob_fields,
-    marker_notices,
-    nested,
-    request_body,
-    sampling_notices,
-)
+from thinkchat.backends.remote.route import HttpCall, Unrenderable, marker_notices
 from thinkchat.backends.remote.tokenizer import ServerTokenizer
-from thinkchat.errors import ThinkchatError, Unsupported
+from thinkchat.errors import Overflow, ThinkchatError, Unsupported
 from thinkchat.messages import Transcript
+from thinkchat.prefill import Prefill
 from thinkchat.prompt.builder import Prompt, PromptBuilder
+from thinkchat.prompt.dialect import THINK_TAGS
 from thinkchat.prompt.markers import markers_in
 from thinkchat.reply import SentPrompt, Usage
 from thinkchat.request import Request
@@ -52,14 +54,35 @@ class RawRoute:
     ) -> None:
         self._server, self._builder, self._tokenizer = server, builder, tokenizer
         self._how = server.kind.raw or Raw()
-        self._context = context
+        self.context = context
+        self._reserved = 0  # What the server counts beyond our own figure for a prompt.
         self._takes_ids = bool(server.kind.tokenizing and server.kind.tokenizing.decode_path)
 
     async def measure(self, request: Request) -> int | None:
         if not self._tokenizer:
             return None
-        ids = await self._ids_of(await asyncio.to_thread(self._builder.build, request))
+        try:
+            ids = await self._ids_of(await self._build(request))
+        except Unrenderable:
+            return None
         return None if ids is None else len(ids)
+
+    async def _build(self, request: Request) -> Prompt:
+        try:
+            return await asyncio.to_thread(self._builder.build, request)
+        except (ServerFault, Unsupported):
+            raise
+        except ThinkchatError as error:
+            raise Unrenderable(str(error)) from None
+
+    def loses_reasoning(self, prefill: Prefill) -> bool:
+        """Whether the server may leave out what tells the reasoning from the answer."""
+        dialect = self._builder.dialect
+        if self._how.drops_own_block:
+            return dialect.reasons and not (prefill or dialect.opened)
+        # Think tags are seldom control tokens, and other markers mostly are.
+        exposed = self._how.drops_control_tokens and dialect.close not in ("", THINK_TAGS.close)
+        return exposed and not prefill.closed
 
     async def _ids_of(self, prompt: Prompt) -> list[int] | None:
         return (await self._encode(prompt.text, prompt.cuts, counted=True))[1]
@@ -72,13 +95,24 @@ class RawRoute:
     async def prepare(self, request: Request) -> HttpCall:
         if request.tools and self._how.drops_control_tokens:
             raise Unsupported(f"{self._server.kind.label}'s raw route drops the markers of calls.")
-        prompt = await asyncio.to_thread(self._builder.build, request)
+        prompt = await self._build(request)
         essentials, ids = await self._encode(prompt.text, prompt.cuts, not self._how.counts_prompt)
         sampling = request.settings.sampling
-        notices = [*prompt.notices, *sampling_notices(self._server, sampling)]
+        notices = [*prompt.notices, *self._caveats(request)]
         if prompt.cuts and isinstance(essentials["prompt"], str):
             notices += marker_notices(self._builder.markers, request)
 
+        if (
+            self._how.cuts_prompt
+            and ids
+            and self.context
+            and len(ids) >= self.context - _CONTEXT_MARGIN
+        ):
+            raise Overflow(
+                f"The prompt has {len(ids):,} tokens, and {self._server.kind.label} has a context "
+                f"of {self.context:,}. Shorten the prompt, start a new conversation, or enlarge "
+                "the server's context."
+            )
         room = self._room(prompt.text, ids)
         if self._how.no_limit == "room" and room and ids and (sampling.max_tokens or 0) > room:
             sampling = sampling.replace(max_tokens=room)  # These refuse a limit that cannot fit.
@@ -98,9 +132,28 @@ class RawRoute:
             request.settings.logprobs,
         )
 
+    def _caveats(self, request: Request) -> list[str]:
+        sampling, label = request.settings.sampling, self._server.kind.label
+        notices = sampling_notices(self._server, sampling)
+        fixed = self._how.fixed_temperature
+        if fixed is not None and not is_set(self._server, sampling, "temperature"):
+            notices.append(
+                f"{label}'s raw route samples at temperature {fixed:g}, whatever the model "
+                "recommends. Set the temperature to change that."
+            )
+        if self.loses_reasoning(request.prefill):
+            notices.append(
+                f"{label}'s raw route may drop this model's reasoning markers, and then the "
+                "reasoning cannot be told from the answer. A skip is not affected."
+            )
+        return notices
+
     async def history_call(self, request: Request) -> tuple[str, Json] | None:
         """The path and body that make the server read the settled part of the prompt."""
-        prompt = await asyncio.to_thread(self._builder.build, request)
+        try:
+            prompt = await self._build(request)
+        except Unrenderable:
+            return None
         if not (end := prompt.history_end):
             return None
         cuts = [cut for cut in prompt.cuts if cut < end]
@@ -109,12 +162,25 @@ class RawRoute:
         return self._server.path(self._how.path), body
 
     def adapt(self, call: HttpCall, fault: ServerFault) -> bool:
-        if drop_refused_field(self._server, call, fault):
+        if fault.cause == "overflow":
+            return self._learn_context(call, fault)
+        if drop_refused_field(self._server, call.body, fault):
             return True
         if isinstance(call.body["prompt"], list):  # As llama-server does with a vision model.
             self._takes_ids = False
             return True
         return False
+
+    def _learn_context(self, call: HttpCall, fault: ServerFault) -> bool:
+        """SGLang's real limit can be below its card's. True if only our limit was too large."""
+        if not fault.context:
+            return False
+        used = call.usage.prompt or _generous_estimate(call.prompt.text)
+        known = self.context, self._reserved
+        self.context = min(fault.context, self.context or fault.context)
+        self._reserved = max(self._reserved, (fault.prompt_size or 0) - used)
+        fits = used + self._reserved + _CONTEXT_MARGIN < self.context
+        return fits and self._how.no_limit == "room" and known != (self.context, self._reserved)
 
     async def _encode(
         self, text: str, cuts: tuple[int, ...] | list[int], counted: bool
@@ -136,11 +202,10 @@ class RawRoute:
         return switch | {"prompt": ids if cuts and ids else text}, ids
 
     def _room(self, text: str, ids: list[int] | None) -> int | None:
-        if not self._context:
+        if not self.context:
             return None
-        # Generous where it is a guess: asking for too much is refused.
-        used = len(ids) if ids else estimate_tokens(text) * 3 // 2
-        return max(self._context - used - _CONTEXT_MARGIN, 1 if ids else 256)
+        used = (len(ids) if ids else _generous_estimate(text)) + self._reserved
+        return max(self.context - used - _CONTEXT_MARGIN, 1 if ids else 256)
 
     def _defaults(self, room: int | None, request: Request) -> Json:
         how, dialect = self._how, self._builder.dialect
@@ -166,6 +231,11 @@ class RawRoute:
         if self._tokenizer and (count := await self._tokenizer.count(prefill)) is not None:
             return Usage(prompt=total, prefill=count)
         return Usage(prompt=total, prefill=estimate_tokens(prefill), estimated=("prefill",))
+
+
+def _generous_estimate(text: str) -> int:
+    """Asking for more than is left is refused."""
+    return estimate_tokens(text) * 3 // 2
 
 
 class _RawReader:

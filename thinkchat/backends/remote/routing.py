@@ -5,20 +5,22 @@ from dataclasses import dataclass, replace
 
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.backends.remote.chat_route import ChatRoute
+from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.backends.remote.probe import Server
 from thinkchat.backends.remote.raw_route import RawRoute
-from thinkchat.backends.remote.route import Route
-from thinkchat.backends.remote.survey import ServerTemplate, Survey, survey
+from thinkchat.backends.remote.route import HttpCall, Route
+from thinkchat.backends.remote.survey import ServerTemplate, Survey, survey, writes_unknown_eos
 from thinkchat.backends.remote.tokenizer import ServerTokenizer
 from thinkchat.errors import ThinkchatError
 from thinkchat.prompt.builder import PromptBuilder
-from thinkchat.prompt.template import Template, TemplateRejects
+from thinkchat.prompt.template import Template
+from thinkchat.request import Request
 
 _NO_EOS = (
     "The template writes eos_token, which this server does not reveal, so past replies have no "
     "end marker. Start the template with {% set eos_token = '…' %}."
 )
-
+_OWN_TEMPLATE = "On the chat route the server uses its own template, not --template."
 _PAID = (
     "{} charges for the whole prompt at each probe. To allow that, set paid_probes = true in its "
     "profile."
@@ -34,14 +36,30 @@ class Routing:
     routes: list[Route]
     tokenizer: ServerTokenizer | None = None
     had_raw: bool = False
+    unproven: str | None = None  # Why the template's dialect is not used, with the remedy.
 
     @property
     def raw(self) -> RawRoute | None:
         """The raw route, if it is the one in use."""
         return self.routes[0] if self.routes and isinstance(self.routes[0], RawRoute) else None
 
+    def routes_for(self, request: Request) -> list[Route]:
+        """Without a prefill, a raw route that would lose the reasoning comes last."""
+        lossy = self.raw and self.raw.loses_reasoning(request.prefill)
+        if lossy and not request.prefill and self.server.kind.chat.keeps_markers:
+            return self.routes[::-1]
+        return self.routes
+
+    def adapt(self, route: Route, call: HttpCall, fault: ServerFault) -> bool:
+        again = route.adapt(call, fault)
+        if self.raw:
+            self.capabilities = replace(self.capabilities, context=self.raw.context)
+        return again
+
     def refusal(self, reason: str) -> str:
         kind, profile = self.server.kind, self.server.connection.endpoint.profile
+        if self.unproven and kind.raw:
+            return f"{self.capabilities.place} cannot take this prefill: {reason}. {self.unproven}"
         if profile.route == "chat" and kind.raw:
             remedy = "Leave out --route chat"
             remedy += "" if kind.survey or profile.template else ", give a template with --template"
@@ -75,6 +93,8 @@ async def choose_routes(server: Server, may_load: bool) -> Routing:
     kind, endpoint = server.kind, server.connection.endpoint
     profile = endpoint.profile
     found = await survey(server, may_load)
+    if found.ignored:
+        server = replace(server, kind=replace(kind, ignored=found.ignored))
     notices = list(endpoint.notices)
     if profile.model and profile.model != server.model:
         notices.append(f"The server has no model {profile.model}: it runs only {server.model}.")
@@ -103,7 +123,10 @@ async def choose_routes(server: Server, may_load: bool) -> Routing:
             "give. Pass it with --template FILE, or leave out --route raw."
         )
     if profile.route != "raw":
-        routing.routes.append(chat := ChatRoute(server, builder))
+        routing.unproven = builder.dialect.unproven if builder else None
+        caveats = [_OWN_TEMPLATE] if routing.raw and profile.template else []
+        chat = ChatRoute(server, None if routing.unproven else builder, caveats)
+        routing.routes.append(chat)
         if not routing.raw:
             await routing.describe_chat(chat)
     return routing
@@ -113,25 +136,31 @@ async def _builder(
     server: Server, found: Survey, notices: list[str]
 ) -> tuple[PromptBuilder | None, bool]:
     """The builder for the best template, and whether the raw route is to use it."""
-    profile = server.connection.endpoint.profile
+    endpoint = server.connection.endpoint
+    profile = endpoint.profile
     forced = profile.route == "raw"
     wanted = forced or (profile.route == "auto" and server.kind.raw is not None)
     if profile.template:
         template = Template.from_file(profile.template, found.bos, found.eos)
         if not wanted:
-            notices.append("On the chat route the server uses its own template, not --template.")
+            notices.append(_OWN_TEMPLATE)
     elif found.template:
         template = found.template
     else:
         return None, False
     try:
-        builder = await asyncio.to_thread(PromptBuilder, template)
-        lacks_eos = wanted and await asyncio.to_thread(_lacks_eos, template)
+        builder = await asyncio.to_thread(
+            PromptBuilder, template.configured(endpoint.template_source)
+        )
+        lacks_eos = wanted and await asyncio.to_thread(writes_unknown_eos, template)
     except ThinkchatError as error:
         if profile.template or forced:
             raise
         notices.append(f"{error} Using the chat route.")
         return None, False
+    if builder.dialect.unproven and not forced:
+        notices += [f"{builder.dialect.unproven} Using the chat route."] if wanted else []
+        return builder, False
     # Without the template's text, a reasoning block can go unnoticed, and would leak as answer.
     unsure = isinstance(template, ServerTemplate) and found.may_reason
     if unsure and not (builder.dialect.reasons or forced):
@@ -140,13 +169,3 @@ async def _builder(
         return builder, False
     notices += [_NO_EOS] if lacks_eos else []
     return builder, wanted
-
-
-def _lacks_eos(template: Template) -> bool:
-    if template.eos or isinstance(template, ServerTemplate) or "eos_token" not in template.source:
-        return False
-    chat = [{"role": role, "content": "Hello"} for role in ("user", "assistant", "user")]
-    try:
-        return "Qzeos" in replace(template, eos="Qzeos").render(chat)
-    except TemplateRejects:
-        return False

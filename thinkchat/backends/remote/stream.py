@@ -17,6 +17,7 @@ from thinkchat.text import size_label
 
 LINE_LIMIT = 8 * MB
 _NOT_JSON = object()
+_PLAIN_TYPES = b"", b"message"
 
 
 class Unreadable(Exception):
@@ -59,7 +60,7 @@ class StreamReader:
         self._after_return = False
         self._event = bytearray()  # Data lines that are not a whole JSON value yet.
         self._other = bytearray()  # Lines that are not server-sent events.
-        self._is_error = False
+        self._type = b""  # Of the event that is being read.
         self._yielded = False
 
     def feed(self, data: bytes) -> Iterator[Json]:
@@ -96,12 +97,12 @@ class StreamReader:
         if not line:
             return self._end_event()
         if colon and name in (b"data", b"error"):
-            self._is_error |= name == b"error"
+            self._type = name if name == b"error" else self._type
             return self._data(rest.strip())
         if not name:
             return {"comment": rest.strip().decode(errors="replace")}
         if name in (b"event", b"id", b"retry", b"data"):
-            self._is_error |= name == b"event" and rest.strip() == b"error"
+            self._type = rest.strip() if name == b"event" else self._type
         elif not self._other and isinstance(value := _parse(line), dict):
             return self._deliver(value)
         elif line.strip():
@@ -119,19 +120,22 @@ class StreamReader:
         return None
 
     def _end_event(self) -> Json | None:
-        event = bytes(self._event)
+        event, found = bytes(self._event), None
         self._event.clear()
-        if not event:
-            self._is_error = False
-            return None
-        if (value := _parse(event)) is not _NOT_JSON:
-            return self._deliver(value)
-        if self._is_error:
-            return self._deliver(event.decode(errors="replace"))
-        raise Unreadable(event)
+        if event and (value := _parse(event)) is not _NOT_JSON:
+            found = self._deliver(value)
+        elif event and self._type == b"error":
+            found = self._deliver(event.decode(errors="replace"))
+        elif event and self._type in _PLAIN_TYPES:
+            raise Unreadable(event)
+        self._type = b""
+        return found
 
     def _deliver(self, value: Any) -> Json | None:
         self._yielded = True
-        if self._is_error and not (isinstance(value, dict) and "error" in value):
-            return {"error": value}
-        return value if isinstance(value, dict) else None
+        fields = value if isinstance(value, dict) else {}
+        if self._type == b"error":
+            return fields if "error" in fields else {"error": value}
+        # Other types, such as ping, are not for us, unless that is the server's name for a chunk.
+        wanted = self._type in _PLAIN_TYPES or "choices" in fields or "usage" in fields
+        return value if wanted and isinstance(value, dict) else None

@@ -3,18 +3,29 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any
 
 from thinkchat.backends.remote.data import Json, at, count_at, records_at, text_at
 from thinkchat.backends.remote.faults import ServerFault
+from thinkchat.backends.remote.kinds import Ignored
 from thinkchat.backends.remote.probe import Server
+from thinkchat.errors import ThinkchatError
 from thinkchat.prompt.dialect import THINKING_ON
 from thinkchat.prompt.template import Template, TemplateRejects
+from thinkchat.settings import template_args_table
 
 _NAME = "The server's chat template"
-_Renderer = Callable[[list[Json], bool], Awaitable[str]]
+_Renderer = Callable[[list[Json], Json], Awaitable[str]]  # Takes the template's arguments.
+_ASK, _ANSWER, _EOS = "Qzask", "Qzanswer", "Qzeos"
+_SAMPLE: list[Json] = [
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "content": _ANSWER},
+    {"role": "user", "content": _ASK},
+]
+# Until then, many models ran on a sampler of its own that has no penalties.
+_OLLAMA_WITH_PENALTIES = (0, 30)
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,7 @@ class Survey:
     lanes: int | None = None
     incomplete: bool = False
     may_reason: bool = True
+    ignored: Ignored | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,11 +60,11 @@ class ServerTemplate(Template):
         day: date | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """HttpCall it off the event loop, which does the asking."""
-        thinking = bool((variables or {}).get("enable_thinking", True))
+        """Call it off the event loop, which does the asking."""
+        arguments = {**THINKING_ON, **self.variables, **(variables or {})}
 
         async def ask() -> str:
-            return await self.renderer([dict(each) for each in messages], thinking)
+            return await self.renderer([dict(each) for each in messages], arguments)
 
         if text := asyncio.run_coroutine_threadsafe(ask(), self.loop).result():
             return text
@@ -95,13 +107,13 @@ async def _props(server: Server, may_load: bool) -> Survey:
 async def _tokenizer(server: Server, may_load: bool) -> Survey:
     probe = server.connection.probe
 
-    async def render(messages: list[Json], thinking: bool) -> str:
+    async def render(messages: list[Json], arguments: Json) -> str:
         body = {
             "model": server.model,
             "messages": messages,
             "add_generation_prompt": messages[-1]["role"] == "user",
             "add_special_tokens": False,
-            "chat_template_kwargs": dict.fromkeys(THINKING_ON, thinking),
+            "chat_template_kwargs": arguments,
         }
         if not (ids := at(await probe(server.path("{root}/tokenize"), body), "tokens")):
             return ""
@@ -114,7 +126,7 @@ async def _tokenizer(server: Server, may_load: bool) -> Survey:
     if source := text_at(info, "chat_template"):
         template = Template(source, _NAME, bos, eos)
     elif _wants_template(server):
-        template = await _server_template(render)
+        template = await _server_template(server, render)
     return Survey(template, bos, eos, _card_context(server))
 
 
@@ -128,10 +140,10 @@ async def _ollama(server: Server, may_load: bool) -> Survey:
         shown = None
     thinks = "thinking" in str(at(shown, "capabilities"))
 
-    async def render(messages: list[Json], thinking: bool) -> str:
+    async def render(messages: list[Json], arguments: Json) -> str:
         body: Json = {"model": server.model, "messages": messages, "stream": False}
         body |= {"_debug_render_only": True, "truncate": False, "shift": False}
-        body |= {"think": thinking} if thinks else {}
+        body |= {"think": bool(arguments.get("enable_thinking", True))} if thinks else {}
         # The options of the real request, or the model would be loaded twice. A version that
         # cannot render generates instead, and is held to one token.
         options = profile.extra_body.get("options")
@@ -144,17 +156,36 @@ async def _ollama(server: Server, may_load: bool) -> Survey:
     template = Template(source, _NAME) if "{%" in source else None
     # A model in Ollama's cloud is a paid API, with no raw mode.
     local = not text_at(shown, "remote_host", "remote_model")
-    renders = local and not template and _wants_template(server) and profile.route != "chat"
+    wanted = local and _wants_template(server) and profile.route != "chat"
+    renders = wanted and (not template or await asyncio.to_thread(writes_unknown_eos, template))
     if renders and may_load:
-        template = await _server_template(render)
+        rendering = await _server_template(server, render)
+        if template and rendering:
+            eos = await asyncio.to_thread(_eos_in, rendering.source, template)
+            template = replace(template, eos=eos) if eos else rendering
+        template = template or rendering
     own = re.search(r"^num_ctx\s+(\d{1,10})$", text_at(shown, "parameters"), re.M)
     context = count_at(profile.extra_body, "options.num_ctx") or (int(own[1]) if own else None)
     for running in records_at(await connection.probe(server.path("{root}/api/ps")), "models"):
         if text_at(running, "name", "model") in (server.model, f"{server.model}:latest"):
             context = context or count_at(running, "context_length")
-    incomplete = renders and not may_load
     return Survey(
-        template, context=profile.ctx or context, incomplete=incomplete, may_reason=thinks
+        template,
+        context=profile.ctx or context,
+        incomplete=renders and not may_load,
+        may_reason=thinks,
+        ignored=await _ollama_ignores(server),
+    )
+
+
+async def _ollama_ignores(server: Server) -> Ignored | None:
+    version = text_at(await server.connection.probe(server.path("{root}/api/version")), "version")
+    match = re.match(r"(\d{1,4})\.(\d{1,4})", version)
+    if not match or (int(match[1]), int(match[2])) >= _OLLAMA_WITH_PENALTIES:
+        return None
+    return Ignored(
+        ("repeat_penalty", "presence_penalty", "frequency_penalty"),
+        f"Ollama {match[0]} ignores this for newer models, such as Gemma 4",
     )
 
 
@@ -167,9 +198,30 @@ async def _lmstudio(server: Server, may_load: bool) -> Survey:
     return Survey()
 
 
-async def _server_template(render: _Renderer) -> Template | None:
-    roles = "user", "assistant", "user"
-    sample = await render([{"role": role, "content": "Hello"} for role in roles], True)
+def writes_unknown_eos(template: Template) -> bool:
+    """Blocks while the sandbox renders."""
+    if template.eos or isinstance(template, ServerTemplate) or "eos_token" not in template.source:
+        return False
+    try:
+        return _EOS in replace(template, eos=_EOS).render(_SAMPLE)
+    except ThinkchatError:
+        return False
+
+
+def _eos_in(rendered: str, template: Template) -> str:
+    """What stands in the server's rendering of the sample where the template writes eos_token."""
+
+    def after_reply(text: str) -> str:
+        return text.partition(_ANSWER)[2].partition(_ASK)[0]
+
+    ours = after_reply(replace(template, eos=_EOS).render(_SAMPLE, variables=THINKING_ON))
+    match = re.fullmatch(re.escape(ours).replace(_EOS, r"(\S+)"), after_reply(rendered))
+    return match[1] if match and match.lastindex else ""
+
+
+async def _server_template(server: Server, render: _Renderer) -> Template | None:
+    arguments = template_args_table(server.connection.endpoint.profile.template_args)
+    sample = await render(_SAMPLE, THINKING_ON | arguments)
     loop = asyncio.get_running_loop()
     return ServerTemplate(sample, _NAME, renderer=render, loop=loop) if sample else None
 

@@ -50,7 +50,7 @@ class ServerTokenizer:
     async def decode(self, ids: list[int]) -> str | None:
         if not self._how.decode_path:
             return None
-        body = {"model": self._server.model, "tokens": ids}
+        body = {"model": self._server.model, "tokens": ids, "skip_special_tokens": False}
         reply = await self._server.connection.probe(self._server.path(self._how.decode_path), body)
         return text_at(reply, "content", "prompt", "text") or None
 
@@ -61,5 +61,7 @@ class ServerTokenizer:
         async with self._turns:
             # Slow, since some servers finish another client's request first.
             path = self._server.path(self._how.path)
-            ids = at(await self._server.connection.probe(path, body, slow=True), "tokens")
+            ids = at(
+                await self._server.connection.probe(path, body, slow=True), self._how.ids_field
+            )
         return ids if isinstance(ids, list) and all(type(each) is int for each in ids) else None
