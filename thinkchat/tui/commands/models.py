@@ -17,6 +17,10 @@ from thinkchat.tui.screens.picker import Choice, Picker
 
 _DOWNLOAD, _FILE, _URL = "download", "file", "url"
 _WELCOME = "Welcome to thinkchat. Which model do you want to chat with?"
+_NO_ENGINE = (
+    "A model on this machine needs the engine. It is installed when you choose one, which takes "
+    "minutes, once. A server needs no engine."
+)
 _PROFILE = "Profile "
 _Choices = list[Choice[Source | str]]
 
@@ -46,8 +50,12 @@ class Models:
         self._workspace.wake()
         if source.remote or source.model or catalogue.default_installed():
             await asyncio.to_thread(self._prepare_first_reply)
-        elif self._workspace.current.engaged and (chosen := await self._choose(_WELCOME, [])):
-            remember(model=chosen.model, url=chosen.url)
+        elif self._workspace.current.engaged:
+            await self._welcome()
+
+    async def _welcome(self) -> None:
+        if chosen := await self._choose(_WELCOME, await self._known()):
+            remember(model=chosen.model, url=chosen.url, profile=chosen.profile)
             self._use(chosen)
 
     def _prepare_first_reply(self) -> None:
@@ -82,8 +90,7 @@ class Models:
             return await self._choose("Model", choices, name)
         source = matches[0].value
         assert isinstance(source, Source)
-        profile = self._workspace.config.profiles.get(source.profile or "")
-        return source if profile and profile.model else await self._with_model(source)
+        return await self._with_model(source)
 
     async def _known(self) -> _Choices:
         source = self._workspace.current.settings.source
@@ -126,6 +133,8 @@ class Models:
         ]
 
     async def _choose(self, title: str, choices: _Choices, query: str = "") -> Source | None:
+        from thinkchat.engine.first_use import engine_due
+
         others: _Choices = []
         if not catalogue.pulled_default():
             label = f"Download {catalogue.DEFAULT_LABEL}"
@@ -140,8 +149,9 @@ class Models:
         def fuller() -> _Choices:
             return choices + self._found() + others
 
+        note = _NO_ENGINE if engine_due() else ""
         while choice := await self._app.push_screen_wait(
-            Picker(title, choices + others, fuller=fuller, query=query)
+            Picker(title, choices + others, fuller=fuller, query=query, note=note)
         ):
             with self._app.toasting():
                 if source := await self._resolve(choice):
@@ -152,8 +162,7 @@ class Models:
         if isinstance(choice, Source):
             return await self._with_model(choice)
         if choice == _URL:
-            url = await ask_line(self._app, "Server", "Base URL", hint="http://localhost:8080")
-            return await self._connect(url) if url else None
+            return await self._ask_for_server()
         from thinkchat.tui.screens.download import DownloadScreen
         from thinkchat.tui.screens.path_picker import pick_gguf
 
@@ -164,13 +173,27 @@ class Models:
         )
         return self._local(str(path)) if (path := await picking) else None
 
+    async def _ask_for_server(self) -> Source | None:
+        """A URL that fails is offered again, to be corrected."""
+        url: str | None = ""
+        hint = "http://localhost:8080, or http://localhost:11434"
+        while url := await ask_line(self._app, "Server", "Base URL", url or "", hint):
+            with self._app.toasting():
+                return await self._connect(url)
+        return None
+
     async def _connect(self, url: str) -> Source | None:
         await self._workspace.pool.models_of(server := Source(url=url))
         return await self._with_model(server)
 
     async def _with_model(self, source: Source) -> Source | None:
         """Asks which one, of a server that has several."""
-        if source.model or len(served := await self._served(source)) < 2:
+        profile = self._workspace.config.profiles.get(source.profile or "")
+        if (
+            source.model
+            or (profile and profile.model)
+            or len(served := await self._served(source)) < 2
+        ):
             return source
         picked = await self._app.push_screen_wait(Picker("Model", served))
         return picked if isinstance(picked, Source) else None
