@@ -5,6 +5,8 @@ import pytest
 from thinkchat.config import config_path, load_config, remember
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import decode_text, parse_json, write_text
+from thinkchat.records import dump
+from thinkchat.settings import Source
 
 TEXT = '# mine\nsystem = """\nBe brief, café.\nVery."""\ntemperature = 1\n\n[profiles.a]\nurl = "http://x"\n'
 
@@ -30,6 +32,12 @@ def test_however_it_was_saved(encoding, newline):
         ('history = "all"', "history must be 'template' or 'exact'"),
         ("[profiles.a]\nurl = 'x'\n[profiles.b]\nurl = 5", "line 4: profiles.b.url must be text"),
         ("[profiles.a]\nmodel = 'm'", "profiles.a lacks the key url"),
+        ('markers = "<think>"', "line 1: markers must be an opening and a closing marker"),
+        ("[profiles.a]\nurl = 'x'\nmarkers = ['<a>', ' ']", "line 3: profiles.a.markers must be"),
+        ("template_args = ['a=1']", "line 1: template_args must be a table"),
+        ("[template_args]\na = nan", "line 1: template_args must be a table of values that JSON"),
+        ('kv_cache = "q8"', "kv_cache must be .*'q8_0'.*, not 'q8'"),
+        ("presence_penalty = 3", "presence_penalty must be from -2 to 2"),
         ("a = \n", "not valid TOML.*line 1"),
         ("a = " + "[" * 5000, "nested too deeply"),
     ],
@@ -70,3 +78,57 @@ def test_json_that_python_cannot_hold():
     assert parse_json('"a\\ud800 \\ud83d\\ude00"', "file") == "a\ufffd 😀"
     with pytest.raises(ThinkchatError, match="nested too deeply"):
         parse_json("[" * 100_000, "file")
+
+
+def test_markers_and_template_arguments_load_as_a_source_has_them():
+    write_text(
+        config_path(),
+        'markers = ["<a>", "</a>"]\nkv_cache = "q8_0"\n'
+        '[template_args]\nz = { b = 1, a = [true] }\nday = 2026-01-31\neffort = "höch"\n'
+        '[profiles.p]\nurl = "http://x"\nmarkers = ["[", "]"]\ntemplate_args = { n = 2 }\n',
+    )
+    config = load_config()
+    arguments = '{"day": "2026-01-31", "effort": "höch", "z": {"b": 1, "a": [true]}}'
+    assert config.source == Source(
+        kv_cache="q8_0", markers=("<a>", "</a>"), template_args=arguments
+    )
+    profile = config.profiles["p"]
+    assert (profile.markers, profile.template_args) == (("[", "]"), '{"n": 2}')
+
+
+@pytest.mark.parametrize("arguments", ['{"a": {"b": [1]}, "c": "x"}', '{"a": null}'])
+def test_a_source_that_is_remembered_loads_again(arguments):
+    write_text(config_path(), TEXT)
+    source = Source("m", kv_cache="q4_0", markers=("<a>\n", "</a>"), template_args=arguments)
+    remember(**dump(source), seed=3)
+    config = load_config()
+    assert (config.source, config.sampling.seed, list(config.profiles)) == (source, 3, ["a"])
+    assert ("[template_args" in config_path().read_text()) == ("null" not in arguments)
+
+
+@pytest.mark.parametrize("key", ["sk-a1/B2c3d4e5f6g7", "kzqwXrtPlmnbvcxzasdf", "8841927730019283"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        'headers = "Authorization: Bearer {}"',
+        'headers = "{}"',
+        'headers = ["Authorization: Bearer {}"]',
+        "headers = Authorization: Bearer {}",
+        'headers = {{ Authorization = ["{}"] }}',
+        'headers = {{ "Authorization: Bearer {}" = true }}',
+        "headers = {{ X-Key = {} }}",
+        'extra_body = "api_key={}"',
+        'api_key = "{}"',
+        "api_key_env = {}",
+        '"{}" = true',
+        'stall_s = "{}"',
+        'template_args = "{}"',
+        'markers = "{}"',
+        '[profiles]\nb = "https://me:{}@host"',
+    ],
+)
+def test_a_line_that_may_hold_a_key_is_named_but_not_quoted(line, key):
+    write_text(config_path(), f'[profiles.a]\nurl = "http://x"\n{line.format(key)}\n')
+    with pytest.raises(ThinkchatError, match=r"config\.toml.*line [34]") as refusal:
+        load_config()
+    assert key[:6] not in str(refusal.value)

@@ -1,0 +1,24 @@
+from tests.tui.driver import scripted
+
+
+async def edit(ui, **values):
+    await ui.press("f4")
+    await ui.see("Settings of this conversation")
+    for key, value in values.items():
+        ui.app.screen.inputs[key].value = value
+    await ui.press("ctrl+s")
+    return ui.session.settings
+
+
+async def test_markers_are_set_and_stay_with_their_model():
+    async with scripted() as ui:
+        marked = {"opening": "<think>", "closing": "</think>", "template_args": '{"b":1, "a":2}'}
+        source = (await edit(ui, kv_cache="q8_0", **marked)).source
+        assert (source.markers, source.kv_cache) == (("<think>", "</think>"), "q8_0")
+        assert source.template_args == '{"a": 2, "b": 1}'
+        settings = await edit(ui, presence_penalty="1.5")
+        assert (settings.source, settings.sampling.presence_penalty) == (source, 1.5)
+        moved = (await edit(ui, model="other", kv_cache="q4_0")).source
+        assert (moved.markers, moved.template_args, moved.kv_cache) == (None, None, "q4_0")
+        await edit(ui, opening="<a>")
+        await ui.see("an opening and a closing marker")
