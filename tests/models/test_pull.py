@@ -58,6 +58,10 @@ def test_pulls_in_silence_and_only_once(hub, capfd):
         ("llama-2-7b.q8_0", "Q8_0"),
         ("m-UD-IQ2_XXS", "UD-IQ2_XXS"),
         ("m_q4_0_instruct", "Q4_0"),
+        ("m-UD-Q4_K_XL", "UD-Q4_K_XL"),
+        ("m-NVFP4", "NVFP4"),
+        ("m-f8_e4m3", "F8_E4M3"),
+        ("m-MXFP4_MOE", "MXFP4"),
         ("m-bf16", "BF16"),
         ("m-fp16", "F16"),
         ("QwQ-32B", None),
@@ -80,6 +84,87 @@ def test_a_large_model_comes_at_four_bits(hub, monkeypatch):
     monkeypatch.setattr("thinkchat.models.ready_made._SMALL_Q8_BYTES", 100)
     hub.repos[REPO] = named("m-Q2_K.gguf", "m-Q8_0.gguf", "m-Q4_K_M.gguf")
     assert pull(REPO, None, ignore).name == "m-Q4_K_M.gguf"
+
+
+@pytest.mark.parametrize(
+    ("offered", "chosen"),
+    [
+        ("UD-IQ1_S Q8_0 UD-Q4_K_XL UD-Q4_K_M UD-Q4_K_S", "UD-Q4_K_M"),
+        ("UD-IQ1_S Q8_0 UD-Q4_K_XL", "UD-Q4_K_XL"),
+        ("UD-IQ1_S UD-Q2_K_XL UD-Q5_K_XL BF16", "UD-Q5_K_XL"),
+        ("IQ1_S Q3_K_M", "Q3_K_M"),
+        ("BF16 F8_E4M3 NVFP4 Q2_K", "NVFP4"),
+        ("BF16 F8_E4M3", "F8_E4M3"),
+    ],
+)
+def test_newer_quantisations_are_ranked(hub, monkeypatch, offered, chosen):
+    monkeypatch.setattr("thinkchat.models.ready_made._SMALL_Q8_BYTES", 100)
+    hub.repos[REPO] = named(*(f"m-{label}.gguf" for label in offered.split()))
+    path = pull(REPO, None, ignore)
+    assert (path.parent.name, path.name) == (chosen, f"m-{chosen}.gguf")
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        "mtp-m-Q4_0.gguf",
+        "MTP/mtp-m-Q4_0.gguf",
+        "dspark-m-Q4_0.gguf",
+        "dflash-m-Q8_0.gguf",
+        "m-eagle3-Q4_0.gguf",
+        "imatrix_unsloth.gguf",
+        "m-imatrix-Q8_0.gguf",
+    ],
+)
+def test_a_file_that_only_helps_a_model_is_left_out(hub, beside):
+    hub.repos[REPO] = named(beside, "m-MTP-Q6_K.gguf")
+    with pytest.raises(ThinkchatError, match=r"It has: Q6_K\.$"):
+        pull(REPO, "Q4_0", ignore)
+    assert pull(REPO, None, ignore).name == "m-MTP-Q6_K.gguf"
+
+
+def test_a_whole_model_may_be_named_after_its_imatrix(hub):
+    hub.repos[REPO] = named("imatrix.gguf", "m-imatrix-Q4_K_M.gguf")
+    assert pull(REPO, None, ignore).name == "m-imatrix-Q4_K_M.gguf"
+
+
+def test_a_file_that_turns_out_to_be_no_model_is_not_installed(hub):
+    hub.repos[REPO] = {FILE: gguf_bytes(describe=lambda writer: writer.add_type("adapter"))}
+    with pytest.raises(ThinkchatError, match="writes no text"):
+        pull(REPO, None, ignore)
+    assert catalogue.installed() == catalogue.unfinished() == []
+
+
+@pytest.mark.parametrize("passing", [0, 2], ids=["listing", "file"])
+@pytest.mark.parametrize("limit", [{"RateLimit": '"api";r=0;t=1'}, {"Retry-After": "1"}])
+def test_a_rate_limit_is_waited_out(hub, passing, limit):
+    hub.limits, seen = [None] * passing + [limit], []
+    assert pull(REPO, None, seen.append).read_bytes() == MODEL
+    assert "The hub is limiting requests: waiting 1 s" in {each.stage for each in seen}
+
+
+@pytest.mark.parametrize(
+    ("limits", "when"),
+    [([{}] * 3, "later"), ([None, None, {"Retry-After": "3600"}], "in 3600 seconds")],
+)
+def test_a_rate_limit_that_lasts_is_named(hub, limits, when):
+    hub.limits = list(limits)
+    with pytest.raises(ThinkchatError, match=f"limiting requests.*again {when}.*HF_TOKEN"):
+        pull(REPO, None, ignore)
+
+
+def test_a_very_large_file_comes_through_the_hubs_client(hub, monkeypatch, tmp_path, capfd):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setattr("huggingface_hub.constants.MAX_HTTP_DOWNLOAD_SIZE", len(MODEL) - 1)
+    hub.faults[FILE] = [404, "flip"]
+    for message in ("client could not fetch", "damaged"):
+        with pytest.raises(ThinkchatError, match=message):
+            pull(REPO, None, ignore)
+    assert pull(REPO, None, ignore).read_bytes() == MODEL
+    assert hub.heads == [FILE] * 3
+    assert catalogue.unfinished() == []
+    assert capfd.readouterr() == ("", "")
 
 
 def test_a_split_model_appears_only_when_all_parts_are_there(hub):

@@ -1,7 +1,7 @@
 """Listing a hub repository and downloading its files.
 
 huggingface_hub supplies the address, the token and the HTTP session. Its own download
-function starts from zero after an interruption and logs to the terminal, so it is not used.
+function starts from zero after an interruption, so it gets only the files that need it.
 """
 
 import hashlib
@@ -17,13 +17,19 @@ from typing import Any
 from huggingface_hub import constants, get_session, hf_hub_url
 from huggingface_hub.errors import OfflineModeIsEnabled
 
-# Both are public, but in a lazy __all__ that mypy cannot read.
-from huggingface_hub.utils import build_hf_headers, httpx  # type: ignore[attr-defined]
+# They are public, but in a lazy __all__ that mypy cannot read.
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    httpx,
+    parse_ratelimit_headers,
+)
 
 from thinkchat.errors import ThinkchatError
+from thinkchat.models import large_files
 from thinkchat.models.progress import PullProgress, Report
 
 RETRY_PAUSES_S = (0.5, 2.0, 5.0)
+_LONGEST_WAIT_S = 330  # The hub counts requests in windows of five minutes.
 _MAX_PAGES = 100
 _STEP = 1 << 20
 
@@ -34,6 +40,28 @@ class NotServedError(ThinkchatError):
 
 class _PassingError(Exception):
     """A fault that another try may not meet."""
+
+
+class _RateLimitedError(_PassingError):
+    def __init__(self, headers: httpx.Headers) -> None:
+        limit, after = parse_ratelimit_headers(headers), headers.get("retry-after", "")
+        asked = int(after) if re.fullmatch("[0-9]{1,9}", after) else None
+        self.seconds = limit.reset_in_seconds if limit and not limit.remaining else asked
+
+    def wait(self, pauses: list[float], report: Report) -> None:
+        """Uses up one of `pauses`, and gives up if there is none."""
+        if not pauses or (self.seconds or 0) > _LONGEST_WAIT_S:
+            when = f"in {self.seconds} seconds" if self.seconds else "later"
+            raise ThinkchatError(
+                f"The hub is limiting requests (HTTP 429). Pull again {when}; what has arrived is "
+                "kept. A token in HF_TOKEN raises the limit."
+            ) from None
+        unasked = 10 * pauses.pop(0)
+        seconds = unasked if self.seconds is None else self.seconds
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            report(PullProgress(f"The hub is limiting requests: waiting {seconds:.0f} s"))
+            time.sleep(min(left, 0.2))
 
 
 @dataclass(frozen=True)
@@ -56,16 +84,16 @@ class Repository:
     files: dict[str, RemoteFile]
 
 
-def look_up(repo: str) -> Repository:
+def look_up(repo: str, report: Report) -> Repository:
     api = f"{_endpoint()}/api/models/{repo}"
     try:
-        revision = _get(api, repo).json()["sha"]
+        revision = _get(api, repo, report).json()["sha"]
         if not re.fullmatch("[0-9a-f]{7,64}", revision):
             raise ValueError(revision)
         files: list[RemoteFile] = []
         url = f"{api}/tree/{revision}?recursive=true"
         for _ in range(_MAX_PAGES):
-            page = _get(url, repo)
+            page = _get(url, repo, report)
             files += [_remote_file(entry) for entry in page.json() if entry["type"] == "file"]
             url = page.links.get("next", {}).get("url", "")
             if not url.startswith(f"{_endpoint()}/"):  # The token goes to the hub alone.
@@ -94,21 +122,31 @@ def download(
         target = folder / file.path
         if not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
-            _complete(repository, file, _partial(target), advance)
+            _complete(repository, file, _partial(target), advance, report)
             _partial(target).replace(target)
         advance(file.size)
         finished += file.size
 
 
 def _complete(
-    repository: Repository, file: RemoteFile, partial: Path, advance: Callable[[int], None]
+    repository: Repository,
+    file: RemoteFile,
+    partial: Path,
+    advance: Callable[[int], None],
+    report: Report,
 ) -> None:
     partial.touch()
+    if file.size > constants.MAX_HTTP_DOWNLOAD_SIZE and partial.stat().st_size < file.size:
+        large_files.fetch(
+            _endpoint(), repository.id, repository.revision, file.path, partial, advance
+        )
     pauses, furthest = list(RETRY_PAUSES_S), partial.stat().st_size
     while (held := partial.stat().st_size) < file.size:
         advance(held)
         try:
             _append(repository, file, partial, advance)
+        except _RateLimitedError as limit:
+            limit.wait(pauses, report)
         except _PassingError as error:
             if partial.stat().st_size > furthest:
                 pauses, furthest = list(RETRY_PAUSES_S), partial.stat().st_size
@@ -150,15 +188,19 @@ def _sha256(path: Path, keep_alive: Callable[[], None]) -> str:
     return digest.hexdigest()
 
 
-def _get(url: str, repo: str) -> httpx.Response:
-    try:
-        with _stream(url, repo, {}) as response:
-            response.read()
-            return response
-    except _PassingError as error:
-        raise ThinkchatError(
-            f"Cannot reach the model hub at {_endpoint()} ({error}). Check the connection."
-        ) from None
+def _get(url: str, repo: str, report: Report) -> httpx.Response:
+    pauses = list(RETRY_PAUSES_S)
+    while True:
+        try:
+            with _stream(url, repo, {}) as response:
+                response.read()
+                return response
+        except _RateLimitedError as limit:
+            limit.wait(pauses, report)
+        except _PassingError as error:
+            raise ThinkchatError(
+                f"Cannot reach the model hub at {_endpoint()} ({error}). Check the connection."
+            ) from None
 
 
 @contextmanager
@@ -168,7 +210,9 @@ def _stream(url: str, repo: str, headers: dict[str, str]) -> Iterator[httpx.Resp
     try:
         with get_session().stream("GET", url, headers=headers, timeout=timeout) as response:
             status = response.status_code
-            if status in (408, 429) or status >= 500:
+            if status == httpx.codes.TOO_MANY_REQUESTS:
+                raise _RateLimitedError(response.headers)
+            if status == httpx.codes.REQUEST_TIMEOUT or status >= 500:
                 raise _PassingError(f"HTTP {status}")
             if not response.is_success:
                 raise NotServedError(

@@ -9,8 +9,8 @@ from thinkchat.text import one_line
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
 _REPO = re.compile(rf"(?:(?:https?://)?(?:huggingface|hf)\.co/)?({_WORD}/{_WORD})/?(?::(.+))?")
 _QUANT = re.compile(
-    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}(?![A-Z0-9]))*|BF16|FP?(?:16|32)|MXFP4)"
-    r"(?![A-Z0-9])"
+    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}(?![A-Z0-9]))*|BF16|FP?(?:16|32)"
+    r"|(?:MX|NV)FP4|F8_E4M3)(?![A-Z0-9])"
 )
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.IGNORECASE)
 

@@ -28,7 +28,7 @@ def pull(repo: str, quant: str | None, report: Report) -> Path:
     if path := catalogue.pulled(repo, quant):
         return path
     report(PullProgress(f"Looking up {repo}"))
-    return _pull(hub.look_up(repo), quant, report)
+    return _pull(hub.look_up(repo, report), quant, report)
 
 
 def pull_default(report: Report) -> Path:
@@ -36,7 +36,7 @@ def pull_default(report: Report) -> Path:
         return path
     report(PullProgress(f"Looking up {catalogue.DEFAULT_GGUF_REPO}"))
     with suppress(hub.NotServedError):
-        repository = hub.look_up(catalogue.DEFAULT_GGUF_REPO)
+        repository = hub.look_up(catalogue.DEFAULT_GGUF_REPO, report)
         offers = ready_made.offers_in(repository)
         if quant := next((label for label in ready_made.FOUR_BITS if label in offers), None):
             return _pull(repository, quant, report)
@@ -80,7 +80,11 @@ def _convert(repository: hub.Repository, quant: str | None, folder: Path, report
 
 def _install(repo: str, quant: str, files: list[Path], folder: Path) -> Path:
     try:
-        read_header(files[0])
+        if not read_header(files[0]).writes_text:
+            raise ThinkchatError(
+                f"{files[0].name} writes no text by itself: it is a projector, an adapter, a "
+                "draft model or an embedding model."
+            )
     except ThinkchatError as error:
         shutil.rmtree(folder)
         reason = str(error).replace(f"{files[0].parent}{os.sep}", "")

@@ -7,11 +7,24 @@ from thinkchat.errors import ThinkchatError
 from thinkchat.models.hub import RemoteFile, Repository
 from thinkchat.models.names import part_names, quant_in, whole_name
 
-FOUR_BITS = ("Q4_0", "Q4_K_M", "Q4_K_S", "IQ4_NL", "IQ4_XS", "Q4_1", "MXFP4")
-_PREFERRED = (*FOUR_BITS, "Q5_K_M", "Q5_K_S", "Q5_0", "Q6_K", "Q8_0")
+
+def _with_dynamic(labels: str) -> tuple[str, ...]:
+    """Each label, and then unsloth's variant of it."""
+    return tuple(start + label for label in labels.split() for start in ("", "UD-"))
+
+
+FOUR_BITS = _with_dynamic("Q4_0 Q4_K_M Q4_K_XL Q4_K_L Q4_K_S Q4_K IQ4_NL IQ4_XS Q4_1 MXFP4 NVFP4")
+# More bits come before fewer, since quality falls off quickly below four.
+_PREFERRED = FOUR_BITS + _with_dynamic(
+    "Q5_K_M Q5_K_XL Q5_K_L Q5_K_S Q5_K Q5_0 Q5_1 Q6_K Q6_K_L Q6_K_XL Q8_0 Q8_K_XL F8_E4M3 "
+    "Q3_K_XL Q3_K_L Q3_K_M IQ3_M Q3_K_S IQ3_S IQ3_XS IQ3_XXS Q2_K_XL Q2_K_L Q2_K IQ2_M"
+)
 # Fewer than a billion parameters, at 8.5 bits each.
 _SMALL_Q8_BYTES = 1_062_500_000
-_NOT_A_MODEL = re.compile(r"mmproj|(^|[-_.])imatrix(\.gguf)$", re.IGNORECASE)
+_DRAFTS = "(mtp|dflash|eagle3|dspark)-"
+_NOT_A_MODEL = re.compile(rf"mmproj|(^|[-_./])imatrix\.gguf$|(^|/){_DRAFTS}[^/]*$", re.IGNORECASE)
+# Further into a name, these words also stand for how a whole model was made.
+_DOUBTFUL = re.compile(f"imatrix|{_DRAFTS}")
 
 
 @dataclass(frozen=True)
@@ -27,9 +40,9 @@ class Offer:
 def offers_in(repository: Repository) -> dict[str, Offer]:
     """The complete models by label: the quantisation, or the file's name where that is taken."""
     offers: dict[str, Offer] = {}
-    for path in sorted(repository.files, key=lambda path: (len(path), path)):
-        if not path.endswith(".gguf") or _NOT_A_MODEL.search(path):
-            continue
+    paths = [it for it in repository.files if it.endswith(".gguf") and not _NOT_A_MODEL.search(it)]
+    plain = [path for path in paths if not _DOUBTFUL.search(repository.files[path].name)]
+    for path in sorted(plain or paths, key=lambda path: (len(path), path)):
         parts = part_names(path)
         if path != parts[0] or not all(part in repository.files for part in parts):
             continue
