@@ -3,7 +3,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from tests.support.templates import OWN, THINKING
+from tests.support.templates import CORPUS, OWN, THINKING, needs_corpus
 from thinkchat.cli.drift import command
 from thinkchat.drift import requestlog
 from thinkchat.errors import ThinkchatError
@@ -44,6 +44,49 @@ def test_without_a_template_only_the_clients_changes_show():
 
 def test_with_a_template_its_drift_shows_too():
     assert causes(LOG, "--template", THINKING) == [None, None, "reasoning stripped", "date changed"]
+
+
+@pytest.mark.parametrize(
+    "published", [False, pytest.param(True, marks=needs_corpus)], ids=["own", "GLM-4.7"]
+)
+def test_the_thinking_object_reaches_the_template(log, tmp_path, published):
+    template = CORPUS / "GLM-4.7-Flash.jinja" if published else tmp_path / "keeping.jinja"
+    if not published:
+        template.write_text(
+            "{% for m in messages %}<|{{ m.role }}|>"
+            "{% if m.reasoning_content and (loop.last or clear_thinking is false) %}"
+            "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}{% endfor %}"
+            "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+        )
+
+    def second_cause(*options, **fields):
+        first = {"messages": [ASK], "response": {"choices": [{"message": THOUGHTFUL}]}}
+        path = log(first | fields, {"messages": [ASK, THOUGHTFUL, NEXT]} | fields)
+        return causes(path, "--template", template, *options)[1]
+
+    assert second_cause(thinking={"type": "enabled"}) == "reasoning stripped"
+    assert second_cause(thinking={"clear_thinking": False}) is None
+    server_default = "--template-arg=clear_thinking=false"
+    assert second_cause(server_default) is None
+    assert second_cause(server_default, thinking={"clear_thinking": True}) == "reasoning stripped"
+
+
+@pytest.mark.parametrize(
+    ("fields", "variables"),
+    [
+        ({"thinking": {"type": "disabled"}}, {"enable_thinking": False, "thinking": False}),
+        ({"think": True}, {"enable_thinking": True, "thinking": True}),
+        ({"reasoning": {"effort": "low"}}, {"reasoning_effort": "low"}),
+        ({"thinking": ["?"], "reasoning": 3}, {}),
+        (
+            {"enable_thinking": False, "chat_template_kwargs": {"enable_thinking": True}},
+            {"enable_thinking": True, "thinking": False},
+        ),
+    ],
+)
+def test_the_thinking_fields_of_other_apis(log, fields, variables):
+    (request,) = requestlog.RequestLog(log({"messages": [ASK]} | fields))
+    assert request.variables == variables
 
 
 def test_each_request_has_a_fingerprint_and_losses_are_marked_as_estimates():

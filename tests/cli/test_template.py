@@ -4,9 +4,15 @@ import struct
 import pytest
 from click.testing import CliRunner
 
-from tests.support.templates import OWN, PLAIN, THINKING
+from tests.support.chatting import as_json, scripted_model, thinkchat
+from tests.support.templates import CORPUS, EXPECTED, OWN, PLAIN, THINKING
 from thinkchat.cli.template import command
 from thinkchat.errors import ThinkchatError
+from thinkchat.prefill import Prefill
+from thinkchat.prompt.derive import derive_dialect
+from thinkchat.prompt.template import Template
+
+SMOLLM3 = [name for name in EXPECTED if "SmolLM3" in name]
 
 
 def run(*arguments):
@@ -30,6 +36,52 @@ def test_check_names_each_drift_and_exits_zero():
     assert "reasoning stripped (thinking, " in result.stdout
     assert "empty think block removed (plain, skipped" in result.stdout
     assert r'was   "<think>\nThis is step 1.' in result.stdout
+
+
+def test_check_says_what_our_own_chat_loses_on_a_stable_template():
+    arguments = "check", PLAIN, "--markers", "<think>", "</think>"
+    report = json.loads(run(*arguments, "--json").stdout)
+    assert (report["stable"], report["reasoning"]) == (True, True)
+    assert report["chat"] == {"template": "reasoning stripped", "exact": None}
+    assert "no field for reasoning, so the chat leaves old reasoning out. --history exact" in (
+        run(*arguments).stdout
+    )
+    assert "own chat keeps the cache" in run("check", OWN / "channels.jinja").stdout
+
+
+@pytest.mark.parametrize("history", ["template", "exact"])
+@pytest.mark.parametrize("name", ["channels.jinja", "thinking.jinja", *SMOLLM3])
+def test_check_agrees_with_the_chat(name, history):
+    path = CORPUS / name if name in SMOLLM3 else OWN / name
+    dialect = derive_dialect(Template.from_file(path))
+    turn = dialect.spell(Prefill("Hm.", answer="Yes.")).removeprefix(dialect.opened)
+    with scripted_model(lambda prompt: [turn + dialect.ending]) as server:
+        options = "--url", server.url, "--template", path, "--history", history
+        as_json("ask", "One", *options)
+        miss = as_json("ask", "Two", "--continue")["cache"]["miss"]
+    report = json.loads(run("check", path, "--json").stdout)
+    assert report["chat"][history] == (miss and miss["cause"])
+
+
+@pytest.mark.parametrize("name", ["compound.jinja", "switched.jinja"])
+def test_check_on_markers_of_several_tokens_and_on_a_switch(name):
+    report = json.loads(run("check", OWN / name, "--json").stdout)
+    assert (report["stable"], report["chat"]["template"]) == (True, None)
+
+
+def test_check_reports_a_failed_proof(tmp_path):
+    source = PLAIN.read_text().replace("turn.content", "turn.content ~ turn.reasoning_content")
+    (path := tmp_path / "late.jinja").write_text(source)
+    assert "not in a block before the answer" in run("check", path).stdout
+
+
+def test_prompt_takes_markers_and_arguments():
+    named = thinkchat("prompt", "Hi", "--template", PLAIN, "--markers", "[A]", "[B]", "--close")
+    assert named.stdout.endswith("assistant\n[A][B]")
+    low = thinkchat(
+        "prompt", "Hi", "--template", OWN / "switched.jinja", "--template-arg=depth=low"
+    )
+    assert low.stdout == "<|head|>Depth: low<|over|><|user|>Hi<|over|><|assistant|><mull>"
 
 
 def test_check_as_json():

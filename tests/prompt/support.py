@@ -53,8 +53,11 @@ def split(dialect, chunks, prefill=None, stop=""):
     """The reasoning, the answer, and how often the block was said to be closed."""
     parser = Parser(dialect, prefill or Prefill(), stop)
     pieces = [piece for chunk in chunks for piece in parser.feed(chunk)] + parser.finish()
-    reasoning, answer = (
-        "".join(text for kind, text in pieces if kind == wanted)
-        for wanted in ("reasoning", "answer")
-    )
-    return reasoning, answer, pieces.count(("closed", ""))
+    texts = {"reasoning": "", "answer": "", "closed": ""}
+    for kind, text in pieces:
+        if kind == "rethought":
+            texts["reasoning"] += texts["answer"]
+            texts["answer"] = ""
+        else:
+            texts[kind] += text
+    return texts["reasoning"], texts["answer"], pieces.count(("closed", ""))

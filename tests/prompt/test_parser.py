@@ -23,6 +23,13 @@ DIALECTS = {
         direct="<|ch|>final<|m|>",
         stop="<|end|>",
     ),
+    "messages": Dialect(
+        "<|ch|>mind<|m|>",
+        "<|end|><|from|>me<|ch|>final<|m|>",
+        "<|end|>",
+        direct="<|ch|>final<|m|>",
+        stop="<|end|>",
+    ),
     "no opener": Dialect("", "\n[FINAL]\n", "[FINAL]", ending="\n[DONE]\n", stop="<|end|>"),
     "wide": Dialect("◁思▷", "◁/思▷", "◁/思▷", stop="<｜終｜>"),
 }
@@ -33,7 +40,8 @@ def streams(dialect):
     spellings = [dialect.opening, dialect.open, dialect.closing, dialect.close, dialect.direct]
     spellings += [dialect.answer_opener, dialect.ending, dialect.ending.strip(), dialect.stop]
     halves = [text[: len(text) // 2] for text in spellings]
-    words = [*spellings, *halves, "\n", " ", "\n" * 40, "a", "é", "思", "🙂", "<", "["]
+    words = [*spellings, *halves, "\n", " ", "\n" * 40, "a", "é", "思", "🙂", "<", "[", "`"]
+    words += ["<think>", "</think>", "<|from|>me", "<|ch|>other<|m|>", "mind", "mefinal"]
     return st.lists(st.sampled_from(words), max_size=10).map("".join)
 
 

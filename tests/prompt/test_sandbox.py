@@ -1,5 +1,5 @@
 import sys
-from datetime import date
+from datetime import date, datetime
 
 import pytest
 
@@ -115,12 +115,30 @@ def test_one_render_leaves_nothing_for_the_next():
         ("{% generation %}a{% endgeneration %}", "a"),
         ("{{ {'b': '<é>', 'a': 1} | tojson }}", '{"b": "<é>", "a": 1}'),
         ("{{ [1, 2] | tojson(separators=(',', ':')) }}", "[1,2]"),
+        ("{{ 'é' | tojson(true) }}", r'"\u00e9"'),
+        ("{{ ['é'] | tojson(false, 1) }}", '[\n "é"\n]'),
+        (
+            "{% for m in messages %}{% set m.content = 1 %}{% endfor %}{{ messages[0].content }}",
+            "1",
+        ),
+        ("{% set m = messages[0] %}{% set m.role %}a{% endset %}{{ messages[0].role }}", "a"),
+        ("{{ pad_token is defined }}", "False"),
         ("{{ strftime_now('%Y-%m-%d %H:%M') }}", "2001-02-03 00:00"),
         ("{{ unknown }}{{ tools is defined }}", "False"),
     ],
 )
 def test_the_environment_is_the_one_that_templates_assume(source, text):
     assert render(source, day=date(2001, 2, 3)) == text
+
+
+def test_a_template_is_given_the_pad_token_and_the_time():
+    template = Template("{{ pad_token }}{{ strftime_now('%H:%M') }}", pad="<pad>")
+    assert template.render(HELLO, day=datetime(2001, 2, 3, 4, 5)) == "<pad>04:05"
+
+
+def test_only_data_can_be_assigned_to():
+    with pytest.raises(TemplateRejects, match="non-namespace"):
+        render("{% set raise_exception.x = 1 %}")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

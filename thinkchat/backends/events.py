@@ -47,7 +47,12 @@ class Reasoning(Record, frozen=True):
 
 
 class Closed(Record, frozen=True):
-    """The reasoning is over, or there will be none."""
+    """The reasoning is over, or there will be none.
+
+    `guessed`: the prompt left a block open and no marker has closed it, so Rethought may follow.
+    """
+
+    guessed: bool = False
 
 
 class Answer(Record, frozen=True):
@@ -61,7 +66,7 @@ class Called(Record, frozen=True):
 
 
 class Rethought(Record, frozen=True):
-    """The answer text so far was reasoning: the server's prompt had opened the block."""
+    """The answer text so far was reasoning, as a closing marker has now shown."""
 
 
 class Counted(Record, frozen=True):

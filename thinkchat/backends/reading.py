@@ -1,6 +1,6 @@
 """Turning what a model writes into events, for every backend."""
 
-from thinkchat.backends.events import Answer, Called, Closed, Reasoning, TextEvent
+from thinkchat.backends.events import Answer, Called, Closed, Reasoning, Rethought, TextEvent
 from thinkchat.messages import ToolCall
 from thinkchat.prefill import Prefill
 from thinkchat.prompt.calls.reader import CallReader
@@ -9,16 +9,21 @@ from thinkchat.prompt.parser import Parser, Piece
 
 
 class Reading:
-    """The text that follows a prefill. `stop` ends the turn where no token is known to."""
+    """The text that follows a prefill. `stop` and `unseen_prompt` are as for a Parser."""
 
     def __init__(
-        self, dialect: Dialect, start: Prefill, stop: str = "", calls: CallReader | None = None
+        self,
+        dialect: Dialect,
+        start: Prefill,
+        stop: str = "",
+        calls: CallReader | None = None,
+        unseen_prompt: bool = False,
     ) -> None:
         if calls and calls.forced and (start.closed or not dialect.reasons):
             calls.feed(calls.forced)
             start = start.replace(answer=start.answer + calls.forced)
-        self._parser, self._calls = Parser(dialect, start, stop), calls
-        self._stop, self._closing = stop, dialect.closing
+        self._parser, self._calls = Parser(dialect, start, stop, unseen_prompt), calls
+        self._stop = stop
         self._chunks: list[str] = []
 
     @property
@@ -50,6 +55,8 @@ class Reading:
         for kind, text in pieces:
             if kind == "answer":
                 events += _answered(self._calls.feed(text) if self._calls else [text])
+            elif kind == "rethought":
+                events.append(Rethought())
             else:
                 events.append(Closed() if kind == "closed" else Reasoning(text))
         return events
@@ -64,9 +71,7 @@ class Reading:
             return text[: text.find(markup) + len(markup) - len(self._calls.stop)]
         if not (self.stopped and self._stop):
             return text
-        in_closing = self._stop in self._closing and self._closing in text
-        start = text.find(self._closing) + len(self._closing) if in_closing else 0
-        end = text.find(self._stop, start)
+        end = text.find(self._stop, len(text) - self._parser.unread)
         return text if end < 0 else text[:end]
 
 

@@ -55,7 +55,7 @@ def _builder(source: "Source", config: "Config") -> "PromptBuilder":
 
         return asyncio.run(_servers_builder(source, config))
     if source.template and not source.model:
-        return PromptBuilder(Template.from_file(source.template))
+        return PromptBuilder(Template.from_file(source.template).configured(source))
     path = model_path(source)
     return PromptBuilder(model_template(source, path, read_header(path)))
 

@@ -13,9 +13,11 @@ from thinkchat.chat.workspace import Workspace
 from thinkchat.cli import console
 from thinkchat.generate.events import Ended, Event, Looping, Opened, Spliced
 from thinkchat.prefill import Prefill, Preset
+from thinkchat.prompt.dialect import Dialect
 
 _PRINT_EVERY_S, _LOOK_EVERY_S = 0.03, 0.2
 _CLOSED_FOR_IT = "The model ended its turn inside the reasoning, so thinkchat closed it."
+_WAS_REASONING = "The text so far was reasoning, which only its closing marker showed."
 
 
 def on_interrupt(action: Callable[[], object]) -> None:
@@ -40,7 +42,9 @@ class _Printer:
     """Gathers the text of the events, and writes it at each `flush`."""
 
     def __init__(self, prefill: Prefill, quiet: bool) -> None:
-        self._quiet = quiet
+        self._prefill, self._quiet = prefill, quiet
+        self._doubtful = False  # What comes as the answer may turn out to be reasoning.
+        self._answered = False
         self._status = StatusLine()
         self._thought, self._answer = [prefill.reasoning], [prefill.answer]
         self._begun = False  # Until then the prefill is held back, in case it is refused.
@@ -54,7 +58,9 @@ class _Printer:
                 self._begun = True
             case events.Reasoning(text):
                 self._thought.append(text)
-                self._begun = True
+                self._begun, self._doubtful = True, False
+            case events.Closed(guessed=True):
+                self._doubtful = True
             case Spliced(text, cause):
                 self._thought.append(text)
                 if cause == "turn" and not self._quiet:
@@ -65,25 +71,37 @@ class _Printer:
             case events.Progress(done, total) if not self._begun:
                 self._status.show(f"Reading the prompt: {done}/{total}")
             case Opened(capabilities):
+                self._doubtful = self._may_think_unannounced(capabilities.dialect)
                 self._note(*capabilities.notices)
             case events.Notice(text):
                 self._note(text)
             case Looping():
                 self._note("The reasoning is repeating itself; --budget N would end it.")
             case Ended(_, error):
-                self._begun |= not error
+                self._begun, self._doubtful = self._begun or not error, False
                 self.flush()
                 self._status.show("")
                 self._end_lines(sys.stderr, sys.stdout)
+
+    def _may_think_unannounced(self, dialect: Dialect | None) -> bool:
+        """Such a model mostly just answers. A terminal gets that at once; a script, when sure."""
+        if not dialect or dialect.opened or dialect.off or self._prefill or sys.stdout.isatty():
+            return False
+        return dialect.reasons or bool(dialect.unproven)
 
     def _rethink(self) -> None:
         """What seemed to be the answer was reasoning. What is printed cannot be taken back."""
         self._end_lines(sys.stdout)
         self._thought += self._answer
-        self._answer = []
+        self._answer, self._doubtful = [], False
+        if self._answered:
+            self._note(_WAS_REASONING)
 
     def flush(self) -> None:
         if not self._begun:
+            return
+        if self._doubtful:
+            self._status.show(f"Writing: {sum(map(len, self._answer)):,} characters")
             return
         self._status.show("")
         thought, answer = "".join(self._thought), "".join(self._answer)
@@ -96,6 +114,7 @@ class _Printer:
         if answer and not self._quiet:
             self._end_lines(sys.stderr)
             self._write(answer, sys.stdout)
+            self._answered = True
 
     def _write(self, text: str, stream: TextIO) -> None:
         console.write(text, stream)

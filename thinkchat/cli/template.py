@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from thinkchat.cli.template_source import Found, find_template, server_options
-from thinkchat.settings import Source
+from thinkchat.settings import HistoryMode, Source
 
 if TYPE_CHECKING:
     from thinkchat.backends.remote.kinds import Kind
@@ -38,14 +38,16 @@ def command() -> None:
 def check(file: Path | None, as_json: bool, strict: bool, **server: Any) -> None:
     """Report where the prompts of a template drift. FILE is Jinja, a GGUF or a model's name."""
     from thinkchat.drift.check import check_template
+    from thinkchat.drift.own_chat import chat_misses
     from thinkchat.errors import ThinkchatError
 
     template = _named_template(file, Source(**server)).template
-    report = check_template(template)
+    report, misses = check_template(template), chat_misses(template)
     if as_json:
-        click.echo(json.dumps(_as_data(template, report)))
+        click.echo(json.dumps(_as_data(template, report, misses)))
     else:
-        say([f"{template.name}: {_verdict(report)}", "", *_details(report)])
+        verdicts = [f"{template.name}: {_verdict(report)}", *_in_our_chat(report, misses)]
+        say([*verdicts, "", *_details(report)])
     if strict and not report.stable:
         raise ThinkchatError(f"{template.name} drifts.")
 
@@ -119,6 +121,17 @@ def _verdict(report: "Report") -> str:
     return f"not stable. It drifts in: {', '.join(each.name for each in report.drifting)}."
 
 
+def _in_our_chat(report: "Report", misses: "dict[HistoryMode, Miss | None]") -> list[str]:
+    dialect = report.dialect
+    lines = [dialect.unproven] if dialect.unproven else []
+    if not (miss := misses["template"]):
+        return [*lines, "thinkchat's own chat keeps the cache at a follow-up."]
+    line = f"thinkchat's own chat reports a miss at a follow-up ({miss.cause})"
+    if dialect.reasons and not dialect.field:
+        line += ": this template has no field for reasoning, so the chat leaves old reasoning out"
+    return [*lines, f"{line}." + " --history exact avoids that." * (not misses["exact"])]
+
+
 def _status(outcome: "Outcome") -> str:
     if outcome.not_run:
         return "not run"
@@ -150,7 +163,9 @@ def _details(report: "Report") -> list[str]:
     return lines
 
 
-def _as_data(template: "Template", report: "Report") -> dict[str, Any]:
+def _as_data(
+    template: "Template", report: "Report", misses: "dict[HistoryMode, Miss | None]"
+) -> dict[str, Any]:
     scenarios = [
         {
             "name": each.name,
@@ -171,5 +186,7 @@ def _as_data(template: "Template", report: "Report") -> dict[str, Any]:
         "stable": report.stable,
         "fingerprint": template.fingerprint,
         "reasoning": report.dialect.reasons,
+        "unproven": report.dialect.unproven,
+        "chat": {mode: miss and miss.cause for mode, miss in misses.items()},
         "scenarios": scenarios,
     }

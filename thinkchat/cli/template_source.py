@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from thinkchat.cli.options import group
+from thinkchat.cli.options import dialect, group
 from thinkchat.config import load_config
 from thinkchat.errors import ThinkchatError
 from thinkchat.settings import Source
@@ -24,6 +24,7 @@ server_options = group(
     click.option("--url", help="Take the template from the server at this base URL."),
     click.option("--profile", help="Take the template from a server in the config file."),
     click.option("--model", "-m", help="The server's model, where it has several."),
+    dialect,
 )
 
 
@@ -48,7 +49,7 @@ def find_template(file: Path | None, source: Source, file_label: str) -> Found |
         import asyncio
 
         return asyncio.run(_from_server(source))
-    return Found(_from_file(file)) if file else None
+    return Found(_from_file(file).configured(source)) if file else None
 
 
 async def _from_server(source: Source) -> Found:
@@ -74,7 +75,9 @@ async def _from_server(source: Source) -> Found:
             f"{place} does not give a Jinja chat template for {server.model}. "
             "Name the model's GGUF or its chat_template.jinja instead."
         )
-    template = replace(found.template, name=f"The template of {place}")
+    profile = connection.endpoint.profile
+    named = Source(markers=profile.markers, template_args=profile.template_args)
+    template = replace(found.template.configured(named), name=f"The template of {place}")
     if not (template.bos or template.eos):
         template = replace(template, bos=_BOS, eos=_EOS)
     return Found(template, server.kind)
@@ -95,7 +98,9 @@ def _from_file(path: Path) -> "Template":
     if not header.chat_template:
         raise ThinkchatError(f"{path} has no chat template.")
     name = f"The template of {path.name}"
-    return Template(header.chat_template, name, header.bos_token, header.eos_token)
+    return Template(
+        header.chat_template, name, header.bos_token, header.eos_token, pad=header.pad_token
+    )
 
 
 def _is_gguf(path: Path) -> bool:

@@ -15,7 +15,7 @@ from thinkchat.drift.requestlog import LoggedRequest
 from thinkchat.errors import ThinkchatError
 from thinkchat.openai import Json, reasoning_of, text_of
 from thinkchat.prefill import Prefill
-from thinkchat.prompt.dialect import Dialect, read_tags
+from thinkchat.prompt.dialect import STRUCTURED_FIELDS, Dialect, read_tags
 from thinkchat.prompt.template import Template, TemplateRejects
 
 
@@ -46,7 +46,9 @@ def rendered(request: LoggedRequest, template: Template, dialect: Dialect) -> Pr
         if not dialect.reasons:
             prefill = Prefill(answer=text_of(request.prefill))
         if prefill:
-            prompt = bare.removesuffix(dialect.opened) + dialect.spell(prefill)
+            prompt = bare.removesuffix(dialect.ruled_out(bare) or dialect.opened) + dialect.spell(
+                prefill
+            )
     cached = _with_reply(bare, request, template, dialect)
     # A prefill can close a block that the reply, as the log has it, does not show.
     if request.prefill and not cached.startswith(prompt):
@@ -96,7 +98,7 @@ def _for_template(message: Json, dialect: Dialect, decode: bool) -> Json:
     shaped = {key: value for key, value in message.items() if value is not None}
     shaped["content"] = text_of(message)
     reasoning = reasoning_of(message)
-    if reasoning is not None and dialect.field not in (None, "parts", "blocks"):
+    if reasoning is not None and dialect.field not in (None, *STRUCTURED_FIELDS):
         shaped[str(dialect.field)] = reasoning
     if not (calls := shaped.pop("tool_calls", None)):
         return shaped

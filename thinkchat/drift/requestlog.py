@@ -10,6 +10,7 @@ from typing import Any
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import MB, NESTING_LIMIT, TooComplex, decode_text, parse_json, too_deep
 from thinkchat.openai import Json, check_message
+from thinkchat.prompt.dialect import KEEP_SWITCHES, THINKING_ON
 from thinkchat.text import size_label
 
 LOG_LIMIT = 200 * MB
@@ -130,12 +131,30 @@ def _request(line: int, entry: Any, name: str) -> LoggedRequest:
     tools, variables = body.get("tools") or [], body.get("chat_template_kwargs") or {}
     if not isinstance(tools, list) or not isinstance(variables, dict):
         raise ValueError('"tools" must be a list, and "chat_template_kwargs" an object')
-    if isinstance(effort := body.get("reasoning_effort"), str):
-        variables = {"reasoning_effort": effort} | variables
+    variables = _thinking_variables(body) | variables
     model = str(body.get("model", ""))
     return LoggedRequest(
         line, body["messages"], tools, variables, model, _day(entry), _reply(entry)
     )
+
+
+def _thinking_variables(body: Json) -> Json:
+    """What the fields of the various APIs come to in a template."""
+    variables: Json = {}
+    thinking, reasoning = (
+        value if isinstance(value, dict) else {"enabled": value}
+        for value in (body.get("thinking"), body.get("reasoning"))
+    )
+    kind = thinking.get("type")
+    said = [kind != "disabled" if isinstance(kind, str) else None, thinking.get("enabled")]
+    said += [reasoning.get("enabled"), body.get("enable_thinking"), body.get("think")]
+    if switches := [each for each in said if isinstance(each, bool)]:
+        variables |= dict.fromkeys(THINKING_ON, switches[0])
+    for place in (body, thinking):
+        variables |= {name: place[name] for name in KEEP_SWITCHES if place.get(name) is not None}
+    if isinstance(effort := body.get("reasoning_effort") or reasoning.get("effort"), str):
+        variables["reasoning_effort"] = effort
+    return variables
 
 
 def _unwrapped(entry: Any, name: str, line: int) -> Any:

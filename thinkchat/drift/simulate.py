@@ -62,8 +62,10 @@ class Step:
     generated: str
 
 
-def off_switch(template: Template) -> dict[str, Any] | None:
+def off_switch(template: Template, dialect: Dialect) -> dict[str, Any] | None:
     """The variables that turn this template's thinking off."""
+    if dialect.switch:
+        return dict(THINKING_ON)
     ask = [{"role": "user", "content": FIRST_QUESTION}]
     on = template.render(ask, variables=THINKING_ON)
     for switch in _OFF_SWITCHES:
@@ -85,9 +87,9 @@ def lead_when_off(dialect: Dialect, prompt: str) -> str:
 
 
 def play(template: Template, dialect: Dialect, script: Script, deadline: float) -> list[Step]:
-    variables: dict[str, Any] = dict(THINKING_ON)
+    variables: dict[str, Any] = dialect.thinking_on
     if script.reasons == "off" and dialect.reasons:
-        if not (switch := off_switch(template)):
+        if not (switch := off_switch(template, dialect)):
             raise NotApplicable("the template has no switch that turns thinking off")
         variables = switch
     if script.tools:
@@ -180,7 +182,7 @@ class _Conversation:
         """The space after the header, which some templates leave to the model when it is last."""
         if not self.dialect.reasons:
             return ""
-        thinking = self.template.render(self.messages, day=_DAY, variables=THINKING_ON)
+        thinking = self.template.render(self.messages, day=_DAY, variables=self.dialect.thinking_on)
         header = thinking.removesuffix(self.dialect.opened)
         gap = header[len(header.rstrip()) :]
         return gap if prompt.endswith(header.rstrip()[-40:]) else ""

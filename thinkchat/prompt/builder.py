@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from thinkchat.errors import Unsupported
 from thinkchat.messages import Message, Part, Pin, ToolCall, ToolResult, Transcript
@@ -13,6 +15,7 @@ from thinkchat.prompt.calls.derive import derive_calling
 from thinkchat.prompt.calls.reader import CallReader
 from thinkchat.prompt.calls.tidy import map_strings, tidy_messages, tidy_tool
 from thinkchat.prompt.derive import derive_dialect
+from thinkchat.prompt.dialect import KNOWN, THINKING_ON, Dialect
 from thinkchat.prompt.exact import ExactHistory
 from thinkchat.prompt.frame import Frame, Head
 from thinkchat.prompt.markers import Markers, extract, markers_in, unused_characters
@@ -85,9 +88,17 @@ class PromptBuilder:
             return None
         return CallReader(self.calling.form, request.tools.offered, self._forced_start(request))
 
+    def variables(self, request: Request) -> dict[str, Any]:
+        """For the template. Its own switch is left alone until the conversation has reasoning."""
+        reasoned = request.prefill.reasoning or any(each.reasoning for each in request.messages)
+        return (self.dialect.thinking_on if reasoned else THINKING_ON) | self.template.variables
+
     def build(self, request: Request) -> Prompt:
         """Blocks while the sandbox renders: call it off the event loop."""
         settings, prefill, given = request.settings, request.prefill, request.messages
+        dialect = self._dialect_for(request)
+        if prefill and dialect.unproven:
+            raise Unsupported(dialect.unproven)
         tools = list(map(tidy_tool, request.tools.offered)) if request.tools else []
         has_calls = any(each.role == "tool" or calls_of(each) for each in given)
         calling = self.calling if tools or has_calls else None
@@ -102,20 +113,25 @@ class PromptBuilder:
             return markers.mask(text, cut)
 
         system, tools = mask(settings.system), map_strings(tools, mask)
-        frame = Frame(self.template, self.dialect, system, settings.day, calling, tools, sentinels)
+        variables = self.variables(request)
+        frame = Frame(
+            self.template, self.dialect, system, settings.day, variables, calling, tools, sentinels
+        )
         messages = [_masked(each, mask, edge) for each in given]
         obstacle = settings.history == "exact" and self._exact.obstacle(frame, messages)
         if settings.history == "exact" and not obstacle:
             head, ids = self._exact.render(frame, messages, cut, pinned)
         else:
-            head, ids = frame.head(frame.render(messages), messages[-1] if messages else None), []
-        notice = f"Exact history is not possible ({obstacle}): using template history."
+            head, ids = frame.head(frame.render(messages)), []
+        inexact = (
+            obstacle and f"Exact history is not possible ({obstacle}): using template history."
+        )
 
         start = prefill or Prefill(closed=head.closed)
         forced = self._forced_start(request) if start.closed or not self.dialect.reasons else ""
         masked = Prefill(mask(prefill.reasoning), prefill.closed, mask(prefill.answer))
         history, offsets = extract(head.text, sentinels)
-        turn, turn_offsets = extract(self._spell(masked, head, bool(tools)) + forced, [cut])
+        turn, turn_offsets = extract(_spell(dialect, masked, head, bool(tools)) + forced, [cut])
         all_pins = list(map(Pin, offsets[pinned], ids))
         earlier = request.resumes.transcript if request.resumes else None
         if earlier and earlier.template == self.template.fingerprint:
@@ -132,25 +148,38 @@ class PromptBuilder:
             cuts=(*offsets[cut], *(len(history) + offset for offset in turn_offsets[cut])),
             pins=tuple(all_pins),
             template=self.template.fingerprint,
-            notices=(notice,) if obstacle else (),
+            notices=tuple(each for each in (self.dialect.unproven, inexact) if each),
             picked=len(request.picked),
         )
 
-    def _spell(self, prefill: Prefill, head: Head, may_call: bool) -> str:
-        if not prefill:
-            return head.tail
-        if head.closed and not (head.tail or prefill.reasoning):
-            return prefill.answer
-        turn = self.dialect.spell(prefill)
-        # Where a call stands in place of the answer, what opens the answer would rule it out.
-        undecided = may_call and prefill.closed and not prefill.answer
-        return turn.removesuffix(self.dialect.direct) if undecided else turn
+    def _dialect_for(self, request: Request) -> Dialect:
+        """A reply that opened a block unknown to the template goes on in its own spelling."""
+        earlier = request.resumes.transcript if request.resumes else None
+        if self.dialect.reasons or not (earlier and request.prefill.reasoning):
+            return self.dialect
+        written = earlier.text.lstrip()
+        for known in KNOWN:
+            if written.startswith(known.open):
+                opening = known.opening if written.startswith(known.opening) else known.open
+                return replace(known, opening=opening)
+        return self.dialect
 
     def _forced_start(self, request: Request) -> str:
         if not (request.tools and request.tools.offered and request.tools.required):
             return ""
         earlier_calls = sum(len(calls_of(each)) for each in request.messages)
         return self.calling.forced_start(request.tools, bool(request.prefill.answer), earlier_calls)
+
+
+def _spell(dialect: Dialect, prefill: Prefill, head: Head, may_call: bool) -> str:
+    if not prefill:
+        return head.tail
+    if head.closed and not (head.tail or prefill.reasoning):
+        return prefill.answer
+    turn = dialect.spell(prefill)
+    # Where a call stands in place of the answer, what opens the answer would rule it out.
+    undecided = may_call and prefill.closed and not prefill.answer
+    return turn.removesuffix(dialect.direct) if undecided else turn
 
 
 def _texts(messages: Sequence[Message]) -> Iterator[str]:

@@ -1,9 +1,13 @@
 """How one model spells its reasoning."""
 
+import re
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
-from thinkchat.errors import ThinkchatError
+from thinkchat.errors import Unsupported
 from thinkchat.prefill import Prefill
+from thinkchat.prompt.words import last_word
 
 # Thinking is on for every arm: an off switch can rewrite the start of the prompt, and with it
 # throw the cache away. A skip is a prefill in the tail instead.
@@ -18,7 +22,10 @@ KEEP_SWITCHES: dict[str, bool | str] = {
     "truncate_history_thinking": False,
     "think_render_option": "all",
 }
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "parts", "blocks")
+STRUCTURED_FIELDS = ("parts", "blocks")  # These stand within `content`.
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", *STRUCTURED_FIELDS)
+NAME_THE_MARKERS = "name its markers with --markers OPEN CLOSE, or `markers` in the config file"
+LONGEST_HEADER = 120
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,8 @@ class Dialect:
     stop: str = ""
     field: str | None = None  # Where the template takes past reasoning; None if it has no place.
     unproven: str | None = None  # Why a reply does not parse back, in a sentence with the remedy.
+    switch: tuple[str, str | bool] | None = None  # A variable without which it does not think.
+    off: bool = False  # With the user's arguments alone, the prompt rules reasoning out.
 
     @property
     def reasons(self) -> bool:
@@ -48,14 +57,45 @@ class Dialect:
     def answer_opener(self) -> str:
         return self.closing.partition(self.close)[2].strip() if self.close else self.direct.strip()
 
+    @cached_property
+    def restart(self) -> str:
+        """What starts each message, for a model that writes its answer as a message of its own."""
+        opener, direct = self.answer_opener, self.direct.strip()
+        return opener.removesuffix(direct) if direct and opener.endswith(direct) else ""
+
+    @cached_property
+    def header_end(self) -> str:
+        """The marker that ends the header of each such message, whatever its channel."""
+        last = last_word(self.open) if self.restart else ""
+        return last if self.answer_opener.endswith(last) else ""
+
+    @property
+    def thinking_on(self) -> dict[str, Any]:
+        return THINKING_ON | dict([self.switch] if self.switch else [])
+
+    def ruled_out(self, prompt: str) -> str | None:
+        """The end of a generation prompt that leaves no room for reasoning; None if it does."""
+        if not self.reasons:
+            return None
+        end = prompt[-2 * LONGEST_HEADER :]
+        opening, close, opener = map(re.escape, (self.open, self.close, self.answer_opener))
+        # A marker that also ends the user's turn says nothing by itself.
+        tails = [rf"{opening}\s*{close}\s*(?:{opener})?"] * bool(self.open)
+        tails += [rf"{close}\s*(?:{opener})?"] * (self.close not in (self.stop, self.open))
+        tails += [opener] * (bool(self.opened) and not self.open.endswith(self.answer_opener))
+        if tails and (match := re.search(rf"(?:{'|'.join(tails)})\s*\Z", end)):
+            return match[0]
+        return None if end.rstrip().endswith(self.opened.rstrip()) else ""
+
     def spell(self, prefill: Prefill) -> str:
         """The start of the turn, from the end of the assistant header."""
         if not self.reasons:
             if prefill.reasoning:
-                raise ThinkchatError(
-                    "This model's chat template has no reasoning block, so its reasoning cannot "
-                    "be prefilled. Prefill only the answer, or give a reasoning template with "
-                    "--template."
+                raise Unsupported(
+                    self.unproven
+                    or "This model's chat template has no reasoning block, so its reasoning cannot "
+                    f"be prefilled. Prefill only the answer. If the model does reason, "
+                    f"{NAME_THE_MARKERS}, or give another template with --template."
                 )
             return self.direct + prefill.answer if prefill.answer else ""
         if not prefill:
@@ -68,6 +108,55 @@ class Dialect:
 
 
 THINK_TAGS = Dialect(opening="<think>\n", closing="\n</think>\n\n", close="</think>")
+
+
+def between(opening: str, closing: str) -> Dialect:
+    """The dialect of two markers. Whitespace around them is part of its spelling."""
+    known = (each for each in KNOWN if each.direct)  # These have more to them than two markers.
+    same = (each for each in known if (each.open, each.close) == (opening, closing))
+    return next(same, None) or Dialect(opening, closing, closing.strip())
+
+
+# What a reply may start with, whatever its template says. Tags that a user may well ask for in an
+# answer, such as <reasoning>, are left out.
+KNOWN = (
+    THINK_TAGS,
+    Dialect(
+        "<|channel|>analysis<|message|>",
+        "<|end|><|start|>assistant<|channel|>final<|message|>",
+        "<|end|>",
+        direct="<|channel|>final<|message|>",
+        ending="<|return|>",
+    ),
+    Dialect(
+        "<|START_THINKING|>",
+        "<|END_THINKING|><|START_RESPONSE|>",
+        "<|END_THINKING|>",
+        direct="<|START_RESPONSE|>",
+        ending="<|END_RESPONSE|>",
+    ),
+    Dialect(
+        "<|open|>think<|sep|>",
+        "<|close|>think<|sep|><|open|>response<|sep|>",
+        "<|close|>think<|sep|>",
+        direct="<|open|>response<|sep|>",
+        ending="<|close|>response<|sep|>",
+    ),
+    *(
+        Dialect(f"{opening}\n", f"\n{close}", close)
+        for opening, close in (
+            ("<|channel>thought", "<channel|>"),
+            ("[THINK]", "[/THINK]"),
+            ("◁think▷", "◁/think▷"),
+            ("<seed:think>", "</seed:think>"),
+            ("<mm:think>", "</mm:think>"),
+            ("<think:opensource>", "</think:opensource>"),
+            ("<thought>", "</thought>"),
+            ("<|inner_prefix|>", "<|inner_suffix|>"),
+            ("<|begin_of_thought|>", "<|end_of_thought|>"),
+        )
+    ),
+)
 
 
 def read_tags(prefill: Prefill) -> Prefill:

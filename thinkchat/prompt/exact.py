@@ -12,8 +12,8 @@ from thinkchat.prompt.calls.calling import Calling
 from thinkchat.prompt.calls.convention import calls_of, one_at_a_time, results_of
 from thinkchat.prompt.calls.samples import ASK, FIRST, TOOLS
 from thinkchat.prompt.calls.tidy import call_id
-from thinkchat.prompt.dialect import Dialect
-from thinkchat.prompt.frame import LONGEST_HEADER, Frame, Head
+from thinkchat.prompt.dialect import LONGEST_HEADER, Dialect
+from thinkchat.prompt.frame import Frame, Head
 from thinkchat.prompt.memo import Memo
 from thinkchat.prompt.template import Template, TemplateRejects
 from thinkchat.text import common_prefix
@@ -37,6 +37,8 @@ class ExactHistory:
 
     def obstacle(self, frame: Frame, messages: Sequence[Message]) -> str:
         """Why these messages cannot be given exactly, if they cannot."""
+        if self._dialect.unproven:
+            return "this template's spelling of a reply is not known"
         roles = "".join("c" if calls_of(each) else each.role[0] for each in messages)
         if not _ALTERNATING.fullmatch(roles):
             return "turns do not alternate"
@@ -49,7 +51,7 @@ class ExactHistory:
         self, frame: Frame, messages: Sequence[Message], cut: str, pinned: str
     ) -> tuple[Head, list[tuple[int, ...]]]:
         """The prompt, with sentinels at its cuts and pins, and the ids of those pins."""
-        head = frame.head(frame.render(messages[:1]), messages[0])
+        head = frame.head(frame.render(messages[:1]))
         texts, ids, earlier = [head.text], list[tuple[int, ...]](), 0
         frame = _small(frame)
         for step in self._steps(frame, messages):
@@ -98,7 +100,8 @@ class ExactHistory:
         results = Message("tool", tuple(ToolResult(call.id, "") for call in calls))
         chat = [*_before_calls(calling, earlier), Message("assistant", tuple(calls)), results]
         spelled = self._memo.get(
-            (frame.system, chat), lambda: calling.cut_calls(frame.render(chat).partition(ASK)[2])
+            (frame.system, frame.variables, chat),
+            lambda: calling.cut_calls(frame.render(chat).partition(ASK)[2]),
         )
         text = reply.content if calling.convention.takes_text else ""
         start = self._spell(reply.reasoning, text, head)
@@ -109,8 +112,8 @@ class ExactHistory:
     def _after_answer(self, frame: Frame, user: Message) -> Head:
         """From the end of an answer to the end of the next assistant header."""
         chat = [Message.user("Hello"), Message.plain("assistant", _ANSWER), user]
-        key = frame.system, frame.day, bool(frame.tools), user.content
-        return frame.head(self._memo.get(key, lambda: _after_sentinel(frame, chat)), user)
+        key = frame.system, frame.day, frame.variables, bool(frame.tools), user.content
+        return frame.head(self._memo.get(key, lambda: _after_sentinel(frame, chat)))
 
     def _after_calls(self, frame: Frame, calling: Calling, step: _Step, earlier: int) -> Head:
         """From the end of the calls. It starts with their stop, which no transcript holds."""
@@ -126,8 +129,8 @@ class ExactHistory:
             stops = (text.find(stop) for stop in (form.stop, self._dialect.stop))
             return text[min((at for at in stops if at >= 0), default=0) :]
 
-        key = frame.system, frame.day, bool(frame.tools), chat
-        return frame.head(self._memo.get(key, separator), chat[-1])
+        key = frame.system, frame.day, frame.variables, bool(frame.tools), chat
+        return frame.head(self._memo.get(key, separator))
 
     def _missing_ending(self, turn: str, separator: str) -> str:
         """A stopped reply lacks the marker that ends its answer. Not every separator has it."""

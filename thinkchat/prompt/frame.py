@@ -1,21 +1,18 @@
 """Rendering messages with all that surrounds them: the system text, the tools and the date."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from thinkchat.errors import ThinkchatError
 from thinkchat.messages import Message
 from thinkchat.openai import Json, write_messages
 from thinkchat.prompt.calls.calling import Calling
 from thinkchat.prompt.calls.tidy import spelled_out
-from thinkchat.prompt.dialect import THINKING_ON, Dialect
+from thinkchat.prompt.dialect import Dialect
 from thinkchat.prompt.markers import escapes
 from thinkchat.prompt.template import Template
-
-LONGEST_HEADER = 120
 
 
 class Head(NamedTuple):
@@ -34,6 +31,7 @@ class Frame:
     dialect: Dialect
     system: str
     day: date | None
+    variables: Mapping[str, Any]
     calling: Calling | None = None
     tools: Sequence[Json] = ()
     sentinels: Sequence[str] = ()
@@ -41,7 +39,7 @@ class Frame:
     def render(self, messages: Sequence[Message]) -> str:
         if not self.calling:
             chat = write_messages(self.system, messages, self.dialect.field)
-            return self.template.render(chat, day=self.day, variables=THINKING_ON)
+            return self.template.render(chat, day=self.day, variables=self.variables)
         try:
             text = self._with_tools(self.calling, messages, self.tools)
         except ThinkchatError:  # Some recurse without end on a type that they do not know.
@@ -58,15 +56,11 @@ class Frame:
     ) -> str:
         convention = calling.convention
         chat = convention.write(calling.system(self.system, tools), messages, self.dialect.field)
-        variables = THINKING_ON | convention.variables(tools)
+        variables = {**self.variables, **convention.variables(tools)}
         return self.template.render(chat, day=self.day, variables=variables)
 
-    def head(self, prompt: str, last: Message | None) -> Head:
-        dialect = self.dialect
-        if dialect.open:
-            block = rf"{re.escape(dialect.open)}\s*{re.escape(dialect.close)}\s*\Z"
-            if match := re.compile(block).search(prompt, max(0, len(prompt) - LONGEST_HEADER)):
-                return Head(prompt[: match.start()], match[0], True)
-        if last and last.role == "tool" and not prompt.endswith(dialect.opened):
-            return Head(prompt, "", True)  # Such a model reasons once, before its first call.
-        return Head(prompt.removesuffix(dialect.opened), dialect.opened, False)
+    def head(self, prompt: str) -> Head:
+        """After a tool result, a model that reasons only once has no room for it either."""
+        if (tail := self.dialect.ruled_out(prompt)) is not None:
+            return Head(prompt.removesuffix(tail), tail, True)
+        return Head(prompt.removesuffix(self.dialect.opened), self.dialect.opened, False)

@@ -1,15 +1,23 @@
 """Telling reasoning from answer in generated text, the same however the stream is cut."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Literal
 
 from thinkchat.prefill import Prefill
-from thinkchat.prompt.dialect import Dialect
-from thinkchat.text import held_back, utf8_decoder
+from thinkchat.prompt import quoting
+from thinkchat.prompt.dialect import KNOWN, Dialect
+from thinkchat.prompt.words import BRACKETED
+from thinkchat.text import GrowingText, held_back, utf8_decoder
 
-# "closed" carries no text: it says that the reasoning is over, or that there will be none.
-Piece = tuple[Literal["reasoning", "closed", "answer"], str]
-_LONGEST_GAP = 64
+# Two carry no text. "closed": the reasoning is over, or there will be none. "rethought": the
+# answer so far was reasoning.
+Piece = tuple[Literal["reasoning", "closed", "answer", "rethought"], str]
+_Side = Literal["reasoning", "answer"]
+_LONGEST_GAP, _LONGEST_HEADER = 64, 300
+# Those whose closing marker means nothing else.
+_UNMISTAKABLE = tuple(each for each in KNOWN if not each.header_end)
 
 
 def _opener(direct: str) -> str:
@@ -17,33 +25,62 @@ def _opener(direct: str) -> str:
     return direct.lstrip() if direct.strip().isalnum() else direct.strip()
 
 
+def _closers(dialects: Iterable[Dialect]) -> dict[str, Dialect]:
+    """Each closing marker, with and without the whitespace that the dialect puts before it."""
+    return {
+        gap + each.close: each
+        for each in reversed(list(dialects))
+        for gap in ("", each.closing.partition(each.close)[0])
+    }
+
+
+def _stripped(dialect: Dialect) -> Dialect:
+    """What is left of a dialect of messages on a server that drops control tokens."""
+    opening, closing, direct = (
+        re.sub(BRACKETED, "", each) for each in (dialect.opening, dialect.closing, dialect.direct)
+    )
+    whole = dialect.header_end and opening.isalpha() and closing.isalpha() and closing != direct
+    return Dialect(opening, closing, closing, direct=direct) if whole else Dialect()
+
+
 class Parser:
     """Feed it what the model writes after the prefill.
 
     `stop` is text that ends the turn, for engines that cannot stop on a token. `rethought` turns
-    true when the model opens a new block straight after a closed one was prefilled.
+    true when the model thinks again after a closed block was prefilled. `unseen_prompt`: the
+    server's prompt may have opened a block, which then shows only by its closing marker.
     """
 
-    def __init__(self, dialect: Dialect, prefill: Prefill, stop: str = "") -> None:
+    def __init__(
+        self, dialect: Dialect, prefill: Prefill, stop: str = "", unseen_prompt: bool = False
+    ) -> None:
         self.rethought = False
         self.stopped = False
-        self.thinking = dialect.reasons and not prefill.closed
-        self._dialect = dialect
-        self._stop = stop
+        self.unread = 0  # Once stopped: the length of the text from the marker that did it.
+        self.thinking = bool(dialect.reasons or prefill.reasoning) and not prefill.closed
+        self._dialect, self._prefill, self._stop = dialect, prefill, stop
         self._decoder = utf8_decoder()
-        self._text = ""
+        self._text = self._aside = ""
+        self._said = {
+            "reasoning": GrowingText(prefill.reasoning),
+            "answer": GrowingText(prefill.answer),
+        }
         self._pieces: list[Piece] = []
         self._final = False
         self._closed = prefill.closed
+        self._closers = _closers([dialect] if dialect.reasons else KNOWN)
+        self._strays: dict[str, Dialect] = {}  # Markers that would show the answer to be reasoning.
         self._state: Callable[[], bool] = self._start
         if prefill.answer:
             self._state = self._answer
-        elif dialect.reasons and not prefill.closed:
-            if prefill.reasoning:
-                self._state = self._reasoning
-            elif dialect.opened or not dialect.open:
-                self._state = self._opening
-        self._before_close = dialect.closing.partition(dialect.close)[0] if dialect.close else ""
+        elif self.thinking and prefill.reasoning:
+            self._state = self._reasoning
+        elif self.thinking and (dialect.opened or not dialect.open):
+            self._state = self._opening
+        elif unseen_prompt or not prefill.closed:
+            own = [dialect] * (dialect.reasons and dialect.close != dialect.stop)
+            others = _UNMISTAKABLE if unseen_prompt or dialect.unproven else ()
+            self._strays = _closers([*own, *others])
 
     def feed(self, chunk: str | bytes) -> list[Piece]:
         if not self.stopped:
@@ -55,7 +92,9 @@ class Parser:
 
     def finish(self) -> list[Piece]:
         self._final = True
-        return self.feed(self._decoder.decode(b"", final=True))
+        pieces = self.feed(self._decoder.decode(b"", final=True))
+        aside, self._aside = self._aside, ""
+        return [*pieces, ("answer", aside)] if aside else pieces
 
     # Each state consumes what it can, and returns true if the next should look at the rest.
 
@@ -73,18 +112,36 @@ class Parser:
         return ""
 
     def _start(self) -> bool:
-        dialect = self._dialect
-        marker = self._leading(dialect.open, dialect.close, _opener(dialect.direct))
+        """A model may open a block that its template never mentions."""
+        own = self._dialect
+        bare = Dialect() if self._prefill.closed else _stripped(own)
+        opens = {each.open: each for each in (*KNOWN, bare, own)}
+        opens |= {each.direct: each for each in KNOWN if each.header_end and not own.header_end}
+        answers = own.close, _opener(own.direct), bare.direct
+        marker = self._leading(own.open, *answers, *opens)
         if marker is None:
             return False
-        if marker and marker == dialect.open:
-            self.rethought, self._closed, self.thinking = self._closed, False, True
-            if self.rethought:
-                self._pieces.append(("reasoning", "\n"))
-            self._state = self._after_open
+        if marker:
+            self._strays = {}
+            self._adopt(own if marker in answers else opens[marker])
+        if marker and marker == self._dialect.open:
+            self.rethought = self._closed
+            self._reopen("\n" * self.rethought)
         else:
             self._close()
+            if marker and marker != own.close and own.header_end:
+                self._state = self._blank_lines
         return True
+
+    def _adopt(self, dialect: Dialect) -> None:
+        if dialect is not self._dialect:
+            self._dialect = replace(dialect, stop=dialect.stop or self._dialect.stop)
+        if dialect.reasons:
+            self._closers = _closers([self._dialect])
+
+    def _reopen(self, gap: str) -> None:
+        self._closed, self.thinking, self._state = False, True, self._after_open
+        self._emit("reasoning", gap)
 
     def _opening(self) -> bool:
         """The prompt opened the block, but a model may repeat the marker."""
@@ -101,11 +158,12 @@ class Parser:
         return True
 
     def _reasoning(self) -> bool:
-        close = self._dialect.close
-        stop = self._stop if self._stop != close else ""
-        marker = self._emit_until("reasoning", [self._before_close + close, close, stop])
-        if marker and marker != stop:
+        marker = self._emit_until("reasoning", [*self._closers, self._stop])
+        if marker in self._closers:
+            self._adopt(self._closers[marker])
             self._close()
+        elif marker:
+            self._end(marker)
         return bool(marker)
 
     def _close(self) -> None:
@@ -113,38 +171,111 @@ class Parser:
             self._pieces.append(("closed", ""))
         self._closed, self.thinking, self._state = True, False, self._gap
 
+    def _end(self, marker: str) -> None:
+        self.stopped, self.unread, self._text = True, len(marker) + len(self._text), ""
+
     def _gap(self) -> bool:
         dialect = self._dialect
         opener = dialect.answer_opener if dialect.reasons else _opener(dialect.direct)
-        if self._leading(opener) is None:
+        again = dialect.restart + dialect.open if dialect.restart else ""
+        marker = self._leading(opener, again)
+        if marker is None:
+            return False
+        if marker and marker == again:
+            self._reopen("\n\n")
+        elif marker or not dialect.header_end:
+            self._state = self._blank_lines
+        else:
+            self._state = self._header
+        return True
+
+    def _header(self) -> bool:
+        """Of a message that is spelled like neither the template's reasoning nor its answer."""
+        dialect, text = self._dialect, self._text.lstrip()
+        header, ended, _ = text[:_LONGEST_HEADER].partition(dialect.header_end)
+        starts = dialect.restart, *re.findall(BRACKETED, dialect.direct)[:1]
+        possible = any(each.startswith(text[: len(each)]) for each in starts)
+        if possible and not (ended or self._final or len(text) >= _LONGEST_HEADER):
             return False
         self._state = self._blank_lines
+        if possible and ended and "=" not in header:  # One with an addressee is a tool call.
+            self._text = text[len(header + ended) :]
+            if dialect.direct.removesuffix(ended) in header:
+                pass
+            elif dialect.open.removesuffix(ended) in header:
+                self._reopen("\n\n")
+            else:
+                self._aside, self._state = "", self._remark
         return True
+
+    def _remark(self) -> bool:
+        """A message on a third channel is the answer only if no other follows it."""
+        close = self._dialect.close
+        said, closed, rest = self._text.partition(close)
+        keep = 0 if closed or self._final else held_back(said, [close])
+        self._aside += said[: len(said) - keep]
+        self._text = rest if closed else said[len(said) - keep :]
+        if closed:
+            self._state = self._gap
+        return bool(closed)
 
     def _blank_lines(self) -> bool:
         self._text = self._text.lstrip("\n")
         if self._text:
-            self._state = self._answer
+            self._aside, self._state = "", self._answer
         return bool(self._text)
 
     def _answer(self) -> bool:
-        ending = self._dialect.ending
-        lead = ending[: len(ending) - len(ending.lstrip())]
-        self._emit_until("answer", [lead + ending.strip(), ending.strip(), self._stop])
-        return False
+        dialect = self._dialect
+        lead = dialect.ending[: len(dialect.ending) - len(dialect.ending.lstrip())]
+        ends = [lead + dialect.ending.strip(), dialect.ending.strip(), self._stop]
+        ends += [dialect.close] * bool(dialect.header_end)
+        marker = self._emit_until("answer", [*ends, *self._strays])
+        if marker in self._strays:
+            self._adopt(self._strays[marker])
+            self.rethought, self._strays, self._closed = self._prefill.closed, {}, False
+            self._said["answer"] = GrowingText()
+            self._pieces.append(("rethought", ""))
+            self._close()
+        elif marker:
+            self._end(marker)
+        return bool(marker)
 
-    def _emit_until(self, kind: Literal["reasoning", "answer"], markers: list[str]) -> str:
-        """Emit text up to the first marker, and return that marker if it has arrived."""
+    def _emit_until(self, side: _Side, markers: list[str]) -> str:
+        """Emit text up to the first marker that is meant as one, and return it if it has come."""
         markers = [marker for marker in markers if marker]
-        text = self._text
-        hits = [(text.find(marker), marker) for marker in markers if marker in text]
-        if hits:
-            end, marker = min(hits)
-            self.stopped = kind == "answer" or (marker == self._stop != self._dialect.close)
-            self._text = "" if self.stopped else text[end + len(marker) :]
-        else:
-            end, marker = len(text) - (0 if self._final else held_back(text, markers)), ""
-            self._text = text[end:]
-        if end:
-            self._pieces.append((kind, text[:end]))
-        return marker
+        while hits := [(self._text.find(each), each) for each in markers if each in self._text]:
+            start, marker = min(hits)
+            self._pass_on(side, start)
+            quoted = self._is_quoted(side, marker)
+            if quoted is None:
+                return ""
+            if not quoted:
+                self._text = self._text[len(marker) :]
+                return marker
+            self._pass_on(side, len(marker))
+        self._pass_on(
+            side, len(self._text) - (0 if self._final else held_back(self._text, markers))
+        )
+        return ""
+
+    def _is_quoted(self, side: _Side, marker: str) -> bool | None:
+        """Whether the marker at the start of the text is talked about. None: too early to say."""
+        before = str(self._said[side]) + marker[: len(marker) - len(marker.lstrip())]
+        if side == "answer" and marker in self._strays:
+            return quoting.introduces(before, self._strays[marker].open)
+        wraps = side == "answer" and marker.strip() == self._dialect.ending.strip()
+        followers = quoting.followers(before, in_prose=wraps)
+        following = self._text[len(marker) :][:1]
+        if followers and not (following or self._final):
+            return None
+        return bool(following) and following in followers
+
+    def _pass_on(self, side: _Side, length: int) -> None:
+        self._emit(side, self._text[:length])
+        self._text = self._text[length:]
+
+    def _emit(self, side: _Side, text: str) -> None:
+        if text:
+            self._said[side].add(text)
+            self._pieces.append((side, text))

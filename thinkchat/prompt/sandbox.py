@@ -9,12 +9,14 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension
-from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
 from thinkchat.child import Json, Parent
+from thinkchat.prompt.switches import find_switches
 
 MEMORY_LIMIT = 512 * 2**20
 OUTPUT_LIMIT = 32_000_000
@@ -25,35 +27,52 @@ class _Generation(Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Parser) -> list[Node]:
+    def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _to_json(value: Any, indent: int | None = None, **options: Any) -> str:
-    defaults: dict[str, Any] = {"ensure_ascii": False, "default": list}
-    return json.dumps(value, indent=indent, **defaults | options)
+class _Compiler(CodeGenerator):
+    """Allows `set message.content = …`, as llama.cpp's Jinja does."""
+
+    def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
+        super().visit_Template(node, frame)
+        # The generated code uses this name only to check the target of such an assignment.
+        self.writeline("Namespace = (Namespace, dict)")
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, *layout: Any, **options: Any) -> str:
+    """The arguments are those of transformers' filter, and not of Jinja's."""
+    options |= zip(("indent", "separators", "sort_keys"), layout, strict=False)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **options)
 
 
 def _reject(message: object) -> NoReturn:
     raise jinja2.TemplateError(str(message))
 
 
-@lru_cache(maxsize=8)
-def _compile(source: str) -> jinja2.Template:
-    # Not the immutable sandbox: some templates append to lists, and the data here is a copy.
+def _environment() -> SandboxedEnvironment:
+    # Not the immutable sandbox: some templates change their messages, and the data here is a copy.
     environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
     )
+    environment.code_generator_class = _Compiler
     environment.filters.update(tojson=_to_json, from_json=json.loads)
     environment.globals.update(raise_exception=_reject, functions="[]")
-    return environment.from_string(source)
+    return environment
 
 
-def _render(job: Json) -> Json:
-    day = datetime.fromisoformat(job["day"])
-    clock = {"strftime_now": day.strftime, "datetime": day.strftime("%b %d %Y")}
+@lru_cache(maxsize=8)
+def _compile(source: str) -> jinja2.Template:
+    return _environment().from_string(source)
+
+
+def _run(job: Json) -> Json:
     try:
+        if "variables" not in job:
+            return {"switches": find_switches(_environment().parse(job["source"]))}
+        day = datetime.fromisoformat(job["day"])
+        clock = {"strftime_now": day.strftime, "datetime": day.strftime("%b %d %Y")}
         text = _compile(job["source"]).render(clock | job["variables"])
         if len(text) > OUTPUT_LIMIT:
             return {"limit": f"writes more than {OUTPUT_LIMIT:,} characters"}
@@ -75,6 +94,6 @@ def main() -> None:
     for job in parent:
         # The signal's default action ends the process, even inside one long native operation.
         signal.alarm(job["seconds"])
-        result = _render(job)
+        result = _run(job)
         signal.alarm(0)
         parent.send(result)

@@ -2,6 +2,7 @@
 
 import atexit
 import hashlib
+import json
 import queue
 import signal
 import threading
@@ -67,6 +68,8 @@ _sandbox = _Sandbox()
 
 @dataclass(frozen=True)
 class Template:
+    """`markers` and `arguments` are the user's, as a Source holds them."""
+
     source: str = field(repr=False)
     name: str = "The chat template"
     bos: str = ""
@@ -90,7 +93,18 @@ class Template:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.source)
+        named = [self.markers, self.variables]
+        return fingerprint(self.source + (json.dumps(named, sort_keys=True) if any(named) else ""))
+
+    @cached_property
+    def variables(self) -> dict[str, Any]:
+        """The user's arguments."""
+        return dict(json.loads(self.arguments or "{}"))
+
+    def switches(self) -> list[tuple[str, str | bool]]:
+        """The variables that its conditions test, each with the values that may matter."""
+        result = _sandbox.run({"source": self.source, "seconds": RENDER_LIMIT_S})
+        return [(name, value) for name, value in result.get("switches", ())]
 
     def render(
         self,
@@ -100,17 +114,22 @@ class Template:
         day: date | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """Leave `tools` out of `variables` when there are none: None and [] both upset some."""
+        """`variables` go over the user's arguments, and `day` may have a time.
+
+        Leave `tools` out when there are none: None and [] both upset some templates.
+        """
         result = _sandbox.run(
             {
                 "source": self.source,
                 "seconds": RENDER_LIMIT_S,
                 "day": (day or date.today()).isoformat(),
                 "variables": {
-                    "messages": list(messages),
-                    "add_generation_prompt": generate,
                     "bos_token": self.bos,
                     "eos_token": self.eos,
+                    **({"pad_token": self.pad} if self.pad else {}),
+                    **self.variables,
+                    "messages": list(messages),
+                    "add_generation_prompt": generate,
                     **(variables or {}),
                 },
             }

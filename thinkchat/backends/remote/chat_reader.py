@@ -8,15 +8,14 @@ from thinkchat.backends.remote.chat_calls import CallPieces
 from thinkchat.backends.remote.chunks import Chunk
 from thinkchat.backends.remote.continuations import Continuation
 from thinkchat.backends.remote.echo import Echo
+from thinkchat.backends.remote.mirror import Mirror, Repeat
 from thinkchat.prefill import Prefill
-from thinkchat.prompt.dialect import THINK_TAGS, Dialect
+from thinkchat.prompt.dialect import KNOWN, THINK_TAGS, Dialect, between
 from thinkchat.reply import SentPrompt
-
-_QUOTES = ("`", '"', "'")
 
 
 class ChatReader:
-    """`sent` is how the prefill travelled; None if there is none."""
+    """`sent` is how the prefill travelled; None if there is none. `markers` are the user's."""
 
     overrun = False
 
@@ -29,8 +28,15 @@ class ChatReader:
         markers: tuple[str, str] | None = None,
     ) -> None:
         self._prompt, self._prefill, self._sent = prompt, prefill, sent
+        opened = bool(dialect and dialect.opened and not dialect.off)
+        self._left_open = opened or bool(prefill.reasoning)
+        self._guessing = False
+        if not (dialect and dialect.open):
+            dialect = between(*markers) if markers else THINK_TAGS
         # Whether the server's prompt opened the block shows only in what follows.
-        self._dialect = replace(dialect if dialect and dialect.open else THINK_TAGS, opened="")
+        self._dialect = replace(dialect, opened="")
+        self._openers = (dialect.open, *(each.open for each in KNOWN))
+        self._mirror, self._repeat = Mirror(), Repeat(dialect.close)
         self._as_text = bool(sent and sent.as_text)
         echoed = prefill if sent and sent.may_echo else Prefill()
         self._thought_echo, self._answer_echo = Echo(echoed.reasoning), Echo(echoed.answer)
@@ -40,7 +46,6 @@ class ChatReader:
         self._field_used = False
         self._misfiled = False  # Text labelled as reasoning has been passed on as the answer.
         self._rethought = False
-        self._doubt: list[str] | None = None  # The answer so far, while it may yet be reasoning.
         self._events: list[TextEvent] = []
         self._calls = CallPieces()
 
@@ -73,8 +78,6 @@ class ChatReader:
             self._content("", final=True)
         if self._reading:
             self._take(self._reading.finish())
-        if self._doubt is not None and self._held:
-            self._answer(self._held)
         if complete:  # Otherwise what is held is most likely an echo that was cut short.
             self._emit_reasoning(self._thought_echo.release())
             self._emit_answer(self._answer_echo.release())
@@ -95,70 +98,52 @@ class ChatReader:
             self._misfiled = True
             self._answer(text)
         else:
-            self._reasoning(text)
+            self._repeat.add_thought(text)
+            self._reasoning("field", text)
 
     def _content(self, text: str, final: bool = False) -> None:
         if not self._reading:
             self._held += text
+            self._repeat.add_content(text)
             lead = self._held.lstrip()
-            if self._dialect.open.startswith(lead) and not final:
+            markers = *self._openers, self._dialect.close
+            in_marker = any(each.startswith(lead) for each in markers)
+            if (in_marker or self._repeat.possible) and not final:
                 return
-            text, self._held = self._held, ""
-            self._reading = Reading(self._dialect, self._start(lead))
+            text, self._held = self._repeat.removed_from(self._held), ""
+            self._reading = self._start(lead)
         self._take(self._reading.feed(text))
 
-    def _start(self, lead: str) -> Prefill:
+    def _start(self, lead: str) -> Reading:
         """Where the model stands, judged by the first words of the content."""
-        prefill = self._prefill
+        prefill, dialect = self._prefill, self._dialect
         if self._misfiled:  # So the model did think again.
             self._rethought = True
             self._events += [Rethought(), Closed()]
-        if lead.startswith(self._dialect.open):
-            return Prefill()
+        if lead.startswith(self._openers):
+            return Reading(dialect, Prefill())
         if prefill.answer or (self._as_text and not self._field_used):
-            return prefill
-        if not self._field_used:
-            self._doubt = []
-        return Prefill(closed=True)
+            return Reading(dialect, prefill)
+        unsplit = not (self._field_used or lead.startswith(dialect.close))
+        self._guessing = unsplit and self._left_open
+        return Reading(dialect, Prefill(closed=True), unseen_prompt=unsplit)
 
     def _take(self, events: list[TextEvent]) -> None:
         for event in events:
             match event:
                 case Reasoning(text):
-                    self._reasoning(text)
-                case Answer(text) if self._doubt is not None:
-                    self._doubtful_answer(text, self._doubt)
+                    self._reasoning("content", text)
                 case Answer(text):
                     self._answer(text)
                 case Closed():
                     self._close()
+                case Rethought():
+                    self._rethought, self._closed = self._prefill.closed, False
+                    self._guessing = False
+                    self._events.append(event)
 
-    def _doubtful_answer(self, text: str, so_far: list[str]) -> None:
-        """A closing marker in it would show that the server's prompt had opened a block."""
-        close = self._dialect.close
-        text, self._held = self._held + text, ""
-        before, marker, after = text.partition(close)
-        if not marker:
-            keep = _partial_marker(text, "\n" + close) or _partial_marker(text, close)
-            text, self._held = text[: len(text) - keep], text[len(text) - keep :]
-            so_far.append(text)
-            self._answer(text)
-            return
-        self._doubt = None
-        said = "".join(so_far) + before
-        if said.endswith(_QUOTES) or said.count("`") % 2 or self._dialect.open in said:
-            self._answer(text)  # It is talking about the marker.
-            return
-        self._answer(before.removesuffix("\n"))
-        self._rethought = self._prefill.closed
-        self._events += [Rethought(), Closed()]
-        assert self._reading
-        after += "".join(each.text for each in self._reading.finish() if isinstance(each, Answer))
-        self._reading = Reading(self._dialect, Prefill(closed=True))
-        self._take(self._reading.feed(after))
-
-    def _reasoning(self, text: str) -> None:
-        self._emit_reasoning(self._thought_echo.strip(text))
+    def _reasoning(self, stream: str, text: str) -> None:
+        self._emit_reasoning(self._thought_echo.strip(self._mirror.new_in(stream, text)))
 
     def _emit_reasoning(self, text: str) -> None:
         if self._prefill.closed and not self._rethought:
@@ -173,7 +158,7 @@ class ChatReader:
         self._emit_reasoning(self._thought_echo.release())
         if not self._closed:
             self._closed = True
-            self._events.append(Closed())
+            self._events.append(Closed(self._guessing))
 
     def _answer(self, text: str) -> None:
         if text:
@@ -183,9 +168,3 @@ class ChatReader:
     def _emit_answer(self, text: str) -> None:
         if text:
             self._events.append(Answer(text))
-
-
-def _partial_marker(text: str, marker: str) -> int:
-    """The length of the end of `text` that `marker` starts with."""
-    start = text.rfind(marker[0], -len(marker))
-    return len(text) - start if start >= 0 and marker.startswith(text[start:]) else 0

@@ -19,7 +19,6 @@ from thinkchat.prompt.calls.samples import ASK, FIRST, SECOND, TOOLS, TRIALS
 from thinkchat.prompt.calls.shapes import ARGUMENTS, Shape, find_shape
 from thinkchat.prompt.calls.tidy import call_id
 from thinkchat.prompt.derive import PROBE_LIMIT_S, derive_dialect
-from thinkchat.prompt.dialect import THINKING_ON
 from thinkchat.prompt.template import Template, TemplateRejects
 
 _TEXT, _RESULT = "Qztext", "Qzresult"
@@ -65,7 +64,7 @@ class _Probe:
             raise _Refusal("is too slow to render them")
         chat = self.convention.write("", [Message.user(ASK), *messages], self.dialect.field)
         try:
-            variables = THINKING_ON | self.convention.variables(TOOLS)
+            variables = self.dialect.thinking_on | self.convention.variables(TOOLS)
             return self.template.render(chat, variables=variables)
         except TemplateRejects:
             return ""
