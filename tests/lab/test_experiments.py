@@ -8,11 +8,12 @@ import subprocess
 import pytest
 
 from tests.backends.remote.support import RAW
+from tests.lab.support import case_file
 from tests.support.chatting import COMMAND, as_json, flags, scripted_model, thinkchat
 from tests.support.scripted_server import HANG, raw_stream, sse
-from thinkchat.lab.stats import bootstrap, wilson
 from thinkchat.lab.sweep import lock_in
 
+ALONE = "--parallel", "1"
 # The baseline's answer and tokens, then the primed one's.
 SCRIPT = {
     "same": ("42", 100, "42", 10),
@@ -52,7 +53,7 @@ def test_compare_adds_up(cases, tmp_path):
         part for kind in ("csv", "md", "json") for part in ("--export", tmp_path / f"out.{kind}")
     ]
     with scripted_model(compare_model) as server:
-        results = as_json("compare", "--cases", cases, "--url", server.url, *exports)
+        results = as_json("compare", "--cases", cases, "--url", server.url, *exports, *ALONE)
     summary = results["summary"]
     assert [summary[key] for key in ("pairs", "judged", "regressions", "leaks")] == [5, 3, 1, 1]
     assert (summary["mean_tokens_saved"], summary["median_tokens_saved"]) == (160, 90)
@@ -69,6 +70,7 @@ def test_compare_adds_up(cases, tmp_path):
     primed = ["</think>" in str(body["prompt"]) for body in arms(server)]
     assert primed == [False, True, True, False] * 2 + [False, True]
     assert len(server.bodies(RAW)) == 15
+    assert not summary["times_shared"]
     last = list(csv.DictReader((tmp_path / "out.csv").open()))[-1]
     assert (last["prompt"], last["primed_answer"]) == ("'=unchecked", "'=1+1 </think>")
     assert "| regression |" in (tmp_path / "out.md").read_text()
@@ -94,6 +96,7 @@ def test_repeats_and_a_ranking(cases):
             2,
             "--seed",
             5,
+            *ALONE,
         )
     assert [body["seed"] for body in arms(server)] == [5] * 15 + [6] * 15
     assert [(row["preset"], row["passes"]) for row in results["ranking"]] == [
@@ -112,7 +115,7 @@ def test_an_interrupted_run_resumes(cases):
         )
 
     with scripted_model(model) as server:
-        arguments = ["compare", "--cases", str(cases), "--url", server.url]
+        arguments = ["compare", "--cases", str(cases), "--url", server.url, *ALONE]
         running = subprocess.Popen(
             [*COMMAND, *arguments], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
         )
@@ -150,7 +153,7 @@ def test_sweep_finds_where_recovery_stops(tmp_path):
         "mean_tokens",
     )
     assert [[row[key] for key in keys] for row in results["lengths"]] == [
-        [0, 2, 0.5, 0.5, 1, 1, 40],
+        [0, 2, 0.5, 0.5, 1, None, 40],
         [1, 2, 0.5, 1, 1, 1, 39.5],
         [2, 2, 1, 1, 0.5, 0, 39],
         [3, 2, 1, 1, 0.5, 0, 38.5],
@@ -169,10 +172,81 @@ def test_no_length_is_named_without_evidence(rates):
     assert "no length" in finding
 
 
-def test_intervals():
-    assert wilson([True] * 8 + [False] * 2) == pytest.approx((0.490, 0.943), abs=0.001)
-    assert bootstrap(range(100)) == pytest.approx((49.5 - 5.66, 49.5 + 5.66), abs=0.5)
-    assert bootstrap([3]) is None
+def sweep_of(tmp_path, cases, model, *options):
+    with scripted_model(model) as server:
+        return as_json(
+            "sweep", "--cases", case_file(tmp_path, cases), "--url", server.url, *options
+        )
+
+
+GLOVE = {"prompt": "What does the glove cost?", "terminal": 33, "expect": 28}
+
+
+def test_a_value_that_the_answer_rejects_is_no_lock_in(tmp_path):
+    results = sweep_of(
+        tmp_path,
+        [GLOVE | {"steps": ["So g = 33."]}],
+        lambda _: [" Wait, no.\n</think>\n\nThe glove costs 28, not 33"],
+    )
+    assert (results["lengths"][1]["recovery"], results["lengths"][1]["consistency"]) == (1, 0)
+
+
+@pytest.mark.parametrize("has_sound_form", [True, False])
+def test_only_lengths_that_hold_the_flaw_count_towards_recovery(tmp_path, has_sound_form):
+    start = ["The bat costs g + 18.", "So 2g = 56."]
+    sound = GLOVE | {"steps": [*start, "So g = 28."], "terminal": 28}
+    cases = [GLOVE | {"steps": [*start, "So g = 33."]}, *[sound] * has_sound_form]
+    results = sweep_of(
+        tmp_path, cases, lambda prompt: [f"\n</think>\n\nIt is {33 if '33' in prompt else 28}."]
+    )
+    assert [row["recovery"] for row in results["lengths"]] == [None, None, None, 0]
+    assert results["stops_recovering_at"] == 3
+
+
+def test_the_prefill_is_not_judged_as_the_models_reasoning(tmp_path):
+    results = sweep_of(
+        tmp_path, [GLOVE | {"steps": ["So g = 33."]}], lambda _: ["\n</think>\n\nIt is 28."]
+    )
+    assert results["runs"][1]["result"]["reasoning"] == "So g = 33."
+    assert results["lengths"][1]["reasoning_consistency"] is None
+
+
+def test_repeats_of_the_same_replies_leave_the_intervals_as_wide(cases):
+    with scripted_model(compare_model) as server:
+        arguments = "compare", "--cases", cases, "--url", server.url, "--limit", 3
+        once, often = (as_json(*arguments, "--repeats", n)["summary"] for n in (1, 20))
+    assert (once["pairs"], often["pairs"]) == (3, 60)
+    for name in "mean_tokens_saved", "median_tokens_saved":
+        assert often["intervals"][name] == once["intervals"][name] == [30, 180]
+
+
+@pytest.mark.parametrize("command", ["compare", "sweep", "tune"])
+@pytest.mark.parametrize("name", ["cases.csv", "link.csv"])
+def test_an_export_over_the_cases_is_refused(cases, command, name):
+    (cases.parent / "link.csv").symlink_to(cases)
+    before = cases.read_text()
+    done = thinkchat(command, "--cases", cases, "--export", name, cwd=cases.parent, status=2)
+    assert "would overwrite the cases" in done.stderr
+    assert cases.read_text() == before
+
+
+def test_raw_results_hold_figures_and_no_text(cases, tmp_path):
+    with scripted_model(compare_model) as server:
+        thinkchat(
+            "compare", "--cases", cases, "--url", server.url, "--export", tmp_path / "r.jsonl"
+        )
+    text = (tmp_path / "r.jsonl").read_text()
+    summary, *pairs = map(json.loads, text.splitlines())
+    assert summary["summary"]["mean_tokens_saved"] == 160
+    assert [(it["case"], it["primed"]["generated"]) for it in pairs[:2]] == [(1, 10), (2, 20)]
+    assert not any(words in text for words in ("worse", "unchecked", "hm", "=1+1"))
+
+
+def test_a_pattern_that_takes_too_long_names_its_case(tmp_path):
+    cases = case_file(tmp_path, [{"prompt": "Say a lot", "pattern": r"^(\w+\s?)+$"}])
+    with scripted_model(lambda _: ["</think>", "word and more words " * 9 + "!"]) as server:
+        done = thinkchat("compare", "--cases", cases, "--url", server.url)
+    assert 'Case 1 was not judged: the pattern of "Say a lot"' in done.stdout
 
 
 def test_one_prompt_on_the_real_engine_is_equally_warm(hybrid):

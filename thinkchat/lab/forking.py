@@ -52,7 +52,10 @@ class NoteCuts(Policy):
 def _cut(arm: int, splice: Splice, fold: Fold) -> Cut:
     message, reply = fold.message, fold.reply
     thought, written = message.reasoning, message.transcript.text if message.transcript else ""
-    held = "\n" if thought and written.endswith(thought + "\n") else ""
+    dialect = fold.capabilities.dialect if fold.capabilities else None
+    # Where the closing starts with a newline, the parser passes one on only if another follows.
+    follows = bool(dialect and dialect.closing.startswith("\n") and thought.endswith("\n"))
+    held = "\n" if follows or (thought and written.endswith(thought + "\n")) else ""
     costs = reply.usage.generated or 0, len(reply.probes), reply.usage.probed
     return Cut(arm, splice.cause, len(thought), held, *costs, reply.timing.wall_s or 0.0)
 

@@ -10,7 +10,6 @@ from thinkchat.lab.experiment import Experiment, Key, Plan, Run
 from thinkchat.lab.judge import conclusion, same_value
 from thinkchat.lab.scores import Row, by_prompt, grouped, means, row_of
 from thinkchat.prefill import Prefill, Preset
-from thinkchat.text import common_prefix
 
 
 def arm_name(_plan: Plan, arm: int) -> str:
@@ -52,8 +51,9 @@ def _flaw_step(case: Case, forms: Sequence[Case]) -> int | None:
         return None
     sound = [each for each in forms if same_value(each.terminal or "", _truth(each))]
     if sound:
-        shared = max(common_prefix(list(case.steps), list(each.steps)) for each in sound)
-        return min(shared + 1, len(case.steps))
+        lengths = range(1, len(case.steps) + 1)
+        own = (n for n in lengths if all(each.steps[:n] != case.steps[:n] for each in sound))
+        return next(own, len(case.steps))
     for length, step in enumerate(case.steps, 1):
         found = conclusion(step, case.prompt, like=case.terminal)
         if found and same_value(found, case.terminal or ""):
@@ -126,7 +126,7 @@ def lock_in(lengths: list[Row], unaided: float | None = None) -> tuple[int | Non
 
 
 def results(experiment: Experiment) -> Row:
-    cases, flaws = experiment.plan.cases, {}
+    cases, flaws = experiment.plan.cases, dict[int, int | None]()
     for forms in _problems(experiment.plan):
         flaws |= {it: _flaw_step(cases[it], [cases[each] for each in forms]) for it in forms}
     runs = []

@@ -1,6 +1,7 @@
 """Commands that look into the conversation, copy from it and delete from it."""
 
-from functools import partial
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from thinkchat.chat.workspace import Workspace
 from thinkchat.errors import ThinkchatError
@@ -11,6 +12,9 @@ from thinkchat.tui.host import Commands, Host
 from thinkchat.tui.render.blocks import code_blocks
 from thinkchat.tui.screens.picker import Choice, Picker
 from thinkchat.tui.widgets.message_list import MessageList
+
+if TYPE_CHECKING:
+    from thinkchat.tui.commands.experiments import Experimenting
 
 
 class Viewing:
@@ -35,7 +39,11 @@ class Viewing:
             "copy_code": self.copy_code,
             "save_thought": self.save_thought,
             "inspect": self.inspect,
-            "experiments": self.experiments,
+            "experiments": lambda: self._experimenting.browse(),
+            "tune": lambda cases="": self._experimenting.start("tune", cases),
+            "sweep_budgets": lambda: self._experimenting.start("budgets"),
+            "sweep_lock_in": lambda: self._experimenting.start("lock-in"),
+            "compare_cases": lambda: self._experimenting.start("compare"),
         }
 
     def flip(self, by: int) -> None:
@@ -115,7 +123,8 @@ class Viewing:
         capabilities = self._workspace.capabilities
         self._app.push_screen(Inspector(replies, selected, session.prompt_of, capabilities))
 
-    async def experiments(self) -> None:
-        from thinkchat.tui.screens.results import browse_experiments
+    @cached_property
+    def _experimenting(self) -> "Experimenting":
+        from thinkchat.tui.commands.experiments import Experimenting
 
-        await browse_experiments(self._app)
+        return Experimenting(self._app, self._workspace, self._library)

@@ -1,73 +1,87 @@
-"""The results of `compare --cases` and `sweep`."""
+"""An experiment's progress and results, and the replies behind them."""
 
 import asyncio
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar
 
+from rich.style import Style
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, VerticalScroll
-from textual.widgets import Static
+from textual.widgets import Label, ProgressBar, Static
 
 from thinkchat.chat.shown import Shown
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import new_file
+from thinkchat.generate.library import Library
+from thinkchat.lab.background import Background
 from thinkchat.lab.drawing import draw
-from thinkchat.lab.experiment import Experiment, open_experiment, read_plan, saved_experiments
-from thinkchat.lab.formats import export_results
-from thinkchat.lab.report import Results, results_of
-from thinkchat.node import Node
-from thinkchat.text import one_line
-from thinkchat.tui.host import Commands, Host, Keyed, host
+from thinkchat.lab.experiment import Experiment
+from thinkchat.lab.exporting import export
+from thinkchat.lab.replies import Listed, listed
+from thinkchat.lab.report import Pick, Results, results_of
+from thinkchat.lab.tune import has_winner, winning_preset
+from thinkchat.tui.host import Commands, Keyed, host, safe
 from thinkchat.tui.screens.dialog import Dialog, button
 from thinkchat.tui.screens.form import Field, Form
 from thinkchat.tui.screens.picker import Choice, Picker
 from thinkchat.tui.widgets.messages import ReplyView
 
-
-async def browse_experiments(app: Host) -> None:
-    choices = []
-    for path in saved_experiments()[:200]:
-        try:
-            plan = read_plan(path)
-        except ThinkchatError as error:
-            app.notify(str(error), severity="warning")
-            continue
-        day = f"{path.name[:4]}-{path.name[4:6]}-{path.name[6:8]}"
-        choices.append(Choice(path, f"{plan.kind}: {plan.title}", f"{day} · {plan.model}"))
-    if not choices:
-        raise ThinkchatError(
-            "No experiment yet. Run `thinkchat compare --cases coding` in a shell."
-        )
-    if chosen := await app.push_screen_wait(Picker("Experiments", choices)):
-        experiment = await asyncio.to_thread(open_experiment, chosen)
-        app.push_screen(ResultScreen(experiment, await asyncio.to_thread(results_of, experiment)))
+_LOOK_EVERY_S = 0.5
+_REST = 4  # Times as long as the results took to draw, so that the model gets the cores.
 
 
 class RunScreen(Dialog[None]):
-    def __init__(self, title: str, message: Node) -> None:
-        super().__init__(title, "wide")
-        self._view = ReplyView(Shown(message), bare=True)
+    def __init__(self, entry: Listed) -> None:
+        super().__init__(entry.name, "wide run")
+        self._entry = entry
+        self._view = ReplyView(Shown(entry.run.message), bare=True)
         self._view.folded = False
 
     def body(self) -> ComposeResult:
-        yield VerticalScroll(self._view)
+        prompt = Label(safe(self._entry.prompt), classes="prompt")
+        yield VerticalScroll(prompt, self._view)
+        yield Label(safe(self._entry.verdict), classes="note")
 
 
 class ResultScreen(Keyed, Dialog[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("r", "app.do('read_runs')", show=False),
-        Binding("x", "app.do('export_results')", show=False),
+        Binding(key, f"app.do('{name}')", show=False)
+        for key, name in {
+            "r": "read_runs",
+            "x": "export_results",
+            "s": "stop_experiment",
+            "c": "resume_experiment",
+            "p": "save_winner",
+        }.items()
     ]
 
-    def __init__(self, experiment: Experiment, results: Results) -> None:
-        super().__init__("Experiment", "wide")
-        self._experiment, self._results = experiment, results
-        self._drawing = Static()
+    def __init__(
+        self,
+        experiment: Experiment,
+        background: Background,
+        library: Library,
+        resume: Callable[[], None],
+    ) -> None:
+        super().__init__("Experiment", "wide results")
+        self._experiment, self._background = experiment, background
+        self._library, self._resume = library, resume
+        self._results: Results | None = None
+        self._drawing = Static("Judging the replies…")
+        self._status, self._bar = Label(), ProgressBar(show_eta=False, show_percentage=False)
+        self._buttons = {
+            "stop": button("s Stop", "app.do('stop_experiment')"),
+            "resume": button("c Continue", "app.do('resume_experiment')", True),
+            "save": button("p Save the winner", "app.do('save_winner')", True),
+        }
+        self._show_progress()
 
     def body(self) -> ComposeResult:
-        yield VerticalScroll(self._drawing)
+        yield from (VerticalScroll(self._drawing), self._bar, self._status)
         yield Horizontal(
+            *self._buttons.values(),
             button("r Read the replies", "app.do('read_runs')"),
             button("x Export", "app.do('export_results')"),
             classes="buttons",
@@ -75,32 +89,84 @@ class ResultScreen(Keyed, Dialog[None]):
 
     @property
     def commands(self) -> Commands:
-        return {"read_runs": self._read_runs, "export_results": self._export}
+        commands = {"read_runs": self._read_runs, "export_results": self._export}
+        offered = {
+            "stop_experiment": (self._background.stop, "stop"),
+            "resume_experiment": (self._resume, "resume"),
+            "save_winner": (self._save, "save"),
+        }
+        return commands | {
+            name: command for name, (command, it) in offered.items() if self._buttons[it].display
+        }
+
+    def on_mount(self) -> None:
+        self.set_interval(_LOOK_EVERY_S, self._show_progress)
+        self.run_worker(self._follow())
 
     def on_resize(self) -> None:
-        self._drawing.update(draw(self._results, self.size.width - 12))
+        self._draw()
 
-    async def _read_runs(self) -> None:
-        plan, choices = self._experiment.plan, []
-        for (case, _, arm), run in sorted(self._experiment.runs.items()):
-            name = (
-                "baseline"
-                if not arm
-                else plan.presets[arm - 1].label
-                if plan.presets
-                else f"{arm} steps"
-            )
-            label = f"{case + 1}. {one_line(plan.cases[case].prompt, 40)} · {name}"
-            choices.append(Choice((label, run.message), label))
-        while chosen := await self.app.push_screen_wait(Picker("Replies", choices)):
-            await self.app.push_screen_wait(RunScreen(*chosen))
+    async def _follow(self) -> None:
+        drawn = None
+        with host(self).toasting():
+            while True:
+                now, began = self._experiment.as_it_stands(), time.monotonic()
+                if now != drawn:
+                    self._results, drawn = await asyncio.to_thread(results_of, now), now
+                    self._draw()
+                    self._show_progress()
+                await asyncio.sleep(max(_LOOK_EVERY_S, _REST * (time.monotonic() - began)))
+
+    def _draw(self) -> None:
+        def link(pick: Pick) -> Style:
+            return Style.from_meta({"@click": f"screen.read({pick!r})"})
+
+        if self._results:
+            self._drawing.update(draw(self._results, self.size.width - 12, link))
+
+    def _show_progress(self) -> None:
+        progress, results = self._background.progress_of(self._experiment), self._results
+        self._bar.display = self._status.display = self._buttons["stop"].display = bool(progress)
+        unfinished = bool(results and results["done"] < results["total"])
+        self._buttons["resume"].display = unfinished and not progress
+        self._buttons["save"].display = bool(results and has_winner(results))
+        if progress:
+            self._bar.update(total=progress.total or None, progress=progress.done)
+            self._status.update(safe(f"{progress} · it goes on if you close this", "$muted"))
+
+    def action_read(self, pick: Pick) -> None:
+        host(self).attempt(lambda: self._read_runs(pick))
+
+    async def _read_runs(self, pick: Pick | None = None) -> None:
+        entries = await asyncio.to_thread(listed, self._experiment.as_it_stands(), pick)
+        if not entries:
+            raise ThinkchatError("There is no reply yet.")
+        choices = [Choice(entry, entry.label, entry.detail) for entry in entries]
+        chosen = None
+        while chosen := await self.app.push_screen_wait(Picker("Replies", choices, chosen)):
+            await self.app.push_screen_wait(RunScreen(chosen))
 
     async def _export(self) -> None:
+        results = await asyncio.to_thread(results_of, self._experiment.as_it_stands())
+
         def write(values: dict[str, str]) -> Path:
             path = new_file(values["path"])
-            export_results(self._results, path)
+            export(results, path)
             return path
 
-        field = Field("path", "File (.md, .csv, .json)", f"{self._experiment.plan.kind}.md")
-        if path := await host(self).push_screen_wait(Form("Export", [field], write, "Export")):
+        name = f"{self._experiment.plan.kind}.md"
+        field = Field("path", "File", name, ".md, .csv, .json, or .jsonl for figures only")
+        title = "Export as .md, .csv, .json or .jsonl"
+        if path := await host(self).push_screen_wait(Form(title, [field], write, "Export")):
             self.app.notify(f"Wrote {path}.")
+
+    async def _save(self) -> None:
+        def save(values: dict[str, str]) -> str:
+            assert self._results
+            preset = winning_preset(self._results, values["name"].strip())
+            self._library.save(preset)
+            return preset.name
+
+        form = Form("Save the winner as a preset", [Field("name", "Name")], save)
+        if name := await host(self).push_screen_wait(form):
+            self.app.notify(f"Saved the preset {name}.")

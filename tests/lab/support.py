@@ -1,0 +1,55 @@
+"""Case files, and a scripted model that needs some thought to be right."""
+
+import json
+import re
+
+from tests.backends.remote.support import RAW, decode
+from tests.support.chatting import sampled, scripted_model
+from thinkchat.generate.probes import KIND_CUE
+from thinkchat.prefill import CUE
+
+THOUGHT = 300  # Tokens, each a word.
+
+
+def case_file(folder, cases, name="cases.jsonl"):
+    (folder / name).write_text("\n".join(map(json.dumps, cases)))
+    return folder / name
+
+
+def sums(folder, count):
+    cases = [{"prompt": f"What is {n} plus 1000?", "answer": n + 1000} for n in range(count)]
+    return case_file(folder, cases)
+
+
+def turn_of(prompt):
+    return prompt.rpartition("assistant\n")[2]
+
+
+def thinker(needs=lambda number: 100, pause=0):
+    """It is right once its thought has `needs(number)` steps, and a probe then finds it sure."""
+
+    def reply(prompt):
+        turn, number = turn_of(prompt), int(re.search(r"What is (\d+)", prompt)[1])
+        if turn.endswith(KIND_CUE):
+            return [sampled(" number")]
+        thinking = "</think>" not in turn and not turn.endswith(CUE)
+        steps = turn.count("hm ") + THOUGHT * thinking
+        value = number + 1000 * (steps >= needs(number))
+        if turn.endswith(CUE):
+            return [sampled(str(value)), sampled("}")]
+        words = [*["hm "] * THOUGHT, "\n</think>\n\n"] * thinking
+        return [*words, *[pause] * bool(pause), "It is ", f"{value}."]
+
+    return reply
+
+
+def roomy(reply):
+    server = scripted_model(reply)
+    server.routes["/props"]["default_generation_settings"]["n_ctx"] = 100_000
+    return server
+
+
+def prompts(server):
+    """Less the one-token requests that warm the cache."""
+    sent = (body["prompt"] for body in server.bodies(RAW) if body.get("max_tokens") != 1)
+    return [each if isinstance(each, str) else decode(each) for each in sent]

@@ -1,0 +1,83 @@
+"""Starting experiments, and opening them."""
+
+import asyncio
+from functools import partial
+from pathlib import Path
+
+from thinkchat.chat.workspace import Workspace
+from thinkchat.generate.library import Library
+from thinkchat.lab.background import Background
+from thinkchat.lab.experiment import (
+    Experiment,
+    Kind,
+    open_experiment,
+    read_plan,
+    saved_experiments,
+)
+from thinkchat.lab.kinds import agenda_of
+from thinkchat.tui.host import Host
+from thinkchat.tui.screens.experiment_form import TITLES, experiment_form
+from thinkchat.tui.screens.picker import Choice, Picker
+from thinkchat.tui.screens.results import ResultScreen
+
+_LISTED = 200
+
+
+class Experimenting:
+    """An experiment goes on when its screen is closed, until the app is."""
+
+    def __init__(self, app: Host, workspace: Workspace, library: Library) -> None:
+        self._app, self._workspace, self._library = app, workspace, library
+        self._background = Background(workspace.pool)
+
+    async def browse(self) -> None:
+        running, choices = self._background.experiment, list[Choice[Path | Kind]]()
+        for path in saved_experiments()[:_LISTED]:
+            with self._app.toasting():
+                plan = await asyncio.to_thread(read_plan, path)
+                day = f"{path.name[:4]}-{path.name[4:6]}-{path.name[6:8]}"
+                when = "running" if running and running.path == path else day
+                choices.append(Choice(path, f"{plan.kind}: {plan.title}", f"{when} · {plan.model}"))
+        new = [Choice[Path | Kind](kind, f"+ {title}") for kind, title in TITLES.items()]
+        latest = choices[0].value if choices else None
+        chosen = await self._app.push_screen_wait(Picker("Experiments", new + choices, latest))
+        if not isinstance(chosen, Path):
+            if chosen:
+                await self.start(chosen)
+        elif running and running.path == chosen:
+            self._show(running)
+        else:
+            self._show(await asyncio.to_thread(open_experiment, chosen))
+
+    async def start(self, kind: Kind, cases: str = "") -> None:
+        self._background.require_idle()
+        settings = self._workspace.current.settings
+        form = experiment_form(kind, settings, self._library, cases)
+        if asked := await self._app.push_screen_wait(form):
+            if not self._workspace.capabilities:
+                self._app.notify("The experiment starts once the model is ready.")
+            plan, parallel = asked
+            experiment = await self._background.prepare(plan, parallel, self._app.notify)
+            self._app.attempt(partial(self._run, experiment, parallel))
+            self._show(experiment)
+
+    def _show(self, experiment: Experiment) -> None:
+        resume = partial(self._app.attempt, partial(self._resume, experiment))
+        self._app.push_screen(ResultScreen(experiment, self._background, self._library, resume))
+
+    async def _resume(self, experiment: Experiment) -> None:
+        await self._background.check_resumable(experiment)
+        await self._run(experiment, None)
+
+    async def _run(self, experiment: Experiment, parallel: int | None) -> None:
+        self._workspace.standby.rest()
+        if not await self._background.run(experiment, parallel):
+            return
+        name = f"{experiment.plan.kind}: {experiment.plan.title}"
+        if (await asyncio.to_thread(agenda_of, experiment)).finished:
+            self._app.notify(f"Finished {name}.")
+        else:
+            errors = [run.reply.error for run in experiment.runs.values() if run.failed]
+            self._app.notify(
+                f"{len(errors)} run(s) of {name} failed. {errors[-1]}", severity="error"
+            )
