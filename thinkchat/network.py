@@ -8,12 +8,12 @@ import ipaddress
 import os
 import re
 import ssl
-from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies
 
 from thinkchat.errors import ThinkchatError
+from thinkchat.records import Record
 
 _PROXY_SCHEMES = ("http", "https", "socks5", "socks5h")
 _OPENSSL_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
@@ -22,12 +22,14 @@ _CERTIFICATE_VARIABLES = (*_OPENSSL_VARIABLES, "REQUESTS_CA_BUNDLE", "CURL_CA_BU
 _UNTRUSTED = (2, 18, 19, 20, 21)
 
 
-@dataclass(frozen=True)
-class Proxy:
+class Proxy(Record, frozen=True):
     """`setting` is where the user set it. Show only `label`: the URL may hold a password."""
 
-    url: str = field(repr=False)
+    url: str
     setting: str
+
+    def __repr__(self) -> str:
+        return f"Proxy({self.setting!r})"
 
     @property
     def label(self) -> str:

@@ -51,15 +51,14 @@ def utf8_decoder() -> codecs.IncrementalDecoder:
 
 def held_back(text: str, markers: Iterable[str]) -> int:
     """How much of the end of `text` may yet turn out to be a marker."""
-    return max(
-        (
-            size
-            for marker in markers
-            for size in range(1, min(len(marker), len(text)) + 1)
-            if text[-size] == marker[0] and text.endswith(marker[:size])
-        ),
-        default=0,
-    )
+    longest = 0
+    for marker in markers:
+        start = text.find(marker[:1], max(0, len(text) - len(marker)))
+        while start >= 0 and not marker.startswith(text[start:]):
+            start = text.find(marker[0], start + 1)
+        if start >= 0:
+            longest = max(longest, len(text) - start)
+    return longest
 
 
 def estimate_tokens(text: str) -> int:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, nullcontext
-from dataclasses import replace
 
 from thinkchat.backends.events import Event, Finished, Notice, Progress
 from thinkchat.backends.protocol import CannotPrefill, Capabilities
@@ -176,7 +175,7 @@ class RemoteBackend:
                 call = await unless_stopped(route.prepare(request), stop)
             except Unsupported as objection:
                 raise _Refused(objection) from None
-            call = replace(call, usage=call.usage.replace(warmed=warmed))
+            call = call.replace(usage=call.usage.replace(warmed=warmed))
             watched = request.probed or request.reasoning_limit is not None
             exchange = Exchange(routing.server, call, route.name, watched)
             try:

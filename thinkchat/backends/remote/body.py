@@ -14,10 +14,9 @@ _LOGPROBS = "logprobs", "top_logprobs"
 _DISPENSABLE = "stream_options", "return_progress", "timings_per_token", "parallel_tool_calls"
 _NEWER_LIMIT = "max_completion_tokens"
 # Not for a value that is out of range, which the user should correct.
-_UNSUPPORTED = re.compile(
-    r"unsupported|not (\w+ )?(support|permitted|allowed)|unknown|unrecogni[sz]ed"
-    r"|only \S+ is allowed",
-    re.I,
+_UNSUPPORTED = (
+    r"(?i)unsupported|not (\w+ )?(support|permitted|allowed)|unknown|unrecogni[sz]ed"
+    r"|only \S+ is allowed"
 )
 
 
@@ -57,10 +56,10 @@ def logprob_fields(request: Request, style: str | None) -> Json:
 def drop_refused_field(server: Server, body: Json, fault: ServerFault) -> bool:
     """A strict server names a field that it does not take. True if the request can do without."""
     optional = {*_DISPENSABLE, *_LOGPROBS}
-    if _UNSUPPORTED.search(fault.said):
+    if re.search(_UNSUPPORTED, fault.said):
         names = set(server.kind.sampling) - {"max_tokens"}
         optional |= {path for name in names for path in _paths(server, name)}
-    if _NEWER_LIMIT in fault.said and _UNSUPPORTED.search(fault.said):
+    if _NEWER_LIMIT in fault.said and re.search(_UNSUPPORTED, fault.said):
         optional.add("max_tokens")
     for word in re.findall(r"\w+", fault.said):
         if word in optional and word in body:

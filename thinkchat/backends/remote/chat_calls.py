@@ -2,7 +2,8 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from thinkchat.backends.remote.data import Json, at, count_at, text_at
 from thinkchat.errors import Unsupported
@@ -33,8 +34,7 @@ def parse_arguments(messages: list[Json]) -> None:
                 call["function"]["arguments"] = json.loads(call["function"]["arguments"])
 
 
-@dataclass
-class _Call:
+class _Call(Struct):
     id: str
     name: str = ""
     arguments: str = ""

@@ -1,6 +1,6 @@
 """The chat route: the server renders the prompt, and is asked to continue the last message."""
 
-from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from thinkchat.backends.protocol import CannotPrefill
 from thinkchat.backends.remote.body import (
@@ -19,13 +19,15 @@ from thinkchat.backends.remote.route import HttpCall, marker_notices
 from thinkchat.messages import Message
 from thinkchat.openai import write_messages
 from thinkchat.prefill import Prefill
-from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.dialect import THINK_TAGS, between
 from thinkchat.prompt.markers import Markers
 from thinkchat.reply import SentPrompt, Usage
 from thinkchat.request import Request
 from thinkchat.settings import template_args_table
 from thinkchat.text import estimate_tokens
+
+if TYPE_CHECKING:
+    from thinkchat.prompt.builder import PromptBuilder
 
 _ASK, _THOUGHT, _ANSWER = "Qzask", "Qzthought", "Qzanswer"
 _SWITCHED_OFF = "{} was told not to think, so the text of the skip was not sent."
@@ -39,7 +41,7 @@ class ChatRoute:
 
     name = "chat"
 
-    def __init__(self, server: Server, builder: PromptBuilder | None, caveats: list[str]) -> None:
+    def __init__(self, server: Server, builder: "PromptBuilder | None", caveats: list[str]) -> None:
         self._caveats = caveats
         self._server, self._how = server, server.kind.chat
         self._profile = profile = server.connection.endpoint.profile
@@ -65,7 +67,7 @@ class ChatRoute:
         if self._thinking_off and switched_off:
             sent = self._continuation(Prefill(answer=prefill.answer)) if prefill.answer else None
             sent = sent or Continuation(None)
-            sent = replace(sent, fields=merged(sent.fields, self._thinking_off))
+            sent = sent.replace(fields=merged(sent.fields, self._thinking_off))
             notices += [_SWITCHED_OFF.format(self._server.kind.label)] if prefill.reasoning else []
         elif prefill:
             if objection := await self._objection(_sample(prefill)):

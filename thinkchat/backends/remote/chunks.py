@@ -1,8 +1,9 @@
 """Every server's stream chunks, read into one shape."""
 
 import re
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from thinkchat.backends.events import Progress
 from thinkchat.backends.remote.data import Json, at, count_at, records_at, text_at
@@ -13,8 +14,7 @@ _REASONING = "completion_tokens_details.reasoning_tokens", "reasoning_tokens"
 _KEEP_ALIVE = re.compile(r"keepalive (\d{1,9})/(\d{1,9})")
 
 
-@dataclass(slots=True)
-class Chunk:
+class Chunk(Struct):
     """Counts are totals so far. `finish` is the server's own word."""
 
     reasoning: str = ""

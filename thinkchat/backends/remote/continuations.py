@@ -1,17 +1,18 @@
 """How each server's chat route is told to continue a message."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+
+from msgspec import field
 
 from thinkchat.backends.remote.data import Json
 from thinkchat.prefill import Prefill
 from thinkchat.prompt.dialect import THINK_TAGS, Dialect
+from thinkchat.records import Record
 
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 
 
-@dataclass(frozen=True)
-class Continuation:
+class Continuation(Record, frozen=True):
     """The last message and the body fields that carry a prefill.
 
     `certain`: the server documents the effect. `as_text`: the tags travel in the text, so the

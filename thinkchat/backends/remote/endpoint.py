@@ -2,7 +2,6 @@
 
 import os
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
@@ -12,6 +11,7 @@ from thinkchat.backends.remote.hiding import SECRET_NAME, body_secrets, header_s
 from thinkchat.config import Config, Profile, config_path
 from thinkchat.errors import ThinkchatError
 from thinkchat.network import Proxy, is_loopback, proxy_for
+from thinkchat.records import Record
 from thinkchat.settings import Source, template_args_table, template_args_text
 
 KEY_VARIABLE = "THINKCHAT_API_KEY"
@@ -21,17 +21,19 @@ _VERSION = re.compile(r"/v\d")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
-@dataclass(frozen=True)
-class Endpoint:
+class Endpoint(Record, frozen=True):
     """`profile` has the source's overrides applied. `api` is the path that /models hangs from."""
 
     profile: Profile
     url: httpx.URL
     api: str
     key_remedy: str
-    headers: dict[str, str] = field(repr=False)
+    headers: dict[str, str]
     notices: tuple[str, ...] = ()
     proxy: Proxy | None = None
+
+    def __repr__(self) -> str:
+        return f"Endpoint({self.host!r})"  # The headers hold the key.
 
     @property
     def host(self) -> str:

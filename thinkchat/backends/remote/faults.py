@@ -18,20 +18,19 @@ RETRIES = 3
 LONGEST_RETRY_WAIT_S = 60
 Cause = Literal["key", "model", "overflow", "busy", "refused", "other"]
 
-_OVERFLOW = re.compile(
-    r"exceed\w*_context|context_length_exceeded|maximum context length|prompt (is )?too long"
+# Not compiled here, which would cost every start.
+_OVERFLOW = (
+    r"(?i)exceed\w*_context|context_length_exceeded|maximum context length|prompt (is )?too long"
     r"|(exceed|longer than|greater than|overflow).{0,40}context|context.{0,30}(exceed|overflow)"
-    r"|exceeded model token limit|range of input length|maximum model length",
-    re.I,
+    r"|exceeded model token limit|range of input length|maximum model length"
 )
-_CONTEXT_SIZE = re.compile(r"context length (?:of |is |\()(\d{2,9})\b")
-_PROMPT_SIZE = re.compile(
+_CONTEXT_SIZE = r"context length (?:of |is |\()(\d{2,9})\b"
+_PROMPT_SIZE = (
     r"\b(\d{1,9}) (?:tokens )?(?:from|in) the (?:input|messages)|request has (\d{1,9}) input"
 )
-_NO_MODEL = re.compile(
-    r"model_not_found|(unknown|invalid|no such) model|not a valid model"
-    r"|\bmodel\b.{0,200}(not found|not exist)",
-    re.I,
+_NO_MODEL = (
+    r"(?i)model_not_found|(unknown|invalid|no such) model|not a valid model"
+    r"|\bmodel\b.{0,200}(not found|not exist)"
 )
 _BUSY = (409, 429, 503)  # oMLX answers 409 while it loads a model.
 _REFUSALS = (400, 404, 405, 415, 422, 500, 501)
@@ -67,8 +66,8 @@ class ServerFault(ThinkchatError):
         return delay if worthwhile and retries_made < RETRIES else None
 
 
-def _figure(pattern: re.Pattern[str], text: str) -> int | None:
-    match = pattern.search(text)
+def _figure(pattern: str, text: str) -> int | None:
+    match = re.search(pattern, text)
     return int(match[match.lastindex or 0]) if match else None
 
 
@@ -129,10 +128,10 @@ def _fault(
     elif status in _BUSY and "insufficient_quota" not in evidence:
         later = f"in {math.ceil(wait_s)} s" if wait_s else "later"
         cause, lead, remedy = "busy", "is busy", f"Try again {later}."
-    elif _OVERFLOW.search(evidence):
+    elif re.search(_OVERFLOW, evidence):
         cause, lead = "overflow", "has too small a context for this prompt"
         remedy = "Shorten the prompt, start a new conversation, or enlarge the server's context."
-    elif _NO_MODEL.search(evidence):
+    elif re.search(_NO_MODEL, evidence):
         cause, lead, remedy = "model", "does not have this model", "Choose another with --model."
     else:
         cause, remedy = "refused" if status in _REFUSALS else "other", ""

@@ -17,9 +17,9 @@ _SHORTEST = 4  # Anything shorter is a placeholder, and hiding it would garble m
 _PIECE = 8  # So many characters in a row are hidden, even without the rest.
 _BESIDE_A_MASK = 3
 _DECODINGS = 3  # A gateway quotes a server that quotes the request.
-_MASK = re.compile(r"[*•]+|…|\.{3,}|x{4,}|X{4,}|\bend(?:ing|s) (?:in|with):? ['\"]?")
-_ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|([^\w\s\\]))")
-_WORDS = re.compile(r"[A-Z]?[a-z -]+")
+_MASK = r"[*•]+|…|\.{3,}|x{4,}|X{4,}|\bend(?:ing|s) (?:in|with):? ['\"]?"
+_ESCAPE = r"\\+(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|([^\w\s\\]))"
+_WORDS = r"[A-Z]?[a-z -]+"
 
 
 def header_secrets(headers: Mapping[str, str]) -> Iterator[str]:
@@ -51,7 +51,7 @@ def hide(text: str, secrets: Iterable[str]) -> str:
 
 def _decoded(text: str) -> str:
     for _ in range(_DECODINGS):
-        text = _ESCAPE.sub(lambda it: it[3] or chr(int(it[1] or it[2], 16)), text)
+        text = re.sub(_ESCAPE, lambda it: it[3] or chr(int(it[1] or it[2], 16)), text)
         text = unquote(html.unescape(text))
     return text
 
@@ -79,11 +79,11 @@ def _hide_plain(text: str, secrets: set[str]) -> str:
 def _spans(text: str, secret: str) -> Iterator[tuple[int, int]]:
     pieces = {secret[at : at + _PIECE] for at in range(len(secret) - _PIECE + 1)}
     # A part of a placeholder, such as sk-no-key-required, is an ordinary word.
-    for piece in {secret} | {each for each in pieces if not _WORDS.fullmatch(each)}:
+    for piece in {secret} | {each for each in pieces if not re.fullmatch(_WORDS, each)}:
         at = -1
         while (at := text.find(piece, at + 1)) >= 0:
             yield at, at + len(piece)
-    for mask in _MASK.finditer(text) if len(secret) >= _PIECE else ():
+    for mask in re.finditer(_MASK, text) if len(secret) >= _PIECE else ():
         start, end = mask.span()
         lead = held_back(text[max(0, start - len(secret)) : start], [secret])
         tail = held_back(text[end : end + len(secret)][::-1], [secret[::-1]])

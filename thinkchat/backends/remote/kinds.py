@@ -1,12 +1,14 @@
 """What differs from one server to the next, as data. Paths use {api} and {root}."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+from msgspec import field
 
 from thinkchat.backends.remote import continuations
 from thinkchat.backends.remote.continuations import Continuer
 from thinkchat.errors import ThinkchatError
+from thinkchat.records import Record
 
 Fields = Mapping[str, Any]
 
@@ -24,8 +26,7 @@ def _without(spellings: Mapping[str, str], *names: str) -> Mapping[str, str]:
     return {name: path for name, path in spellings.items() if name not in names}
 
 
-@dataclass(frozen=True)
-class Ignored:
+class Ignored(Record, frozen=True):
     """Sampling settings that are sent, but may have no effect."""
 
     names: tuple[str, ...]
@@ -33,8 +34,7 @@ class Ignored:
     only_while_thinking: bool = False
 
 
-@dataclass(frozen=True)
-class Tokenizing:
+class Tokenizing(Record, frozen=True):
     path: str
     text_field: str
     special_field: str | None  # Turns BOS on or off; None where it is always on.
@@ -42,8 +42,7 @@ class Tokenizing:
     ids_field: str = "tokens"
 
 
-@dataclass(frozen=True)
-class Raw:
+class Raw(Record, frozen=True):
     path: str = "{api}/completions"
     fields: Fields = field(default_factory=dict)
     # What to send when the user set no token limit, since the default can be as low as 16.
@@ -61,8 +60,7 @@ class Raw:
     logprobs: Literal["count", "switch"] | None = "count"
 
 
-@dataclass(frozen=True)
-class Chat:
+class Chat(Record, frozen=True):
     path: str = "{api}/chat/completions"
     prefill_path: str | None = None
     fields: Fields = field(default_factory=dict)
@@ -78,8 +76,7 @@ class Chat:
     native_calls: bool = False  # Ollama's own: arguments are objects, and no call can be forced.
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(Record, frozen=True):
     """`survey` names how to learn the template and the context size."""
 
     label: str
@@ -106,8 +103,8 @@ class Kind:
 
 
 def _hosted(label: str, *hosts: str, **differences: Any) -> Kind:
-    hosted = replace(Kind(label, hosts=hosts, raw=None, sampling=_SEEDED), **differences)
-    return replace(hosted, chat=replace(hosted.chat, takes_arguments=False))
+    hosted = Kind(label, hosts=hosts, raw=None, sampling=_SEEDED).replace(**differences)
+    return hosted.replace(chat=hosted.chat.replace(takes_arguments=False))
 
 
 _OVERFLOW_HINT = " It does this when the prompt is longer than its context."
@@ -155,8 +152,7 @@ KINDS = {
         empty_stream_hint=_OVERFLOW_HINT,
     ),
     "vllm": _VLLM,
-    "sglang": replace(
-        _VLLM,
+    "sglang": _VLLM.replace(
         label="SGLang",
         owners=("sglang",),
         raw=Raw(fields={"skip_special_tokens": False}, fixed_temperature=1),

@@ -1,14 +1,16 @@
 """Finding out what a server is and which models it has, without loading one or paying."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from urllib.parse import urlencode
+
+from msgspec import field
 
 from thinkchat.backends.remote.connection import Connection
 from thinkchat.backends.remote.data import Json, at, records_at, text_at
 from thinkchat.backends.remote.faults import ServerFault, quoted
 from thinkchat.backends.remote.kinds import KINDS, Kind, hosted_kind, named_kind
 from thinkchat.errors import ThinkchatError
+from thinkchat.records import Record
 
 _MOST_NAMES_SHOWN = 20
 # A kind, and the path whose answer has one of these keys only there.
@@ -20,8 +22,7 @@ _SIGNS: tuple[tuple[str, str, tuple[str, ...]], ...] = (
 _MLX_CARD = {"id", "object", "created"}
 
 
-@dataclass(frozen=True)
-class Server:
+class Server(Record, frozen=True):
     """A recognised server, and the model that is to answer."""
 
     connection: Connection
@@ -55,7 +56,7 @@ async def list_models(connection: Connection) -> dict[str, Json]:
     if listing is None and not endpoint.url.path.rstrip("/").endswith("/v1"):
         listing = await connection.probe(f"{endpoint.root}/models")
         if records_at(listing, "data"):  # A gateway whose routes have no version in them.
-            connection.endpoint = replace(endpoint, api=endpoint.root)
+            connection.endpoint = endpoint.replace(api=endpoint.root)
     cards = records_at({"data": listing} if isinstance(listing, list) else listing, "data")
     return {name: card for card in cards if (name := text_at(card, "id"))}
 
@@ -65,7 +66,7 @@ async def recognise(connection: Connection) -> tuple[Server, dict[str, Json]]:
     named = endpoint.profile.kind
     kind = named_kind(named) if named else hosted_kind(endpoint.url.host)
     if kind and kind.chat.prefill_path:  # The user may have given the URL of that route.
-        connection.endpoint = replace(endpoint, api=endpoint.api.replace("/beta/v1", "/v1"))
+        connection.endpoint = endpoint.replace(api=endpoint.api.replace("/beta/v1", "/v1"))
     cards = await list_models(connection)
     kind = kind or await _kind(connection, cards)
     model = await _model(connection, kind, cards)

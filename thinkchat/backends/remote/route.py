@@ -1,6 +1,5 @@
 """What the raw and the chat route have in common."""
 
-from dataclasses import dataclass
 from typing import Protocol
 
 from thinkchat.backends.events import TextEvent
@@ -10,6 +9,7 @@ from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.errors import Unsupported
 from thinkchat.messages import Transcript
 from thinkchat.prompt.markers import Markers
+from thinkchat.records import Record
 from thinkchat.reply import SentPrompt, Usage
 from thinkchat.request import Request
 from thinkchat.text import one_line, visible
@@ -43,8 +43,7 @@ class Reader(Protocol):
         """The prompt, with what is known of it now that the reply is over."""
 
 
-@dataclass(frozen=True)
-class HttpCall:
+class HttpCall(Record, frozen=True):
     """A request that is ready to be sent. `unclosed` is said if the turn ends in mid-thought."""
 
     path: str

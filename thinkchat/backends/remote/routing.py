@@ -1,20 +1,25 @@
 """Choosing the routes to a server, best first."""
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.backends.remote.chat_route import ChatRoute
 from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.backends.remote.probe import Server
-from thinkchat.backends.remote.raw_route import RawRoute
 from thinkchat.backends.remote.route import HttpCall, Route
 from thinkchat.backends.remote.survey import ServerTemplate, Survey, survey, writes_unknown_eos
 from thinkchat.backends.remote.tokenizer import ServerTokenizer
 from thinkchat.errors import ThinkchatError
-from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.template import Template
 from thinkchat.request import Request
+
+if TYPE_CHECKING:  # Slow to load, and of no use without a template.
+    from thinkchat.backends.remote.raw_route import RawRoute
+    from thinkchat.prompt.builder import PromptBuilder
 
 _NO_EOS = (
     "The template writes eos_token, which this server does not reveal, so past replies have no "
@@ -27,21 +32,16 @@ _PAID = (
 )
 
 
-@dataclass
-class Routing:
+class Routing(Struct):
     """`routes` is empty until the first request if choosing them would load the model."""
 
     server: Server
     capabilities: Capabilities
     routes: list[Route]
     tokenizer: ServerTokenizer | None = None
+    raw: "RawRoute | None" = None  # If it is the one in use.
     had_raw: bool = False
     unproven: str | None = None  # Why the template's dialect is not used, with the remedy.
-
-    @property
-    def raw(self) -> RawRoute | None:
-        """The raw route, if it is the one in use."""
-        return self.routes[0] if self.routes and isinstance(self.routes[0], RawRoute) else None
 
     def routes_for(self, request: Request) -> list[Route]:
         """Without a prefill, a raw route that would lose the reasoning comes last."""
@@ -75,7 +75,7 @@ class Routing:
     async def fall_back_to(self, route: Route) -> None:
         """The server has no raw route after all."""
         if isinstance(route, ChatRoute) and self.raw:
-            self.routes = [route]
+            self.routes, self.raw = [route], None
             await self.describe_chat(route)
 
     async def describe_chat(self, route: ChatRoute) -> None:
@@ -94,7 +94,7 @@ async def choose_routes(server: Server, may_load: bool) -> Routing:
     profile = endpoint.profile
     found = await survey(server, may_load)
     if found.ignored:
-        server = replace(server, kind=replace(kind, ignored=found.ignored))
+        server = server.replace(kind=kind.replace(ignored=found.ignored))
     notices = list(endpoint.notices)
     if profile.model and profile.model != server.model:
         notices.append(f"The server has no model {profile.model}: it runs only {server.model}.")
@@ -114,7 +114,10 @@ async def choose_routes(server: Server, may_load: bool) -> Routing:
     tokenizer = ServerTokenizer(server, kind.tokenizing) if kind.tokenizing else None
     routing = Routing(server, replace(capabilities, notices=tuple(notices)), [], tokenizer)
     if builder and raw_works:
-        routing.routes.append(RawRoute(server, builder, tokenizer, capabilities.context))
+        from thinkchat.backends.remote.raw_route import RawRoute
+
+        routing.raw = RawRoute(server, builder, tokenizer, capabilities.context)
+        routing.routes.append(routing.raw)
         routing.had_raw = True
         routing.capabilities = replace(routing.capabilities, builder=builder, warms=kind.warms)
     elif profile.route == "raw":
@@ -134,7 +137,7 @@ async def choose_routes(server: Server, may_load: bool) -> Routing:
 
 async def _builder(
     server: Server, found: Survey, notices: list[str]
-) -> tuple[PromptBuilder | None, bool]:
+) -> tuple["PromptBuilder | None", bool]:
     """The builder for the best template, and whether the raw route is to use it."""
     endpoint = server.connection.endpoint
     profile = endpoint.profile
@@ -148,6 +151,8 @@ async def _builder(
         template = found.template
     else:
         return None, False
+    from thinkchat.prompt.builder import PromptBuilder
+
     try:
         builder = await asyncio.to_thread(
             PromptBuilder, template.configured(endpoint.template_source)

@@ -14,6 +14,7 @@ from thinkchat.backends.remote.probe import Server
 from thinkchat.errors import ThinkchatError
 from thinkchat.prompt.dialect import THINKING_ON
 from thinkchat.prompt.template import Template, TemplateRejects
+from thinkchat.records import Record
 from thinkchat.settings import template_args_table
 
 _NAME = "The server's chat template"
@@ -28,8 +29,7 @@ _SAMPLE: list[Json] = [
 _OLLAMA_WITH_PENALTIES = (0, 30)
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(Record, frozen=True):
     """`incomplete`: learning the rest would load the model, so it waits for the first request."""
 
     template: Template | None = None

@@ -3,15 +3,18 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import aclosing, suppress
+from typing import TYPE_CHECKING
 
 from thinkchat.backends.events import Progress
 from thinkchat.backends.remote.connection import Stopped, unless_stopped
 from thinkchat.backends.remote.data import Json, records_at
 from thinkchat.backends.remote.exchange import read_chunks
 from thinkchat.backends.remote.probe import Server
-from thinkchat.backends.remote.raw_route import RawRoute
 from thinkchat.errors import ThinkchatError
 from thinkchat.request import Request
+
+if TYPE_CHECKING:
+    from thinkchat.backends.remote.raw_route import RawRoute
 
 # The server looks for closed connections once a second.
 _SLOT_CHECKS, _SLOT_CHECK_GAP_S = 15, 0.1
@@ -25,7 +28,11 @@ class Warmer:
         self._left_running = False
 
     async def warm(
-        self, server: Server, route: RawRoute, request: Request, report: Callable[[Progress], None]
+        self,
+        server: Server,
+        route: "RawRoute",
+        request: Request,
+        report: Callable[[Progress], None],
     ) -> None:
         self._stop.set()
         self._stop = stop = asyncio.Event()
