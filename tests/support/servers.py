@@ -101,7 +101,7 @@ def llama_cpp_python_server(gguf):
 
 @contextmanager
 def ollama_server(gguf, store=None, **go_templates):
-    """Serves the GGUF under each keyword's name, with that Go template."""
+    """Serves the GGUF under each keyword's name, with that Go template, or None for its own."""
     program, port = _program("ollama", "ollama"), free_port()
     with tempfile.TemporaryDirectory() as home:
         variables = {"HOME": home, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
@@ -109,9 +109,9 @@ def ollama_server(gguf, store=None, **go_templates):
         with _running([program, "serve"], port, "/", **variables) as url:
             for name, template in go_templates.items():
                 recipe = Path(home) / "Modelfile"
+                given = "" if template is None else f'TEMPLATE """{template}"""\n'
                 recipe.write_text(
-                    f'FROM {gguf}\nTEMPLATE """{template}"""\n'
-                    "PARAMETER num_thread 1\nPARAMETER num_ctx 512\n"
+                    f"FROM {gguf}\n{given}PARAMETER num_thread 1\nPARAMETER num_ctx 512\n"
                 )
                 command = [program, "create", name, "--file", recipe]
                 subprocess.run(command, env=os.environ | variables, check=True, capture_output=True)

@@ -2,24 +2,42 @@
 
 import asyncio
 import platform
-from collections.abc import Iterator
+import re
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 
 from thinkchat.backends.embedded import model_path, model_template
 from thinkchat.backends.factory import make_backend
 from thinkchat.backends.protocol import Capabilities
+from thinkchat.backends.remote.connection import Connection
+from thinkchat.backends.remote.data import text_at
+from thinkchat.backends.remote.endpoint import Endpoint, resolve
+from thinkchat.backends.remote.kinds import KINDS
+from thinkchat.backends.remote.probe import recognise
 from thinkchat.cli.options import Choices
 from thinkchat.config import config_path, folder
 from thinkchat.engine import build
 from thinkchat.errors import ThinkchatError
 from thinkchat.generate.library import Library
+from thinkchat.lab.checkup.checks import findings
+from thinkchat.lab.checkup.trial import Finding
 from thinkchat.models.catalogue import default_installed
 from thinkchat.models.header import read_header
 from thinkchat.prompt.derive import derive_dialect
 from thinkchat.prompt.dialect import Dialect
+from thinkchat.settings import Sampling, Source, given
 from thinkchat.store.conversations import Store, store_path
-from thinkchat.text import size_label
+from thinkchat.text import one_line, size_label
+
+# For each kind of server that tells its version: the path, and the key in what it answers.
+_VERSIONS = {
+    "llama-server": ("{root}/props", "build_info"),
+    "ollama": ("{root}/api/version", "version"),
+    "vllm": ("{root}/version", "version"),
+}
 
 
 @dataclass(frozen=True)
@@ -29,22 +47,127 @@ class Observation:
     problem: bool = False
 
 
-def observations(choices: Choices) -> Iterator[Observation]:
-    yield Observation("thinkchat", f"{version('thinkchat')} on Python {platform.python_version()}")
-    yield Observation("config", f"{config_path()}{'' if config_path().exists() else ' (none yet)'}")
+class Diagnosis:
+    def __init__(self, choices: Choices) -> None:
+        self._choices = choices
+        self._source: Source | None = None  # None while the config cannot be read.
+        self._endpoint: Endpoint | None = None
+        self._hosted = False
+
+    def discreet(self, text: str) -> str:
+        """Without keys, and without the home folder, which holds the user's name."""
+        text = self._endpoint.scrub(text) if self._endpoint else text
+        for home in {Path.home(), Path.home().resolve()} - {Path("/")}:
+            text = re.sub(rf"{re.escape(str(home))}(?![\w-])", "~", text)
+        return text
+
+    def observations(self) -> Iterator[Observation]:
+        python = f"Python {platform.python_version()}, {platform.platform(terse=True)}"
+        yield Observation("thinkchat", f"{version('thinkchat')} on {python}")
+        checks = {
+            "config": self._config(),
+            "folders": _folders(),
+            "store": _store(),
+            "presets": _presets(),
+            "engine": self._engine(),
+            "model": self._model(),
+        }
+        for topic, check in checks.items():
+            try:
+                yield from check
+            except (ThinkchatError, OSError) as error:
+                yield Observation(topic, str(error), problem=True)
+
+    async def live_findings(self) -> AsyncGenerator[Finding, None]:
+        """After `observations`. There are none without a config that can be read."""
+        if not self._source:
+            return
+        backend = make_backend(self._source, self._choices.config.replace(snapshot_mb=0))
+        try:
+            async with aclosing(findings(backend, self._choices.defaults, self._hosted)) as stream:
+                async for finding in stream:
+                    yield finding
+        finally:
+            await backend.close()
+
+    def _config(self) -> Iterator[Observation]:
+        path = config_path()
+        yield Observation("config", f"{path}{'' if path.exists() else ' (none yet)'}")
+        source = self._choices.defaults.source
+        make_backend(source, self._choices.config)  # Refuses a URL that holds a key.
+        self._source = source
+
+    def _engine(self) -> Iterator[Observation]:
+        needed = bool(self._source and not self._source.remote)
+        try:
+            engine = build.inspect_build()
+        except ThinkchatError as error:
+            if needed:
+                raise
+            yield Observation("engine", f"a server needs none. {error}")
+            return
+        yield Observation("engine", f"llama-cpp-python {engine.version}; {engine.features}")
+        if engine.gpus:
+            yield Observation("GPU", ", ".join(engine.gpus))
+        elif unused := build.machine_gpu():
+            advice = f"{unused.name} is not used by this build. With {unused.needs} installed, run:"
+            command = build.rebuild_command(unused, engine.version)
+            yield Observation("GPU", f"{advice}\n{command}", needed)
+        else:
+            yield Observation("GPU", "none found; the CPU is used")
+
+    def _model(self) -> Iterator[Observation]:
+        if not (source := self._source):
+            return
+        if source.remote:
+            yield from self._server(source)
+        elif source.model or default_installed():
+            yield from _model_file(source)
+        else:
+            yield Observation("model", "none yet; `thinkchat models pull` fetches the default")
+
+    def _server(self, source: Source) -> Iterator[Observation]:
+        self._endpoint = resolve(source, self._choices.config)
+        server = asyncio.run(self._open(source))
+        release = asyncio.run(self._identify(self._endpoint))
+        yield Observation("server", f"{server.place}; version {release or 'unknown'}")
+        yield Observation("model", f"{server.model}; context {server.context or 'unknown'}")
+        yield Observation("route", server.route)
+        yield Observation("prefill", server.no_prefill or "available")
+        yield from (Observation("notice", notice) for notice in server.notices)
+        if server.dialect:
+            yield from _dialect(server.dialect)
+        elif server.route == "raw":
+            yield Observation("dialect", "unknown until the server has loaded the model")
+        else:
+            yield Observation("dialect", "unknown: the server applies the template")
+
+    async def _open(self, source: Source) -> Capabilities:
+        backend = make_backend(source, self._choices.config)
+        try:
+            return await backend.open()
+        finally:
+            await backend.close()
+
+    async def _identify(self, endpoint: Endpoint) -> str:
+        """Notes whether the server is a hosted API. Returns its version, if it tells that."""
+        connection = Connection(endpoint)
+        try:
+            server, _ = await recognise(connection)
+            self._hosted = bool(server.kind.hosts)
+            for name, (path, key) in _VERSIONS.items():
+                if server.kind.label == KINDS[name].label:
+                    with suppress(ThinkchatError):
+                        told = text_at(await connection.probe(server.path(path)), key)
+                        return one_line(endpoint.scrub(told))
+            return ""
+        finally:
+            await connection.close()
+
+
+def _folders() -> Iterator[Observation]:
     yield Observation("data", str(folder("data")))
     yield Observation("cache", str(folder("cache")))
-    checks = {
-        "store": _store(),
-        "presets": _presets(),
-        "engine": _engine(),
-        "model": _model(choices),
-    }
-    for topic, check in checks.items():
-        try:
-            yield from check
-        except ThinkchatError as error:
-            yield Observation(topic, str(error), problem=True)
 
 
 def _store() -> Iterator[Observation]:
@@ -60,53 +183,27 @@ def _presets() -> Iterator[Observation]:
     yield from (Observation("presets", problem, True) for problem in library.problems)
 
 
-def _engine() -> Iterator[Observation]:
-    engine = build.inspect_build()
-    yield Observation("engine", f"llama-cpp-python {engine.version}; {engine.features}")
-    if engine.gpus:
-        yield Observation("GPU", ", ".join(engine.gpus))
-    elif unused := build.machine_gpu():
-        advice = f"{unused.name} is not used by this build. With {unused.needs} installed, run:"
-        yield Observation("GPU", f"{advice}\n{build.rebuild_command(unused, engine.version)}", True)
+def _model_file(source: Source) -> Iterator[Observation]:
+    path = model_path(source)
+    header = read_header(path)
+    facts = f"{header.architecture}, {size_label(path.stat().st_size)}"
+    yield Observation("model", f"{path} ({facts}, trained context {header.context_length})")
+    yield Observation("sampling", _recommended(header.sampling))
+    yield Observation("route", "embedded")
+    yield from _dialect(derive_dialect(model_template(source, path, header)))
+
+
+def _recommended(sampling: Sampling) -> str:
+    values = ", ".join(f"{name} {value}" for name, value in given(sampling).items())
+    return f"the model's file recommends {values or 'nothing'}"
+
+
+def _dialect(dialect: Dialect) -> Iterator[Observation]:
+    if dialect.reasons:
+        opener = "the template" if dialect.opened else "the model"
+        text = f"{dialect.opening!r} … {dialect.closing!r}, opened by {opener}"
     else:
-        yield Observation("GPU", "none found; the CPU is used")
-
-
-def _model(choices: Choices) -> Iterator[Observation]:
-    source = choices.defaults.source
-    if source.remote:
-        server = asyncio.run(_probe(choices))
-        yield Observation("server", server.place)
-        yield Observation("model", f"{server.model}; context {server.context or 'unknown'}")
-        yield Observation("route", server.route)
-        yield Observation("prefill", server.no_prefill or "available")
-        yield from (Observation("notice", notice) for notice in server.notices)
-        yield _dialect(server.dialect)
-    elif source.model or default_installed():
-        path = model_path(source)
-        header = read_header(path)
-        facts = f"{header.architecture}, {size_label(path.stat().st_size)}"
-        yield Observation("model", f"{path} ({facts}, trained context {header.context_length})")
-        yield Observation("route", "embedded")
-        yield _dialect(derive_dialect(model_template(source, path, header)))
-    else:
-        yield Observation("model", "none yet; `thinkchat models pull` fetches the default")
-
-
-async def _probe(choices: Choices) -> Capabilities:
-    backend = make_backend(choices.defaults.source, choices.config)
-    try:
-        return await backend.open()
-    finally:
-        await backend.close()
-
-
-def _dialect(dialect: Dialect | None) -> Observation:
-    if not dialect:
-        return Observation("dialect", "unknown: the server applies the template")
-    if not dialect.reasons:
-        return Observation(
-            "dialect", "plain: no reasoning block, so only the answer can be prefilled"
-        )
-    opener = "the template" if dialect.opened else "the model"
-    return Observation("dialect", f"{dialect.opening!r} … {dialect.closing!r}, opened by {opener}")
+        text = "plain: no reasoning block, so only the answer can be prefilled"
+    yield Observation("dialect", text)
+    if dialect.unproven:
+        yield Observation("dialect", dialect.unproven, problem=True)

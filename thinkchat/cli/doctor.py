@@ -1,22 +1,96 @@
-"""`thinkchat doctor`: what is set up, and what is wrong."""
+"""`thinkchat doctor`: what is set up, what is wrong and, with --live, what really works."""
 
-from typing import Any
+import json
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from thinkchat import records
 from thinkchat.cli import console, options
 from thinkchat.errors import ThinkchatError
+from thinkchat.text import visible
+
+if TYPE_CHECKING:
+    from thinkchat.cli.diagnosis import Diagnosis, Observation
+    from thinkchat.lab.checkup.trial import Finding
+
+_TOPIC_WIDTH, _OUTCOME_WIDTH = 10, 15
+
+
+class _Report:
+    """Prints each line as it comes, or keeps them all for one JSON object."""
+
+    def __init__(self, diagnosis: "Diagnosis", as_json: bool) -> None:
+        self._discreet, self._as_json = diagnosis.discreet, as_json
+        self._setup: list[Observation] = []
+        self._live: list[Finding] = []
+
+    @property
+    def problems(self) -> int:
+        failures = [each for each in self._live if each.outcome == "fails"]
+        return sum(each.problem for each in self._setup) + len(failures)
+
+    def add_observation(self, seen: "Observation") -> None:
+        self._setup.append(seen)
+        self._print(f"{'!' if seen.problem else ' '} {seen.topic:{_TOPIC_WIDTH}} {seen.text}")
+
+    def add_finding(self, found: "Finding") -> None:
+        if not self._live:
+            self._print("")
+        self._live.append(found)
+        mark = "!" if found.outcome == "fails" else " "
+        start = f"{mark} {found.check:{_TOPIC_WIDTH}} {found.outcome:{_OUTCOME_WIDTH}} "
+        self._print(start + found.detail)
+        if found.outcome != "works":
+            notices = (notice for reply in found.replies for notice in reply.notices)
+            for line in filter(None, dict.fromkeys([*notices, found.remedy])):
+                self._print(" " * len(start) + line)
+
+    def _print(self, line: str) -> None:
+        if not self._as_json:
+            console.write(visible(self._discreet(line)) + "\n")
+
+    def as_json(self, live: bool) -> str:
+        report = {"setup": self._setup, "live": self._live if live else None}
+        return json.dumps(
+            self._hidden(records.dump(report)) | {"problems": self.problems}, indent=2
+        )
+
+    def _hidden(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._hidden(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._hidden(each) for each in value]
+        return self._discreet(value) if isinstance(value, str) else value
+
+
+async def _check_live(diagnosis: "Diagnosis", report: _Report) -> None:
+    async for finding in diagnosis.live_findings():
+        report.add_finding(finding)
 
 
 @click.command("doctor")
+@click.option("--live", is_flag=True, help="Also try prefills, the cache and the rest for real.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @options.backend
-def command(**values: Any) -> None:
-    """Report the folders, the engine's build, the model, its dialect and the server's route."""
-    from thinkchat.cli.diagnosis import observations
+@options.history
+def command(live: bool, as_json: bool, **values: Any) -> None:
+    """Report the folders, the engine's build, the model, its dialect and the server's route.
 
-    problems = 0
-    for finding in observations(options.Choices(values)):
-        problems += finding.problem
-        console.write(f"{'!' if finding.problem else ' '} {finding.topic:10} {finding.text}\n")
-    if problems:
-        raise ThinkchatError(f"{problems} problem(s), marked with ! above.")
+    --live sends about ten short requests, and stores nothing. The report holds no key and no home
+    folder, so it can be pasted into a bug report.
+    """
+    import asyncio
+
+    from thinkchat.cli.diagnosis import Diagnosis
+
+    diagnosis = Diagnosis(options.Choices(values))
+    report = _Report(diagnosis, as_json)
+    for observation in diagnosis.observations():
+        report.add_observation(observation)
+    if live:
+        asyncio.run(_check_live(diagnosis, report))
+    if as_json:
+        click.echo(report.as_json(live))
+    if report.problems:
+        raise ThinkchatError(f"{report.problems} problem(s){'' if as_json else ', marked with !'}.")
