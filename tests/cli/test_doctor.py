@@ -93,11 +93,24 @@ def test_a_key_in_a_wrong_config_is_not_shown(text):
     assert (done.exit_code, "! config" in done.output, KEY[:5] in done.output) == (1, True, False)
 
 
-def test_only_the_embedded_route_needs_the_engine(monkeypatch, hybrid):
-    def missing():
-        raise ThinkchatError("The engine is not installed.")
+def test_an_unproven_dialect_is_a_problem(hybrid):
+    done = doctor(*flags(hybrid), "--markers", "[a]", "[/a]")
+    assert done.exit_code == 1
+    assert "! dialect" in done.output
 
-    monkeypatch.setattr("thinkchat.engine.build.inspect_build", missing)
+
+def test_an_engine_that_is_not_installed_yet_is_no_problem(monkeypatch):
+    monkeypatch.setattr("thinkchat.cli.diagnosis.engine_due", lambda: True)
+    with raw_server() as server:
+        done = doctor("--live", "--url", server.url)
+    assert (done.exit_code, "a server needs none" in done.output) == (0, True)
+
+
+def test_a_broken_engine_is_a_problem_only_where_it_is_needed(monkeypatch, hybrid):
+    def broken():
+        raise ThinkchatError("The engine does not load.")
+
+    monkeypatch.setattr("thinkchat.engine.build.inspect_build", broken)
     assert "! engine" in doctor(*flags(hybrid)).output
     with raw_server() as server:
         assert doctor("--url", server.url).exit_code == 0

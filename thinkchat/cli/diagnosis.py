@@ -17,9 +17,11 @@ from thinkchat.backends.remote.data import text_at
 from thinkchat.backends.remote.endpoint import Endpoint, resolve
 from thinkchat.backends.remote.kinds import KINDS
 from thinkchat.backends.remote.probe import recognise
+from thinkchat.cli import console
 from thinkchat.cli.options import Choices
 from thinkchat.config import config_path, folder
 from thinkchat.engine import build
+from thinkchat.engine.first_use import engine_due
 from thinkchat.errors import ThinkchatError
 from thinkchat.generate.library import Library
 from thinkchat.lab.checkup.checks import findings
@@ -78,6 +80,12 @@ class Diagnosis:
             except (ThinkchatError, OSError) as error:
                 yield Observation(topic, str(error), problem=True)
 
+    def prepare(self) -> None:
+        """Installs the engine if a live check needs it. No model is fetched for that."""
+        if self._source and (self._source.model or default_installed()):
+            with suppress(ThinkchatError):  # The first check meets the same failure, and names it.
+                console.fetch_default_if_needed(self._source)
+
     async def live_findings(self) -> AsyncGenerator[Finding, None]:
         """After `observations`. There are none without a config that can be read."""
         if not self._source:
@@ -99,6 +107,10 @@ class Diagnosis:
 
     def _engine(self) -> Iterator[Observation]:
         needed = bool(self._source and not self._source.remote)
+        if engine_due():
+            when = "installed when a model is first run here" if needed else "a server needs none"
+            yield Observation("engine", f"not installed yet; {when}")
+            return
         try:
             engine = build.inspect_build()
         except ThinkchatError as error:

@@ -89,6 +89,7 @@ def command(live: bool, as_json: bool, **values: Any) -> None:
     for observation in diagnosis.observations():
         report.add_observation(observation)
     if live:
+        diagnosis.prepare()
         asyncio.run(_check_live(diagnosis, report))
     if as_json:
         click.echo(report.as_json(live))

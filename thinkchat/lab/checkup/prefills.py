@@ -139,6 +139,8 @@ async def _without_reasoning(trial: Trial) -> Judgement | None:
     dialect = (await trial.capabilities()).dialect
     if not dialect or dialect.reasons:
         return None
+    if dialect.unproven:
+        return Judgement("fails", "The template's reasoning is not understood.", dialect.unproven)
     if trial.thinks_unasked:
         detail = "The model thinks, but its template has no reasoning block."
         return Judgement("fails", detail, f"To prefill its reasoning, {_NAME_MARKERS}.")
