@@ -119,6 +119,17 @@ def test_markers_of_ordinary_words(opening, closing):
     assert answer_to(builder, f"{opening}a\n### Step 2{closing}b") == ("a\n### Step 2", "b")
 
 
+def test_a_closing_marker_that_ends_every_message_rules_nothing_out():
+    source = (
+        "{% for m in messages %}"
+        "{% if m.reasoning_content %}<|by_model|><|notes|>{{ m.reasoning_content }}<|end_text|>"
+        "{% endif %}<|by_{{ 'user' if m.role == 'user' else 'model' }}|><|text|>{{ m.content }}"
+        "<|end_text|>{{ '<|over|>' if m.role == 'assistant' }}{% endfor %}"
+    )
+    text = ask(PromptBuilder(Template(source)), prefill=Prefill("So")).text
+    assert text.endswith("Why?<|end_text|><|by_model|><|notes|>So")
+
+
 def test_a_switch_of_any_name_is_set_once_the_conversation_has_reasoning():
     builder = PromptBuilder(template("switched.jinja"))
     assert answer_to(builder, "Four.") == ("", "Four.")

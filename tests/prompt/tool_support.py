@@ -27,7 +27,11 @@ REFUSED = {
     "llama-cpp-rwkv-world.jinja": "renders neither tools nor calls",
     "microsoft-Phi-3.5-mini-instruct.jinja": "renders neither tools nor calls",
 }
-WITH_TOOLS = [*OWN_WITH_TOOLS, *(name for name in EXPECTED if name not in REFUSED)]
+WITH_TOOLS = [
+    *OWN_WITH_TOOLS,
+    "compound.jinja",
+    *(name for name in EXPECTED if name not in REFUSED),
+]
 
 
 def tool(name, description="Does it.", **kinds):

@@ -22,8 +22,8 @@ class Reading:
         if calls and calls.forced and (start.closed or not dialect.reasons):
             calls.feed(calls.forced)
             start = start.replace(answer=start.answer + calls.forced)
-        self._parser, self._calls = Parser(dialect, start, stop, unseen_prompt), calls
-        self._stop = stop
+        self._parser = Parser(dialect, start, stop, unseen_prompt, calls.lead if calls else "")
+        self._calls, self._stop = calls, stop
         self._chunks: list[str] = []
 
     @property

@@ -57,6 +57,11 @@ class Dialect:
     def answer_opener(self) -> str:
         return self.closing.partition(self.close)[2].strip() if self.close else self.direct.strip()
 
+    @property
+    def close_is_unique(self) -> bool:
+        """Whether the closing marker ends only reasoning, and not any message."""
+        return self.reasons and self.close not in (self.stop, self.ending.strip(), self.open)
+
     @cached_property
     def restart(self) -> str:
         """What starts each message, for a model that writes its answer as a message of its own."""
@@ -79,9 +84,8 @@ class Dialect:
             return None
         end = prompt[-2 * LONGEST_HEADER :]
         opening, close, opener = map(re.escape, (self.open, self.close, self.answer_opener))
-        # A marker that also ends the user's turn says nothing by itself.
         tails = [rf"{opening}\s*{close}\s*(?:{opener})?"] * bool(self.open)
-        tails += [rf"{close}\s*(?:{opener})?"] * (self.close not in (self.stop, self.open))
+        tails += [rf"{close}\s*(?:{opener})?"] * self.close_is_unique
         tails += [opener] * (bool(self.opened) and not self.open.endswith(self.answer_opener))
         if tails and (match := re.search(rf"(?:{'|'.join(tails)})\s*\Z", end)):
             return match[0]
@@ -127,6 +131,7 @@ KNOWN = (
         "<|end|>",
         direct="<|channel|>final<|message|>",
         ending="<|return|>",
+        stop="<|end|>",
     ),
     Dialect(
         "<|START_THINKING|>",

@@ -16,8 +16,6 @@ from thinkchat.text import GrowingText, held_back, utf8_decoder
 Piece = tuple[Literal["reasoning", "closed", "answer", "rethought"], str]
 _Side = Literal["reasoning", "answer"]
 _LONGEST_GAP, _LONGEST_HEADER = 64, 300
-# Those whose closing marker means nothing else.
-_UNMISTAKABLE = tuple(each for each in KNOWN if not each.header_end)
 
 
 def _opener(direct: str) -> str:
@@ -49,16 +47,23 @@ class Parser:
     `stop` is text that ends the turn, for engines that cannot stop on a token. `rethought` turns
     true when the model thinks again after a closed block was prefilled. `unseen_prompt`: the
     server's prompt may have opened a block, which then shows only by its closing marker.
+    `call_lead` starts a tool call, and is passed on even if it begins with the answer's ending.
     """
 
     def __init__(
-        self, dialect: Dialect, prefill: Prefill, stop: str = "", unseen_prompt: bool = False
+        self,
+        dialect: Dialect,
+        prefill: Prefill,
+        stop: str = "",
+        unseen_prompt: bool = False,
+        call_lead: str = "",
     ) -> None:
         self.rethought = False
         self.stopped = False
         self.unread = 0  # Once stopped: the length of the text from the marker that did it.
         self.thinking = bool(dialect.reasons or prefill.reasoning) and not prefill.closed
         self._dialect, self._prefill, self._stop = dialect, prefill, stop
+        self._call_lead = call_lead
         self._decoder = utf8_decoder()
         self._text = self._aside = ""
         self._said = {
@@ -78,9 +83,8 @@ class Parser:
         elif self.thinking and (dialect.opened or not dialect.open):
             self._state = self._opening
         elif unseen_prompt or not prefill.closed:
-            own = [dialect] * (dialect.reasons and dialect.close != dialect.stop)
-            others = _UNMISTAKABLE if unseen_prompt or dialect.unproven else ()
-            self._strays = _closers([*own, *others])
+            possible = dialect, *(KNOWN if unseen_prompt or dialect.unproven else ())
+            self._strays = _closers(each for each in possible if each.close_is_unique)
 
     def feed(self, chunk: str | bytes) -> list[Piece]:
         if not self.stopped:
@@ -178,7 +182,7 @@ class Parser:
         dialect = self._dialect
         opener = dialect.answer_opener if dialect.reasons else _opener(dialect.direct)
         again = dialect.restart + dialect.open if dialect.restart else ""
-        marker = self._leading(opener, again)
+        marker = self._leading(opener, again, "" if dialect.header_end else dialect.restart)
         if marker is None:
             return False
         if marker and marker == again:
@@ -229,7 +233,7 @@ class Parser:
         dialect = self._dialect
         lead = dialect.ending[: len(dialect.ending) - len(dialect.ending.lstrip())]
         ends = [lead + dialect.ending.strip(), dialect.ending.strip(), self._stop]
-        ends += [dialect.close] * bool(dialect.header_end)
+        ends += [dialect.close] * bool(dialect.header_end and dialect.close == dialect.stop)
         marker = self._emit_until("answer", [*ends, *self._strays])
         if marker in self._strays:
             self._adopt(self._strays[marker])
@@ -247,10 +251,10 @@ class Parser:
         while hits := [(self._text.find(each), each) for each in markers if each in self._text]:
             start, marker = min(hits)
             self._pass_on(side, start)
-            quoted = self._is_quoted(side, marker)
-            if quoted is None:
+            is_text = self._is_text(side, marker)
+            if is_text is None:
                 return ""
-            if not quoted:
+            if not is_text:
                 self._text = self._text[len(marker) :]
                 return marker
             self._pass_on(side, len(marker))
@@ -259,12 +263,17 @@ class Parser:
         )
         return ""
 
-    def _is_quoted(self, side: _Side, marker: str) -> bool | None:
-        """Whether the marker at the start of the text is talked about. None: too early to say."""
+    def _is_text(self, side: _Side, marker: str) -> bool | None:
+        """Whether the marker at the start of the text is only text. None: too early to say."""
         before = str(self._said[side]) + marker[: len(marker) - len(marker.lstrip())]
         if side == "answer" and marker in self._strays:
             return quoting.introduces(before, self._strays[marker].open)
         wraps = side == "answer" and marker.strip() == self._dialect.ending.strip()
+        if wraps and self._call_lead.startswith(marker):
+            if self._text.startswith(self._call_lead):
+                return True
+            if self._call_lead.startswith(self._text) and not self._final:
+                return None
         followers = quoting.followers(before, in_prose=wraps)
         following = self._text[len(marker) :][:1]
         if followers and not (following or self._final):

@@ -164,6 +164,8 @@ class _Probe:
             opening = opening[len(padding) :]
         if self.dialect.close:
             opening = opening.rpartition(self.dialect.close)[2]
+        if not self.dialect.direct:  # Then every reply opens its answer, even an empty one.
+            opening = opening.removeprefix(self.dialect.answer_opener)
         if self.dialect.stop in opening:
             raise _Refusal(f"writes calls after {self.dialect.stop}, where a reply ends")
         return opening.lstrip("\n"), after_text if has_text else None

@@ -23,7 +23,7 @@ class CallReader:
 
     def __init__(self, form: CallFormat, tools: Iterable[Json], forced: str = "") -> None:
         self.forced = forced
-        self.stop = form.stop
+        self.lead, self.stop = form.opening_after_text, form.stop
         self.last_markup = ""  # Once the text has ended the turn: its last call, with the stop.
         self._form = form
         functions = (tool.get("function", tool) for tool in tools)
