@@ -1,8 +1,10 @@
 """What must work away from the checkout. `.ci/check-install` runs this against the wheel."""
 
+import json
 import re
 
-from tests.support.chatting import as_json, flags, thinkchat
+from tests.support.chatting import as_json, flags, scripted_model, thinkchat, thinks_then_answers
+from tests.support.serving import on_engine
 from tests.support.terminal import Terminal
 from thinkchat.config import config_path
 from thinkchat.files import write_text
@@ -33,6 +35,32 @@ def test_ask_and_the_shipped_case_sets(hybrid, tmp_path):
     assert as_json("ask", "Hi", "-p", "plan", *options, cwd=tmp_path)["usage"]["generated"] == 1
     assert as_json("compare", "--cases", "coding", *options, cwd=tmp_path)["summary"]["pairs"] == 10
     assert len(as_json("sweep", "--cases", "word-problems", *options, cwd=tmp_path)["lengths"]) == 4
+
+
+def test_serve_answers_the_sdk(smollm2, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with on_engine(smollm2, "--preset", "skip", "--answer", "The capital of France is") as served:
+        assert "Paris" in served.ask(max_tokens=2, temperature=0).choices[0].message.content
+
+
+def test_tune_reports_a_winner_and_the_baseline(hybrid, tmp_path):
+    cases = (json.dumps({"prompt": f"What is {n} + 1?", "answer": str(n + 1)}) for n in (1, 2))
+    (tmp_path / "sums.jsonl").write_text("\n".join(cases))
+    options = "--cases", "sums.jsonl", "--max-tokens", 4, *flags(hybrid)
+    results = as_json("tune", *options, cwd=tmp_path)
+    assert results["best"]["name"] in {each["name"] for each in results["candidates"]}
+    assert results["baseline"]["mean_tokens"] > 0
+
+
+def test_a_remote_model_answers_in_the_tui_and_to_ask(tmp_path):
+    """The light install is checked with this, since it has no engine."""
+    with scripted_model(thinks_then_answers("Hm.", "From afar.")) as server:
+        assert thinkchat("ask", "Hi", "--url", server.url, cwd=tmp_path).stdout == "From afar.\n"
+        with Terminal("--url", server.url, cwd=tmp_path) as terminal:
+            terminal.expect("Write a message")
+            terminal.type("Hi\r")
+            terminal.expect("From afar.")
+            terminal.quit()
 
 
 def test_version_and_completion(monkeypatch, tmp_path):
