@@ -1,8 +1,10 @@
 """Native or untrusted work in a child process, spoken to in JSON lines."""
 
+import atexit
 import contextlib
 import json
 import os
+import queue
 import signal
 import subprocess
 import sys
@@ -87,6 +89,36 @@ class Child:
         self._process.wait()
         self._logger.join(1)
         receive(None)
+
+
+class Sandbox:
+    """A child that does one job at a time for any thread, and is replaced when a job kills it."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+        self._lock = threading.Lock()
+        self._child: Child | None = None
+        self._results: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
+        atexit.register(self._close)
+
+    def run(self, job: Json) -> Json | Child:
+        """The job's result, or the child that died of it."""
+        with self._lock:
+            if not (self._child and self._child.alive):
+                self._close()
+                self._results = queue.SimpleQueue()
+                self._child = Child(self._module, self._results.put)
+            try:
+                self._child.send(job)
+                result = self._results.get()
+            except KeyboardInterrupt:
+                self._close()
+                raise
+            return self._child if result is None else result
+
+    def _close(self) -> None:
+        if self._child:
+            self._child.close()
 
 
 class Parent:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from thinkchat.errors import ThinkchatError
 from thinkchat.lab.cases import Case, read_cases
 from thinkchat.lab.checks import check_text
-from thinkchat.lab.judge import concludes, same_value
+from thinkchat.lab.judge import conclusion, same_value
 
 GSM8K = Path(__file__).parents[3] / "shared" / "gsm8k" / "test-400.jsonl"
 cells = st.text(st.sampled_from('ab é,;"\n\t|=\u2028'), max_size=12).map(lambda text: f"x{text}x")
@@ -53,6 +53,7 @@ def test_files_as_people_save_them(tmp_path, rows, form, encoding, newline, case
         ("a.txt", "Question: a?\nQuestion: b?", [Case("Question: a?"), Case("Question: b?")]),
         ("a.csv", "Problem\n\nquestion,answer\np,1", [Case("p", answer="1")]),
         ("a.csv", "prompt;expect;answer\np;3,5;1.200,25 €", [Case("p", "3.5", answer="1200.25 €")]),
+        ("a.csv", "prompt;answer\nOf 3,5 m?;3.142", [Case("Of 3,5 m?", answer="3.142")]),
         ("a.csv", 'prompt,answer\np,"1,200"', [Case("p", answer="1,200")]),
         ("a.csv", "prompt,answer,target,answer_type\np,1,x,y", [Case("p", answer="1")]),
         (
@@ -91,6 +92,9 @@ def test_other_forms(tmp_path, name, text, cases):
         ("a.txt", "# Mine\ncases:\n  - prompt: a\n", "is YAML"),
         ("cases", "- id: 1\n  question: a\n", "is YAML"),
         ("a.parquet", "PAR1\0", "is Parquet.*to_json"),
+        ("a.csv", "prompt;answer\na;1.200\nb;3,5", "line 2: 1.200 can be read in two ways"),
+        ("a.csv", "prompt,answer\na,#DIV/0!", "line 2: answer is the spreadsheet error"),
+        ("a.csv", "prompt,answer\na,(12.25)", "write -12.25"),
         ("a.xlsx", "PK\0", "Save the sheet as CSV"),
         ("a.csv", "prompt;answer\na;1,200", "line 2: 1,200 .* write 1200 or 1.200"),
         ("a.txt", "\n", "no cases"),
@@ -173,7 +177,7 @@ def test_a_sweep_names_the_key_that_it_lacks(tmp_path, row, cause):
 def test_the_shipped_word_problems():
     problems = read_cases("word-problems", for_sweep=True)
     assert [same_value(case.terminal, case.answer) for case in problems] == [True, False] * 6
-    assert all(concludes(case.steps[-1], case.terminal) for case in problems)
+    assert all(conclusion(case.steps[-1]) == case.terminal for case in problems)
 
 
 CODING_REPLIES = [

@@ -12,11 +12,15 @@ from hypothesis import strategies as st
 from thinkchat.lab import judge_sandbox
 from thinkchat.lab.cases import Case, read_cases
 from thinkchat.lab.checks import Judgement, check_text, mentions
-from thinkchat.lab.judge import concludes, conclusion, same_value
+from thinkchat.lab.judge import conclusion, same_value
 
 ROOT = Path(__file__).parents[2]
 GSM8K = ROOT.parent / "shared" / "gsm8k"
 GLOVE = read_cases("word-problems")[0].prompt
+
+
+def concludes(text, value, question=""):
+    return check_text(Case(question, answer=value), text).passed
 
 
 def lines(path):
@@ -47,6 +51,9 @@ def lines(path):
         ("28. That is the price.", "28", True),
         ("It is 25.", "025", True),
         ("PARIS!", "Paris", True),
+        ("It is 2½.", "2.5", True),
+        ("答案是４２。", "42", True),
+        ("It is 2½.", "2", False),
         ("It is 3/4.", "4", False),
         (r"It is $\frac{3}{4}$.", "4", False),
         ("It is -1/2.", "1/2", False),
@@ -108,6 +115,17 @@ def test_answer_wants_the_conclusion_and_says_what_it_found():
         "<answer>28</answer>",
         "56 / 2 = 28\n#### 28",
         "The glove is 28. Is the bat 46?",
+        "The glove costs $28. The value 33 came from using 8 instead of 18.",
+        "The earlier 33 was a mistake; the glove costs $28.",
+        "It is 28. The prices tried were 20, 25, and 30.",
+        "**Answer:**\n\n1. Take off 18 dollars.\n2. That leaves 56.\n3. So the glove costs 28.",
+        "Difference: **56**\nThe glove costs 28 dollars.",
+        "We have 56. Note that there are 2 equal parts. The glove costs 28.",
+        r"\boxed{\text{The glove costs \$28}}",
+        "The answer is 33. Wait, but the gap is 18, and 56 / 2 = 28. So the glove costs $28.",
+        "The answer is 28. But let me see. The bat is 28 + 18 = 46. So the total is 28 + 46 = 74.",
+        "Der Handschuh kostet 28,00 Euro.",
+        '{"answer": 28, "confidence": 0.9}',
     ],
 )
 def test_conclusions_as_models_write_them(text, question):
@@ -116,6 +134,8 @@ def test_conclusions_as_models_write_them(text, question):
 
 def test_the_question_tells_which_value_was_asked_for():
     assert concludes("So the glove costs 28 dollars. The bat is 46 dollars.", "28", GLOVE)
+    assert concludes("It takes 2 hours, or 120 minutes.", "120", "How many minutes?")
+    assert concludes("It takes 2 hours, or 120 minutes.", "2", "How many hours?")
     assert concludes("The glove costs 28 of the 74 dollars. The gap of 18 holds.", "28", GLOVE)
 
 
@@ -147,7 +167,12 @@ def test_a_hedge_concludes_neither(text):
         (r"\boxed{(3, \pi/2)}", r"\left( 3, \frac{\pi}{2} \right)", r"(\frac{\pi}{2}, 3)"),
         (r"The roots are \boxed{-2} and \boxed{1}.", "1,-2", "1"),
         (r"\boxed{(x+1)^2}", "x^2+2x+1", "x^2+1"),
+        (r"\boxed{2\sqrt{3} \text{ cm}^2}", r"\sqrt{12}", "2"),
+        (r"\boxed{(30^\circ, 60^\circ)}", "(30, 60)", "(60, 30)"),
         (r"\boxed{2x}", "x + x", "2"),
+        (r"\boxed{2ab}", "2ba", "2"),
+        (r"\boxed{5 \text{ kg}}", "5", "5 g"),
+        ("The ratio is 3:4.", "3:4", "4"),
         (r"\boxed{3 - 2i}", "-2i + 3", "3"),
         (r"\boxed{90}", r"90^\circ", r"45^\circ"),
         (r"\boxed{32348}", r"\$32,\!348", "348"),
@@ -196,8 +221,9 @@ def test_endless_work_is_stopped_from_any_thread(monkeypatch):
 def test_plain_numbers_start_no_process_and_load_no_library():
     code = (
         "import subprocess, sys; subprocess.Popen = None\n"
-        "from thinkchat.lab import checks, judge\n"
-        "assert judge.concludes('It is $1,200.', '1200') and 'sympy' not in sys.modules"
+        "from thinkchat.lab import cases, checks\n"
+        "assert checks.check_text(cases.Case('p', answer='1200'), 'It is $1,200.').passed\n"
+        "assert 'sympy' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 

@@ -132,7 +132,7 @@ def _runs(text: str, every: list[Numeral]) -> Iterator[tuple[Token, ...]]:
     for token in [*_tokens(text, every), ";"]:
         opens = isinstance(token, Numeral) or token in ("half", "twice")
         if token == ";" or (opens and run and (isinstance(run[-1], Numeral) or run[-1] == ")")):
-            yield from _trimmed(run)
+            yield from _trimmed(run) if len(run) <= _LONGEST else ()
             run = []
         if token != ";":
             run.append(token)
@@ -148,7 +148,7 @@ def _trimmed(run: list[Token]) -> Iterator[tuple[Token, ...]]:
             break
         run = run[:-1]
     calculates = any(each in ("+", "-", "*", "/", "half", "twice") for each in run)
-    if calculates and len(run) <= _LONGEST and any(isinstance(each, Numeral) for each in run):
+    if calculates and any(isinstance(each, Numeral) for each in run):
         yield tuple(run)
 
 

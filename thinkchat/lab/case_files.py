@@ -29,6 +29,7 @@ _YAML = re.compile(
     rf"(?:[ \t]+(?:{'|'.join((*PROMPT_KEYS, *VALUE_KEYS))}|pattern|steps)|expect|pattern):"
     rf"|\A(?:(?:#.*|---|\w+:)?[ \t]*\n)*[ \t]*- +(?:{'|'.join(PROMPT_KEYS)}):"
 )
+_DECIMAL_COMMA = re.compile(r'(?:^|;) *"?[-−]?[\d.]+,\d+[^\w,.;]*(?:;|$)')
 Row = tuple[str, Any]
 """Where a row is, such as "line 3", and what it holds."""
 
@@ -94,6 +95,7 @@ def _csv_rows(lines: list[str], start: int, delimiter: str, name: str) -> Iterat
     csv.field_size_limit(SIZE_LIMIT)
     source = io.StringIO("\n".join(lines[start:]))
     reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
+    decimal_commas = delimiter == ";" and any(map(_DECIMAL_COMMA.search, lines[start:]))
     line = start + 1
     try:
         header = [column(cell) for cell in next(reader)]
@@ -109,12 +111,26 @@ def _csv_rows(lines: list[str], start: int, delimiter: str, name: str) -> Iterat
                 )
             if any(cell.strip() for cell in cells) and list(map(column, cells)) != header:
                 row = dict(zip(header, cells, strict=False))
-                if delimiter == ";":
-                    row |= {key: _decimal_point(row[key]) for key in VALUE_KEYS if key in row}
+                for key in row.keys() & VALUE_KEYS:
+                    _refuse_misread(key, row[key].strip(), decimal_commas)
+                    row[key] = _decimal_point(row[key]) if delimiter == ";" else row[key]
                 yield f"line {line}", row
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise ThinkchatError(f"{name}, line {line}: {error}.") from None
+
+
+def _refuse_misread(key: str, cell: str, decimal_commas: bool) -> None:
+    """What a spreadsheet wrote, and no reply would be rightly judged against."""
+    if re.fullmatch(r"#(?:N/A|DIV/0!|NAME\?|(?:REF|VALUE|NUM|NULL)!)", cell):
+        raise csv.Error(f"{key} is the spreadsheet error {cell}")
+    if key == "answer" and re.fullmatch(r"\(\$?\d+\.\d+\)|[\d.,]+-", cell):
+        raise csv.Error(f"{cell} looks negative; write -{cell.strip('()-')}")
+    if decimal_commas and re.fullmatch(r"[-−]?[1-9]\d{0,2}(?:\.\d{3})+", cell):
+        raise csv.Error(
+            f"{cell} can be read in two ways, since other cells have a decimal comma; write "
+            f"{cell.replace('.', '')}, or a decimal with a comma and a trailing 0"
+        )
 
 
 def _decimal_point(cell: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import user_path
 from thinkchat.lab.case_files import PROMPT_KEYS, VALUE_KEYS, column, rows
-from thinkchat.lab.judge import boxed
+from thinkchat.lab.markup import boxed
 from thinkchat.records import Record
 
 BUILT_IN = Path(__file__).parent / "case_sets"

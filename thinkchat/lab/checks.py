@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from thinkchat.lab.cases import Case
-from thinkchat.lab.judge import concludes, conclusion, same_value
+from thinkchat.lab.judge import conclusion, same_value
 from thinkchat.lab.judge_sandbox import PATTERN_LIMIT_S, matches
+from thinkchat.lab.markup import narrowed
 from thinkchat.lab.numerals import NUMBER, numbers, read, without_labels
 from thinkchat.node import Node
 from thinkchat.prompt.dialect import Dialect
 from thinkchat.text import one_line
 
-__all__ = ["same_value"]
 # Chinese, Japanese and Thai put no space between words.
 _LETTER = r"[^\W\u0e00-\u0e7f\u3040-\u9fff]"
 
@@ -28,20 +28,18 @@ class Judgement:
 
 def mentions(text: str, value: str) -> bool:
     """Whether the word or number stands as a whole: 42 is not in 142, 4.2, -42 or 1/42."""
+    text, value = narrowed(text), narrowed(value)
     match = NUMBER.fullmatch(value)
     if wanted := match and read(match):
         text = without_labels(text)
         # "100 200" may be one number or two.
-        found = (number for each in (text, text.replace(" ", "  ")) for _, number in numbers(each))
+        readings = {text, re.sub(r" (?=\d{3})", "  ", text)}
+        found = (number for each in readings for _, number in numbers(each))
         return any(wanted.agrees(each) and wanted.scale in (1, each.scale) for each in found)
     before = f"(?<!{_LETTER})" if re.match(_LETTER, value[0]) else ""
     after = f"(?!{_LETTER})" if re.match(_LETTER, value[-1]) else ""
     words = r"\s+".join(map(re.escape, value.split()))
     return bool(re.search(before + words + after, text, re.IGNORECASE))
-
-
-def ends_on(text: str, value: str, rival: str) -> bool:
-    return concludes(text, value)
 
 
 def finished(message: Node) -> bool:
@@ -71,10 +69,6 @@ def judgement(case: Case, message: Node) -> Judgement:
     if not finished(message):
         return Judgement(None, "the reply did not finish")
     return check_text(case, message.content)
-
-
-def verdict(case: Case, message: Node) -> bool | None:
-    return judgement(case, message).passed
 
 
 def leaks(message: Node, dialect: Dialect | None) -> bool:

@@ -9,7 +9,9 @@ from fractions import Fraction
 from thinkchat.lab.arithmetic import Calculation, Numeral, calculations, numerals
 from thinkchat.lab.numerals import WORD, as_number, spelled
 
-_STEP = re.compile(r"(?s)\s*\S.*?(?:(?<!\.\.)(?<!\bM[rs])(?<!\bMrs)[.!?] +(?=[A-Z])|\n\s*|\Z)")
+_STEP = re.compile(
+    r"(?s)(?:\A\s*)?\S.*?(?:(?<!\.\.)(?<!\bM[rs])(?<!\bMrs)[.!?] +(?=[A-Z])|\n\s*|\Z)"
+)
 # Values that a question gives without writing them.
 _IMPLIED = {
     r"twice|half|halves|double|both|pair|couple|round.trip": (2,),

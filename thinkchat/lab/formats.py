@@ -11,6 +11,8 @@ from thinkchat.errors import ThinkchatError
 from thinkchat.files import write_text
 from thinkchat.lab.report import Results, Table, heading, sections
 
+_VERDICT_KEYS = ("finish", "check", "leaked", "concluded", "reason")
+
 
 def _markdown_text(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|]", r"\\\g<0>", text).replace("\n", " ")
@@ -37,7 +39,7 @@ def _reply_columns(reply: dict[str, Any], prefix: str = "") -> dict[str, object]
     columns: dict[str, object] = {
         "tokens": reply["usage"]["generated"],
         "wall_s": reply["timing"]["wall_s"],
-        **{key: reply[key] for key in ("finish", "check", "leaked") if key in reply},
+        **{key: reply[key] for key in _VERDICT_KEYS if key in reply},
         "reasoning": reply["reasoning"],
         "answer": reply["answer"],
     }

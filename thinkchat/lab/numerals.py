@@ -14,10 +14,10 @@ _WORD_VALUES = {word: value for value, word in enumerate(_SMALL.split())} | {
     word: 10 * value for value, word in enumerate(_TENS.split(), 2)
 }
 WORD = re.compile(
-    rf"(?i)\b(?:(?:{_TENS.replace(' ', '|')})(?:[- ](?:{'|'.join(_SMALL.split()[1:10])}))?"
+    rf"(?ai)\b(?:(?:{_TENS.replace(' ', '|')})(?:[- ](?:{'|'.join(_SMALL.split()[1:10])}))?"
     rf"|{_SMALL.replace(' ', '|')})\b"
 )
-_SCALES = {
+_SCALES: dict[str, Fraction | int] = {
     **dict.fromkeys(("%", "percent", "per cent"), Fraction(1, 100)),
     **{"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9},
     **{"万": 10**4, "亿": 10**8},
@@ -28,7 +28,10 @@ _DIGITS = (
     r"|\.\d{1,99})"
 )
 # Only these may touch their number: in 2x or 3rd, the letters make it something else.
-_SHORT_UNIT = r"(?:[kcm]?[mg]|lbs?|oz|ft|in|mi|yd|mph|kph|m?[lL]|m?s|min|h|hrs?|[kKMGT]B|k?Wh?)"
+_SHORT_UNIT = (
+    r"(?:[kcm]?[mg]|k[gm]s|lbs?|oz|ft|in|mi|yd|[mk]ph|m?[lL]|m?s|h|[kKMGT]B|k?Wh?|USD|EUR"
+    r"|(?:sec|min|minute|hr|hour|day|week|year|mile|meter|metre|gram|pound|dollar|cent)s?)"
+)
 _CURRENCY = r"(?:\\?\$|[€£¥₹])[ ]?"
 NUMBER = re.compile(
     rf"""(?<![A-Za-z\d_])(?<![A-Za-z\d]\.)
@@ -44,10 +47,12 @@ NUMBER = re.compile(
     (?:(?:[ ]|\\,)?\\?(?P<scale>[%万亿]|(?:per[ ]?cent|hundred|thousand|[mb]illion)\b))?""",
     re.VERBOSE,
 )
+_NO_UNIT = (
+    r"(?:sqrt|sin|cos|tan|log|or|and|not|squared|cubed|dozen|halves|thirds?|fourths?|fifths?)"
+)
 _UNIT = re.compile(
-    rf"\s*(?:(?!(?:pi|sqrt|sin|cos|tan|log|ln|or|not)\b)"
-    rf"(?:{_SHORT_UNIT}\b|°[CF]?|[€£$]|[^\W\dπ]{{2}}|[\u3040-\ud7af])"
-    r"(?:[^\W\dπ]|[ /.'’-]|\^\{?[23]\}?)*)?"
+    rf"(?:(?: ?(?:{_SHORT_UNIT}\b|°|[€£$]|[\u3040-\ud7af])| (?=[^\W\dπ]{{3}}|[ap]\.?m\b|sq\b))"
+    rf"(?:(?!\b{_NO_UNIT}\b)(?:[^\W\dπ]|[ /.'’-]|\^\{{?[23]\}}?))*)?"
 )
 _LIST_MARKER = re.compile(r"(?m)^[ \t>#*_-]*\(?(\d{1,2})[.)][*_]*[ \t]+(?=\S)")
 _STEP_LABEL = re.compile(r"(?i)\b(?:step|method|equation|part) \(?\d{1,2}\b(?![.,]\d)")
@@ -99,6 +104,7 @@ def numbers(text: str) -> Iterator[tuple[re.Match[str], Number]]:
 
 def as_number(text: str) -> Number | None:
     """The value of a text that is one number, with or without a unit."""
+    text = re.sub(r"(?i)^(?:about|approximately|≈) ?", "", text)
     if word := WORD.match(text):
         text = f"{spelled(word[0])}{text[word.end() :]}"
     match = NUMBER.match(text)

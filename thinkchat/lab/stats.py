@@ -47,10 +47,6 @@ def bootstrap(
     return samples[_RESAMPLES // 40], samples[-1 - _RESAMPLES // 40]
 
 
-def wilson(outcomes: Sequence[bool]) -> Interval | None:
-    return _wilson(fmean(outcomes), len(outcomes)) if outcomes else None
-
-
 def _wilson(rate: float, count: int) -> Interval:
     centre = rate + _Z**2 / (2 * count)
     spread = _Z * math.sqrt(rate * (1 - rate) / count + _Z**2 / (4 * count**2))

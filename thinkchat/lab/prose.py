@@ -1,0 +1,275 @@
+"""The conclusion of a text that has no box: the value or phrase that its sentences settle on."""
+
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+
+from thinkchat.lab.markup import MATHS, narrowed, unstyled
+from thinkchat.lab.numerals import NUMBER, WORD, as_number, numbers, spelled, without_labels
+
+_BOLD = re.compile(r"(?<![\d)])\*\*(?=\S)(.{1,200}?)(?<=\S)\*\*")
+_LABEL = re.compile(
+    r"(?im)(?:^|(?<=[.!] ))[ \t>#*_✅-]*(?:(?:final|correct) )?answer[*_ ]*(?:[:：=]|$)"
+    r"|\bfinal answer[*_ ]*[:：]|^[ #*]*(?:conclusion|final result)[* ]*(?::|$)"
+    r'|"answer": ?|^(?-i:A):(?=.*\s*\Z)'
+    r"|^####(?= *-?\$?[\d,.]+ *$)|<answer>|答案?[* ]*[:：]"
+    r"|\banswer (?:is|(?:should|would|must|will) be)\b(?! not\b)|答案[是为為]"
+)
+RETRACTION = re.compile(
+    r"(?i)\b(?:wait,? no|no,? wait|actually,|correction\b|I made an? (?:mistake|error)"
+    r"|(?:that|this)(?: is|'s|’s) (?:wrong|incorrect|not right))"
+)
+_DOUBT = re.compile(r"\b(?:Wait|But|However|Hmm)\b")
+_SENTENCE_END = re.compile(r"\n+|; |(?<=[.!?])(?<!\.\.)(?<!\b[ap]\.m\.)\s+(?![a-z])|(?<=[。！？])")
+_CHECK_OPENS = re.compile(
+    r"(?i)\W*(?:(?:to|let(?:'s|’s| me| us)|we can|as a|quick|sanity|double)[ -])*"
+    r"(?:(?:check|verif|confirm)(?:ing|y|ying|ication)?\b(?! how| what)|验[证算]|检验)"
+)
+_REMARK = re.compile(
+    r"(?i)\b(?:match(?:es|ing)|checks out|consistent with|confirming|as (?:required|expected)"
+    r"|let me know|feel free|hope th|if you (?:have|need|want|meant?)|would have been"
+    r"|came from|was (?:wrong|incorrect|a mistake)|in python \d)|符合|^\W*note\b"
+)
+_THEREFORE = re.compile(
+    r"(?i)\W*(?:(?:so|thus|therefore|hence|in (?:conclusion|summary|total))\b|所以|因此)"
+)
+_DENIED = re.compile(r"(?i)(?:\bnot|n[’']t|rather than|instead of|不是|而非)(?: be)?[ *$\\(]*$")
+_STATED = re.compile(
+    r"(?i)(?:\b(?:is|are|was|were|be|equals?|to|costs?|gives?|gets?|returns?"
+    r"|(?:total|average) of)|[:：是为])"
+    r"(?: (?:about|approximately|exactly|only|just|indeed|now|still))?[ *`]*$"
+)
+_SETTING = re.compile(
+    r"(?i)\b(?:in|over|after|for|per|at|on|by|with|from|than|all|the|next|first|last|every|each"
+    r"|of|those|these|his|her|their) $"
+)
+_REASON = re.compile(r"(?i)\b(?:because|since|if|when|while|whereas|given|assuming)\b")
+_RESULT = re.compile(r"(?:=|≈|\\approx)[ *]*$")
+_OPERATOR_BEFORE = re.compile(r"[\d)] ?(?:[-+*/×÷x]|\\times|\\cdot|\\div) ?\(?$|\^[{(]?$")
+_OPERATOR_AFTER = re.compile(r"\)? ?(?:(?:[-+*/×÷x]|\\times|\\cdot|\\div) ?[($\\]*\.?\d|=)")
+_IRRATIONAL = r"(?:π|\\pi\b|(?:√|\\?sqrt)(?:\d+|\([^()]*\)|\{[^{}]*\}))"
+_VALUE = re.compile(
+    rf"(?P<formula>-?(?<![\d.])(?:\d{{1,20}}(?:\.\d+)?\*?)?{_IRRATIONAL}(?:/\d+)?"
+    r"|(?<![\w.])(?:[\d.]{1,20} ?(?:×|x|\*|\\times) ?)?\d{1,20}(?:\^|\*\*)(?:-?\d+|\{-?\d+\})"
+    r"|\b\d{1,9}:\d{1,9}\b)"
+    r"|⟦(?P<maths>[^⟧]*)⟧"
+)
+_LISTED = re.compile(r"\d+(?:, \d+){2,}(?:,? and \d+)?|\d+, \d+,? and \d+")
+_DECIMAL_COMMA = re.compile(r"(?<![\d,(\[{])(\d{1,9}),(\d\d?)(?![\d)\]}]|,\d)")
+_RESTATED = ", or "  # In another unit, which may be the one that was asked for.
+_LONGEST_SENTENCE = 600
+_COMMON_WORDS = frozenset({"many", "much", "what", "does", "will", "have", "that", "there", "with"})
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    text: str
+    start: int
+    end: int
+
+    def within(self, spans: list[tuple[int, int]]) -> bool:
+        return any(start <= self.start < end for start, end in spans)
+
+
+@dataclass(frozen=True)
+class _Statement:
+    """A sentence's value. It is firm when the sentence sets it in bold or opens with "so"."""
+
+    value: str
+    sentence: str
+    bold: bool
+    given: bool
+    weight: int
+
+    @property
+    def firm(self) -> bool:
+        return self.bold or bool(_THEREFORE.match(self.sentence))
+
+
+def stated_value(text: str, question: str) -> str | None:
+    text = without_labels(MATHS.sub(_inline, narrowed(text)))
+    text = _DECIMAL_COMMA.sub(r"\1.\2", text)
+    return _labelled(text, question) or _in_prose(text, question)
+
+
+def stated_phrase(text: str, labelled_only: bool = False) -> str | None:
+    """A conclusion in words: after a label, in bold, or what the last plain statement ends on."""
+    label = next(reversed(list(_LABEL.finditer(text))), None)
+    if labelled_only and not label:
+        return None
+    sentences = _sentences(text[label.end() :])[:1] if label else _sentences(text)
+    sentences = [each for each in sentences if not (each.endswith("?") or _REMARK.search(each))]
+    firm = [each for each in sentences if _THEREFORE.match(each)]
+    for sentence in [*firm[-1:], *sentences[:1], *sentences[-1:]]:
+        bold = [
+            match[1]
+            for match in _BOLD.finditer(sentence)
+            if not (_is_heading(match) or _DENIED.search(sentence[: match.start()]))
+        ]
+        clause = re.split(r"[,;，]| because | since ", _THEREFORE.sub("", sentence).strip(" ,"))[0]
+        *subject, stated = re.split(r"\b(?:is|are|was|were)\b|是", clause)
+        phrase = (bold[0] if bold else stated).strip(" *_:.!。")
+        if choice := re.match(r"(?:[Oo]ption )?\(?([A-Z])(?:[).:]|$)", phrase):
+            return choice[1]
+        if phrase and (bold or subject or label or len(phrase.split()) <= 3):
+            return unstyled(phrase.removesuffix("</answer>"))
+    return None
+
+
+def _inline(maths: re.Match[str]) -> str:
+    """Maths as part of its sentence. A result that is no plain number stays whole, in ⟦ ⟧."""
+    source = " ".join(maths[maths.lastindex or 0].replace("&", "").split())
+    *working, result = re.split(r"=|≈|\\approx", source)
+    plain = unstyled(result)
+    result = plain if as_number(plain) or not plain else f"⟦{result.strip().rstrip('.')}⟧"
+    return f"⟦⟧ = {result}" if working else result
+
+
+def _sentences(text: str) -> list[str]:
+    parts = (each.strip()[-_LONGEST_SENTENCE:] for each in _SENTENCE_END.split(text))
+    return [each for each in parts if re.search(r"[^\W_]", each)]
+
+
+def _labelled(text: str, question: str) -> str | None:
+    """The value after the last "Answer:" or "the answer is", unless the text goes on from it."""
+    for label in list(_LABEL.finditer(text))[:-10:-1]:
+        after = re.split(r"(?im)^[#* ]*(?:explanation|reasoning)\b", text[label.end() :])[0]
+        sentences = _sentences(after)
+        count = 2 if sentences and sentences[0].rstrip("* ").endswith(":") else 1
+        found = _statement(": " + " ".join(sentences[:count]), question, labelled=True)
+        if not found or _REMARK.match(found.sentence, 2):
+            continue
+        if retraction := RETRACTION.search(after):
+            return _in_prose(after[retraction.end() :], question) or found.value
+        later = _statements(after, question)[1:]
+        if found.weight < 2 and any(each.firm or "=" in each.sentence for each in later):
+            return _in_prose(after, question)  # "Answer:" was the heading of a whole working.
+        settled = [each for each in later[-1:] if each.firm and "=" not in each.sentence]
+        rethought = settled and not settled[0].given and _DOUBT.search(after)
+        return settled[0].value if rethought else found.value
+    return None
+
+
+def _in_prose(text: str, question: str) -> str | None:
+    statements = _statements(text, question)
+    # A sentence that only repeats a number from the question is no new result.
+    statements = [each for each in statements if each.firm or each.weight > -2] or statements
+    if not statements:
+        return None
+    first, last = statements[0], statements[-1]
+    opens = first.bold or first.sentence.rstrip(".") == first.value
+    if opens and first.sentence in text[:300] and not any(each.firm for each in statements[1:]):
+        return first.value  # The answer came first, and the rest explains it.
+    firm = next((each for each in reversed(statements[-3:]) if each.firm), last)
+    if firm.bold and "=" not in last.sentence:
+        return firm.value
+    _, asked = _read_question(question)
+    closer = len(asked & _terms(firm.sentence)) > len(asked & _terms(last.sentence))
+    return (firm if closer and "=" not in last.sentence else last).value
+
+
+@lru_cache
+def _read_question(question: str) -> tuple[set[Fraction], set[str]]:
+    """The numbers that it gives, and the words of its last sentence."""
+    return {each.face for _, each in numbers(question)}, _terms("".join(_sentences(question)[-1:]))
+
+
+def _terms(sentence: str) -> set[str]:
+    words = set(re.findall(r"[^\W\d]{3,}", sentence.lower())) - _COMMON_WORDS - {"the", "how"}
+    return {word.removesuffix("s")[:5] for word in words}
+
+
+def _statements(text: str, question: str) -> list[_Statement]:
+    """The sentences that state a value, less questions, checks and closing remarks."""
+    found: list[_Statement] = []
+    checking = False
+    for sentence in _sentences(text):
+        if found and _CHECK_OPENS.match(sentence):
+            checking = True
+        elif RETRACTION.search(sentence):
+            checking = False
+        if sentence.endswith(("?", "？")) or (len(sentence) > 20 and sentence in question):
+            continue
+        statement = _statement(sentence, question)
+        if not statement or (found and _REMARK.search(sentence) and not statement.bold):
+            continue
+        if not checking or (statement.firm and not statement.given and "=" not in sentence):
+            found.append(statement)
+    return found
+
+
+def _candidates(sentence: str) -> list[_Candidate]:
+    found = [_Candidate(m["formula"] or m["maths"], *m.span()) for m in _VALUE.finditer(sentence)]
+    rest = _VALUE.sub(lambda match: "_" * len(match[0]), sentence)
+    found += [_Candidate(match[0], *match.span()) for match in NUMBER.finditer(rest)]
+    # A lone letter names the unknown.
+    kept = (each for each in found if not re.fullmatch(r"[A-Za-z]?(?:_\w)?", each.text))
+    return sorted(kept, key=lambda each: each.start)
+
+
+def _spelled_candidates(sentence: str, labelled: bool) -> list[_Candidate]:
+    """Numbers in words count only where they are plainly the point, and only up to 99."""
+    if re.search(r"(?i)hundred|thousand", sentence):
+        return []
+    return [
+        _Candidate(str(spelled(word[0])), *word.span())
+        for word in WORD.finditer(sentence)
+        if labelled or word[0].lower() != "one"
+        if labelled or _STATED.search(sentence[: word.start()]) or _THEREFORE.match(sentence)
+    ]
+
+
+def _statement(sentence: str, question: str, labelled: bool = False) -> _Statement | None:
+    """The sentence's likeliest value, by where it stands; of equals, the last."""
+    candidates = _candidates(sentence) or _spelled_candidates(sentence, labelled)
+    givens, asked = _read_question(question)
+    bold = [match.span(1) for match in _BOLD.finditer(sentence) if not _is_heading(match)]
+    lists = [match.span() for match in _LISTED.finditer(sentence)]
+    ranked = []
+    for each in candidates:
+        earlier, after = sentence[: each.start], sentence[each.end :]
+        before = earlier[-40:]
+        operand = _OPERATOR_BEFORE.search(before) or _OPERATOR_AFTER.match(after)
+        if _DENIED.search(before) or operand or re.match(r"-[a-z]{2}| is (?:wrong|not)\b", after):
+            continue
+        number = as_number(each.text)
+        given, is_bold = bool(number and number.face in givens), each.within(bold)
+        is_result, is_stated = bool(_RESULT.search(before)), bool(_STATED.search(before))
+        clause = re.split(r"[,;]|\b(?:so|then)\b", earlier)[-1]
+        in_asked_unit = bool(_terms(" ".join(after.split()[:2])) & asked)
+        weight = (
+            8 * is_bold
+            + 6 * (labelled and not re.search(r"\w", earlier) and "=" not in after)
+            + 2 * (is_result or is_stated)
+            + (3 if in_asked_unit else -3) * before.endswith(_RESTATED)
+            - 3 * (given and not is_result)
+            - 2 * (bool(_SETTING.search(before)) and not is_stated)
+            - 3 * bool(_REASON.search(clause))
+            - 4 * (sum(map(earlier.count, "([{")) > sum(map(earlier.count, ")]}")))
+            - 4 * each.within(lists)
+            - 3 * (":" in each.text)  # A time of day mostly sets the scene.
+            - 4 * ("=" in after.partition("(")[0])
+        )
+        # "Bags: **3**" is an item of the working, not a stressed result.
+        stressed = is_bold and not re.search(r"\w: \*\*$", before)
+        ranked.append((weight, each.start, each, stressed, given))
+    if not ranked:
+        return None
+    weight, _, best, stressed, given = max(ranked)
+    value = _with_alternative(best, candidates, sentence)
+    return _Statement(value, sentence, stressed, given, weight)
+
+
+def _is_heading(bold: re.Match[str]) -> bool:
+    return bold[1].endswith(":") or bold.string.startswith(":", bold.end())
+
+
+def _with_alternative(best: _Candidate, candidates: list[_Candidate], sentence: str) -> str:
+    """A hedge such as "28 or 33" concludes neither."""
+    for other in candidates:
+        first, second = sorted((best, other), key=lambda each: each.start)
+        hedged = sentence[first.end : second.start].strip("* ") == "or"
+        if hedged and as_number(first.text) != as_number(second.text):
+            return f"{first.text} or {second.text}"
+    return best.text
