@@ -133,6 +133,12 @@ async def test_ollama_shows_its_eos_token_in_a_rendering(scripted, its_own):
     assert (len(server.bodies("/api/chat")) == 1) == (its_own is None)
 
 
+async def test_ollamas_own_renderer_takes_no_arguments(scripted):
+    routes = ollama("{{ .Prompt }}", SELF_OPENED)
+    turn = await run(scripted(routes, template_args='{"effort": "high"}')[1], request(SKIP))
+    assert (turn.prompted.route, "no template arguments: effort" in turn.notices) == ("raw", True)
+
+
 async def test_koboldcpp_is_never_left_to_cut_a_prompt(scripted):
     routes = {
         "/v1/models": model_list("m", owned_by="koboldcpp"),

@@ -94,6 +94,8 @@ async def test_named_markers_are_read_on_the_chat_route(serve, connect):
 
 async def test_named_markers_let_a_plain_template_steer(scripted):
     routes = llama_routes(PLAIN.read_text()) | {RAW: raw_stream(" ab<</hm>>", "c")}
+    message = (await run(scripted(routes)[1], request(STEER))).error
+    assert ("--markers" in message, "route" in message) == (True, False)
     server, backend = scripted(routes, markers=("<<hm>>", "<</hm>>"))
     assert (await run(backend, request(STEER))).texts == (" ab", "c")
     assert server.bodies(RAW)[0]["prompt"].endswith("<<hm>>Step 1:")
@@ -113,6 +115,8 @@ async def test_a_dialect_that_failed_its_proof_is_not_chosen(scripted, monkeypat
     )
     assert "does not parse back" in (await run(backend, request(ANSWER))).error
     assert server.bodies(RAW) == []
+    blind = await scripted(routes, model="m", template=TEMPLATE, kind="sglang")[1].open()
+    assert "cannot show where the prefill would land" in blind.no_prefill
     assert (
         await scripted(routes, model="m", template=TEMPLATE, route="raw")[1].open()
     ).route == "raw"

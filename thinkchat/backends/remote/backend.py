@@ -156,6 +156,9 @@ class RemoteBackend:
                 refusals.append(refused.error)
         first, last = refusals[0], refusals[-1]
         if isinstance(last, CannotPrefill):
+            dialect = routing.capabilities.dialect
+            if request.prefill.reasoning and dialect and not dialect.reasons:
+                raise CannotPrefill(str(first))  # No route is to blame.
             before = "" if first is last else f"{first} That was the raw route. "
             raise CannotPrefill(before + routing.refusal(str(last)))
         # A route that does not exist says less than one that objects.

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from thinkchat.prompt.builder import PromptBuilder
 
 _ASK, _THOUGHT, _ANSWER = "Qzask", "Qzthought", "Qzanswer"
+UNSENT_ARGUMENTS = "Not sent, as {} takes no template arguments: {}."
 _SWITCHED_OFF = "{} was told not to think, so the text of the skip was not sent."
 
 
@@ -43,6 +44,8 @@ class ChatRoute:
 
     def __init__(self, server: Server, builder: "PromptBuilder | None", caveats: list[str]) -> None:
         self._caveats = caveats
+        self._unproven = bool(builder and builder.dialect.unproven)
+        builder = None if self._unproven else builder
         self._server, self._how = server, server.kind.chat
         self._profile = profile = server.connection.endpoint.profile
         self._dialect = (
@@ -76,7 +79,9 @@ class ChatRoute:
         thinking = not switched_off and not self._always_off()
         notices += sampling_notices(self._server, settings.sampling, thinking)
         if self._arguments and not self._how.takes_arguments:
-            notices += self._unsent_arguments()
+            notices.append(
+                UNSENT_ARGUMENTS.format(self._server.kind.label, ", ".join(self._arguments))
+            )
         notices += marker_notices(self._markers, request)
         notices += self._caveats
         if settings.history == "exact":
@@ -106,10 +111,6 @@ class ChatRoute:
     def _always_off(self) -> bool:
         off = self._how.thinking_off
         return bool(off and off.items() <= self._profile.extra_body.items())
-
-    def _unsent_arguments(self) -> list[str]:
-        names = ", ".join(self._arguments)
-        return [f"Not sent, as {self._server.kind.label} takes no template arguments: {names}."]
 
     def _continuation(self, prefill: Prefill) -> Continuation | None:
         return self._how.continuer(prefill, self._dialect) if self._how.continuer else None
@@ -149,6 +150,8 @@ class ChatRoute:
     async def _try_out(self, sample: Prefill) -> str | None:
         if not self._how.continuer:
             return "its chat route has no known way to continue a reply"
+        if self._unproven and not self._how.preview_path:
+            return "its chat route cannot show where the prefill would land"
         if sample.reasoning and self._dialect and not self._dialect.reasons:
             return "the model's chat template has no reasoning block"
         if not (sent := self._continuation(sample)):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from thinkchat.backends.protocol import Capabilities
-from thinkchat.backends.remote.chat_route import ChatRoute
+from thinkchat.backends.remote.chat_route import UNSENT_ARGUMENTS, ChatRoute
 from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.backends.remote.probe import Server
 from thinkchat.backends.remote.route import HttpCall, Route
@@ -128,7 +128,7 @@ async def choose_routes(server: Server, may_load: bool) -> Routing:
     if profile.route != "raw":
         routing.unproven = builder.dialect.unproven if builder else None
         caveats = [_OWN_TEMPLATE] if routing.raw and profile.template else []
-        chat = ChatRoute(server, None if routing.unproven else builder, caveats)
+        chat = ChatRoute(server, builder, caveats)
         routing.routes.append(chat)
         if not routing.raw:
             await routing.describe_chat(chat)
@@ -173,4 +173,7 @@ async def _builder(
     if lacks_eos and not (profile.template or forced):
         return builder, False
     notices += [_NO_EOS] if lacks_eos else []
+    if isinstance(template, ServerTemplate) and not server.kind.chat.takes_arguments:
+        names = ", ".join(name for name in builder.template.variables if name != "enable_thinking")
+        notices += [UNSENT_ARGUMENTS.format(server.kind.label, names)] if names else []
     return builder, wanted
