@@ -29,7 +29,9 @@ def thinker(needs=lambda number: 100, pause=0):
     """It is right once its thought has `needs(number)` steps, and a probe then finds it sure."""
 
     def reply(prompt):
-        turn, number = turn_of(prompt), int(re.search(r"What is (\d+)", prompt)[1])
+        if not (asked := re.search(r"What is (\d+)", prompt)):  # The chat is warming up.
+            return ["."]
+        turn, number = turn_of(prompt), int(asked[1])
         if turn.endswith(KIND_CUE):
             return [sampled(" number")]
         thinking = "</think>" not in turn and not turn.endswith(CUE)

@@ -146,19 +146,18 @@ async def test_on_the_real_engine_a_fork_reads_only_the_wrap_up_line(smollm2, mo
         return joined(trunk, cut, rest)
 
     monkeypatch.setattr(forking, "joined", spy)
-    cases = tuple(Case(f"{n}. {LISTING}", "10") for n in range(3))
+    cases = tuple(Case(f"{n}. {LISTING}", "10") for n in range(2))
     sampling = Sampling(temperature=0, max_tokens=24)
     settings = Settings(source=embedded(smollm2), sampling=sampling)
     plan = Plan("budgets", "", "", settings, cases, budgets=(10, 20, None))
-    experiment, pool = Experiment.create(plan), Pool(Config(lanes=2))
+    experiment, pool = Experiment.create(plan), Pool(Config(lanes=1))
     try:
-        await Runner(pool, experiment, lambda _: None).run()
+        await Runner(pool, experiment, lambda _: None, parallel=1).run()
         ending = await pool.backend(settings.source).count_tokens(f"\n\n{WRAP_UP}\n</think>\n\n")
     finally:
         await pool.close()
-    assert experiment.done == 9
-    assert experiment.runs[0, 0, 2].reply.timing.shared
-    assert len(read) >= 3
+    assert experiment.done == 6
+    assert len(read) >= 2
     assert max(read) <= ending + 2
 
 

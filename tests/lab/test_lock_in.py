@@ -33,7 +33,9 @@ def gullible(after, fails=()):
     """It notices a flaw unless `after` more steps have built on it."""
 
     def reply(prompt):
-        boxes, given = int(re.search(r"Take (\d+)", prompt)[1]), turn_of(prompt)
+        if not (asked := re.search(r"Take (\d+)", prompt)):  # The chat is warming up.
+            return ["."]
+        boxes, given = int(asked[1]), turn_of(prompt)
         steps = re.findall(r"That makes.*", given)
         flawed = sum(step not in working(boxes) for step in steps)
         value = 5 if flawed > after or boxes in fails else answer(boxes)

@@ -7,6 +7,7 @@ import pytest
 
 from tests.lab.support import THOUGHT, prompts, roomy, sums, thinker, turn_of
 from tests.support.chatting import as_json, flags, thinkchat
+from tests.support.serving import serving, user
 from thinkchat.generate.library import Library
 from thinkchat.lab.candidates import candidates
 from thinkchat.lab.experiment import saved_experiments
@@ -24,14 +25,15 @@ def results_of(*arguments):
     return json.loads(tune(*arguments, "--json").stdout)
 
 
-def test_the_shortest_budget_that_is_enough_wins_and_becomes_a_preset(tmp_path):
+def test_the_shortest_budget_that_is_enough_wins_and_becomes_a_preset(tmp_path, home):
     with roomy(thinker(lambda _: 100)) as server:
         results = results_of(tmp_path, server, 48)
         thoughts = [each for each in prompts(server) if not turn_of(each).strip("<think>\n")]
         server.received.clear()
         saved = tune(tmp_path, server, 48, "--save", "mine", "--export", tmp_path / "raw.jsonl")
         assert not prompts(server)
-        reply = as_json("ask", "What is 5 plus 1000?", "--url", server.url, "--preset", "mine")
+        with serving("--url", server.url, home=home) as served:
+            reply = served.ask(user("What is 5 plus 1000?"), model="m@mine").choices[0].message
     best, baseline = results["best"], results["baseline"]
     assert (best["name"], best["accuracy"], best["mean_tokens"]) == ("brief", 1, 122)
     assert (baseline["accuracy"], baseline["mean_tokens"]) == (1, THOUGHT + 3)
@@ -48,7 +50,8 @@ def test_the_shortest_budget_that_is_enough_wins_and_becomes_a_preset(tmp_path):
 
     assert "the front" in saved.stdout
     assert "100% right against 100%" in Library().get("mine").description
-    assert (reply["answer"], reply["reasoning_end"]) == ("It is 1005.", "budget")
+    assert reply.content == "It is 1005."
+    assert reply.reasoning_content.endswith(Library().get("brief").wrap_up)
     assert "What is" not in (tmp_path / "raw.jsonl").read_text()
 
 

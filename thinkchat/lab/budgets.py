@@ -41,7 +41,7 @@ def _finding(rows: list[Row]) -> str:
         finding = f"Every budget from {enough['budget']} up was right at least as often as {name}."
         if enough["mean_tokens"] and longest["mean_tokens"]:
             share = enough["mean_tokens"] / longest["mean_tokens"]
-            finding += f" That one took {share:.0%} of the tokens."
+            finding += f" Budget {enough['budget']} took {share:.0%} as many tokens."
     if longest["cases"] < ENOUGH_CASES:
         finding += f" There are too few cases ({longest['cases']}) to rely on the figures."
     return finding.strip()

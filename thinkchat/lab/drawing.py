@@ -28,12 +28,19 @@ def _table(table: Table, link: Link | None) -> RichTable:
 
 
 def draw(results: Results, width: int, link: Link | None = None) -> RenderableType:
-    """`link` gives the style that leads from a row to its runs."""
+    """`link` gives the style that leads from a row to its runs.
+
+    With it the drawing is for a window, which opens at its top, and so starts with the finding.
+    """
     parts: list[RenderableType] = [Text(visible(heading(results)), "bold")]
+    rest = sections(results)
+    if link and (finding := results.get("finding")):
+        rest.remove(finding)
+        parts.append(Text(visible(finding)))
     if results["kind"] != "compare":
         from thinkchat.lab.plots import plot
 
         parts += ["", plot(results, width)]
-    for each in sections(results):
+    for each in rest:
         parts += ["", _table(each, link) if isinstance(each, Table) else Text(visible(each))]
     return Group(*parts)

@@ -1,6 +1,7 @@
 """Writing results to a file, also as raw figures that quote no case and no reply."""
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def _raw_rows(results: Results) -> Iterator[Row]:
 def check_name(path: Path) -> None:
     if path.suffix.lower() not in SUFFIXES:
         raise ThinkchatError(f"{path}: the name must end in .md, .csv, .json or .jsonl.")
-    if path.is_dir():
+    if os.path.isdir(path):  # noqa: PTH112 (pathlib's can raise)
         raise ThinkchatError(f"{path} is a folder.")
 
 

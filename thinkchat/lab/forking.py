@@ -87,7 +87,7 @@ def joined(trunk: Run, cut: Cut, rest: Node) -> Node:
     first, last = trunk.reply, rest.reply or Reply()
     generated, reasoning = last.usage.generated, last.usage.reasoning
     inexact = {"generated", "reasoning"} & set(last.usage.estimated)
-    usage = first.usage.replace(
+    usage = (first if cut.tokens else last).usage.replace(  # The prompt is the first pass's.
         generated=None if generated is None else cut.tokens + generated,
         reasoning=None if reasoning is None else cut.tokens + reasoning,
         probed=cut.probed,

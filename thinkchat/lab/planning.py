@@ -32,7 +32,10 @@ class Planner:
 
     def __init__(self, name: str, settings: Settings, limit: int | None, repeats: int) -> None:
         self._name, self._settings, self._limit, self._repeats = name, settings, limit, repeats
-        self._cases = tuple(read_cases(name)[:limit])
+        try:
+            self._cases = tuple(read_cases(name)[:limit])
+        except OSError as error:
+            raise ThinkchatError(f"Cannot read {one_line(name)}: {error.strerror}.") from None
 
     def _plan(self, kind: Kind) -> Plan:
         title = Path(self._name).name

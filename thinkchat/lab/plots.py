@@ -66,7 +66,7 @@ def _lock_in(results: Results) -> Text:
 
 
 def _budgets(results: Results) -> Text:
-    lines = [("accuracy", "accuracy", "▲", "green"), ("share", "tokens, of the most", "●", "cyan")]
+    lines = [("accuracy", "accuracy", "▲", "green"), ("share", "share of the tokens", "●", "cyan")]
     most = max(row["mean_tokens"] or 0 for row in results["budgets"])
     rows = [
         row | {"share": row["mean_tokens"] / most if row["mean_tokens"] else None}

@@ -20,7 +20,7 @@ _ORIGINS: dict[str, Origin | None] = {
     "the model's thought": "thought",
 }
 _OWN_FIELDS: dict[Kind, list[Field]] = {
-    "tune": [Field("presets", "Presets", "", "names, with commas; the whole library")],
+    "tune": [Field("presets", "Presets", "", "all; or some names, with commas")],
     "budgets": [Field("budgets", "Budgets", "0,64,256,1024,none")],
     "lock-in": [
         Field("origin", "Put the flaw in", next(iter(_ORIGINS)), choices=tuple(_ORIGINS)),

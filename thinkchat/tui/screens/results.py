@@ -155,7 +155,7 @@ class ResultScreen(Keyed, Dialog[None]):
             return path
 
         name = f"{self._experiment.plan.kind}.md"
-        field = Field("path", "File", name, ".md, .csv, .json, or .jsonl for figures only")
+        field = Field("path", "File", name)
         title = "Export as .md, .csv, .json or .jsonl"
         if path := await host(self).push_screen_wait(Form(title, [field], write, "Export")):
             self.app.notify(f"Wrote {path}.")
