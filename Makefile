@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test check bench screenshots setup setup-light setup-dev
+.PHONY: run test check bench bench-engine screenshots setup setup-light setup-dev
 
 run: setup-light
 	@$(BIN)/thinkchat $(ARGS)
@@ -17,6 +17,9 @@ check: setup-dev
 
 bench: setup-dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-engine: setup-dev
+	$(BIN)/python -m benchmarks.same_source $(ARGS)
 
 screenshots: setup-dev
 	$(BIN)/python -m scripts.screenshots

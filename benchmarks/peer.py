@@ -24,8 +24,7 @@ import httpx
 from benchmarks.common import medians, report, scratch_home
 from benchmarks.engine import COMPARE, bare_loop, in_the_tui
 from benchmarks.same_source import FOLDER, SERVER
-from tests.support.servers import _running as running
-from tests.support.servers import free_port
+from tests.support.servers import free_port, running
 from tests.support.sized_models import write_sized
 from thinkchat.backends.embedded import EmbeddedBackend
 from thinkchat.config import Config

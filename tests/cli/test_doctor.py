@@ -27,6 +27,7 @@ def test_the_report_as_json(hybrid):
     texts = {each["topic"]: each["text"] for each in report["setup"] if not each["problem"]}
     assert (report["live"], report["problems"], texts["route"]) == (None, 0, "embedded")
     assert "Python 3." in texts["thinkchat"]
+    assert texts["memory"].startswith("fits ")
 
 
 def test_live_stores_nothing(hybrid, home):

@@ -47,7 +47,7 @@ def _answers(url):
 
 
 @contextmanager
-def _running(command, port, ready_path, **variables):
+def running(command, port, ready_path, **variables):
     url = f"http://127.0.0.1:{port}"
     # The user's own settings for these programs must not reach them.
     own = ("LLAMA_", "OLLAMA_")
@@ -84,7 +84,7 @@ def llama_server(build, gguf, template=None, *extra_args):
     command += ["--host", "127.0.0.1", "--port", port, "--threads", 1, "--ctx-size", 1024]
     command += ["--model", gguf] if gguf else []  # Without a model it is a router.
     command += ["--chat-template-file", template] if template else []
-    with _running([*command, *extra_args], port, "/health") as url:
+    with running([*command, *extra_args], port, "/health") as url:
         yield url
 
 
@@ -95,7 +95,7 @@ def llama_cpp_python_server(gguf):
     port = free_port()
     command = [sys.executable, "-m", "llama_cpp.server", "--model", gguf, "--n_ctx", 512]
     command += ["--n_threads", 1, "--n_threads_batch", 1, "--logits_all", "false"]
-    with _running(command, port, "/v1/models", HOST="127.0.0.1", PORT=str(port)) as url:
+    with running(command, port, "/v1/models", HOST="127.0.0.1", PORT=str(port)) as url:
         yield url
 
 
@@ -106,7 +106,7 @@ def ollama_server(gguf, store=None, **go_templates):
     with tempfile.TemporaryDirectory() as home:
         variables = {"HOME": home, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
         variables |= {"OLLAMA_MODELS": str(store)} if store else {}
-        with _running([program, "serve"], port, "/", **variables) as url:
+        with running([program, "serve"], port, "/", **variables) as url:
             for name, template in go_templates.items():
                 recipe = Path(home) / "Modelfile"
                 given = "" if template is None else f'TEMPLATE """{template}"""\n'

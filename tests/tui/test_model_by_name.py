@@ -9,7 +9,10 @@ from tests.models.samples import gguf_bytes
 from tests.support.chatting import scripted_model
 from tests.support.other_programs import ollama_model, put
 from tests.tui.driver import scripted
-from thinkchat.config import Profile
+from thinkchat.backends.pool import Pool
+from thinkchat.config import Config, Profile
+from thinkchat.engine import devices
+from thinkchat.engine.devices import Memory
 from thinkchat.models import elsewhere
 from thinkchat.settings import Source
 from thinkchat.tui.commands.models import Models
@@ -57,6 +60,31 @@ async def test_any_other_name_filters_the_picker(blobs):
         await driver.until(lambda: driver.session.settings.source.model == str(blobs["8b-Coder"]))
         choose(driver, "no such thing")
         await driver.see("no such thing", "Nothing matches")
+
+
+@pytest.mark.parametrize(
+    ("memory", "verdict"),
+    [
+        (Memory(10**10), "fits in memory"),
+        (Memory(10**10, ("GPU",), 10**10), "fits on the GPU"),
+        (Memory(0), "more memory"),
+    ],
+)
+async def test_the_picker_says_what_fits(user, dense, monkeypatch, memory, verdict):
+    put(user / ".cache/llama.cpp/tiny.gguf", dense.read_bytes())
+    monkeypatch.setattr(devices, "free_memory", lambda: memory)
+    async with scripted() as driver:
+        choose(driver, "")
+        await driver.see("tiny", verdict)
+
+
+async def test_the_memory_of_the_loaded_model_counts_as_free(dense):
+    pool = Pool(Config())
+    assert pool.memory() is None
+    await pool.open(Source(str(dense)))
+    assert pool.memory().cpu_free > 0
+    await pool.close()
+    assert pool.memory() is None
 
 
 async def test_enter_waits_for_a_slow_search(blobs, monkeypatch):

@@ -88,6 +88,7 @@ class EmbeddedBackend:
             lanes=loaded.lanes,
             lane_bytes=loaded.lane_bytes,
             takes_all_cores=loaded.takes_all_cores,
+            memory=fit.memory,
             warms=True,
             warms_draft=True,
             notices=(*install_notices, *fit.notices(placement)),

@@ -4,11 +4,15 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from thinkchat.backends.factory import backend_class, make_backend
 from thinkchat.backends.protocol import Backend, Capabilities
 from thinkchat.config import Config
 from thinkchat.settings import Source
+
+if TYPE_CHECKING:
+    from thinkchat.engine.devices import Memory
 
 
 @dataclass(eq=False)
@@ -50,6 +54,11 @@ class Pool:
     def capabilities(self, source: Source) -> Capabilities | None:
         """None unless the backend is open."""
         return self._members[source].capabilities if source in self._members else None
+
+    def memory(self) -> "Memory | None":
+        """What was free before the loaded model, which would give way to another."""
+        opened = (each.capabilities for each in self._members.values() if each.capabilities)
+        return next((each.memory for each in opened if each.memory), None)
 
     def in_use(self, source: Source) -> bool:
         return source in self._members and self._members[source].users > 0

@@ -10,6 +10,7 @@ from thinkchat.errors import Unsupported
 from thinkchat.request import Request
 
 if TYPE_CHECKING:
+    from thinkchat.engine.devices import Memory
     from thinkchat.prompt.builder import PromptBuilder
     from thinkchat.prompt.dialect import Dialect
 
@@ -34,6 +35,7 @@ class Capabilities:
     lanes: int = 1  # Requests that can run at once.
     lane_bytes: int = 0  # What each takes of the memory, even while it is idle.
     takes_all_cores: bool = False  # Then any other work on this machine slows the model.
+    memory: "Memory | None" = None  # What was free before the model was loaded.
     warms: bool = False
     warms_draft: bool = False
     notices: tuple[str, ...] = ()

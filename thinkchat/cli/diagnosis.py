@@ -21,7 +21,9 @@ from thinkchat.cli import console
 from thinkchat.cli.options import Choices
 from thinkchat.config import config_path, folder
 from thinkchat.engine import build
+from thinkchat.engine.devices import free_memory
 from thinkchat.engine.first_use import engine_due
+from thinkchat.engine.fit import Fit
 from thinkchat.errors import ThinkchatError
 from thinkchat.generate.library import Library
 from thinkchat.lab.checkup.checks import findings
@@ -134,7 +136,7 @@ class Diagnosis:
         if source.remote:
             yield from self._server(source)
         elif source.model or default_installed():
-            yield from _model_file(source)
+            yield from _model_file(source, self._choices.config.lanes)
         else:
             yield Observation("model", "none yet; `thinkchat models pull` fetches the default")
 
@@ -195,11 +197,13 @@ def _presets() -> Iterator[Observation]:
     yield from (Observation("presets", problem, True) for problem in library.problems)
 
 
-def _model_file(source: Source) -> Iterator[Observation]:
+def _model_file(source: Source, lanes: int | None) -> Iterator[Observation]:
     path = model_path(source)
     header = read_header(path)
     facts = f"{header.architecture}, {size_label(path.stat().st_size)}"
     yield Observation("model", f"{path} ({facts}, trained context {header.context_length})")
+    if not engine_due():
+        yield Observation("memory", Fit(header, source, free_memory(), lanes).explanation())
     yield Observation("sampling", _recommended(header.sampling))
     yield Observation("route", "embedded")
     yield from _dialect(derive_dialect(model_template(source, path, header)))

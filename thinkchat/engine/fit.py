@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from thinkchat.engine.devices import Memory
+from thinkchat.errors import ThinkchatError
 from thinkchat.files import MB
-from thinkchat.models.header import Header
+from thinkchat.models.catalogue import resolve
+from thinkchat.models.header import Header, read_header
 from thinkchat.models.shape import Layer
 from thinkchat.settings import Source
 from thinkchat.text import size_label
@@ -42,7 +44,7 @@ class Fit:
     def __init__(
         self, header: Header, source: Source, memory: Memory, lanes: int | None = None
     ) -> None:
-        self._shape, self._source, self._memory = header.shape, source, memory
+        self._shape, self._source, self.memory = header.shape, source, memory
         self._trained = header.context_length or _USUAL_CONTEXT
         self._total = (header.block_count or 0) + 1
         self._value_bytes = _BYTES_A_VALUE[source.kv_cache or "f16"]
@@ -79,21 +81,21 @@ class Fit:
         working += 4 * GPU_OUTPUTS * shape.vocabulary
         if placement.cpu_experts:  # To read a prompt, a layer's experts are copied over.
             working += max(layer.experts for layer in shape.layers)
-        return self._split(placement)[0] + (working + _RESERVE) * len(self._memory.gpus)
+        return self._split(placement)[0] + (working + _RESERVE) * len(self.memory.gpus)
 
     def _fits(self, placement: Placement, share: float = 1) -> bool:
-        free = self._memory.gpu_free
+        free = self.memory.gpu_free
         on_gpu = free is None or self.gpu_bytes(placement) <= free * share
-        return on_gpu and self._split(placement)[1] <= self._memory.cpu_free
+        return on_gpu and self._split(placement)[1] <= self.memory.cpu_free
 
     def _context(self, wanted: int) -> int:
         return self._source.ctx or min(wanted, self._trained)
 
     def choose(self) -> Placement:
         """The context gives way first, down to 8,192 tokens; then experts, and then layers."""
-        wanted = self._source.gpu_layers if self._memory.gpus else 0
+        wanted = self._source.gpu_layers if self.memory.gpus else 0
         layers = self._total if wanted is None or wanted < 0 else min(wanted, self._total)
-        if layers == self._total and self._memory.gpu_free:
+        if layers == self._total and self.memory.gpu_free:
             for context in (_LARGEST_CONTEXT, _LARGEST_CONTEXT // 2, _USUAL_CONTEXT):
                 generous = Placement(self._context(context), layers, batch=_LARGE_BATCH)
                 if self._fits(generous, share=0.6):  # Other programs want the GPU too.
@@ -102,7 +104,7 @@ class Fit:
         if self._fits(usual):
             return usual
         small = replace(usual, context=self._context(_SMALL_CONTEXT))
-        if wanted is not None or not (free := self._memory.gpu_free):
+        if wanted is not None or not (free := self.memory.gpu_free):
             return small
         return next(each for each in self._lighter(small, 1) if self.gpu_bytes(each) <= free)
 
@@ -127,7 +129,7 @@ class Fit:
         """The device, for the status line."""
         if not placement.gpu_layers:
             return "CPU"
-        name = " + ".join(self._memory.gpus)
+        name = " + ".join(self.memory.gpus)
         if placement.gpu_layers < self._total:
             return f"{name} ({placement.gpu_layers}/{self._total} layers)"
         return (
@@ -140,14 +142,14 @@ class Fit:
         """What had to give way."""
         wanted = self._source.gpu_layers
         layers = self._total if wanted is None or wanted < 0 else min(wanted, self._total)
-        if self._memory.gpus and (placement.gpu_layers < layers or placement.cpu_experts):
+        if self.memory.gpus and (placement.gpu_layers < layers or placement.cpu_experts):
             yield f"The model does not fit on the GPU: {self._share_on_gpu(placement)}."
         if placement.context < self._context(_USUAL_CONTEXT):
             yield (
                 f"Memory is short, so the context is {placement.context:,} tokens. "
                 "--kv-cache q8_0 halves what a token takes, and --ctx sets the size."
             )
-        if wanted and not self._memory.gpus:
+        if wanted and not self.memory.gpus:
             yield "This build of the engine sees no GPU; `thinkchat doctor` says why."
 
     def _share_on_gpu(self, placement: Placement) -> str:
@@ -158,22 +160,30 @@ class Fit:
     def verdict(self) -> str:
         """A few words, for a list of models."""
         chosen = self.choose()
-        if (lacking := self._split(chosen)[1] - self._memory.cpu_free) > 0:
+        if (lacking := self._split(chosen)[1] - self.memory.cpu_free) > 0:
             return f"needs {size_label(lacking)} more memory"
         if not chosen.gpu_layers:
             return "fits in memory"
-        if self._memory.gpu_free is None:
+        if self.memory.gpu_free is None:
             return "the GPU's free memory is unknown"
-        if self.gpu_bytes(chosen) > self._memory.gpu_free:
+        if self.gpu_bytes(chosen) > self.memory.gpu_free:
             return "too large for the GPU"
         if chosen.gpu_layers < self._total:
             return f"{chosen.gpu_layers}/{self._total} layers fit on the GPU"
         return "fits on the GPU, less some experts" if chosen.cpu_experts else "fits on the GPU"
 
     def explanation(self) -> str:
-        chosen, memory = self.choose(), self._memory
+        chosen, memory = self.choose(), self.memory
         needs = [f"{size_label(self._split(chosen)[1])} of {size_label(memory.cpu_free)} free"]
         if chosen.gpu_layers and memory.gpu_free is not None:
             on_gpu = f"{size_label(self.gpu_bytes(chosen))} of {size_label(memory.gpu_free)} free"
             needs = [f"{on_gpu} on the GPU", f"{needs[0]} beside it"]
         return f"{self.verdict()}, with {chosen.context:,} tokens: about {' and '.join(needs)}"
+
+
+def verdict_on(source: Source, memory: Memory, lanes: int | None) -> str:
+    """Empty for a file that cannot be read: loading it says why."""
+    try:
+        return Fit(read_header(resolve(source.model or "")), source, memory, lanes).verdict()
+    except ThinkchatError:
+        return ""

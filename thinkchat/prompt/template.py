@@ -1,11 +1,8 @@
 """A chat template, rendered in the sandbox process."""
 
-import atexit
 import hashlib
 import json
-import queue
 import signal
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -13,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from thinkchat.child import Child, Json
+from thinkchat.child import Child, Json, Sandbox
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import MB, read_text
 from thinkchat.settings import Source
@@ -31,39 +28,16 @@ def fingerprint(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
 
-class _Sandbox:
-    """One process serves all templates, and is replaced when a template kills it."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._child: Child | None = None
-        self._results: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
-        atexit.register(self._close)
-
-    def run(self, job: Json) -> Json:
-        with self._lock:
-            if not (self._child and self._child.alive):
-                self._close()
-                self._results = queue.SimpleQueue()
-                self._child = Child("thinkchat.prompt.sandbox", self._results.put)
-            try:
-                self._child.send(job)
-                result = self._results.get()
-            except KeyboardInterrupt:
-                self._close()
-                raise
-            if result is not None:
-                return result
-            if self._child.died_of(signal.SIGALRM):
-                return {"limit": f"takes more than {RENDER_LIMIT_S} seconds to render"}
-            return {"limit": f"crashed its sandbox ({self._child.cause_of_death()})"}
-
-    def _close(self) -> None:
-        if self._child:
-            self._child.close()
+_sandbox = Sandbox("thinkchat.prompt.sandbox")
 
 
-_sandbox = _Sandbox()
+def _run(job: Json) -> Json:
+    result = _sandbox.run(job)
+    if not isinstance(result, Child):
+        return result
+    if result.died_of(signal.SIGALRM):
+        return {"limit": f"takes more than {RENDER_LIMIT_S} seconds to render"}
+    return {"limit": f"crashed its sandbox ({result.cause_of_death()})"}
 
 
 @dataclass(frozen=True)
@@ -103,7 +77,7 @@ class Template:
 
     def switches(self) -> list[tuple[str, str | bool]]:
         """The variables that its conditions test, each with the values that may matter."""
-        result = _sandbox.run({"source": self.source, "seconds": RENDER_LIMIT_S})
+        result = _run({"source": self.source, "seconds": RENDER_LIMIT_S})
         return [(name, value) for name, value in result.get("switches", ())]
 
     def render(
@@ -118,7 +92,7 @@ class Template:
 
         Leave `tools` out when there are none: None and [] both upset some templates.
         """
-        result = _sandbox.run(
+        result = _run(
             {
                 "source": self.source,
                 "seconds": RENDER_LIMIT_S,

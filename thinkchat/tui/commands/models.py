@@ -2,7 +2,9 @@
 
 import asyncio
 import importlib
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from thinkchat import records
 from thinkchat.chat.workspace import Workspace
@@ -14,6 +16,9 @@ from thinkchat.text import size_label
 from thinkchat.tui.host import Commands, Host
 from thinkchat.tui.screens.form import ask_line
 from thinkchat.tui.screens.picker import Choice, Picker
+
+if TYPE_CHECKING:
+    from thinkchat.engine.devices import Memory
 
 _DOWNLOAD, _FILE, _URL = "download", "file", "url"
 _WELCOME = "Welcome to thinkchat. Which model do you want to chat with?"
@@ -121,6 +126,20 @@ class Models:
             for each in found_models()
         ]
 
+    def _with_verdicts(self, choices: _Choices, memory: "Memory | None") -> _Choices:
+        """Adds to each model on this machine whether it fits."""
+        from thinkchat.engine.devices import free_memory
+        from thinkchat.engine.fit import verdict_on
+
+        judged: _Choices = []
+        for each in choices:
+            if isinstance(source := each.value, Source) and source.model and not source.remote:
+                memory = memory or free_memory()
+                if verdict := verdict_on(source, memory, self._workspace.config.lanes):
+                    each = replace(each, detail=f"{each.detail}, {verdict}")
+            judged.append(each)
+        return judged
+
     async def _served(self, server: Source) -> _Choices:
         try:
             names = await self._workspace.pool.models_of(server)
@@ -146,10 +165,14 @@ class Models:
             ),
         ]
 
-        def fuller() -> _Choices:
-            return choices + self._found() + others
-
         note = _NO_ENGINE if engine_due() else ""
+        before_loading = self._workspace.pool.memory()
+
+        def fuller() -> _Choices:
+            models = choices + self._found()
+            # Without the engine, there is no telling which GPU it will use.
+            return (models if note else self._with_verdicts(models, before_loading)) + others
+
         while choice := await self._app.push_screen_wait(
             Picker(title, choices + others, fuller=fuller, query=query, note=note)
         ):
