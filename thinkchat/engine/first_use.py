@@ -41,7 +41,8 @@ class Installation:
         """Joins one that is under way. It is done at once if no engine is due."""
         with self._starting:
             if not self._outcome or self._outcome.done():
-                self._outcome = outcome = futures.Future()
+                outcome: futures.Future[None] = futures.Future()
+                self._outcome = outcome
                 outcome.set_running_or_notify_cancel()
                 if engine_due():
                     self.progress = PullProgress("Preparing the engine")

@@ -67,7 +67,8 @@ class _Override(ctypes.Structure):
 def _experts_on_cpu(layers: int) -> ctypes.Array[_Override]:
     libggml.ggml_backend_cpu_buffer_type.restype = ctypes.c_void_p
     pattern = rf"blk\.({'|'.join(map(str, range(layers)))})\.{EXPERTS}".encode()
-    return (_Override * 2)((pattern, libggml.ggml_backend_cpu_buffer_type()))  # NULL ends the list.
+    override = _Override(pattern, libggml.ggml_backend_cpu_buffer_type())
+    return (_Override * 2)(override)  # The empty one ends the list.
 
 
 class Model:
