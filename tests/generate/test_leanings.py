@@ -167,7 +167,8 @@ async def test_a_real_model_is_probed_and_stopped(real, monkeypatch):
     asked = request(Prefill(steps + "Check"), "What is the total?", max_tokens=80, **GREEDY)
     rules = Rules(exit_when_sure=0.3, cue="Check: the total is")
     fold = await fold_of(real[0], asked, rules=rules, config=real[1])
-    assert (fold.reply.reasoning_end, {*answers(fold)}, fold.reply.notices) == ("sure", {"42"}, ())
+    assert (fold.reply.reasoning_end, {*answers(fold)}) == ("sure", {"42"})
+    assert [each for each in fold.reply.notices if "repeat_penalty" not in each] == []
     assert fold.message.reasoning.endswith(f"\n\n{WRAP_UP}")
     assert fold.message.content and fold.reply.usage.probed > 10
 

@@ -147,7 +147,7 @@ class Models:
             self._app.notify(str(error), severity="warning")
             return []
         return [
-            Choice(server.replace(model=name), name, server.profile or server.url or "")
+            Choice(server.with_model(name), name, server.profile or server.url or "")
             for name in names
         ]
 
