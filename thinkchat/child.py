@@ -91,6 +91,15 @@ class Child:
         receive(None)
 
 
+def first_packet(module: str) -> Json | Child:
+    """What a child of its own says first, or the child if it died before that."""
+    packets: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
+    child = Child(module, packets.put)
+    packet = packets.get()
+    child.close()
+    return child if packet is None else packet
+
+
 class Sandbox:
     """A child that does one job at a time for any thread, and is replaced when a job kills it."""
 

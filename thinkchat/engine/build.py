@@ -1,7 +1,6 @@
 """What the installed engine was built for, and how to build it for this machine's GPU."""
 
 import platform
-import queue
 import shlex
 import shutil
 import subprocess
@@ -9,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from thinkchat.child import Child, Json, Parent
+from thinkchat.child import Child, Parent, first_packet
 from thinkchat.engine.devices import usable_gpus
 from thinkchat.engine.variant import Variant
 from thinkchat.errors import ThinkchatError
@@ -33,12 +32,9 @@ class Gpu:
 
 def inspect_build() -> Build:
     """In a child process, since a broken build can abort on import."""
-    packets: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
-    child = Child(__name__, packets.put)
-    if (packet := packets.get()) is None:
-        raise ThinkchatError(f"llama-cpp-python does not load ({child.cause_of_death()}).")
-    child.close()
-    return Build(**packet)
+    if isinstance(said := first_packet(__name__), Child):
+        raise ThinkchatError(f"llama-cpp-python does not load ({said.cause_of_death()}).")
+    return Build(**said)
 
 
 def machine_gpu() -> Gpu | None:

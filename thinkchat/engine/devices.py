@@ -1,10 +1,9 @@
 """Which GPUs this build of the engine can use, and how much memory is free."""
 
 import ctypes
-import queue
 
 from thinkchat import records
-from thinkchat.child import Child, Json, Parent
+from thinkchat.child import Child, Parent, first_packet
 
 _DISCRETE, _INTEGRATED = 1, 2  # ggml_backend_dev_type
 
@@ -55,11 +54,8 @@ def measure_memory() -> Memory:
 
 def free_memory() -> Memory:
     """For any process: asks a child. Without a working engine there is no GPU to count on."""
-    packets: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
-    child = Child(__name__, packets.put)
-    packet = packets.get()
-    child.close()
-    return records.load(Memory, packet) if packet else Memory(_cpu_free())
+    said = first_packet(__name__)
+    return Memory(_cpu_free()) if isinstance(said, Child) else records.load(Memory, said)
 
 
 def main() -> None:
