@@ -126,3 +126,10 @@ def test_a_preset_is_saved_with_its_sampling():
     assert run(cli, ["presets", "add", "b", "-p", "a", "--close", "--top-k", "7"]).exit_code == 0
     assert Library().get("a").sampling == SAMPLED
     assert Library().get("b").sampling == SAMPLED.replace(top_k=7)
+
+
+@pytest.mark.parametrize("option", ["--model", "--template"])
+def test_a_path_in_the_home_of_no_user_is_only_a_missing_file(option):
+    done = thinkchat("prompt", "Hi", option, "~nobody-at-all/a.gguf", status=1)
+    assert done.stderr.startswith("thinkchat: ")
+    assert "~nobody-at-all/a.gguf" in done.stderr

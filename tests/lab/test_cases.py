@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ from thinkchat.errors import ThinkchatError
 from thinkchat.lab.cases import Case, read_cases
 from thinkchat.lab.checks import check_text
 from thinkchat.lab.judge import conclusion, same_value
+from thinkchat.lab.planning import Planner
+from thinkchat.settings import Settings
 
 GSM8K = Path(__file__).parents[3] / "shared" / "gsm8k" / "test-400.jsonl"
 cells = st.text(st.sampled_from('ab é,;"\n\t|=\u2028'), max_size=12).map(lambda text: f"x{text}x")
@@ -147,9 +150,7 @@ def test_the_layouts_of_gsm8k_math_and_aime(tmp_path, form, row, answer, solutio
             json.dump([row, row], file, indent=2)
         else:
             file.write(f"{json.dumps(row)}\n" * 2)
-    assert (
-        read_cases(str(path), for_sweep=True) == [Case("p", answer=answer, solution=solution)] * 2
-    )
+    assert read_cases(str(path)) == [Case("p", answer=answer, solution=solution)] * 2
 
 
 @pytest.mark.skipif(not GSM8K.exists(), reason="needs ../shared/gsm8k")
@@ -163,7 +164,7 @@ def test_gsm8k_as_published():
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"expect": 1}, "an answer, or steps"),
+        ({"expect": 1}, "an answer, or else steps"),
         ({"steps": ["a"], "answer": 1}, "needs terminal"),
         ({"steps": ["a"], "terminal": 1}, "answer or expect"),
     ],
@@ -171,11 +172,21 @@ def test_gsm8k_as_published():
 def test_a_sweep_names_the_key_that_it_lacks(tmp_path, row, cause):
     (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "p"} | row))
     with pytest.raises(ThinkchatError, match=cause):
-        read_cases(str(tmp_path / "a.jsonl"), for_sweep=True)
+        Planner(str(tmp_path / "a.jsonl"), Settings(), None, 1).lock_in(None, None)
+
+
+def test_a_sweep_takes_its_cases_from_a_pipe():
+    """As in --cases <(head FILE), which can be read only once."""
+    reading, writing = os.pipe()
+    with os.fdopen(reading), os.fdopen(writing, "w") as pipe:
+        pipe.write(json.dumps({"prompt": "p", "steps": ["a"], "terminal": 1, "answer": 2}))
+        pipe.close()
+        plan = Planner(f"/dev/fd/{reading}", Settings(), None, 1).lock_in(None, None)
+    assert (plan.kind, len(plan.cases)) == ("sweep", 1)
 
 
 def test_the_shipped_word_problems():
-    problems = read_cases("word-problems", for_sweep=True)
+    problems = Planner("word-problems", Settings(), None, 1).lock_in(None, None).cases
     assert [same_value(case.terminal, case.answer) for case in problems] == [True, False] * 6
     assert all(conclusion(case.steps[-1]) == case.terminal for case in problems)
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import signal
 import subprocess
 
@@ -242,11 +243,16 @@ def test_raw_results_hold_figures_and_no_text(cases, tmp_path):
     assert not any(words in text for words in ("worse", "unchecked", "hm", "=1+1"))
 
 
-def test_a_pattern_that_takes_too_long_names_its_case(tmp_path):
-    cases = case_file(tmp_path, [{"prompt": "Say a lot", "pattern": r"^(\w+\s?)+$"}])
+@pytest.mark.parametrize("command", ["compare", "sweep --budgets none", "tune -p skip"])
+def test_a_pattern_that_takes_too_long_names_its_case(tmp_path, command):
+    cases = [{"prompt": "Say a lot", "pattern": r"^(\w+\s?)+$"}, {"prompt": "Hi", "expect": "more"}]
     with scripted_model(lambda _: ["</think>", "word and more words " * 9 + "!"]) as server:
-        done = thinkchat("compare", "--cases", cases, "--url", server.url)
-    assert 'Case 1 was not judged: the pattern of "Say a lot"' in done.stdout
+        done = thinkchat(
+            *command.split(), "--cases", case_file(tmp_path, cases), "--url", server.url
+        )
+    said = " ".join(done.stdout.split())
+    assert re.search('Case 1 [^.]*was not judged[^.]*: the pattern of "Say a lot"', said)
+    assert "Case 2" not in said
 
 
 def test_one_prompt_on_the_real_engine_is_equally_warm(hybrid):

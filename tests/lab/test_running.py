@@ -109,6 +109,12 @@ def test_a_server_that_is_down_ends_the_run_and_long_prompts_do_not(tmp_path):
         assert not any("is 29 " in each for each in prompts(server))
 
 
+def test_the_way_to_resume_a_fresh_run_leaves_that_option_out(tmp_path):
+    with roomy(lambda _: error(500, "broken")) as server:
+        arguments = "compare", "--cases", sums(tmp_path, 2), "--url", server.url, "--fresh"
+        assert "without --fresh to resume" in thinkchat(*arguments, status=1).stderr
+
+
 def leave_unfinished():
     path = saved_experiments()[0]
     path.write_text(path.read_text().rpartition("\n")[0])

@@ -12,7 +12,6 @@ from thinkchat.generate.library import Library
 from thinkchat.lab.candidates import candidates
 from thinkchat.lab.experiment import saved_experiments
 from thinkchat.lab.race import Standing, _losers, _winner
-from thinkchat.lab.tune import _gain_interval
 from thinkchat.prefill import Prefill, Preset
 
 
@@ -114,10 +113,6 @@ def test_equals_are_thinned_out_but_keep_their_spread():
 def test_clearly_more_accuracy_is_worth_more_tokens():
     assert _winner(standings(("11000000", 500), ("11000000", 50), ("11111110", 900))) == 2
     assert _winner(standings(("11000000", 500), ("11000000", 50), ("11100000", 900))) == 1
-
-
-def test_agreement_on_few_cases_is_not_certainty():
-    assert _gain_interval([0] * 8) == pytest.approx((-0.196, 0.196))
 
 
 def test_candidates_are_distinct_and_need_no_fields():

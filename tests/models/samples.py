@@ -45,10 +45,10 @@ SENTENCEPIECE = {
 }
 
 
-def gguf_bytes(name="sample", values=1024, describe=lambda writer: None):
+def gguf_bytes(name="sample", values=1024, describe=lambda writer: None, architecture="llama"):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "sample.gguf"
-        writer = gguf.GGUFWriter(path, "llama")
+        writer = gguf.GGUFWriter(path, architecture)
         writer.add_name(name)
         describe(writer)
         writer.add_tensor("weight", np.arange(values, dtype=np.float32))

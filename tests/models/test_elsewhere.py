@@ -116,8 +116,9 @@ def test_a_real_ollama_lists_the_same_name(user, dense):
 def test_only_whole_chat_models_are_listed(user):
     folder = user / ".lmstudio/models/org/m"
     files = {
-        "mmproj.gguf": gguf_bytes().replace(b"\5" + bytes(7) + b"llama", b"\4" + bytes(7) + b"clip")
-        + bytes(32),
+        "mmproj.gguf": gguf_bytes(architecture="clip"),
+        "draft.gguf": gguf_bytes(architecture="eagle3"),
+        "mtp-m-Q4_0.gguf": gguf_bytes("draft"),
         "lora.gguf": gguf_bytes(describe=lambda writer: writer.add_type("adapter")),
         "embed.gguf": gguf_bytes(describe=lambda writer: writer.add_causal_attention(False)),
         "cut.gguf": gguf_bytes()[:-100],

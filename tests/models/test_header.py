@@ -98,6 +98,14 @@ def test_damage_gives_a_header_or_a_message(tmp_path_factory, at, noise):
         assert header.architecture
 
 
+@pytest.mark.parametrize("kind", [42, 43, 999])
+def test_a_new_tensor_type_is_left_to_the_engine(tmp_path, kind):
+    tensor = b"weight" + struct.pack("<IQ", 1, 1024)
+    data = gguf_bytes().replace(tensor + bytes(4), tensor + struct.pack("<I", kind))
+    assert data != gguf_bytes()
+    assert read(tmp_path, data).shape.weights == 4096
+
+
 def test_block_sizes_agree_with_the_gguf_package():
     known = {kind: size for kind, size in BLOCK_SIZES.items() if kind in gguf.GGML_QUANT_SIZES}
     assert {kind: gguf.GGML_QUANT_SIZES[kind] for kind in known} == known

@@ -128,8 +128,15 @@ def test_a_whole_model_may_be_named_after_its_imatrix(hub):
     assert pull(REPO, None, ignore).name == "m-imatrix-Q4_K_M.gguf"
 
 
-def test_a_file_that_turns_out_to_be_no_model_is_not_installed(hub):
-    hub.repos[REPO] = {FILE: gguf_bytes(describe=lambda writer: writer.add_type("adapter"))}
+@pytest.mark.parametrize(
+    "facts",
+    [
+        {"describe": lambda writer: writer.add_type("adapter")},
+        *({"architecture": draft} for draft in ("dflash", "eagle3", "gemma4-assistant")),
+    ],
+)
+def test_a_file_that_turns_out_to_be_no_model_is_not_installed(hub, facts):
+    hub.repos[REPO] = {FILE: gguf_bytes(**facts)}
     with pytest.raises(ThinkchatError, match="writes no text"):
         pull(REPO, None, ignore)
     assert catalogue.installed() == catalogue.unfinished() == []

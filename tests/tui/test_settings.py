@@ -22,3 +22,11 @@ async def test_markers_are_set_and_stay_with_their_model():
         assert (moved.markers, moved.template_args, moved.kv_cache) == (None, None, "q4_0")
         await edit(ui, opening="<a>")
         await ui.see("an opening and a closing marker")
+
+
+async def test_line_breaks_in_markers_outlast_the_form():
+    async with scripted() as ui:
+        settings = ui.session.settings
+        source = settings.source.replace(markers=("<think>\n", "\n</think>\n\n"))
+        ui.workspace.configure(settings.replace(source=source))
+        assert (await edit(ui, temperature="0.5")).source == source

@@ -26,6 +26,19 @@ def note(text: str) -> None:
     click.echo(visible(text), err=True)
 
 
+class StatusLine:
+    """One line on a terminal's standard error that is written over; nothing in a pipe."""
+
+    def __init__(self) -> None:
+        self._text = ""
+
+    def show(self, text: str) -> None:
+        if text != self._text and sys.stderr.isatty():
+            sys.stderr.write(f"\r\x1b[K{text}")
+            sys.stderr.flush()
+        self._text = text
+
+
 def full_prompt(words: tuple[str, ...]) -> str:
     """The arguments, then whatever is piped in."""
     parts = [well_formed(" ".join(words)) if words != ("-",) else "", _piped()]

@@ -63,6 +63,11 @@ class Invocation:
         own = {name: values.pop(name) for name in list(cls.__dataclass_fields__)[1:]}
         return cls(options.Choices(values), **own)
 
+    @property
+    def again(self) -> str:
+        """What takes up this experiment, and does not start another."""
+        return "the same command again" + " without --fresh" * self.fresh
+
     def planner(self) -> "Planner":
         from thinkchat.lab.planning import Planner
 
@@ -87,12 +92,12 @@ class Invocation:
         for path in self.exports:
             export(results, path)
         if interrupted:
-            console.note("Interrupted. Run the same command again to resume.")
+            console.note(f"Interrupted. Run {self.again} to resume.")
             raise KeyboardInterrupt
         if results["done"] < results["total"]:
             failed = sum(run.failed for run in experiment.runs.values())
             raise ThinkchatError(
-                f"{failed} of {results['total']} runs failed. The same command tries them again."
+                f"{failed} of {results['total']} runs failed. Run {self.again} to retry them."
             )
         return results
 
@@ -100,7 +105,7 @@ class Invocation:
         import asyncio
 
         from thinkchat.backends.pool import Pool
-        from thinkchat.cli.streaming import StatusLine, on_interrupt
+        from thinkchat.cli.streaming import on_interrupt
         from thinkchat.lab.kinds import agenda_of
         from thinkchat.lab.resuming import start_or_resume
         from thinkchat.lab.runner import Runner, grounded
@@ -111,7 +116,7 @@ class Invocation:
             left = f" · {progress.time_left}" if progress.seconds_left else ""
             console.note(f"[{progress.place}] {_summary(plan, run)}{left}")
 
-        pool, status = Pool(self.choices.config), StatusLine()
+        pool, status = Pool(self.choices.config), console.StatusLine()
         try:
             plan = await grounded(pool, plan, self.parallel)
             experiment = start_or_resume(plan, console.note, self.fresh, even_finished)
@@ -124,8 +129,11 @@ class Invocation:
             while (await asyncio.wait([running], timeout=_SHOW_EVERY_S))[1]:
                 status.show(str(runner.progress))
             status.show("")
-            if not running.cancelled():
-                running.result()
+            try:
+                if not running.cancelled():
+                    running.result()
+            except ThinkchatError as error:
+                raise ThinkchatError(f"{error} Run {self.again} to resume.") from None
             return experiment, running.cancelled()
         finally:
             await pool.close()

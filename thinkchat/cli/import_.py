@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from thinkchat.cli.console import note
+from thinkchat.cli.console import StatusLine, note
 from thinkchat.files import MB
 from thinkchat.text import size_label
 
@@ -44,15 +44,15 @@ def command(files: tuple[Path, ...]) -> None:
 @contextmanager
 def _progress(name: str) -> Iterator[Callable[[int, int], None]]:
     """One line that is rewritten on a terminal, and a line for each tenth elsewhere."""
-    terminal, shown = sys.stderr.isatty(), -1
+    status, shown = StatusLine(), -1
 
     def report(done: int, total: int) -> None:
         nonlocal shown
         if total < QUIET_BELOW_BYTES:
             return
         step, amount = done * _LINES // total, f"{size_label(done)} of {size_label(total)}"
-        if terminal:
-            click.echo(f"\rImporting: {amount}\x1b[K", nl=False, err=True)
+        if sys.stderr.isatty():
+            status.show(f"Importing: {amount}")
         elif step != shown:
             note(f"{name}: {amount}")
         shown = step
@@ -60,5 +60,4 @@ def _progress(name: str) -> Iterator[Callable[[int, int], None]]:
     try:
         yield report
     finally:
-        if terminal and shown >= 0:
-            click.echo("\r\x1b[K", nl=False, err=True)
+        status.show("")

@@ -2,6 +2,7 @@
 
 import click
 
+from thinkchat.cli.console import note
 from thinkchat.text import size_label, visible
 
 
@@ -34,10 +35,9 @@ def list_command() -> None:
     for model in models:
         click.echo(visible(f"{model.name:{width}}  {size_label(model.size):>8}  {model.path}"))
     if not models:
-        click.echo("No models yet. `thinkchat models pull` gets the default one.", err=True)
+        note("No models yet. `thinkchat models pull` gets the default one.")
     for pull in catalogue.unfinished():
-        note = f"Unfinished: {pull.repo} ({size_label(pull.size)}). `pull` resumes, `rm` discards."
-        click.echo(visible(note), err=True)
+        note(f"Unfinished: {pull.repo} ({size_label(pull.size)}). `pull` resumes, `rm` discards.")
 
 
 @command.command("rm")
@@ -47,4 +47,4 @@ def remove_command(name: str) -> None:
     from thinkchat.models import catalogue
 
     catalogue.remove(name)
-    click.echo(visible(f"Removed {name}."), err=True)
+    note(f"Removed {name}.")

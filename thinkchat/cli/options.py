@@ -28,6 +28,7 @@ from thinkchat.text import visible, well_formed
 
 if TYPE_CHECKING:
     from thinkchat.chat.workspace import Workspace
+    from thinkchat.generate.library import Library
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -153,6 +154,16 @@ def is_given(value: object) -> bool:
     return value is not None and value is not False and value != ()
 
 
+def open_library() -> "Library":
+    """Names the files that could not be read."""
+    from thinkchat.generate.library import Library
+
+    library = Library()
+    for problem in library.problems:
+        click.echo(visible(problem), err=True)
+    return library
+
+
 class Choices:
     """The options as given, laid over the config file."""
 
@@ -170,6 +181,10 @@ class Choices:
     def config(self) -> Config:
         config = load_config()
         return config.replace(warm_up=False) if "no_warm_up" in self._values else config
+
+    @cached_property
+    def library(self) -> "Library":
+        return open_library()
 
     @property
     def sampling(self) -> Sampling:
@@ -233,18 +248,13 @@ class Choices:
         if not names:
             typed = {"think", "close", "answer", "budget", "exit_when_sure"} & self._values.keys()
             return [self._adjusted(Preset())] if typed else []
-        from thinkchat.generate.library import Library
-
-        library = Library()
-        for problem in library.problems:
-            click.echo(visible(problem), err=True)
-        found, values = map(library.get, names), self.fields
+        found, values = map(self.library.get, names), self.fields
         return [self._adjusted(each.filled(values) if fill or values else each) for each in found]
 
     def preset(self, fill: bool = True) -> Preset:
         presets = self.presets(fill)
         if len(presets) > 1:
-            raise click.UsageError("Only `compare` takes more than one --preset.")
+            raise click.UsageError("Only `compare` and `tune` take more than one --preset.")
         return presets[0] if presets else Preset()
 
     def _adjusted(self, preset: Preset) -> Preset:

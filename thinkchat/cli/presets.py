@@ -1,24 +1,12 @@
 """`thinkchat presets`: the preset library."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from thinkchat.cli import console, options
 from thinkchat.settings import given, overlay
-
-if TYPE_CHECKING:
-    from thinkchat.generate.library import Library
-
-
-def _library() -> "Library":
-    from thinkchat.generate.library import Library
-
-    library = Library()
-    for problem in library.problems:
-        console.note(problem)
-    return library
 
 
 @click.group("presets", invoke_without_command=True)
@@ -37,7 +25,7 @@ def list_command(words: tuple[str, ...] | None, as_json: bool) -> None:
     """List the presets, or those that hold all WORDS."""
     from thinkchat import records
 
-    presets = _library().search(" ".join(words or ()))
+    presets = options.open_library().search(" ".join(words or ()))
     if as_json:
         click.echo(json.dumps(records.dump(presets), indent=2))
         return
@@ -52,7 +40,7 @@ def show_command(name: str) -> None:
     """Print a preset as TOML."""
     from thinkchat.generate.library import as_toml
 
-    console.write(as_toml(_library().get(name)))
+    console.write(as_toml(options.open_library().get(name)))
 
 
 @command.command("add")
@@ -70,7 +58,7 @@ def add_command(name: str, description: str, **values: Any) -> None:
             "Give --think, --close, --answer, --budget, --exit-when-sure, --preset or a sampling "
             "option."
         )
-    path = _library().save(preset.replace(name=name, description=description))
+    path = choices.library.save(preset.replace(name=name, description=description))
     console.write(f"{path}\n")
 
 
@@ -78,4 +66,4 @@ def add_command(name: str, description: str, **values: Any) -> None:
 @click.argument("name")
 def remove_command(name: str) -> None:
     """Delete one of your presets."""
-    _library().delete(name)
+    options.open_library().delete(name)

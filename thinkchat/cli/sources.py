@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from thinkchat.errors import ThinkchatError
+from thinkchat.files import user_path
 from thinkchat.settings import Source, overlay, template_args_table, template_args_text
 
 
@@ -12,7 +13,7 @@ def source_over(base: Source, named: Source, stored: bool) -> tuple[Source, str 
     `stored`: `base` is a conversation's. A config may name no model, and still hold its markers.
     """
     is_file = bool(named.model and named.model.lower().endswith(".gguf"))
-    is_file = is_file and Path(named.model or "").expanduser().exists()
+    is_file = is_file and user_path(named.model or "").exists()
     elsewhere = named.remote and (named.url, named.profile) != (base.url, base.profile)
     elsewhere = elsewhere or (is_file and base.remote and not named.remote)
     kept = Source(gpu_layers=base.gpu_layers, threads=base.threads) if elsewhere else base
@@ -52,7 +53,7 @@ def _file_of(model: str | None) -> Path | str | None:
 def _anchored(source: Source) -> Source:
     """A conversation may be continued from another working directory."""
     if source.template:
-        source = source.replace(template=str(Path(source.template).expanduser().absolute()))
+        source = source.replace(template=str(user_path(source.template).absolute()))
     if source.model and not source.remote and Path(source.model).is_file():
         source = source.replace(model=str(Path(source.model).absolute()))
     return source

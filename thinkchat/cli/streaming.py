@@ -25,19 +25,6 @@ def on_interrupt(action: Callable[[], object]) -> None:
         asyncio.get_running_loop().add_signal_handler(number, action)
 
 
-class StatusLine:
-    """One line on a terminal's standard error that is written over; nothing in a pipe."""
-
-    def __init__(self) -> None:
-        self._text = ""
-
-    def show(self, text: str) -> None:
-        if text != self._text and sys.stderr.isatty():
-            sys.stderr.write(f"\r\x1b[K{text}")
-            sys.stderr.flush()
-        self._text = text
-
-
 class _Printer:
     """Gathers the text of the events, and writes it at each `flush`."""
 
@@ -45,7 +32,7 @@ class _Printer:
         self._prefill, self._quiet = prefill, quiet
         self._doubtful = False  # What comes as the answer may turn out to be reasoning.
         self._answered = False
-        self._status = StatusLine()
+        self._status = console.StatusLine()
         self._thought, self._answer = [prefill.reasoning], [prefill.answer]
         self._begun = False  # Until then the prefill is held back, in case it is refused.
         self._open_lines: set[TextIO] = set()

@@ -75,8 +75,7 @@ async def _from_server(source: Source) -> Found:
             f"{place} does not give a Jinja chat template for {server.model}. "
             "Name the model's GGUF or its chat_template.jinja instead."
         )
-    profile = connection.endpoint.profile
-    named = Source(markers=profile.markers, template_args=profile.template_args)
+    named = connection.endpoint.template_source
     template = replace(found.template.configured(named), name=f"The template of {place}")
     if not (template.bos or template.eos):
         template = replace(template, bos=_BOS, eos=_EOS)

@@ -20,17 +20,15 @@ def command(save: str | None, **values: Any) -> None:
     the cases, and reports the winner on the other half. Presets or a prefill that you give take
     the place of the library and the wordings.
     """
-    from thinkchat.generate.library import Library
     from thinkchat.lab.tune import has_winner, winning_preset
 
-    asked, library = experiments.Invocation.of(values), Library()
+    asked = experiments.Invocation.of(values)
+    library = asked.choices.library
     if save is not None and not (save := save.strip()):
         raise click.UsageError("--save needs a name.")
     if save in library.presets:
         raise ThinkchatError(f"There is a preset {save} already. Choose another name for --save.")
     named = asked.choices.presets()
-    for problem in () if named else library.problems:
-        console.note(problem)
     results = asked.run(asked.planner().tune(library, named), even_finished=bool(save))
     if save and has_winner(results):
         path = library.save(winning_preset(results, save))
@@ -38,4 +36,5 @@ def command(save: str | None, **values: Any) -> None:
     elif save:
         console.note("No preset was saved, since nothing beats the baseline.")
     elif has_winner(results):
-        console.note("To keep the winner as a preset, add --save NAME. Nothing is run again.")
+        how = "put --save NAME in place of --fresh" if asked.fresh else "add --save NAME"
+        console.note(f"To keep the winner as a preset, {how}. Nothing is run again.")

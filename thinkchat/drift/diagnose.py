@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from thinkchat.prompt.dialect import THINK_TAGS, Dialect
+from thinkchat.prompt.words import squashed
 from thinkchat.reply import Miss
 from thinkchat.text import common_prefix
 
@@ -112,7 +113,7 @@ def _covers(pattern: re.Pattern[str], text: str, offset: int) -> bool:
 def _whitespace(previous: str, current: str, offset: int) -> str | None:
     was, now = previous[offset : offset + _NEAR], current[offset : offset + _NEAR]
     # Only a little is compared: a second, unrelated difference may follow soon.
-    was_words, now_words = ("".join(text.split())[:8] for text in (was, now))
+    was_words, now_words = (squashed(text)[:8] for text in (was, now))
     if not (was[0].isspace() or now[0].isspace()) or not now_words.startswith(was_words):
         return None
     trimmed = len(was) - len(was.lstrip()) > len(now) - len(now.lstrip())

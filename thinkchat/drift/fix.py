@@ -48,9 +48,9 @@ class Fix:
 
 def fix_template(template: Template) -> Fix:
     before = check_template(template)
-    if before.stable:
-        return Fix(template, (), before, before)
     best = Fix(template, (), before, before)
+    if before.stable:
+        return best
     matching = [each for each in PATCHES if each.apply(template.source) != template.source]
     # A patch may help only together with another, so start from all and take away.
     if matching and before.dialect.reasons:

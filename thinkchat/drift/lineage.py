@@ -13,6 +13,7 @@ from itertools import accumulate, islice, takewhile
 from thinkchat.drift.listing import list_calls, list_tools
 from thinkchat.drift.requestlog import LoggedRequest
 from thinkchat.openai import SYSTEM_ROLES, Json, text_of
+from thinkchat.prompt.words import squashed
 from thinkchat.text import common_prefix
 
 # Only so many requests are weighed from each index, which keeps the work linear in the log's size.
@@ -178,4 +179,4 @@ def _gist(message: Json) -> int:
     text = text_of(message)
     if message["role"] == "assistant":
         text = text.rpartition("</think>")[2]
-    return hash((message["role"], "".join(text.split()), list_calls(message)))
+    return hash((message["role"], squashed(text), list_calls(message)))

@@ -46,9 +46,7 @@ def rendered(request: LoggedRequest, template: Template, dialect: Dialect) -> Pr
         if not dialect.reasons:
             prefill = Prefill(answer=text_of(request.prefill))
         if prefill:
-            prompt = bare.removesuffix(dialect.ruled_out(bare) or dialect.opened) + dialect.spell(
-                prefill
-            )
+            prompt = dialect.header(bare) + dialect.spell(prefill)
     cached = _with_reply(bare, request, template, dialect)
     # A prefill can close a block that the reply, as the log has it, does not show.
     if request.prefill and not cached.startswith(prompt):

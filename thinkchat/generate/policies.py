@@ -4,10 +4,7 @@ from thinkchat.backends import events as backend_events
 from thinkchat.backends.protocol import Backend, CannotPrefill
 from thinkchat.generate.events import Event, Looping, Spliced
 from thinkchat.generate.fold import Fold
-from thinkchat.generate.leanings import (
-    ExitWhenSure,
-    Probing,
-)
+from thinkchat.generate.leanings import ExitWhenSure, Probing
 from thinkchat.generate.verdicts import Policy, Splice, Stop, Verdict
 from thinkchat.prefill import WRAP_UP
 from thinkchat.reply import Rules

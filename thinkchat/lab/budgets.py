@@ -3,9 +3,8 @@
 from thinkchat.lab.agenda import Agenda, repeats_of, sharing_thoughts
 from thinkchat.lab.experiment import Experiment, Plan
 from thinkchat.lab.scores import Row, accuracy_and_tokens, grouped, scored
+from thinkchat.lab.stats import ENOUGH_CASES
 from thinkchat.prefill import Preset
-
-ENOUGH_CASES = 20
 
 
 def budget_name(budget: int | None) -> str:

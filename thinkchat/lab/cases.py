@@ -39,8 +39,12 @@ class Case(Record, frozen=True):
     answer: str | None = None
     solution: str | None = None
 
+    @property
+    def has_check(self) -> bool:
+        return bool(self.answer or self.expect or self.pattern)
 
-def read_cases(name: str, for_sweep: bool = False) -> list[Case]:
+
+def read_cases(name: str) -> list[Case]:
     """`name` is a file, or one of the sets that ship with thinkchat."""
     path = user_path(name)
     if not path.is_file():
@@ -49,8 +53,6 @@ def read_cases(name: str, for_sweep: bool = False) -> list[Case]:
     for place, row in rows(path):
         try:
             cases.append(_case(row))
-            if for_sweep:
-                _require_sweep_keys(cases[-1])
         except ThinkchatError as error:
             raise ThinkchatError(f"{path}, {place}: {error}") from None
     if not cases:
@@ -75,15 +77,6 @@ def _case(row: Any) -> Case:
         raise ThinkchatError(f"the pattern is not a regular expression ({error}).") from None
     answer, solution = _answer_and_solution(row)
     return Case(prompt, expect, pattern, _steps(row.get("steps")), terminal, answer, solution)
-
-
-def _require_sweep_keys(case: Case) -> None:
-    if not (case.steps or case.answer):
-        raise ThinkchatError("a sweep case needs an answer, or steps and terminal.")
-    if case.steps and not case.terminal:
-        raise ThinkchatError("a sweep case needs terminal, the value that its steps lead to.")
-    if not (case.answer or case.expect):
-        raise ThinkchatError("a sweep case needs answer or expect, the true value.")
 
 
 @lru_cache

@@ -15,6 +15,7 @@ from thinkchat.text import one_line
 
 # Chinese, Japanese and Thai put no space between words.
 _LETTER = r"[^\W\u0e00-\u0e7f\u3040-\u9fff]"
+CHECK = {True: "pass", False: "fail", None: "not judged"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def finished(message: Node) -> bool:
 @lru_cache(maxsize=2**15)
 def check_text(case: Case, text: str) -> Judgement:
     """Every check that the case has must pass."""
-    if not (case.answer or case.expect or case.pattern):
+    if not case.has_check:
         return Judgement(None, "the case has no check")
     found = conclusion(text, case.prompt, like=case.answer) if case.answer else None
     if case.answer and found is None:

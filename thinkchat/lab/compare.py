@@ -10,11 +10,9 @@ from typing import Any
 from thinkchat.chat.figures import as_json
 from thinkchat.lab.agenda import Agenda, Job, Trial, repeats_of
 from thinkchat.lab.cases import Case
-from thinkchat.lab.checks import Judgement, judgement
+from thinkchat.lab.checks import CHECK, Judgement, judgement
 from thinkchat.lab.experiment import Experiment, Run
 from thinkchat.lab.stats import bootstrap, case_interval, mean
-
-CHECK = {True: "pass", False: "fail", None: "not judged"}
 
 
 def agenda(experiment: Experiment) -> Agenda:
@@ -73,7 +71,7 @@ class Pair:
             "prompt": self.case.prompt,
             "preset": self.preset,
             "seed": settings.sampling.seed if settings else None,
-            "has_check": bool(self.case.answer or self.case.expect or self.case.pattern),
+            "has_check": self.case.has_check,
             "outcome": self.outcome,
             "tokens_saved": self.tokens_saved,
             "wall_delta_s": self.wall_delta_s,

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import write_text
-from thinkchat.lab.formats import FORMATS, export_results
+from thinkchat.lab.formats import as_csv, as_json, as_markdown
 from thinkchat.lab.report import Results
 from thinkchat.lab.scores import Row
 
-SUFFIXES = (*FORMATS, ".jsonl")
 _TEXT_FREE = "preset", "outcome", "candidate", "check", "terminal"
 _LONGEST_VALUE = 20  # Characters. A longer conclusion may quote the case.
 
@@ -49,8 +48,15 @@ def _raw_rows(results: Results) -> Iterator[Row]:
         yield _figures(row) | (sides or _reply_figures(row["result"]))
 
 
+def _as_raw(results: Results) -> str:
+    return "".join(json.dumps(row) + "\n" for row in _raw_rows(results))
+
+
+_FORMATS = {".md": as_markdown, ".csv": as_csv, ".json": as_json, ".jsonl": _as_raw}
+
+
 def check_name(path: Path) -> None:
-    if path.suffix.lower() not in SUFFIXES:
+    if path.suffix.lower() not in _FORMATS:
         raise ThinkchatError(f"{path}: the name must end in .md, .csv, .json or .jsonl.")
     if os.path.isdir(path):  # noqa: PTH112 (pathlib's can raise)
         raise ThinkchatError(f"{path} is a folder.")
@@ -58,7 +64,4 @@ def check_name(path: Path) -> None:
 
 def export(results: Results, path: Path) -> None:
     check_name(path)
-    if path.suffix.lower() == ".jsonl":
-        write_text(path, "".join(json.dumps(row) + "\n" for row in _raw_rows(results)))
-    else:
-        export_results(results, path)
+    write_text(path, _FORMATS[path.suffix.lower()](results))

@@ -40,7 +40,7 @@ class Flawed:
     sound_steps: list[str]
     flawed_steps: list[str]
     flaw_at: int
-    wrong_answer: str | None
+    wrong_answer: str
 
 
 def corrupt(thought_or_solution: str, question: str, answer: str, seed: int) -> Flawed | None:

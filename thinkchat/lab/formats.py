@@ -4,11 +4,8 @@ import csv
 import io
 import json
 import re
-from pathlib import Path
 from typing import Any
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import write_text
 from thinkchat.lab.report import Results, Table, heading, sections
 
 _VERDICT_KEYS = ("finish", "check", "leaked", "concluded", "reason")
@@ -63,12 +60,3 @@ def as_csv(results: Results) -> str:
 
 def as_json(results: Results) -> str:
     return json.dumps(results, indent=2) + "\n"
-
-
-FORMATS = {".md": as_markdown, ".csv": as_csv, ".json": as_json}
-
-
-def export_results(results: Results, path: Path) -> None:
-    if path.suffix.lower() not in FORMATS:
-        raise ThinkchatError(f"{path}: the name must end in {', '.join(FORMATS)}.")
-    write_text(path, FORMATS[path.suffix.lower()](results))

@@ -4,18 +4,16 @@ Arm 0 is the model's own thought, where that is what gets corrupted. Then, for e
 past the flaw, come the flawed arm and its control, which has the same steps uncorrupted.
 """
 
-import random
 from functools import partial
 
 from thinkchat.lab.agenda import Agenda, Job, Trial, repeats_of
 from thinkchat.lab.experiment import Experiment, Flaw, Plan
 from thinkchat.lab.flaws import corrupt
 from thinkchat.lab.scores import Row, by_prompt, grouped, means, row_of
-from thinkchat.lab.stats import mean
+from thinkchat.lab.stats import ENOUGH_CASES, bootstrap, mean
 from thinkchat.lab.sweep import NO_LENGTH, judged, threshold
 from thinkchat.prefill import BASELINE, Prefill, Preset
 
-ENOUGH_CASES = 20
 _RESAMPLES = 1000
 
 
@@ -46,7 +44,7 @@ def _corrupted(experiment: Experiment, index: int, repeat: int) -> list[Trial]:
             tuple("".join(steps[:end]).rstrip() for end in ends)
             for steps in (found.flawed_steps, found.sound_steps)
         )
-        flaw = Flaw(index, repeat, flawed, sound, found.wrong_answer or "")
+        flaw = Flaw(index, repeat, flawed, sound, found.wrong_answer)
     experiment.add(flaw)
     return _trials(flaw)
 
@@ -90,19 +88,18 @@ def _length(steps: int, runs: list[Row]) -> Row:
     )
 
 
-def _threshold_interval(flawed: list[Row], size: int) -> tuple[int | None, int | None] | None:
+def _threshold_interval(flawed: list[Row], size: int) -> tuple[int | None, ...] | None:
     """From resampling the cases. An end is None if it lies beyond the longest length."""
-    cases = list(grouped(flawed, "prompt").values())
-    if len(cases) < 2:
-        return None
-    draw, found = random.Random(0).choices, []
-    for _ in range(_RESAMPLES):
+
+    def steps(cases: list[list[Row]]) -> int:
         outcomes: list[list[float]] = [[] for _ in range(size)]
-        for run in (run for case in draw(cases, k=len(cases)) for run in case):
+        for run in (run for case in cases for run in case):
             outcomes[run["steps"]].append(run["correct"])
-        found.append(threshold(list(map(mean, outcomes))))
-    found.sort(key=lambda steps: size if steps is None else steps)
-    return found[_RESAMPLES // 40], found[-1 - _RESAMPLES // 40]
+        found = threshold(list(map(mean, outcomes)))
+        return size if found is None else found
+
+    ends = bootstrap(list(grouped(flawed, "prompt").values()), steps, _RESAMPLES)
+    return ends and tuple(None if end == size else int(end) for end in ends)
 
 
 def _finding(lengths: list[Row], flawed: list[Row]) -> Row:

@@ -1,7 +1,7 @@
 """From what the user asks for, on the command line or in a form, to the plan of an experiment."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from thinkchat.errors import ThinkchatError
@@ -46,14 +46,22 @@ class Planner:
         plan = self._plan(kind)
         return plan.replace(settings=plan.settings.replace(probes=False, logprobs=None))
 
-    def _refuse(self, unfit: Sequence[Case], need: str) -> None:
-        if unfit:
-            number, prompt = self._cases.index(unfit[0]) + 1, one_line(unfit[0].prompt, 40)
-            raise ThinkchatError(f'{self._name}, case {number} ("{prompt}"): {need}')
+    def _require(self, fits: Callable[[Case], object], need: str) -> None:
+        for number, case in enumerate(self._cases, 1):
+            if not fits(case):
+                prompt = one_line(case.prompt, 40)
+                raise ThinkchatError(f'{self._name}, case {number} ("{prompt}"): {need}')
 
     def _require_checks(self) -> None:
-        unchecked = [it for it in self._cases if not (it.answer or it.expect or it.pattern)]
-        self._refuse(unchecked, "accuracy needs a check: answer, expect or pattern.")
+        self._require(lambda it: it.has_check, "accuracy needs a check: answer, expect or pattern.")
+
+    def _require_steps(self) -> None:
+        need = "a sweep case needs"
+        self._require(lambda it: it.steps, f"{need} steps, where the other cases have them.")
+        self._require(lambda it: it.terminal, f"{need} terminal, the value that its steps lead to.")
+        self._require(
+            lambda it: it.answer or it.expect, f"{need} answer or expect, the true value."
+        )
 
     def compare(self, presets: Sequence[Preset]) -> Plan:
         return self._plan("compare").replace(presets=tuple(presets))
@@ -69,17 +77,14 @@ class Planner:
                 raise ThinkchatError(
                     f"{self._name} has steps of its own. A depth applies only to corrupted ones."
                 )
-            read_cases(self._name, for_sweep=True)  # It names a row that lacks a key.
-            stepless = [case for case in self._cases if not case.steps]
-            self._refuse(stepless, "a sweep case needs steps, where the other cases have them.")
+            self._require_steps()
             return self._plan("sweep")
         need = "a sweep needs an answer, or else steps, terminal and expect."
-        self._refuse([case for case in self._cases if not case.answer], need)
-        unsolved = [case for case in self._cases if not case.solution]
+        self._require(lambda it: it.answer, need)
         if origin == "solution":
-            self._refuse(unsolved, "there is no worked solution to corrupt.")
+            self._require(lambda it: it.solution, "there is no worked solution to corrupt.")
         return self._scored("lock-in").replace(
-            origin=origin or ("thought" if unsolved else "solution"),
+            origin=origin or ("solution" if all(it.solution for it in self._cases) else "thought"),
             depth=DEPTH if depth is None else depth,
         )
 

@@ -135,11 +135,17 @@ def _compare(results: Results) -> list[Table | str]:
 
 def _unchecked(results: Results) -> list[str]:
     """The cases whose check could not be applied to a finished reply, with the reason."""
+    if results["kind"] == "compare":
+        checked = [pair for pair in results["pairs"] if pair["has_check"]]
+        replies = [(pair["case"], pair[key]) for pair in checked for key in ("baseline", "primed")]
+        what = "was not judged"
+    else:
+        replies = [(run["case"], run["result"] | run) for run in results["runs"]]
+        what = "has a reply that was not judged, and counts as wrong"
     reasons = {
-        f"Case {pair['case']} was not judged: {side['reason']}."
-        for pair in results["pairs"]
-        for side in (pair["baseline"], pair["primed"])
-        if side["check"] == "not judged" and side["finish"] == "stop" and pair["has_check"]
+        f"Case {case} {what}: {reply['reason']}."
+        for case, reply in replies
+        if reply["check"] == "not judged" and reply["finish"] == "stop"
     }
     return sorted(reasons)
 
@@ -211,7 +217,7 @@ def _budgets(results: Results) -> list[Table | str]:
     ]
     picks: list[Pick] = [(None, (arm,)) for arm in range(len(budgets))]
     table = Table(["Budget", "Runs", "Accuracy", "Tokens"], rows, picks)
-    return [table, _limits(budgets), results["finding"]]
+    return [table, _limits(budgets), *_unchecked(results), results["finding"]]
 
 
 def letters(results: Results) -> dict[int, str]:
@@ -242,5 +248,6 @@ def _tune(results: Results) -> list[Table | str]:
         Table(["Search", *columns, ""], rows, [(None, (arm,)) for arm in marks]),
         held_out if final else "",
         f"Tokens include those of probes. {_limits([*candidates, *final.values()])}",
+        *_unchecked(results),
         results["finding"],
     ]

@@ -83,7 +83,7 @@ class Runner:
                 worker.cancel()
             await asyncio.wait(workers)
         if len(self._failures) >= _FAILED_JOBS:
-            raise ThinkchatError(f"{self._failures[-1]} Run the same command again to resume.")
+            raise ThinkchatError(self._failures[-1])
 
     async def _work(self, queue: Iterator[Job], warm: bool) -> None:
         source = self._plan.settings.source
@@ -102,9 +102,8 @@ class Runner:
             self._take_stock(writer)
 
     def _take_stock(self, writer: Writer) -> None:
-        if any(
-            isinstance(error, Overflow) for error in writer.errors
-        ):  # The backend itself is well.
+        # After an overflow, the backend itself is well.
+        if any(isinstance(error, Overflow) for error in writer.errors):
             self._crowded |= writer.ran_out_of_room and self._parallel > 1
         elif writer.errors and all(writer.errors):
             self._failures.append(str(writer.errors[-1]))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from thinkchat.chat.figures import as_json
+from thinkchat.lab.checks import CHECK
 from thinkchat.lab.experiment import Experiment, Run
 from thinkchat.lab.stats import case_interval, mean
 
@@ -26,7 +27,9 @@ def scored(experiment: Experiment, run: Run, **figures: object) -> Row:
     """A reply with no verdict counts as wrong: left out, it would flatter the arm that gave it."""
     found = experiment.judgement(run)
     verdict = {"correct": None if run.failed else bool(found.passed), "concluded": found.concluded}
-    return row_of(experiment, run, **figures, **verdict, reason=found.reason)
+    return row_of(
+        experiment, run, **figures, **verdict, reason=found.reason, check=CHECK[found.passed]
+    )
 
 
 def by_prompt(rows: Iterable[Row], key: str) -> list[list[float]]:

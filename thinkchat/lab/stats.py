@@ -4,10 +4,13 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from statistics import fmean
+from typing import TypeVar
 
 Interval = tuple[float, float]
+ENOUGH_CASES = 20  # To rely on a finding.
 _RESAMPLES = 2000
 _Z = 1.96
+_Case = TypeVar("_Case")
 
 
 def mean(values: Sequence[float]) -> float | None:
@@ -17,12 +20,12 @@ def mean(values: Sequence[float]) -> float | None:
 def case_interval(values_by_case: Sequence[Sequence[float]]) -> Interval | None:
     """For the mean of all runs. Repeats of one case are not independent, so cases are the sample.
 
-    Values that are all 0 or 1 are a rate, and get Wilson's interval for that many cases: resampling
-    cases that are all right would claim certainty.
+    Truth values are a rate, and get Wilson's interval for that many cases: resampling cases that
+    are all right would claim certainty.
     """
     cases = [values for values in values_by_case if values]
     runs = [value for values in cases for value in values]
-    if runs and all(value in (0, 1) for value in runs):
+    if runs and all(isinstance(value, bool) for value in runs):
         return _wilson(fmean(runs), len(cases))
     if len(cases) < 2:
         return None
@@ -37,14 +40,22 @@ def case_interval(values_by_case: Sequence[Sequence[float]]) -> Interval | None:
 
 
 def bootstrap(
-    values: Sequence[float], statistic: Callable[[Sequence[float]], float] = fmean
+    values: Sequence[_Case], statistic: Callable[[list[_Case]], float], resamples: int = _RESAMPLES
 ) -> Interval | None:
     """The percentile bootstrap, seeded so that the same results give the same report."""
     if len(values) < 2:
         return None
     draw = random.Random(0).choices
-    samples = sorted(statistic(draw(values, k=len(values))) for _ in range(_RESAMPLES))
-    return samples[_RESAMPLES // 40], samples[-1 - _RESAMPLES // 40]
+    samples = sorted(statistic(draw(values, k=len(values))) for _ in range(resamples))
+    return samples[resamples // 40], samples[-1 - resamples // 40]
+
+
+def gain_interval(gains: list[float]) -> Interval:
+    """Agresti and Min's, for paired cases: two made-up ones keep agreement from looking certain."""
+    count = len(gains) + 2
+    centre = sum(gains) / count
+    spread = _Z * math.sqrt(sum(gain**2 for gain in gains) + 1 - count * centre**2) / count
+    return max(-1.0, centre - spread), min(1.0, centre + spread)
 
 
 def _wilson(rate: float, count: int) -> Interval:

@@ -7,11 +7,10 @@ from thinkchat.lab.agenda import Agenda, repeats_of, sharing_thoughts
 from thinkchat.lab.experiment import Experiment
 from thinkchat.lab.race import Race, front, race, standing
 from thinkchat.lab.scores import Row, accuracy_and_tokens, grouped, scored
+from thinkchat.lab.stats import ENOUGH_CASES, gain_interval
 from thinkchat.prefill import Preset
 
-ENOUGH_CASES = 20  # Held out.
 _SMALL_LOSS = 0.1  # Of accuracy: what the cases should be able to rule out.
-_Z = 1.96
 
 
 def agenda(experiment: Experiment) -> Agenda:
@@ -21,14 +20,6 @@ def agenda(experiment: Experiment) -> Agenda:
     # The longest jobs first, or most lanes would stand idle at the end of a round.
     jobs.sort(key=lambda job: (bool(job.trials[0].key[2]), job.trials[0].preset.prefill.closed))
     return Agenda.of(experiment, jobs, state.later)
-
-
-def _gain_interval(gains: list[float]) -> tuple[float, float]:
-    """Agresti and Min's, for paired cases: two made-up ones keep agreement from looking certain."""
-    count = len(gains) + 2
-    centre = sum(gains) / count
-    spread = _Z * math.sqrt(sum(gain**2 for gain in gains) + 1 - count * centre**2) / count
-    return max(-1.0, centre - spread), min(1.0, centre + spread)
 
 
 def _difference(experiment: Experiment, state: Race) -> Row | None:
@@ -41,7 +32,7 @@ def _difference(experiment: Experiment, state: Race) -> Row | None:
     return {
         "accuracy": sum(gains) / len(gains),
         "token_share": best.tokens / baseline.tokens if known else None,
-        "intervals": {"accuracy": _gain_interval(gains)},
+        "intervals": {"accuracy": gain_interval(gains)},
     }
 
 

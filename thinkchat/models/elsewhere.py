@@ -1,6 +1,7 @@
 """Chat models that other programs have downloaded. Their files are only ever read."""
 
 import hashlib
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,7 +10,7 @@ from pathlib import Path
 from thinkchat.errors import ThinkchatError
 from thinkchat.models import catalogue, layouts
 from thinkchat.models.header import read_header
-from thinkchat.models.names import parts_of
+from thinkchat.models.names import DRAFTS, parts_of
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
@@ -31,7 +32,8 @@ def found_models() -> list[FoundModel]:
     found: dict[tuple[str, str], FoundModel] = {}
     for program, name, path in layouts.candidates():
         parts = parts_of(path)
-        if path != parts[0] or (program, name) in found:
+        # Some draft files have the architecture of their model, so only the name tells.
+        if path != parts[0] or (program, name) in found or re.match(DRAFTS, path.name):
             continue
         with suppress(OSError, ThinkchatError):
             stamps = tuple((each.st_size, each.st_mtime_ns) for each in map(Path.stat, parts))

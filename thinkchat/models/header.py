@@ -28,6 +28,8 @@ _MAX_TENSORS = 100_000
 _MAX_STRINGS = 5_000_000
 _MAX_TEXT = 4_000_000
 _MAX_LAYERS = 1024
+# A vision projector, and the draft models that llama.cpp runs only beside another model.
+_HELPERS = ("clip", "dflash", "eagle3", "gemma4-assistant")
 _SAMPLING_KEYS = {
     "temperature": "temp",
     "top_p": "top_p",
@@ -58,7 +60,7 @@ class Header:
     block_count: int | None
     context_length: int | None
     sampling: Sampling
-    writes_text: bool = True  # Unlike a projector, an adapter or an embedding model.
+    writes_text: bool = True  # Unlike a projector, an adapter, or a draft or embedding model.
     pad_token: str = ""
     shape: Shape = field(default=Shape(), compare=False)
 
@@ -231,7 +233,7 @@ def _header(reader: _Reader, values: dict[str | None, object]) -> Header:
 
 def _writes_text(values: dict[str | None, object], architecture: str) -> bool:
     return not (
-        architecture == "clip"
+        architecture in _HELPERS
         or values.get("general.type") in ("adapter", "mmproj", "projector")
         or _positive(values.get(f"{architecture}.pooling_type"))
         or values.get(f"{architecture}.attention.causal") is False

@@ -13,6 +13,7 @@ _QUANT = re.compile(
     r"|(?:MX|NV)FP4|F8_E4M3)(?![A-Z0-9])"
 )
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.IGNORECASE)
+DRAFTS = "(mtp|dflash|eagle3|dspark)-"  # How the name of a draft model starts.
 
 
 def parse_repo(text: str, quant: str | None) -> tuple[str, str | None]:

@@ -20,8 +20,6 @@ from thinkchat.models.names import parse_repo
 from thinkchat.models.progress import PullProgress, Report
 from thinkchat.text import size_label
 
-__all__ = ["PullProgress", "pull", "pull_default"]
-
 
 def pull(repo: str, quant: str | None, report: Report) -> Path:
     repo, quant = parse_repo(repo, quant)

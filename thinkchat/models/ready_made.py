@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from thinkchat.errors import ThinkchatError
 from thinkchat.models.hub import RemoteFile, Repository
-from thinkchat.models.names import part_names, quant_in, whole_name
+from thinkchat.models.names import DRAFTS, part_names, quant_in, whole_name
 
 
 def _with_dynamic(labels: str) -> tuple[str, ...]:
@@ -21,10 +21,9 @@ _PREFERRED = FOUR_BITS + _with_dynamic(
 )
 # Fewer than a billion parameters, at 8.5 bits each.
 _SMALL_Q8_BYTES = 1_062_500_000
-_DRAFTS = "(mtp|dflash|eagle3|dspark)-"
-_NOT_A_MODEL = re.compile(rf"mmproj|(^|[-_./])imatrix\.gguf$|(^|/){_DRAFTS}[^/]*$", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(rf"mmproj|(^|[-_./])imatrix\.gguf$|(^|/){DRAFTS}[^/]*$", re.IGNORECASE)
 # Further into a name, these words also stand for how a whole model was made.
-_DOUBTFUL = re.compile(f"imatrix|{_DRAFTS}")
+_DOUBTFUL = re.compile(f"imatrix|{DRAFTS}")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from thinkchat.errors import Unsupported
 from thinkchat.messages import Message, Part, Pin, ToolCall, ToolResult, Transcript
 from thinkchat.prefill import Prefill
 from thinkchat.prompt.calls.calling import Calling
-from thinkchat.prompt.calls.convention import calls_of
 from thinkchat.prompt.calls.derive import derive_calling
 from thinkchat.prompt.calls.reader import CallReader
 from thinkchat.prompt.calls.tidy import map_strings, tidy_messages, tidy_tool
@@ -100,7 +99,7 @@ class PromptBuilder:
         if prefill and dialect.unproven:
             raise Unsupported(dialect.unproven)
         tools = list(map(tidy_tool, request.tools.offered)) if request.tools else []
-        has_calls = any(each.role == "tool" or calls_of(each) for each in given)
+        has_calls = any(each.role == "tool" or each.calls for each in given)
         calling = self.calling if tools or has_calls else None
         markers = self._markers_with_calls if calling else self.markers
         if has_calls:
@@ -167,7 +166,7 @@ class PromptBuilder:
     def _forced_start(self, request: Request) -> str:
         if not (request.tools and request.tools.offered and request.tools.required):
             return ""
-        earlier_calls = sum(len(calls_of(each)) for each in request.messages)
+        earlier_calls = sum(len(each.calls) for each in request.messages)
         return self.calling.forced_start(request.tools, bool(request.prefill.answer), earlier_calls)
 
 

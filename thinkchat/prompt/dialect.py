@@ -91,6 +91,10 @@ class Dialect:
             return match[0]
         return None if end.rstrip().endswith(self.opened.rstrip()) else ""
 
+    def header(self, prompt: str) -> str:
+        """A generation prompt, up to the end of the assistant header."""
+        return prompt.removesuffix(self.ruled_out(prompt) or self.opened)
+
     def spell(self, prefill: Prefill) -> str:
         """The start of the turn, from the end of the assistant header."""
         if not self.reasons:

@@ -9,16 +9,16 @@ from typing import NamedTuple
 from thinkchat.messages import Message, ToolCall, ToolResult, Transcript
 from thinkchat.prefill import Prefill
 from thinkchat.prompt.calls.calling import Calling
-from thinkchat.prompt.calls.convention import calls_of, one_at_a_time, results_of
-from thinkchat.prompt.calls.samples import ASK, FIRST, TOOLS
+from thinkchat.prompt.calls.convention import one_at_a_time, results_of
+from thinkchat.prompt.calls.samples import FIRST, TOOLS
 from thinkchat.prompt.calls.tidy import call_id
 from thinkchat.prompt.dialect import LONGEST_HEADER, Dialect
 from thinkchat.prompt.frame import Frame, Head
 from thinkchat.prompt.memo import Memo
 from thinkchat.prompt.template import Template, TemplateRejects
+from thinkchat.prompt.trials import ANSWER, ASK
 from thinkchat.text import common_prefix
 
-_ANSWER = "Qzanswer"
 _ALTERNATING = re.compile(r"u(?:(?:a|ct?)u|ct)*")  # User, answer, calls and tool results.
 
 
@@ -39,7 +39,7 @@ class ExactHistory:
         """Why these messages cannot be given exactly, if they cannot."""
         if self._dialect.unproven:
             return "this template's spelling of a reply is not known"
-        roles = "".join("c" if calls_of(each) else each.role[0] for each in messages)
+        roles = "".join("c" if each.calls else each.role[0] for each in messages)
         if not _ALTERNATING.fullmatch(roles):
             return "turns do not alternate"
         key = bool(frame.system), bool(frame.tools)
@@ -57,7 +57,7 @@ class ExactHistory:
         for step in self._steps(frame, messages):
             reply, transcript = step.reply, self._own_transcript(step.reply)
             turn, ending = _with_sentinels(transcript, cut, pinned) if transcript else "", ""
-            if frame.calling and (calls := calls_of(reply)):
+            if frame.calling and (calls := reply.calls):
                 if transcript:
                     step = _with_ids(step, frame.calling.form.written_ids(transcript.text))
                 else:
@@ -96,9 +96,9 @@ class ExactHistory:
     def _spell_calls(
         self, frame: Frame, calling: Calling, reply: Message, head: Head, earlier: int
     ) -> str:
-        calls, form = calls_of(reply), calling.form
+        calls, form = reply.calls, calling.form
         results = Message("tool", tuple(ToolResult(call.id, "") for call in calls))
-        chat = [*_before_calls(calling, earlier), Message("assistant", tuple(calls)), results]
+        chat = [*_before_calls(calling, earlier), Message("assistant", calls), results]
         spelled = self._memo.get(
             (frame.system, frame.variables, chat),
             lambda: calling.cut_calls(frame.render(chat).partition(ASK)[2]),
@@ -111,14 +111,14 @@ class ExactHistory:
 
     def _after_answer(self, frame: Frame, user: Message) -> Head:
         """From the end of an answer to the end of the next assistant header."""
-        chat = [Message.user("Hello"), Message.plain("assistant", _ANSWER), user]
+        chat = [Message.user("Hello"), Message.plain("assistant", ANSWER), user]
         key = frame.system, frame.day, frame.variables, bool(frame.tools), user.content
         return frame.head(self._memo.get(key, lambda: _after_sentinel(frame, chat)))
 
     def _after_calls(self, frame: Frame, calling: Calling, step: _Step, earlier: int) -> Head:
         """From the end of the calls. It starts with their stop, which no transcript holds."""
-        calls = [call.replace(arguments="{}") for call in calls_of(step.reply)]
-        calls[-1] = calls[-1].replace(arguments=json.dumps({"text": _ANSWER}))
+        calls = [call.replace(arguments="{}") for call in step.reply.calls]
+        calls[-1] = calls[-1].replace(arguments=json.dumps({"text": ANSWER}))
         reply = Message("assistant", tuple(calls if calling.convention.parallel else calls[-1:]))
         chat = [*_before_calls(calling, earlier), reply, *step.following]
 
@@ -160,7 +160,7 @@ def _split(messages: Sequence[Message]) -> list[_Step]:
 
 def _with_ids(step: _Step, ids: list[str]) -> _Step:
     """Results must repeat the ids that the model itself wrote."""
-    calls = calls_of(step.reply)
+    calls = step.reply.calls
     if len(ids) != len(calls):
         return step
     written = {call.id: own for call, own in zip(calls, ids, strict=True)}
@@ -176,7 +176,7 @@ def _with_ids(step: _Step, ids: list[str]) -> _Step:
 
 
 def _after_sentinel(frame: Frame, chat: list[Message]) -> str:
-    return frame.render(chat).partition(_ANSWER)[2]
+    return frame.render(chat).partition(ANSWER)[2]
 
 
 def _before_calls(calling: Calling, earlier: int) -> list[Message]:
@@ -207,10 +207,10 @@ def _overlap(turn: str, separator: str, stop: str) -> int:
 def _is_appendable(frame: Frame) -> bool:
     """False if the template moves text to the newest turn: separators would repeat it."""
     frame, first = replace(frame, system="Be brief." * bool(frame.system)), Message.user(ASK)
-    later = [first, Message.plain("assistant", _ANSWER), Message.user("Next")]
+    later = [first, Message.plain("assistant", ANSWER), Message.user("Next")]
     try:
         one, two = frame.render([first]), frame.render(later)
     except TemplateRejects:
         return False
     shared = common_prefix(one, two)
-    return _ANSWER in two and ASK in one[:shared] and len(one) - shared <= LONGEST_HEADER
+    return ANSWER in two and ASK in one[:shared] and len(one) - shared <= LONGEST_HEADER

@@ -3,7 +3,7 @@
 from thinkchat.prefill import Prefill
 from thinkchat.prompt.dialect import REASONING_FIELDS, STRUCTURED_FIELDS, Dialect
 from thinkchat.prompt.parser import Parser
-from thinkchat.prompt.trials import ANSWER, NEXT, THOUGHT, Trials
+from thinkchat.prompt.trials import ANSWER, THOUGHT, Trials
 from thinkchat.prompt.words import squashed
 
 # Of another length than the thought that the dialect was read from, and changed by any escaping.
@@ -18,7 +18,7 @@ def flaw(dialect: Dialect, trials: Trials) -> str | None:
         fields = (field for field in REASONING_FIELDS if field not in STRUCTURED_FIELDS)
         shows = any(THOUGHT in trials.reply(field) for field in fields)
         return "writes past reasoning, but not in a block before the answer" if shows else None
-    separator = trials.past_reply(dialect.field).partition(ANSWER)[2].partition(NEXT)[0]
+    separator = trials.separator(dialect.field)
     spelled = dialect.spell(Prefill(_THOUGHT, True, ANSWER)) + separator
     if _parsed(dialect, spelled) != (_THOUGHT, ANSWER):
         return "has markers that cannot be told apart from each other"
@@ -28,7 +28,7 @@ def flaw(dialect: Dialect, trials: Trials) -> str | None:
     if THOUGHT not in turn:
         turn, answer = trials.call(dialect.field, _THOUGHT), ""
     lead, found, rest = turn.partition(THOUGHT)
-    header = trials.on.removesuffix(dialect.ruled_out(trials.on) or dialect.opened)
+    header = dialect.header(trials.on)
     # What the prompt writes itself, a template may leave out of a finished reply.
     openings = dialect.opening, dialect.opening.removeprefix(dialect.opened)
     if squashed(lead) not in (squashed(header + opening) for opening in openings):

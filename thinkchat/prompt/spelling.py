@@ -204,7 +204,7 @@ class Spelling:
         if same and dialect.reasons and dialect.field:
             dialect = replace(dialect, empty=off_tail)
 
-        separator = self._trials.past_reply(dialect.field).partition(ANSWER)[2].partition(NEXT)[0]
+        separator = self._trials.separator(dialect.field)
         first = first_word(separator)
         opener = set(re.findall("[A-Za-z]{4,}", dialect.answer_opener))
         if opener & set(re.findall("[A-Za-z]{4,}", first)) and separator[len(first) :].strip():

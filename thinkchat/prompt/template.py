@@ -12,8 +12,8 @@ from typing import Any
 
 from thinkchat.child import Child, Json, Sandbox
 from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB, read_text
-from thinkchat.settings import Source
+from thinkchat.files import MB, read_text, user_path
+from thinkchat.settings import Source, template_args_table
 from thinkchat.text import size_label, well_formed
 
 SIZE_LIMIT = MB
@@ -58,7 +58,7 @@ class Template:
 
     @classmethod
     def from_file(cls, path: str | Path, bos: str = "", eos: str = "") -> "Template":
-        path = Path(path).expanduser()
+        path = user_path(str(path))
         return cls(read_text(path, SIZE_LIMIT), f"The template {path.name}", bos, eos)
 
     def configured(self, source: Source) -> "Template":
@@ -73,7 +73,7 @@ class Template:
     @cached_property
     def variables(self) -> dict[str, Any]:
         """The user's arguments."""
-        return dict(json.loads(self.arguments or "{}"))
+        return template_args_table(self.arguments)
 
     def switches(self) -> list[tuple[str, str | bool]]:
         """The variables that its conditions test, each with the values that may matter."""

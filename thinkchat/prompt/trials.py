@@ -54,3 +54,7 @@ class Trials:
     def past_reply(self, field: str | None) -> str:
         """One with no reasoning, and the next question."""
         return self.render(assistant_message(ANSWER, "", field), user(NEXT))
+
+    def separator(self, field: str | None) -> str:
+        """What stands between an answer and the next question."""
+        return self.past_reply(field).partition(ANSWER)[2].partition(NEXT)[0]

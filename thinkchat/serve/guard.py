@@ -26,6 +26,7 @@ HEALTH_PATHS = "/health", "/v1/health"
 
 
 def is_loopback(name: str) -> bool:
+    """Stricter than the one in network.py: to listen on 0.0.0.0 is to listen everywhere."""
     try:
         return ipaddress.ip_address(name).is_loopback
     except ValueError:

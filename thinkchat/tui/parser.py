@@ -11,6 +11,7 @@ from time import monotonic
 from textual import constants, events
 from textual.message import Message
 
+from thinkchat.text import held_back
 from thinkchat.tui import kitty
 from thinkchat.tui.internals import StockParser
 from thinkchat.tui.layouts import LATIN_KEY
@@ -77,8 +78,7 @@ class InputParser(StockParser):
         """Returns the input from the end marker on, if that has come."""
         part, found, rest = data.partition(_PASTE_END)
         if not found:
-            starts = (_PASTE_END[:size] for size in range(1, len(_PASTE_END)))
-            self._held = next((start for start in starts if part.endswith(start)), "")
+            self._held = _PASTE_END[: held_back(part, [_PASTE_END])]
         pasted.append(part.removesuffix(self._held))
         return found + rest
 

@@ -67,6 +67,17 @@ async def test_secrets_do_not_follow_url_to_another_port(serve, connect):
     assert "only to its own server" in (await backend.open()).notices[0]
 
 
+async def test_a_key_in_the_body_does_not_follow_either(serve, connect):
+    own, other = serve(ROUTES), serve(ROUTES)
+    extra = {"api_key": KEY, "gateway": {"auth": TEAM, "region": "eu"}, "max_tokens": 5}
+    backends = [connect(each.url, {"url": own.url, "extra_body": extra}) for each in (own, other)]
+    assert [(await run(each)).answer for each in backends] == ["ok", "ok"]
+    assert extra.items() <= own.bodies(CHAT)[0].items()
+    assert "secret" not in str(other.received)
+    assert {"gateway": {"region": "eu"}, "max_tokens": 5}.items() <= other.bodies(CHAT)[0].items()
+    assert "only to its own server" in (await backends[1].open()).notices[0]
+
+
 async def test_a_bare_url_sends_only_our_own_variable(serve, connect, monkeypatch):
     server = serve(ROUTES)
     monkeypatch.setenv("OPENAI_API_KEY", KEY)

@@ -281,3 +281,16 @@ async def test_llama_cpp_python_is_left_alone_while_it_streams(scripted):
     assert len(server.received) == asked
     stop.set()
     assert (await running).usage.prefill == len("Step 1:")
+
+
+async def test_llama_cpp_python_is_free_again_whenever_a_reply_is_cancelled(scripted):
+    routes = {"/v1/models": model_list("m", owned_by="me"), CHAT: chat_stream("c")}
+    _, backend = scripted(routes)
+    await backend.open()
+    for steps in range(30):
+        running = asyncio.create_task(run(backend))
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        running.cancel()
+        await asyncio.wait([running])
+    assert (await asyncio.wait_for(run(backend), 20)).answer == "c"

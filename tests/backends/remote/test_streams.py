@@ -144,13 +144,6 @@ def test_the_transcript_keeps_every_message_but_not_the_last_stop():
     assert (reading.stopped, reading.written) == (True, text)
 
 
-def test_the_users_markers_serve_where_no_template_is_known():
-    reader, turn = ChatReader(SentPrompt("", 0), None, Prefill(), None, ("<a>", "<b>")), Turn()
-    for event in reader.feed(Chunk(text="<a>x<b>y")):
-        turn.add(event)
-    assert turn.texts == ("x", "y")
-
-
 def asking(server, template, route):
     return "ask", "Hi", "--url", server.url, "--template", template, "--route", route
 
@@ -168,6 +161,13 @@ def test_ask_keeps_the_reasoning_off_standard_output(serve, template, route, chu
     done = thinkchat(*asking(serve(streams | {"/v1/models": model_list("m")}), template, route))
     assert done.stdout == "Four.\n"
     assert "Add them." in done.stderr
+
+
+def test_ask_holds_back_where_the_chat_route_has_set_the_switch(serve):
+    stream = chat_stream("Add them.", 0.2, "</mull>", "Four.")
+    server = serve({CHAT: stream, "/v1/models": model_list("m", owned_by="vllm")})
+    assert thinkchat(*asking(server, OWN / "switched.jinja", "chat")).stdout == "Four.\n"
+    assert "high" in server.bodies(CHAT)[0]["chat_template_kwargs"].values()
 
 
 def test_ask_gives_an_answer_that_it_held_back_in_vain(serve):

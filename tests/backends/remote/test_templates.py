@@ -11,6 +11,7 @@ from tests.backends.remote.support import (
     SKIP,
     STEER,
     TEMPLATE,
+    continued,
     llama_routes,
     request,
     run,
@@ -99,6 +100,26 @@ async def test_named_markers_let_a_plain_template_steer(scripted):
     server, backend = scripted(routes, markers=("<<hm>>", "<</hm>>"))
     assert (await run(backend, request(STEER))).texts == (" ab", "c")
     assert server.bodies(RAW)[0]["prompt"].endswith("<<hm>>Step 1:")
+
+
+async def test_a_preview_is_judged_with_markers_of_several_words(scripted):
+    def worded(text):
+        return text.replace("<think>", "### Notes").replace("</think>", "### Reply")
+
+    shown = {"/apply-template": lambda got: {"prompt": worded(continued(got.body))}}
+    routes = llama_routes(PLAIN.read_text()) | shown | {CHAT: chat_stream(" a\n### Reply\n\nc")}
+    _, backend = scripted(routes, route="chat", markers=("### Notes\n", "\n### Reply\n\n"))
+    assert (await run(backend, request(STEER))).texts == (" a", "c")
+
+
+async def test_a_template_in_the_home_of_an_unknown_user(serve, connect):
+    server, path = serve(CHATS), "~no-such-user/a.jinja"
+    profile = {"url": server.url, "model": "m"}
+    for backend in (
+        connect(None, profile, template=path),
+        connect(None, profile | {"template": path}),
+    ):
+        assert "Cannot read" in (await run(backend)).error
 
 
 async def test_a_dialect_that_failed_its_proof_is_not_chosen(scripted, monkeypatch):

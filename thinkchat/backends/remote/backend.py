@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, nullcontext
+from contextlib import AsyncExitStack, aclosing, nullcontext
 
 from thinkchat.backends.events import Event, Finished, Notice, Progress
 from thinkchat.backends.protocol import CannotPrefill, Capabilities
@@ -57,18 +57,15 @@ class RemoteBackend:
             for notice in routing.capabilities.notices[len(known) :]:
                 yield Notice(notice)
             warmed = await unless_stopped(self._warmer.give_way(routing.server), stop)
-            if routing.server.kind.exclusive:
-                await unless_stopped(self._sole_use.acquire(), stop)
-            try:
+            async with AsyncExitStack() as held:
+                if routing.server.kind.exclusive:
+                    await unless_stopped(held.enter_async_context(self._sole_use), stop)
                 spaces = HeldSpaces(request.prefill, routing.server.kind.refuses_last_newline)
                 request = request.replace(prefill=spaces.prefill)
                 async with aclosing(self._by_any_route(routing, request, warmed, stop)) as events:
                     async for event in events:
                         if kept := spaces.without_copy(event):
                             yield kept
-            finally:
-                if routing.server.kind.exclusive:
-                    self._sole_use.release()
         except Stopped:
             yield Finished("cancelled")
         except ThinkchatError as error:

@@ -10,12 +10,12 @@ from thinkchat.backends.remote.continuations import Continuation
 from thinkchat.backends.remote.echo import Echo
 from thinkchat.backends.remote.mirror import Mirror, Repeat
 from thinkchat.prefill import Prefill
-from thinkchat.prompt.dialect import KNOWN, THINK_TAGS, Dialect, between
+from thinkchat.prompt.dialect import KNOWN, THINK_TAGS, Dialect
 from thinkchat.reply import SentPrompt
 
 
 class ChatReader:
-    """`sent` is how the prefill travelled; None if there is none. `markers` are the user's."""
+    """`sent` is how the prefill travelled; None if there is none."""
 
     overrun = False
 
@@ -25,14 +25,13 @@ class ChatReader:
         dialect: Dialect | None,
         prefill: Prefill,
         sent: Continuation | None,
-        markers: tuple[str, str] | None = None,
     ) -> None:
         self._prompt, self._prefill, self._sent = prompt, prefill, sent
         opened = bool(dialect and dialect.opened and not dialect.off)
         self._left_open = opened or bool(prefill.reasoning)
         self._guessing = False
         if not (dialect and dialect.open):
-            dialect = between(*markers) if markers else THINK_TAGS
+            dialect = THINK_TAGS
         # Whether the server's prompt opened the block shows only in what follows.
         self._dialect = replace(dialect, opened="")
         self._openers = (dialect.open, *(each.open for each in KNOWN))

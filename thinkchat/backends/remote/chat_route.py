@@ -1,5 +1,6 @@
 """The chat route: the server renders the prompt, and is asked to continue the last message."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from thinkchat.backends.protocol import CannotPrefill
@@ -21,6 +22,8 @@ from thinkchat.openai import write_messages
 from thinkchat.prefill import Prefill
 from thinkchat.prompt.dialect import THINK_TAGS, between
 from thinkchat.prompt.markers import Markers
+from thinkchat.prompt.trials import ANSWER, ASK, THOUGHT
+from thinkchat.prompt.words import squashed
 from thinkchat.reply import SentPrompt, Usage
 from thinkchat.request import Request
 from thinkchat.settings import template_args_table
@@ -29,7 +32,6 @@ from thinkchat.text import estimate_tokens
 if TYPE_CHECKING:
     from thinkchat.prompt.builder import PromptBuilder
 
-_ASK, _THOUGHT, _ANSWER = "Qzask", "Qzthought", "Qzanswer"
 UNSENT_ARGUMENTS = "Not sent, as {} takes no template arguments: {}."
 _SWITCHED_OFF = "{} was told not to think, so the text of the skip was not sent."
 
@@ -51,6 +53,8 @@ class ChatRoute:
         self._dialect = (
             builder.dialect if builder else profile.markers and between(*profile.markers)
         )
+        if self._dialect and self._dialect.switch and self._how.templated:
+            self._dialect = replace(self._dialect, off=False)  # Every request sets the switch.
         named = profile.markers or ("<think>", "</think>")
         self._markers = builder.markers if builder else Markers(each.strip() for each in named)
         self._arguments = template_args_table(profile.template_args)
@@ -59,7 +63,7 @@ class ChatRoute:
 
     async def no_prefill(self) -> str | None:
         """Why no kind of prefill can work here."""
-        samples = Prefill(answer=_ANSWER), Prefill(_THOUGHT), Prefill(_THOUGHT, closed=True)
+        samples = Prefill(answer=ANSWER), Prefill(THOUGHT), Prefill(THOUGHT, closed=True)
         reasons = [await self._objection(sample) for sample in samples]
         return reasons[0] if all(reasons) else None
 
@@ -94,7 +98,7 @@ class ChatRoute:
             self._server.path((sent and sent.message and self._how.prefill_path) or self._how.path),
             self._body(request, sent),
             prompt,
-            ChatReader(prompt, self._dialect, prefill, sent, markers=self._profile.markers),
+            ChatReader(prompt, self._dialect, prefill, sent),
             Usage(prefill=size, estimated=("prefill",) if prefill else ()),
             tuple(notices),
             alternatives=settings.logprobs,
@@ -158,7 +162,7 @@ class ChatRoute:
             return "its chat route cannot leave the reasoning open"
         if not self._how.preview_path:
             return None
-        body = self._body(Request((Message.user(_ASK),)), sent)
+        body = self._body(Request((Message.user(ASK),)), sent)
         try:
             shown = await self._server.connection.fetch(
                 self._server.path(self._how.preview_path), body
@@ -167,16 +171,16 @@ class ChatRoute:
             if fault.cause != "refused":
                 raise
             return f'its chat route answers "{fault.said}"'
-        if self._is_right(text_at(shown, "prompt").partition(_ASK)[2], sample):
+        if self._is_right(text_at(shown, "prompt").partition(ASK)[2], sample):
             return None
         return "its chat route garbles the prefill"
 
     def _is_right(self, tail: str, sample: Prefill) -> bool:
         """Whether the prompt ends in the prefill, with no second block before it."""
         dialect = self._dialect or THINK_TAGS
-        tail, expected = "".join(tail.split()), "".join(dialect.spell(sample).split())
-        if not dialect.open or dialect.open in tail:
-            return tail.endswith(expected) and (not dialect.open or tail.count(dialect.open) == 1)
+        tail, expected, opening = map(squashed, (tail, dialect.spell(sample), dialect.open))
+        if opening in tail:
+            return tail.endswith(expected) and (not opening or tail.count(opening) == 1)
         return bool(sample.answer) and not sample.reasoning and tail.endswith(sample.answer)
 
 
@@ -190,7 +194,7 @@ def _is_skip(request: Request) -> bool:
 
 def _sample(prefill: Prefill) -> Prefill:
     """A prefill of the same shape."""
-    return Prefill(prefill.reasoning and _THOUGHT, prefill.closed, prefill.answer and _ANSWER)
+    return Prefill(prefill.reasoning and THOUGHT, prefill.closed, prefill.answer and ANSWER)
 
 
 def _listed(message: Json) -> str:

@@ -1,12 +1,14 @@
 """Removing a prefill that the server sends back."""
 
+from thinkchat.prompt.words import squashed
+
 
 class Echo:
     """Holds text back while it repeats the prefill. Servers trim, so whitespace need not match."""
 
     def __init__(self, prefill: str) -> None:
         self.seen = False
-        self._expected = "".join(prefill.split())
+        self._expected = squashed(prefill)
         self._trailing = prefill[len(prefill.rstrip()) :]
         self._matched = 0
         self._held: list[str] = []

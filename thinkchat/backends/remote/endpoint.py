@@ -2,14 +2,20 @@
 
 import os
 import re
-from pathlib import Path
 
 import httpx
 
 from thinkchat.backends.remote import ROUTES
-from thinkchat.backends.remote.hiding import SECRET_NAME, body_secrets, header_secrets, hide
+from thinkchat.backends.remote.hiding import (
+    SECRET_NAME,
+    body_secrets,
+    header_secrets,
+    hide,
+    without_secrets,
+)
 from thinkchat.config import Config, Profile, config_path
 from thinkchat.errors import ThinkchatError
+from thinkchat.files import user_path
 from thinkchat.network import Proxy, is_loopback, proxy_for
 from thinkchat.records import Record
 from thinkchat.settings import Source, template_args_table, template_args_text
@@ -91,9 +97,11 @@ def resolve(source: Source, config: Config) -> Endpoint:
         )
     else:
         remedy = f"The key and headers of profile {source.profile} go only to its own server."
-        if profile.api_key_env or profile.headers:
+        fields = without_secrets(profile.extra_body)
+        if profile.api_key_env or profile.headers or fields != profile.extra_body:
             notices.append(remedy)
-    template = profile.template and str(config_path().parent / Path(profile.template).expanduser())
+        profile = profile.replace(extra_body=fields)
+    template = profile.template and str(config_path().parent / user_path(profile.template))
     profile = profile.replace(
         model=source.model or profile.model,
         template=source.template or template,

@@ -37,8 +37,20 @@ def body_secrets(fields: Mapping[str, Any]) -> Iterator[str]:
     for name, value in fields.items():
         if isinstance(value, dict):
             yield from body_secrets(value)
-        elif isinstance(value, str) and re.search(SECRET_NAME, name, re.I):
+        elif _is_secret(name, value):
             yield value
+
+
+def without_secrets(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: without_secrets(value) if isinstance(value, dict) else value
+        for name, value in fields.items()
+        if not _is_secret(name, value)
+    }
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    return isinstance(value, str) and bool(re.search(SECRET_NAME, name, re.I))
 
 
 def hide(text: str, secrets: Iterable[str]) -> str:

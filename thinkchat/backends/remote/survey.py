@@ -14,16 +14,17 @@ from thinkchat.backends.remote.probe import Server
 from thinkchat.errors import ThinkchatError
 from thinkchat.prompt.dialect import THINKING_ON
 from thinkchat.prompt.template import Template, TemplateRejects
+from thinkchat.prompt.trials import ANSWER, ASK
 from thinkchat.records import Record
 from thinkchat.settings import template_args_table
 
 _NAME = "The server's chat template"
 _Renderer = Callable[[list[Json], Json], Awaitable[str]]  # Takes the template's arguments.
-_ASK, _ANSWER, _EOS = "Qzask", "Qzanswer", "Qzeos"
+_EOS = "Qzeos"
 _SAMPLE: list[Json] = [
     {"role": "user", "content": "Hello"},
-    {"role": "assistant", "content": _ANSWER},
-    {"role": "user", "content": _ASK},
+    {"role": "assistant", "content": ANSWER},
+    {"role": "user", "content": ASK},
 ]
 # Until then, many models ran on a sampler of its own that has no penalties.
 _OLLAMA_WITH_PENALTIES = (0, 30)
@@ -212,7 +213,7 @@ def _eos_in(rendered: str, template: Template) -> str:
     """What stands in the server's rendering of the sample where the template writes eos_token."""
 
     def after_reply(text: str) -> str:
-        return text.partition(_ANSWER)[2].partition(_ASK)[0]
+        return text.partition(ANSWER)[2].partition(ASK)[0]
 
     ours = after_reply(replace(template, eos=_EOS).render(_SAMPLE, variables=THINKING_ON))
     match = re.fullmatch(re.escape(ours).replace(_EOS, r"(\S+)"), after_reply(rendered))

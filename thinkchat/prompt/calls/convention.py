@@ -51,7 +51,7 @@ class Convention:
                     chat.append(assistant_message(NO_REPLY, "", field))
                 chat.append({"role": "user", "content": message.content})
             elif message.role == "assistant":
-                names |= {call.id: call.name for call in calls_of(message)}
+                names |= {call.id: call.name for call in message.calls}
                 chat.append(self._reply(message, field))
             for result in results_of(message):
                 known = {"tool_call_id": result.call, "name": names.get(result.call, "tool")}
@@ -59,7 +59,7 @@ class Convention:
         return chat
 
     def _reply(self, message: Message, field: str | None) -> Json:
-        text, calls = message.content, calls_of(message)
+        text, calls = message.content, message.calls
         if calls and self.inline:
             text = "\n".join(filter(None, [text, *map(self.inline.spell, calls)]))
         if self.inline or not calls:
@@ -75,10 +75,6 @@ class Convention:
         return {"id": call.id, "type": "function", "function": function}
 
 
-def calls_of(message: Message) -> list[ToolCall]:
-    return [part for part in message.parts if isinstance(part, ToolCall)]
-
-
 def results_of(message: Message) -> list[ToolResult]:
     return [part for part in message.parts if isinstance(part, ToolResult)]
 
@@ -87,7 +83,7 @@ def one_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
     """Each call in a reply of its own, followed by its result."""
     given: set[str] = set()
     for message, following in zip(messages, [*messages[1:], None], strict=True):
-        calls = calls_of(message)
+        calls = message.calls
         if len(calls) > 1:
             results = {each.call: each for each in results_of(following)} if following else {}
             said = tuple(part for part in message.parts if not isinstance(part, ToolCall))

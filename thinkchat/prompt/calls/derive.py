@@ -15,11 +15,12 @@ from thinkchat.prompt.calls.convention import Convention, Inline
 from thinkchat.prompt.calls.format import Braces, CallFormat
 from thinkchat.prompt.calls.markup import MARKER, after, atoms, shared_start
 from thinkchat.prompt.calls.reader import CallReader
-from thinkchat.prompt.calls.samples import ASK, FIRST, SECOND, TOOLS, TRIALS
+from thinkchat.prompt.calls.samples import FIRST, SECOND, TOOLS, TRIALS
 from thinkchat.prompt.calls.shapes import ARGUMENTS, Shape, find_shape
 from thinkchat.prompt.calls.tidy import call_id
 from thinkchat.prompt.derive import PROBE_LIMIT_S, derive_dialect
 from thinkchat.prompt.template import Template, TemplateRejects
+from thinkchat.prompt.trials import ASK, THOUGHT
 
 _TEXT, _RESULT = "Qztext", "Qzresult"
 _ONE, _TWO = [(FIRST, ARGUMENTS)], [(FIRST, ARGUMENTS), (SECOND, ARGUMENTS)]
@@ -77,7 +78,7 @@ class _Probe:
             ToolCall(call_id(number), name, json.dumps(arguments, ensure_ascii=False))
             for number, (name, arguments) in enumerate(calls, 1)
         ]
-        said = (Reasoning("Qzthought"), Text(_TEXT)) if text else ()
+        said = (Reasoning(THOUGHT), Text(_TEXT)) if text else ()
         results = Message("tool", tuple(ToolResult(call.id, _RESULT) for call in made))
         later = [Message.user("Next")] if then_user else []
         return self.render(Message("assistant", (*said, *made)), results, *later).partition(ASK)[2]

@@ -2,11 +2,10 @@
 
 import json
 import re
-import secrets
 from collections.abc import Iterable
 
 from thinkchat.messages import ToolCall
-from thinkchat.openai import Json
+from thinkchat.openai import Json, new_call_id
 from thinkchat.prompt.calls.bodies import NAME, read_body, read_object
 from thinkchat.prompt.calls.cursor import SPACE, Cursor, Malformed, Step
 from thinkchat.prompt.calls.format import CallFormat
@@ -135,8 +134,7 @@ class CallReader:
             spelled = json.dumps(typed(arguments, self._schemas.get(name)), ensure_ascii=False)
         except RecursionError:
             raise Malformed from None
-        call_id = f"call_{secrets.token_hex(12)}"
-        self._found.append(ToolCall(call_id, well_formed(name), well_formed(spelled)))
+        self._found.append(ToolCall(new_call_id(), well_formed(name), well_formed(spelled)))
         self._markup = self._cursor.drain()
 
     def _read_closing(self) -> Step[None]:

@@ -3,7 +3,6 @@
 from thinkchat.openai import Json
 from thinkchat.prompt.calls.tidy import spelled_out, tidy_tool
 
-ASK = "Qzask"
 FIRST, SECOND = "qzfirst", "qzsecond"
 _VALUES: dict[str, tuple[str, object]] = {
     "text": ("string", 'Say "é",\n  {twice} \\ <b>'),

@@ -7,7 +7,7 @@ from typing import Any
 
 from thinkchat.messages import Message, ToolCall, ToolResult
 from thinkchat.openai import Json
-from thinkchat.prompt.calls.convention import calls_of, results_of
+from thinkchat.prompt.calls.convention import results_of
 
 
 def call_id(number: int) -> str:
@@ -70,9 +70,9 @@ def tidy_messages(messages: Sequence[Message]) -> Iterator[Message]:
             continue
         calls = [
             ToolCall(call_id(next(numbers)), call.name, _as_object(call.arguments))
-            for call in calls_of(message)
+            for call in message.calls
         ]
-        waiting = [(old.id, new.id) for old, new in zip(calls_of(message), calls, strict=True)]
+        waiting = [(old.id, new.id) for old, new in zip(message.calls, calls, strict=True)]
         said = (part for part in message.parts if not isinstance(part, ToolCall))
         yield message.replace(parts=(*said, *calls))
 

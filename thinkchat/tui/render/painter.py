@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # From, to and the name of a theme colour, "found" for the words of a search, or a token's.
 Tint = tuple[int, int, str]
+SHOWN_WHITESPACE = str.maketrans(" \t\n", "·→↵")
 _MARKER = re.compile(r"<[^<>\s·]{2,60}>|\[/?[A-Z][A-Z_·]{2,40}\]")
 _DOLLAR_BUT_NO_PRICE = re.compile(r"\$(?![0-9])")
 _WITHOUT_COLOUR = {
@@ -134,7 +135,7 @@ class Painter:
 
     def raw(self, line: str, width: int, tints: tuple[Tint, ...]) -> list[Strip]:
         """With its whitespace and markers made visible; `line` has its newline."""
-        text = Text(visible(line).translate(str.maketrans(" \t\n", "·→↵")))
+        text = Text(visible(line).translate(SHOWN_WHITESPACE))
         self._tinted(text, tints).highlight_regex("[·→↵]+", self.colours.muted)
         text.highlight_regex(_MARKER, "bold")
         return self._rows(text, width)

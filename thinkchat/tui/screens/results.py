@@ -31,6 +31,14 @@ from thinkchat.tui.widgets.messages import ReplyView
 
 _LOOK_EVERY_S = 0.5
 _REST = 4  # Times as long as the results took to draw, so that the model gets the cores.
+_ACTIONS = {
+    "stop_experiment": ("s", "Stop"),
+    "resume_experiment": ("c", "Continue"),
+    "save_winner": ("p", "Save the winner"),
+    "read_runs": ("r", "Read the replies"),
+    "export_results": ("x", "Export"),
+}
+_PRIMARY = "resume_experiment", "save_winner"
 
 
 class RunScreen(Dialog[None]):
@@ -48,14 +56,7 @@ class RunScreen(Dialog[None]):
 
 class ResultScreen(Keyed, Dialog[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding(key, f"app.do('{name}')", show=False)
-        for key, name in {
-            "r": "read_runs",
-            "x": "export_results",
-            "s": "stop_experiment",
-            "c": "resume_experiment",
-            "p": "save_winner",
-        }.items()
+        Binding(key, f"app.do('{name}')", show=False) for name, (key, _) in _ACTIONS.items()
     ]
 
     def __init__(
@@ -72,32 +73,25 @@ class ResultScreen(Keyed, Dialog[None]):
         self._drawing = Static("Judging the replies…")
         self._status, self._bar = Label(), ProgressBar(show_eta=False, show_percentage=False)
         self._buttons = {
-            "stop": button("s Stop", "app.do('stop_experiment')"),
-            "resume": button("c Continue", "app.do('resume_experiment')", True),
-            "save": button("p Save the winner", "app.do('save_winner')", True),
+            name: button(f"{key} {label}", f"app.do('{name}')", name in _PRIMARY)
+            for name, (key, label) in _ACTIONS.items()
         }
         self._show_progress()
 
     def body(self) -> ComposeResult:
         yield from (VerticalScroll(self._drawing), self._bar, self._status)
-        yield Horizontal(
-            *self._buttons.values(),
-            button("r Read the replies", "app.do('read_runs')"),
-            button("x Export", "app.do('export_results')"),
-            classes="buttons",
-        )
+        yield Horizontal(*self._buttons.values(), classes="buttons")
 
     @property
     def commands(self) -> Commands:
-        commands = {"read_runs": self._read_runs, "export_results": self._export}
-        offered = {
-            "stop_experiment": (self._background.stop, "stop"),
-            "resume_experiment": (self._resume, "resume"),
-            "save_winner": (self._save, "save"),
+        commands: Commands = {
+            "stop_experiment": self._background.stop,
+            "resume_experiment": self._resume,
+            "save_winner": self._save,
+            "read_runs": self._read_runs,
+            "export_results": self._export,
         }
-        return commands | {
-            name: command for name, (command, it) in offered.items() if self._buttons[it].display
-        }
+        return {name: each for name, each in commands.items() if self._buttons[name].display}
 
     def on_mount(self) -> None:
         self.set_interval(_LOOK_EVERY_S, self._show_progress)
@@ -126,10 +120,11 @@ class ResultScreen(Keyed, Dialog[None]):
 
     def _show_progress(self) -> None:
         progress, results = self._background.progress_of(self._experiment), self._results
-        self._bar.display = self._status.display = self._buttons["stop"].display = bool(progress)
+        self._bar.display = self._status.display = bool(progress)
+        self._buttons["stop_experiment"].display = bool(progress)
         unfinished = bool(results and results["done"] < results["total"])
-        self._buttons["resume"].display = unfinished and not progress
-        self._buttons["save"].display = bool(results and has_winner(results))
+        self._buttons["resume_experiment"].display = unfinished and not progress
+        self._buttons["save_winner"].display = bool(results and has_winner(results))
         if progress:
             self._bar.update(total=progress.total or None, progress=progress.done)
             self._status.update(safe(f"{progress} · it goes on if you close this", "$muted"))

@@ -50,8 +50,9 @@ def _model_fields(source: Source) -> list[Field]:
     opening, closing = source.markers or ("", "")
     caches = (_AUTOMATIC, *get_args(CacheType))
     return [
-        Field("opening", "Opening marker", opening, "the template's"),
-        Field("closing", "Closing marker", closing, "the template's"),
+        # A marker can hold line breaks, which a field of one line would turn into spaces.
+        Field("opening", "Opening marker", opening, "the template's", "text"),
+        Field("closing", "Closing marker", closing, "the template's", "text"),
         Field("template_args", "Template arguments", shown(source.template_args), "a JSON object"),
         Field("kv_cache", "KV cache", source.kv_cache or _AUTOMATIC, choices=caches),
     ]

@@ -16,6 +16,7 @@ from thinkchat.logprobs import Candidate, Logprobs, Spot
 from thinkchat.node import Node
 from thinkchat.text import visible
 from thinkchat.tui.host import safe
+from thinkchat.tui.render.painter import SHOWN_WHITESPACE
 from thinkchat.tui.render.token_tints import BELOW, TokenTints, spot_under
 from thinkchat.tui.screens.dialog import Dialog
 from thinkchat.tui.widgets import bars
@@ -34,7 +35,7 @@ class Pick:
 
 
 def _label(text: str) -> str:
-    return visible(text.translate(str.maketrans(" \t\n", "·→↵"))) or "(end of turn)"
+    return visible(text.translate(SHOWN_WHITESPACE)) or "(end of turn)"
 
 
 def _percent(probability: float) -> str:

@@ -27,7 +27,7 @@ class Sidebar(Vertical):
             self.conversation = conversation
 
     class Outdated(Message):
-        """The limit has grown."""
+        """The limit has grown, or conversations were imported."""
 
     def __init__(self) -> None:
         super().__init__()
