@@ -1,19 +1,17 @@
 """Stopping when sure, on the default model: choosing the rule, and then testing it.
 
     python -m benchmarks.early_exit tune GSM8K.jsonl       # probes whole thoughts, replays rules
-    python -m benchmarks.early_exit misled GSM8K.jsonl     # `auto` where a probe is sure, and wrong
     python -m benchmarks.early_exit held-out GSM8K.jsonl   # `auto`, the baseline and a budget
     python -m benchmarks.early_exit open                   # `auto` where no answer is short
 
-Each writes a file in benchmarks/results/, and skips the rows that are there. A number after the
-file of `held-out` takes only that many of its 30 problems.
+Each writes a file in benchmarks/results/, and skips the rows that are there.
 """
 
 import asyncio
 import json
-import re
 import sys
 from collections.abc import Callable, Iterable
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -26,24 +24,27 @@ from thinkchat.chat.figures import probes_json
 from thinkchat.config import Config
 from thinkchat.generate.events import Event
 from thinkchat.generate.fold import Fold
-from thinkchat.generate.leanings import is_stated
+from thinkchat.generate.leanings import is_stated, is_sure
 from thinkchat.generate.library import Library
 from thinkchat.generate.policies import policies_for
-from thinkchat.generate.probes import read_answer
 from thinkchat.generate.run import run
+from thinkchat.lab.cases import Case, read_cases
+from thinkchat.lab.checks import check_text
+from thinkchat.lab.judge import same_value
 from thinkchat.messages import Message
 from thinkchat.models.catalogue import default_installed
 from thinkchat.prefill import Prefill, Preset
-from thinkchat.reply import Reply
+from thinkchat.reply import Probe, Reply, Rules
 from thinkchat.request import Request
 from thinkchat.settings import Sampling, Settings, Source
 
-TUNING, HELD_OUT = range(100, 116), range(300, 330)  # Rows of GSM8K's test set, from 0.
-MISLEADING = 101, 104, 107, 114, 206, 207  # Rows 200 to 212 have served for tuning too.
-AT_ONCE, LANES, CONTEXT = 8, 16, 16384  # A CPU is fastest on multiples of four.
+# Rows of GSM8K's test set, from 0. Rows 200 to 212 and 300 to 307 have served for tuning too.
+TUNING, HELD_OUT = range(100, 116), range(310, 340)
+AT_ONCE, LANES, CONTEXT = 16, 24, 32768  # A CPU is fastest on multiples of four.
 LIMIT, TUNING_LIMIT, ANSWER_LIMIT = 1600, 800, 600
 # The baseline's thoughts quote the problems, so they stay out of the repository.
 THOUGHTS = RESULTS.parents[1] / ".cache" / "exit-thoughts.jsonl"
+_VARIANTS = (False, 1, None), (True, 1, None), (True, 2, None), (True, 1, 3)
 _MEANS = "reasoning", "probed", "answered", "wall_s"
 OPEN_PROMPTS = [
     "Write a short essay on why cities should plant more trees.",
@@ -81,25 +82,9 @@ async def write(backend: Backend, prompt: str, preset: Preset, limit: int, seed:
     return fold
 
 
-def number(text: str | None) -> float | None:
-    """The last in the text."""
-    found = re.findall(
-        r"-?\d+(?:\.\d+)?", re.sub(r"(?<=\d)(,|\{,\}|,?\\[,!])(?=\d{3})", "", text or "")
-    )
-    return float(found[-1]) if found else None
-
-
-def conclusion(answer: str) -> float | None:
-    """The last boxed value; else the last in bold; else the last number."""
-    _, boxed, rest = answer.rpartition("\\boxed{")
-    if boxed:
-        return number(read_answer(rest, boxed))
-    bold = (number(each) for each in reversed(re.findall(r"\*\*(.+?)\*\*", answer)))
-    return next((each for each in bold if each is not None), number(answer))
-
-
-def figures(fold: Fold) -> dict:
+def figures(fold: Fold, case: Case) -> dict:
     reply, thought = fold.reply, fold.message.reasoning
+    judged = check_text(case, fold.message.content)
     stated = (is_stated(it.answer or "", thought[: it.offset]) for it in reply.probes)
     return {
         "reasoning": reply.usage.reasoning,
@@ -108,7 +93,9 @@ def figures(fold: Fold) -> dict:
         "answer_ends": fold.message.content[-160:],
         "reasoning_end": reply.reasoning_end,
         "finish": reply.finish,
-        "concludes": conclusion(fold.message.content),
+        "wanted": case.answer,
+        "concludes": judged.concluded,
+        "right": judged.passed,
         "probes": [
             it | {"stated": known} for it, known in zip(probes_json(reply), stated, strict=True)
         ],
@@ -131,69 +118,61 @@ async def for_each(rows: Iterable[int], work: Callable) -> None:
 
 
 async def run_all(
-    backend: Backend, file: Path, preset: Preset, cases: dict[int, dict], limit: int
+    backend: Backend, file: Path, preset: Preset, cases: dict[int, Case], limit: int
 ) -> list[dict]:
     async def one(row: int) -> None:
-        fold = await write(backend, cases[row]["question"], preset, limit)
-        keep(file, {"row": row, "wanted": number(cases[row].get("answer"))} | figures(fold))
+        fold = await write(backend, cases[row].prompt, preset, limit)
+        keep(file, {"row": row} | figures(fold, cases[row]))
 
     await for_each(sorted(cases.keys() - {row["row"] for row in rows_of(file)}), one)
     return rows_of(file)
 
 
-def replay(row: dict, threshold: float, agree: int, stated: bool) -> tuple[int, bool | None]:
+def replay(row: dict, rules: Rules, must_be_stated: bool) -> tuple[int, bool | None]:
     """The reasoning's tokens under this rule, and whether it stopped on the right value."""
-    answers = []
-    for probe in row["probes"]:
-        answers.append(probe["answer"])
-        sure = (probe["confidence"] or 0) >= threshold and (probe["stated"] or not stated)
-        if sure and answers[-agree:] == [probe["answer"]] * agree:
-            return probe["at"], number(probe["answer"]) == row["wanted"]
+    probes = []
+    for each in row["probes"]:
+        probes.append(Probe(each["at"], 0, each["answer"], each["confidence"]))
+        if is_sure(probes, each["stated"] or not must_be_stated, rules):
+            return each["at"], same_value(each["answer"], str(row["wanted"]))
     return row["reasoning"], None
 
 
-async def tune(backend: Backend, problems: list[dict]) -> None:
+async def tune(backend: Backend, problems: list[Case]) -> None:
     never = Library().get("auto").replace(exit_when_sure=1, agree=10)
     cases, file = {row: problems[row] for row in TUNING}, RESULTS / "exit-tuning.jsonl"
     rows = await run_all(backend, file, never, cases, TUNING_LIMIT)
     print(
         f"Whole thoughts, up to {TUNING_LIMIT}: {fmean(it['reasoning'] for it in rows):.0f} tokens"
     )
-    print("threshold  agree  stated  tokens  stopped right  stopped wrong")
-    for threshold in (0.8, 0.9, 0.95, 0.98):
-        for agree, stated in ((1, False), (1, True), (2, True)):
-            tokens, ends = zip(*(replay(it, threshold, agree, stated) for it in rows), strict=True)
-            counts = f"{fmean(tokens):6.0f} {ends.count(True):14} {ends.count(False):14}"
-            print(f"{threshold:9} {agree:6} {stated!s:>7}  {counts}")
+    print("threshold  stated  agree  settle  tokens  stopped right  stopped wrong")
+    for threshold, (stated, agree, settle) in product((0.8, 0.9, 0.95, 0.98), _VARIANTS):
+        rules = Rules(exit_when_sure=threshold, agree=agree, settle=settle)
+        tokens, ends = zip(*(replay(row, rules, stated) for row in rows), strict=True)
+        counts = f"{fmean(tokens):6.0f} {ends.count(True):14} {ends.count(False):14}"
+        print(f"{threshold:9} {stated!s:>7} {agree:6} {settle!s:>7}  {counts}")
 
 
-async def misled(backend: Backend, problems: list[dict]) -> None:
-    cases, file = {row: problems[row] for row in MISLEADING}, RESULTS / "exit-misled.jsonl"
-    for row in await run_all(backend, file, Library().get("auto"), cases, LIMIT):
-        leanings = [each["answer"] for each in row["probes"]]
-        print(row["row"], leanings, row["reasoning_end"], row["concludes"], "for", row["wanted"])
-
-
-async def held_out(backend: Backend, problems: list[dict], count: int = len(HELD_OUT)) -> None:
+async def held_out(backend: Backend, problems: list[Case]) -> None:
     """The three arms cut one thought at different points, so that luck hits them alike.
 
     Where `auto` stops it, the baseline goes on from that token. Each arm is made to answer at the
     limit. An arm's seconds are those of the thought up to its cut, and of what it then wrote.
     """
-    file, chosen = RESULTS / "exit-held-out.jsonl", HELD_OUT[:count]
+    file = RESULTS / "exit-held-out.jsonl"
     THOUGHTS.parent.mkdir(exist_ok=True)
 
     def arm(name: str) -> dict[int, dict]:
-        return {it["row"]: it for it in rows_of(file) if it["arm"] == name and it["row"] in chosen}
+        return {it["row"]: it for it in rows_of(file) if it["arm"] == name}
 
     def note(name: str, row: int, fold: Timed, tokens: int = 0, seconds: float = 0) -> None:
-        facts = figures(fold) | {"arm": name, "row": row, "wanted": number(problems[row]["answer"])}
+        facts = {"arm": name, "row": row} | figures(fold, problems[row])
         facts["reasoning"] += tokens
         facts["wall_s"] = seconds
         keep(file, facts | ({} if name == "auto" else {"probed": 0, "probes": []}))
 
     async def auto_and_baseline(row: int) -> None:
-        question, preset = problems[row]["question"], Library().get("auto").replace(budget=LIMIT)
+        question, preset = problems[row].prompt, Library().get("auto").replace(budget=LIMIT)
         fold = auto = await write(backend, question, preset, LIMIT + ANSWER_LIMIT)
         trail, tokens, seconds = auto.trail, 0, 0.0
         if auto.reply.reasoning_end == "sure":
@@ -206,7 +185,7 @@ async def held_out(backend: Backend, problems: list[dict], count: int = len(HELD
         note("auto", row, auto, seconds=auto.reply.timing.wall_s)
         note("baseline", row, fold, tokens, seconds + fold.reply.timing.wall_s)
 
-    left = sorted(chosen - arm("baseline").keys())
+    left = sorted(HELD_OUT - arm("baseline").keys())
     if left and arm("baseline") and not THOUGHTS.exists():
         raise SystemExit(f"The budget needs {THOUGHTS}. Delete {file} to start again.")
     await for_each(left, auto_and_baseline)
@@ -221,35 +200,35 @@ async def held_out(backend: Backend, problems: list[dict], count: int = len(HELD
             keep(file, whole[row] | {"arm": f"budget {budget}"})
             return
         start = Preset(prefill=Prefill(thought["text"][: cut[1]]), budget=0)
-        fold = await write(backend, problems[row]["question"], start, ANSWER_LIMIT)
+        fold = await write(backend, problems[row].prompt, start, ANSWER_LIMIT)
         timing = fold.reply.timing  # A real budget would not read the thought again.
         note(f"budget {budget}", row, fold, cut[0], cut[2] + timing.wall_s - timing.first_token_s)
 
-    await for_each(sorted(chosen - arm(f"budget {budget}").keys()), cut_at_budget)
+    await for_each(sorted(HELD_OUT - arm(f"budget {budget}").keys()), cut_at_budget)
     for name in "baseline", "auto", f"budget {budget}":
         rows = arm(name).values()
-        right = sum(row["concludes"] == row["wanted"] for row in rows)
+        right = sum(bool(row["right"]) for row in rows)
         means = (f"{key} {fmean(row[key] for row in rows):.0f}" for key in _MEANS)
         print(f"{name}: {right} of {len(rows)} right;", *means)
 
 
-async def open_prompts(backend: Backend, _: list[dict]) -> None:
-    cases = {row: {"question": prompt} for row, prompt in enumerate(OPEN_PROMPTS)}
+async def open_prompts(backend: Backend, _: list[Case]) -> None:
+    cases = {row: Case(prompt) for row, prompt in enumerate(OPEN_PROMPTS)}
     file = RESULTS / "exit-open.jsonl"
     for row in await run_all(backend, file, Library().get("auto"), cases, 500):
         print(OPEN_PROMPTS[row["row"]], row["reasoning_end"], row["probed"], row["probes"])
 
 
-async def main(command: Callable, problems: list[dict], *count: int) -> None:
+async def main(command: Callable, problems: list[Case]) -> None:
     source = Source(str(default_installed()), ctx=CONTEXT)
     with scratch_home():
         backend = make_backend(source, Config(snapshot_mb=0, lanes=LANES))
         await write(backend, "Hello", Preset(), 1)  # No arm is to pay for loading the model.
-        await command(backend, problems, *count)
+        await command(backend, problems)
         await backend.close()
 
 
 if __name__ == "__main__":
-    commands = {"tune": tune, "misled": misled, "held-out": held_out, "open": open_prompts}
-    problems = [row for name in sys.argv[2:3] for row in rows_of(Path(name))]
-    asyncio.run(main(commands[sys.argv[1]], problems, *map(int, sys.argv[3:])))
+    commands = {"tune": tune, "held-out": held_out, "open": open_prompts}
+    problems = [case for name in sys.argv[2:] for case in read_cases(name)]
+    asyncio.run(main(commands[sys.argv[1]], problems))

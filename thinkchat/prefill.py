@@ -46,8 +46,8 @@ class Prefill(Record, frozen=True):
 class Preset(Record, frozen=True):
     """A prefill with its budget and sampling. With no name, it is what the user has typed.
 
-    The reasoning ends when a probe, which appends `cue`, is as confident as `exit_when_sure`, and
-    the last `agree` probes give the same answer.
+    With `exit_when_sure`, the reasoning ends when a probe, which appends `cue`, is that confident
+    and the last `agree` probes give one answer; or else when the last `settle` probes do.
     """
 
     name: str = ""
@@ -59,6 +59,7 @@ class Preset(Record, frozen=True):
     exit_when_sure: Confidence | None = None
     cue: Annotated[str, Meta(min_length=1)] = CUE
     agree: Agreeing = 1
+    settle: Agreeing | None = None
 
     @property
     def label(self) -> str:

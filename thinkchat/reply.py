@@ -105,6 +105,7 @@ class Rules(Record, frozen=True):
     exit_when_sure: Confidence | None = None
     cue: str = CUE
     agree: Agreeing = 1
+    settle: Agreeing | None = None
 
 
 class Reply(Record, frozen=True):

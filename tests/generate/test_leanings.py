@@ -98,6 +98,16 @@ async def test_probes_must_agree_if_the_preset_says_so():
     assert (answers(fold), fold.reply.reasoning_end) == (["7", "8", "8"], "sure")
 
 
+@pytest.mark.parametrize(
+    "confidence, settle, end", [(0.6, 3, "sure"), (0.4, 3, "model"), (0.6, None, "model")]
+)
+async def test_an_answer_that_has_settled_ends_the_thought(confidence, settle, end):
+    model = leaning_model(["7", "7", "8", "8", "8", "9"], confidence)
+    fold = await scripted_fold(model, SURE.replace(settle=settle), slots=1)
+    assert fold.reply.reasoning_end == end
+    assert answers(fold)[-1] == ("8" if end == "sure" else "9")
+
+
 async def test_a_budget_counts_across_pauses():
     fold = await scripted_fold(leaning_model(["7", "8"], 0.5), SURE.replace(budget=300), slots=1)
     assert fold.reply.reasoning_end == "budget" and 300 <= fold.reply.usage.reasoning < 310

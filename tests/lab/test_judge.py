@@ -200,12 +200,10 @@ def test_agreement_with_the_labels_of_gsm8k(prose_only, share):
 
 
 def test_the_kept_replies_of_smollm3():
-    results = ROOT / "benchmarks" / "results"
-    rows = lines(results / "exit-held-out.jsonl") + lines(results / "exit-misled.jsonl")
-    found = [conclusion(row["answer_ends"]) for row in rows]
+    rows = lines(Path(__file__).with_name("smollm3_endings.jsonl"))  # Model-labelled.
     assert len(rows) >= 30
-    for row, value in zip(rows, found, strict=True):
-        assert same_value(value, str(row["concludes"])), row["answer_ends"]
+    for row in rows:
+        assert same_value(conclusion(row["ending"]), str(row["concludes"])), row["ending"]
 
 
 def test_endless_work_is_stopped_from_any_thread(monkeypatch):

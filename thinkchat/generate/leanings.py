@@ -1,8 +1,11 @@
 """The policies that probe a thought while it is written, and end it once the model is sure."""
 
 import asyncio
+import math
 import re
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from thinkchat.backends import events
 from thinkchat.backends.protocol import Backend
@@ -17,6 +20,7 @@ from thinkchat.request import Request
 
 # Of the reasoning's tokens. To save tokens is the point of stopping, but not of looking on.
 SHARE_WHEN_STOPPING, SHARE_WHEN_WATCHING = 0.12, 0.25
+_SETTLED_AT_LEAST = 0.5  # A less likely answer is a guess, however often it is repeated.
 
 
 class Probing(Policy):
@@ -113,19 +117,23 @@ class ExitWhenSure(Policy):
     def watch(self, event: Event | None, reply: Fold) -> Verdict:
         if not (isinstance(event, Probed) and event.probe) or reply.closed:
             return None
-        rules = self._rules
-        sure = is_sure(reply.reply.probes, reply.message.reasoning, rules)
-        return Splice(rules.wrap_up, "sure") if sure else None
+        stated = is_stated(event.probe.answer or "", reply.message.reasoning[: event.probe.offset])
+        sure = is_sure(reply.reply.probes, stated, self._rules)
+        return Splice(self._rules.wrap_up, "sure") if sure else None
 
 
-def is_sure(probes: tuple[Probe, ...], thought: str, rules: Rules) -> bool:
-    last, threshold = probes[-1], rules.exit_when_sure
-    if not last.answer or last.confidence is None or threshold is None:
+def is_sure(probes: Sequence[Probe], stated: bool, rules: Rules) -> bool:
+    """`stated`: the thought has reached the last probe's answer."""
+    answer, threshold = probes[-1].answer, rules.exit_when_sure
+    if not answer or threshold is None:
         return False
-    agreeing = [each.answer for each in probes[-rules.agree :]] == [last.answer] * rules.agree
-    return (
-        agreeing and last.confidence >= threshold and is_stated(last.answer, thought[: last.offset])
-    )
+    agreeing = takewhile(lambda each: each.answer == answer, reversed(probes))
+    confidences = [each.confidence or 0 for each in agreeing]
+    if len(confidences) < rules.agree:
+        return False
+    # A model that goes round in circles never gets sure, and seldom changes its answer.
+    steady = sum(1 for _ in takewhile(lambda each: each >= _SETTLED_AT_LEAST, confidences))
+    return (stated and confidences[0] >= threshold) or steady >= (rules.settle or math.inf)
 
 
 def is_stated(answer: str, thought: str) -> bool:

@@ -28,19 +28,21 @@ def preset_form(library: Library, preset: Preset, replaces: str | None = None) -
         Field("wrap_up", "Wrap-up line", preset.wrap_up, kind="text"),
         Field("exit_when_sure", "Exit when sure", shown(preset.exit_when_sure), "0 to 1; never"),
         Field("agree", "Probes that must agree", shown(preset.agree)),
+        Field("settle", "Or exit after", shown(preset.settle), "equal leanings in a row; never"),
         Field("cue", "Cue of a probe", preset.cue, kind="text"),
         *sampling_fields(preset.sampling),
     ]
 
     def accept(values: dict[str, str]) -> Preset:
         texts = {key: values[key] for key in ("reasoning", "answer")}
+        numbers = "budget", "exit_when_sure", "agree", "settle"
         edited = records.load(
             Preset,
             {
                 "name": values["name"].strip(),
                 "description": values["description"],
                 "prefill": texts | {"closed": values["block"] == "closed"},
-                **{key: number(values[key]) for key in ("budget", "exit_when_sure", "agree")},
+                **{key: number(values[key]) for key in numbers},
                 "cue": values["cue"],
                 "wrap_up": values["wrap_up"],
                 "sampling": sampling_data(values),
