@@ -103,10 +103,9 @@ def large_replies() -> None:
         with instant_server(make(size)) as large, instant_server(make(size // 10)) as small:
             times = medians(partial(reply, large.url), partial(reply, small.url), runs=3)
             report(f"{name}, beside a tenth", *times, "s", at_most=12)
-            runs = [key_waits(large.url) for _ in range(3)]
+            waits = [wait * 1000 for _ in range(3) for wait in key_waits(large.url)]
             for which, pick in (("median", median), ("slowest", max)):
-                wait = median(map(pick, runs))
-                report(f"  {which} key meanwhile", wait * 1000, 100, "ms", at_most=1)
+                report(f"  {which} of {len(waits)} keys", pick(waits), 100, "ms", at_most=1)
 
 
 def resident_mb(terminal: Terminal) -> float:

@@ -1,6 +1,8 @@
 """Builds the engine and llama-server from one source, checks the logits, and races the two.
 
-    python -m benchmarks.same_source [STEP ...]
+    python -m benchmarks.same_source [STEP ...] [WORK ...] [MODEL ...]
+
+WORK and MODEL are for the step `peer`.
 
 It builds for CUDA where there is an NVIDIA GPU, or with CMAKE_ARGS, and leaves .venv alone. On a
 machine with no network, put llama-cpp-python's source archive into .cache/same-source first.
@@ -25,8 +27,8 @@ _STEPS = {
 }
 
 
-def _run(*command: object) -> None:
-    subprocess.run(list(map(str, command)), check=True)
+def _run(*command: object, env: dict[str, str] | None = None) -> None:
+    subprocess.run(list(map(str, command)), check=True, env=env)
 
 
 def _source() -> Path:
@@ -57,14 +59,14 @@ def build() -> Path:
     return packages
 
 
-def main(steps: list[str]) -> None:
-    if unknown := set(steps) - {"build", *_STEPS}:
-        sys.exit(f"No step {', '.join(unknown)}. There are: build, {', '.join(_STEPS)}.")
+def main(names: list[str]) -> None:
+    rest = [name for name in names if name not in ("build", *_STEPS)]
+    if rest and "peer" not in names:
+        sys.exit(f"No step {', '.join(rest)}. There are: build, {', '.join(_STEPS)}.")
     paths = filter(None, [str(build()), os.environ.get("PYTHONPATH")])
-    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
-    for step in steps or _STEPS:
-        if step in _STEPS:
-            _run(sys.executable, "-m", *_STEPS[step])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    for step in filter(_STEPS.__contains__, names or _STEPS):
+        _run(sys.executable, "-m", *_STEPS[step], *rest * (step == "peer"), env=environment)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Search in 100,000 messages, beside 10,000."""
+"""Search in 100,000 messages."""
 
 import time
 from functools import partial
@@ -7,6 +7,7 @@ from benchmarks.common import fill_store, medians, report, scratch_home, words
 from thinkchat.store.conversations import Store
 from thinkchat.store.search import search
 
+LIMIT_MS = 5
 _LONG = [word for word in words(60, seed=1) if len(word) > 6]
 QUERIES = {
     "a common word": "bala",
@@ -25,12 +26,7 @@ def milliseconds(store: Store, query: str) -> float:
 def main() -> None:
     with scratch_home():
         fill_store(100, conversations=1000)
-        large = Store()
-        with scratch_home():
-            fill_store(100, conversations=100)
-            small = Store()
-            for name, query in QUERIES.items():
-                times = medians(
-                    *(partial(milliseconds, store, query) for store in (large, small)), runs=21
-                )
-                report(f"Search for {name}", *times, "ms", at_most=3)
+        store = Store()
+        for name, query in QUERIES.items():
+            (took,) = medians(partial(milliseconds, store, query), runs=21)
+            report(f"Search for {name}, beside its limit", took, LIMIT_MS, "ms", at_most=1)
