@@ -16,7 +16,7 @@ from thinkchat.text import size_label, well_formed
 
 MB = 1_000_000
 NESTING_LIMIT = 100
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 class TooComplex(ThinkchatError):
@@ -96,7 +96,7 @@ def _pasted_character(text: str, reason: str) -> str:
 def parse_json(text: str, name: str, first_line: int = 1) -> Any:
     try:
         value = json.loads(text)
-        if _ESCAPED_SURROGATE.search(text):
+        if ESCAPED_SURROGATE.search(text):
             value = json.loads(well_formed(json.dumps(value, ensure_ascii=False)))
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1

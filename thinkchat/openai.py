@@ -21,7 +21,7 @@ def write_messages(system: str, messages: Iterable[Message], field: str | None) 
         if message.role == "user":
             written.append({"role": "user", "content": message.content})
         elif message.role == "assistant":
-            calls = [write_call(part) for part in message.parts if isinstance(part, ToolCall)]
+            calls = list(map(write_call, message.calls))
             reply = assistant_message(message.content, message.reasoning, field)
             written.append(reply | {"tool_calls": calls} if calls else reply)
         written += [

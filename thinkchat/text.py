@@ -28,6 +28,13 @@ def one_line(text: str, limit: int = 60) -> str:
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 
+def fenced(text: str) -> str:
+    """A file's text as a Markdown code block, which no run of backticks inside it can end."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    body = text.removesuffix("\n")
+    return f"{fence}\n{body}\n{fence}"
+
+
 def well_formed(text: str) -> str:
     """Replace lone surrogates, which JSON and argv can carry but UTF-8 cannot."""
     return _SURROGATE.sub("\ufffd", text)

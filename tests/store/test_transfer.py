@@ -101,6 +101,7 @@ OWN = {"format": "thinkchat", "version": 1, "conversation": {}, "prompts": {}}
             OWN | {"messages": [{"role": "user", "content": 5}]},
             r"messages\.0\.content must be text",
         ),
+        (OWN | {"messages": [{"role": "user", "content": "a", "created": 1e30}]}, "out of range"),
     ],
 )
 def test_a_bad_file_imports_nothing(store, tmp_path, data, cause):

@@ -10,6 +10,7 @@ from thinkchat.files import write_text
 from thinkchat.generate.library import Library, preset_folder
 from thinkchat.prefill import Prefill
 from thinkchat.tui.keys import Keymap
+from thinkchat.tui.parser import InputParser
 from thinkchat.tui.themes import BUILT_IN, load_themes
 
 
@@ -87,6 +88,15 @@ async def test_keys_can_be_rebound_and_help_shows_them():
 def test_a_wrong_binding_is_named(keys, cause):
     with pytest.raises(ThinkchatError, match=f"config.toml: .*{cause}"):
         Keymap(keys)
+
+
+@pytest.mark.parametrize(
+    ("written", "report"),
+    [("ctrl+alt+up", "\x1b[1;7A"), ("alt+ctrl+up", "\x1b[1;7A"), ("Shift+Ctrl+T", "\x1b[116;6u")],
+)
+def test_modifiers_can_be_written_in_any_order(written, report):
+    (pressed,) = InputParser().feed(report)
+    assert Keymap({"new": written}).find(pressed.key, "chat") == "new"
 
 
 async def test_every_action_is_in_the_palette_and_none_crashes_an_empty_chat():

@@ -202,4 +202,5 @@ def _parse(name: str, key: str) -> str:
     match = _KEY.fullmatch(key if len(key) == 1 else key.lower())
     if not match or (len(match[2]) > 1 and match[2] not in _NAMED):
         raise _wrong(name, f'has the unknown key "{key}"; write keys like ctrl+t, f5 or alt+up')
-    return match[1] + (character_to_key(match[2]) if len(match[2]) == 1 else match[2])
+    held = sorted(set(filter(None, match[1].split("+"))))  # The order in which a key names them.
+    return "+".join([*held, character_to_key(match[2]) if len(match[2]) == 1 else match[2]])

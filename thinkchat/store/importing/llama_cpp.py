@@ -9,6 +9,7 @@ from thinkchat.store.importing import fields
 from thinkchat.store.importing.fields import Json, items, key, moment, table, tables, text
 from thinkchat.store.importing.omissions import Omissions
 from thinkchat.store.importing.tree import LINK, Entry, ForeignChat, in_line, in_order
+from thinkchat.text import fenced
 
 _THOUGHT = re.compile(r"<<<reasoning_content_start>>>(.*?)(?:<<<reasoning_content_end>>>|\Z)", re.S)
 _TOOL = re.compile(r"<<<AGENTIC_TOOL_CALL_START>>>.*?(?:<<<AGENTIC_TOOL_CALL_END>>>|\Z)", re.S)
@@ -87,8 +88,7 @@ def _calls(calls: Any) -> int:
 
 def _attached(file: Json, omissions: Omissions) -> str:
     """Text files, long pastes and the text of a PDF were part of the prompt."""
-    if not (body := text(file.get("content")).removesuffix("\n")):
+    if (body := text(file.get("content"))) in ("", "\n"):
         omissions.count("attachment")
         return ""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
-    return f"{text(file.get('name'), 'Attachment')}:\n{fence}\n{body}\n{fence}"
+    return f"{text(file.get('name'), 'Attachment')}:\n{fenced(body)}"

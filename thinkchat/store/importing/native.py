@@ -53,7 +53,8 @@ def _own(data: dict[str, Any]) -> Archive:
     conversation = archive.conversation
     if conversation.leaf not in seen:
         raise ThinkchatError("its current message is missing")
-    if not all(0 <= moment < LAST_TIME for moment in (conversation.created, conversation.updated)):
+    times = conversation.created, conversation.updated, *(each.created for each in archive.messages)
+    if not all(0 <= moment < LAST_TIME for moment in times):
         raise ThinkchatError("its times are out of range")
     return archive
 

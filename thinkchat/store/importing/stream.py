@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB, TooComplex, parse_json
+from thinkchat.files import ESCAPED_SURROGATE, MB, TooComplex, parse_json
 from thinkchat.text import size_label
 
 SIZE_LIMIT = 2000 * MB  # Of one value: what an export of format 1 can come to.
 BLOCK = MB
 _LONGEST_TOKEN = 12  # An escaped surrogate pair. A fault nearer the end may only be the cut.
 _VISIBLE = re.compile("[^ \t\r\n\ufeff]")
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _DECODER = json.JSONDecoder()
 
 
@@ -84,7 +83,7 @@ class Document:
                     raise self._invalid(error.msg, error.pos) from None
             except (RecursionError, ValueError):
                 raise TooComplex(self.name) from None
-        if _ESCAPED_SURROGATE.search(self._text, self._at, end):
+        if ESCAPED_SURROGATE.search(self._text, self._at, end):
             value = parse_json(self._text[self._at : end], self.name)
         self._at = end
         return value

@@ -23,7 +23,7 @@ _PAGE, _PAUSE_S = 50, 0.08
 
 class SearchScreen(Dialog[Hit]):
     AUTO_FOCUS = "LineInput"
-    BINDINGS: ClassVar[list[BindingType]] = Picker.BINDINGS[:4]
+    BINDINGS: ClassVar[list[BindingType]] = Picker.BINDINGS
 
     def __init__(self, store: Store, query: str) -> None:
         super().__init__("Search", "wide search")
