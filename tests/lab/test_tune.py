@@ -119,8 +119,8 @@ def test_candidates_are_distinct_and_need_no_fields():
     own = [Preset("budget 64", prefill=Prefill("Hm")), Preset("same", budget=128)]
     names = [each.label for each in candidates([*Library().presets.values(), *own], 1600, True)]
     assert len(set(names)) == len(names)
-    assert {"skip", "auto", "same", "budget 1024", "one pass"} <= set(names)
-    assert not {"audience", "budget 128", "budget 2048", "sure at 0.8"} & set(names)
+    assert {"skip", "auto", "sure at 0.8", "same", "budget 1024", "one pass"} <= set(names)
+    assert not {"audience", "budget 128", "budget 2048"} & set(names)
 
 
 def test_on_the_real_engine(smollm2, tmp_path):
