@@ -9,6 +9,7 @@ import click
 import msgspec
 
 from thinkchat.backends.remote import ROUTES
+from thinkchat.cli.console import note
 from thinkchat.cli.sources import source_over
 from thinkchat.config import Config, load_config
 from thinkchat.prefill import Prefill, Preset
@@ -24,7 +25,7 @@ from thinkchat.settings import (
     overlay,
     template_args_text,
 )
-from thinkchat.text import visible, well_formed
+from thinkchat.text import well_formed
 
 if TYPE_CHECKING:
     from thinkchat.chat.workspace import Workspace
@@ -160,7 +161,7 @@ def open_library() -> "Library":
 
     library = Library()
     for problem in library.problems:
-        click.echo(visible(problem), err=True)
+        note(problem)
     return library
 
 
@@ -209,7 +210,7 @@ class Choices:
         """`stored`: they are a conversation's, and not the config's."""
         source, notice = source_over(settings.source, self._record(Source), stored)
         if notice and stored == self.resumes:
-            click.echo(visible(notice), err=True)
+            note(notice)
         return settings.replace(
             system=self._values.get("system", settings.system),
             history=self._values.get("history", settings.history),

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from thinkchat.cli.template_source import Found, find_template, server_options
+from thinkchat.errors import ThinkchatError
 from thinkchat.settings import HistoryMode, Source
+from thinkchat.text import visible
 
 if TYPE_CHECKING:
     from thinkchat.backends.remote.kinds import Kind
@@ -39,7 +41,6 @@ def check(file: Path | None, as_json: bool, strict: bool, **server: Any) -> None
     """Report where the prompts of a template drift. FILE is Jinja, a GGUF or a model's name."""
     from thinkchat.drift.check import check_template
     from thinkchat.drift.own_chat import chat_misses
-    from thinkchat.errors import ThinkchatError
 
     template = _named_template(file, Source(**server)).template
     report, misses = check_template(template), chat_misses(template)
@@ -65,7 +66,6 @@ def check(file: Path | None, as_json: bool, strict: bool, **server: Any) -> None
 def fix(file: Path | None, patch: str, **server: Any) -> None:
     """Print a patched template, and a report on standard error. FILE is Jinja text or a GGUF."""
     from thinkchat.drift.fix import fix_one_line, fix_template
-    from thinkchat.text import visible
 
     found = _named_template(file, Source(**server))
     template = found.template
@@ -104,8 +104,6 @@ def _how_to_use(server: "Kind") -> list[str]:
 
 
 def say(lines: list[str], err: bool = False) -> None:
-    from thinkchat.text import visible
-
     click.echo(visible("\n".join(lines)), err=err)
 
 

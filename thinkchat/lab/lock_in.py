@@ -105,10 +105,10 @@ def _threshold_interval(flawed: list[Row], size: int) -> tuple[int | None, ...] 
 def _finding(lengths: list[Row], flawed: list[Row]) -> Row:
     steps, interval = threshold([row["recovery"] for row in lengths]), None
     row = lengths[steps] if steps is not None else None
+    last = max((run["steps"] for run in flawed), default=None)
     if not flawed:
         finding = f"{NO_LENGTH}: no run with a flaw was judged."
     elif not row:
-        last = max(run["steps"] for run in flawed)
         finding = f"{NO_LENGTH}: it still does {last} step(s) past the flaw."
     elif (row["control"] or 0) < 0.5:
         steps, finding = None, f"{NO_LENGTH}: it fails most of these problems with sound steps too."
@@ -121,7 +121,7 @@ def _finding(lengths: list[Row], flawed: list[Row]) -> Row:
             + f": from there on, fewer than half of the runs reach the true answer. At that length "
             f"{row['recovery']:.0%} do, against {row['control']:.0%} with sound steps."
         )
-    at = (row or lengths[max(run["steps"] for run in flawed)])["steps"] if flawed else None
+    at = row["steps"] if row else last
     cases = len({run["prompt"] for run in flawed if run["steps"] == at})
     if 0 < cases < ENOUGH_CASES:
         finding += f" There are too few cases at that length ({cases}) to rely on this."
