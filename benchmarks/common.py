@@ -77,12 +77,12 @@ def fill_store(messages: int, url: str | None = None, conversations: int = 1) ->
     store.close()
 
 
-def medians(*measures: Callable[[], float], runs: int = RUNS, show: bool = False) -> list[float]:
+def medians(*measures: Callable[[], float], runs: int = RUNS) -> list[float]:
     """The measures take turns, so that a slow moment of the machine hits them alike."""
     samples = [[measure() for measure in measures] for _ in range(runs)]
-    if show:
-        print("   ", *([float(f"{it:.4g}") for it in side] for side in zip(*samples, strict=True)))
-    return [median(column) for column in zip(*samples, strict=True)]
+    sides = list(zip(*samples, strict=True))
+    print("   ", *([float(f"{each:.4g}") for each in side] for side in sides))
+    return [median(side) for side in sides]
 
 
 def report(

@@ -41,7 +41,6 @@ LANES = 16
 ON_GPU = bool(devices.usable_gpus())
 REPLY, PROMPT, RUNS = (512, 8000, 5) if ON_GPU else (64, 1000, 3)
 _seeds = itertools.count()
-turns = partial(medians, show=True)
 
 
 def prompt(tokens: int) -> str:
@@ -100,7 +99,7 @@ def per_second(work: Callable[[], float]) -> Callable[[], float]:
 
 def one_reply(path: Path) -> None:
     with in_the_tui(path, tokens=REPLY) as tui, server(path, 1, 4096) as complete:
-        speeds = turns(
+        speeds = medians(
             lambda: tui()[0].timing.tokens_per_s,
             lambda: complete(LANES, REPLY)["predicted_per_second"],
             runs=RUNS,
@@ -110,7 +109,7 @@ def one_reply(path: Path) -> None:
 
 def reading(path: Path) -> None:
     with engine(path) as replies, server(path, 1, 32768) as complete:
-        speeds = turns(
+        speeds = medians(
             per_second(lambda: replies(PROMPT, 1)[0].usage.prompt),
             per_second(lambda: complete(PROMPT, 1)["prompt_n"]),
             runs=RUNS,
@@ -131,7 +130,7 @@ def lanes(path: Path) -> None:
 
         for length, runs in ((128, 3), (1000, 1)):
             sides = (per_second(partial(side, length)) for side in (ours, theirs))
-            speeds = turns(*sides, runs=runs)
+            speeds = medians(*sides, runs=runs)
             report(f"{LANES} lanes of {length:,} tokens, in total", *speeds, "tokens/s", at_least=1)
 
 
@@ -141,7 +140,7 @@ def whole_speed(replies: list[Reply]) -> float:
 
 def compare_pane(path: Path) -> None:
     with in_the_tui(path, tokens=REPLY, send=COMPARE) as two, in_the_tui(path, tokens=REPLY) as one:
-        speeds = turns(lambda: whole_speed(two()), lambda: whole_speed(one()), runs=3)
+        speeds = medians(lambda: whole_speed(two()), lambda: whole_speed(one()), runs=3)
     report("The compare pane, beside one reply", *speeds, "tokens/s", at_least=1.7 * ON_GPU)
 
 
@@ -150,7 +149,7 @@ def overhead() -> None:
     path, tokens = write_sized(FOLDER, "wordy"), 250
     model = native.Model(str(path), 4096, 999 * ON_GPU, threads=1)
     with engine(path, 1) as replies, server(path, 1, 4096, "--threads", 1) as complete:
-        ours, theirs, bare = turns(
+        ours, theirs, bare = medians(
             lambda: 1000 / replies(LANES, tokens)[0].timing.tokens_per_s,
             lambda: 1000 / complete(LANES, tokens)["predicted_per_second"],
             lambda: 1000 / bare_loop(model, tokens=tokens),
@@ -158,7 +157,7 @@ def overhead() -> None:
         )
     report("Added to a step, beside llama-server", ours - bare, theirs - bare, "ms", at_most=1)
     with in_the_tui(path, "--threads", 1, tokens=3000) as tui:
-        (speed,) = turns(lambda: whole_speed(tui()), runs=3)
+        (speed,) = medians(lambda: whole_speed(tui()), runs=3)
     print(f"The TUI took {speed:,.0f} tokens/s from that model", flush=True)
 
 

@@ -56,17 +56,9 @@ def cut(stream, data):
 def test_every_cut_gives_the_same_result(name, data, prefill, stops):
     dialect = DIALECTS[name]
     text, stop = data.draw(streams(dialect)), dialect.stop * stops
-    raw = text.encode()
     whole = split(dialect, [text], prefill, stop)
-    for chunks in (text, cut(text, data), cut(raw, data), [bytes([byte]) for byte in raw]):
+    for chunks in (text, cut(text, data)):
         assert split(dialect, chunks, prefill, stop) == whole
-
-
-@given(data=st.data(), before=st.binary(max_size=12), after=st.binary(max_size=12))
-def test_invalid_utf8_is_replaced_the_same_way_for_every_cut(data, before, after):
-    raw = b"a" + before + b".</think>b" + after
-    reasoning, answer = raw.decode(errors="replace").split("</think>")
-    assert split(OPENED, cut(raw, data)) == (reasoning, answer, 1)
 
 
 @pytest.mark.parametrize("name", [name for name in DIALECTS if DIALECTS[name].reasons])

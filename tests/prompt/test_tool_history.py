@@ -32,6 +32,7 @@ REWRITING = [
     "mistralai-Mistral-Nemo-Instruct-2407.jinja",
 ]
 EXTENDING = [name for name in WITH_TOOLS if name not in REWRITING]
+DEEP = "[" * 600 + "]" * 600
 GO = Message.user("Go.")
 
 
@@ -153,6 +154,7 @@ def test_results_are_put_in_the_order_of_their_calls():
         ("null", "{}"),
         ("[1]", '{"arguments": [1]}'),
         ("{oops", '{"arguments": "{oops"}'),
+        pytest.param(DEEP, f'{{"arguments": "{DEEP}"}}', id="deep"),
     ],
 )
 def test_arguments_that_are_no_object_are_made_one(arguments, shown):

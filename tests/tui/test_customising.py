@@ -44,6 +44,16 @@ async def test_the_preset_library():
         assert ui.composer.preset.name == "[/mine]"
 
 
+async def test_a_number_left_empty_in_a_preset_takes_its_default():
+    async with scripted() as ui:
+        await ui.press("f2", "ctrl+n")
+        for key, value in {"name": "mine", "agree": "", "settle": "4"}.items():
+            ui.app.screen.inputs[key].value = value
+        await ui.press("ctrl+s")
+    saved = Library().get("mine")
+    assert (saved.agree, saved.settle, saved.budget) == (1, 4, None)
+
+
 async def test_saving_the_prefill_and_a_part_of_the_reasoning():
     async with scripted(thinks_then_answers("First look. Then leap.", "Ok")) as ui:
         await ui.send("Hi")

@@ -14,7 +14,6 @@ from thinkchat.engine import packets
 from thinkchat.engine.first_use import engine_ready
 from thinkchat.engine.fit import Fit, Placement
 from thinkchat.engine.process import Call, EngineProcess
-from thinkchat.engine.snapshots import delete_snapshots
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import MB
 from thinkchat.messages import Pin, Transcript
@@ -179,7 +178,6 @@ class EmbeddedBackend:
         return [model.name for model in catalogue.installed()]
 
     async def forget(self, conversation: str) -> None:
-        delete_snapshots(conversation)
         if self.process:
             with self.process.call(packets.Forget(conversation)):
                 pass

@@ -69,6 +69,6 @@ class Backend(Protocol):
         """The names that `Source.model` can take here."""
 
     async def forget(self, conversation: str) -> None:
-        """Drop what is kept for a deleted conversation."""
+        """Drop what is held for a deleted conversation. The pool clears the disk."""
 
     async def close(self) -> None: ...

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import MB, read_text, user_path
 from thinkchat.store.conversations import Typed
-from thinkchat.text import size_label
+from thinkchat.text import fenced, size_label
 
 SIZE_LIMIT = 2 * MB  # For what one mention attaches.
 MOST_FILES = 500
@@ -57,11 +57,7 @@ def attached(found: Sequence[Mention], detached: Sequence[str] = ()) -> list[Att
 
 
 def with_attachments(text: str, files: Sequence[Attachment]) -> str:
-    for file in files:
-        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", file.text))])
-        body = file.text.removesuffix("\n")
-        text += f"\n\n{file.name}:\n{fence}\n{body}\n{fence}"
-    return text
+    return text + "".join(f"\n\n{file.name}:\n{fenced(file.text)}" for file in files)
 
 
 def _exists(name: str) -> bool:

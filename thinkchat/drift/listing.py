@@ -1,12 +1,11 @@
 """A plain listing of a request's messages, which stands for the prompt without a template."""
 
-import contextlib
 import json
 from dataclasses import replace
 from typing import Any
 
-from thinkchat.files import too_deep
 from thinkchat.openai import Json, reasoning_of, text_of
+from thinkchat.prompt.calls.tidy import decoded
 from thinkchat.prompt.dialect import THINK_TAGS
 
 _END = "<|end|>"
@@ -32,14 +31,6 @@ def list_calls(message: Json) -> str:
     return "".join(
         f"<|call|>{each.get('name')} {_json(decoded(each.get('arguments')))}" for each in functions
     )
-
-
-def decoded(arguments: Any) -> Any:
-    """The API sends arguments as JSON text, and servers decode it for the template."""
-    with contextlib.suppress(TypeError, ValueError, RecursionError):
-        if not too_deep(value := json.loads(arguments)):
-            return value
-    return arguments
 
 
 def _json(value: Any) -> str:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from thinkchat.drift.listing import (
     LISTING,
     REPLY_HEADER,
-    decoded,
     list_message,
     list_reasoning,
     list_tools,
@@ -15,6 +14,7 @@ from thinkchat.drift.requestlog import LoggedRequest
 from thinkchat.errors import ThinkchatError
 from thinkchat.openai import Json, reasoning_of, text_of
 from thinkchat.prefill import Prefill
+from thinkchat.prompt.calls.tidy import decoded
 from thinkchat.prompt.dialect import STRUCTURED_FIELDS, Dialect, read_tags
 from thinkchat.prompt.template import Template, TemplateRejects
 

@@ -9,7 +9,7 @@ from thinkchat.prefill import Prefill
 from thinkchat.prompt import quoting
 from thinkchat.prompt.dialect import KNOWN, Dialect
 from thinkchat.prompt.words import BRACKETED
-from thinkchat.text import GrowingText, held_back, utf8_decoder
+from thinkchat.text import GrowingText, held_back
 
 # Two carry no text. "closed": the reasoning is over, or there will be none. "rethought": the
 # answer so far was reasoning.
@@ -64,7 +64,6 @@ class Parser:
         self.thinking = bool(dialect.reasons or prefill.reasoning) and not prefill.closed
         self._dialect, self._prefill, self._stop = dialect, prefill, stop
         self._call_lead = call_lead
-        self._decoder = utf8_decoder()
         self._text = self._aside = ""
         self._said = {
             "reasoning": GrowingText(prefill.reasoning),
@@ -86,9 +85,9 @@ class Parser:
             possible = dialect, *(KNOWN if unseen_prompt or dialect.unproven else ())
             self._strays = _closers(each for each in possible if each.close_is_unique)
 
-    def feed(self, chunk: str | bytes) -> list[Piece]:
+    def feed(self, chunk: str) -> list[Piece]:
         if not self.stopped:
-            self._text += self._decoder.decode(chunk) if isinstance(chunk, bytes) else chunk
+            self._text += chunk
         while self._text and self._state():
             pass
         pieces, self._pieces = self._pieces, []
@@ -96,7 +95,7 @@ class Parser:
 
     def finish(self) -> list[Piece]:
         self._final = True
-        pieces = self.feed(self._decoder.decode(b"", final=True))
+        pieces = self.feed("")
         aside, self._aside = self._aside, ""
         return [*pieces, ("answer", aside)] if aside else pieces
 

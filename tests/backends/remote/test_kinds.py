@@ -139,6 +139,17 @@ async def test_ollamas_own_renderer_takes_no_arguments(scripted):
     assert (turn.prompted.route, "no template arguments: effort" in turn.notices) == ("raw", True)
 
 
+@pytest.mark.parametrize("readable", [True, False])
+async def test_ollama_takes_the_arguments_of_a_past_call_as_an_object(scripted, readable):
+    arguments = '{"a": 1}' if readable else "[" * 100_000
+    called = Message("assistant", (ToolCall("1", "f", arguments),))
+    history = Message.user("One"), called, Message("tool", (ToolResult("1", "Sun"),))
+    server, backend = scripted(ollama(SELF_OPENED), route="chat")
+    assert (await run(backend, request(history=history))).texts == ("a", "c")
+    (call,) = server.bodies("/api/chat")[-1]["messages"][1]["tool_calls"]
+    assert call["function"]["arguments"] == ({"a": 1} if readable else arguments)
+
+
 async def test_koboldcpp_is_never_left_to_cut_a_prompt(scripted):
     routes = {
         "/v1/models": model_list("m", owned_by="koboldcpp"),

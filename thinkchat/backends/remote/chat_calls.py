@@ -1,7 +1,6 @@
 """Tool calls on the chat route, where the server renders and parses them."""
 
 import json
-from contextlib import suppress
 
 from msgspec import Struct
 
@@ -9,6 +8,7 @@ from thinkchat.backends.remote.data import Json, at, count_at, text_at
 from thinkchat.errors import Unsupported
 from thinkchat.messages import ToolCall
 from thinkchat.openai import new_call_id
+from thinkchat.prompt.calls.tidy import decoded
 from thinkchat.request import Tools
 
 
@@ -30,8 +30,7 @@ def parse_arguments(messages: list[Json]) -> None:
     """In place, for a server that takes them as objects."""
     for message in messages:
         for call in message.get("tool_calls", ()):
-            with suppress(ValueError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+            call["function"]["arguments"] = decoded(call["function"]["arguments"])
 
 
 class _Call(Struct):

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
+from thinkchat.files import too_deep
 from thinkchat.messages import Message, ToolCall, ToolResult
 from thinkchat.openai import Json
 from thinkchat.prompt.calls.convention import results_of
@@ -94,12 +96,17 @@ def _paired(
     return tuple(sorted(paired, key=lambda result: result.call))
 
 
+def decoded(arguments: Any) -> Any:
+    """The API sends arguments as JSON text. What cannot be read as that stays as it is."""
+    with suppress(TypeError, ValueError, RecursionError):
+        if not too_deep(value := json.loads(arguments, strict=False)):
+            return value
+    return arguments
+
+
 def _as_object(arguments: str) -> str:
     """Templates need an object. What is none stays visible, as the model may be told about it."""
-    try:
-        value = json.loads(arguments.strip() or "{}", strict=False)
-    except (ValueError, RecursionError):
-        value = arguments
+    value = decoded(arguments) if arguments.strip() else None
     if not isinstance(value, dict):
         value = {} if value is None else {"arguments": value}
     return json.dumps(value, ensure_ascii=False)
