@@ -16,7 +16,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-FOLDER = Path(__file__).resolve().parent.parent / ".cache" / "same-source"
+ROOT = Path(__file__).resolve().parent.parent
+FOLDER = ROOT / ".cache" / "same-source"
 BUILT = FOLDER / "build" / "bin"
 SERVER = BUILT / "llama-server"
 _LEFT_OUT = "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL"
@@ -48,6 +49,7 @@ def build() -> Path:
         cuda = "-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native" * bool(shutil.which("nvidia-smi"))
         flags = [f"-DLLAMA_{name}=OFF" for name in _LEFT_OUT]
         flags += ["-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON"]
+        flags += [f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={ROOT}/thinkchat/engine/amx.cmake"]
         flags += shlex.split(os.environ.get("CMAKE_ARGS", cuda))
         _run("cmake", "-S", source / "vendor" / "llama.cpp", "-B", BUILT.parent, *flags)
         _run("cmake", "--build", BUILT.parent, "-j", os.cpu_count(), "--target", "llama-server")

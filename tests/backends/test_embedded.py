@@ -108,6 +108,19 @@ async def test_a_dead_engine_is_reported_and_restarted(engine, smollm2):
     assert (await run(backend, request(max_tokens=1))).usage.generated == 1
 
 
+@pytest.mark.parametrize("crashing", ["fast", "all"])
+async def test_a_build_whose_kernels_crash(engine, hybrid, monkeypatch, crashing):
+    monkeypatch.setattr(process, "WORKER", "tests.engine.misbuilt_worker")
+    monkeypatch.setenv("CRASHING_KERNELS", crashing)
+    backend = engine(hybrid)
+    turn = await run(backend, request(max_tokens=2))
+    if crashing == "all":
+        assert "cannot run on this processor. Build it again with: CMAKE_ARGS=" in turn.error
+    else:
+        (notice,) = (await backend.open()).notices
+        assert (turn.usage.generated, "runs without them" in notice) == (2, True)
+
+
 async def test_a_plain_template_takes_only_an_answer(engine, hybrid):
     backend = engine(hybrid, PLAIN)
     assert "no reasoning block" in (await run(backend, request(Prefill("Hm")))).error

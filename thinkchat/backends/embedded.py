@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import signal
 from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from thinkchat.backends import events
 from thinkchat.backends.protocol import CONTEXT_FULL, Capabilities
 from thinkchat.backends.reading import Reading
 from thinkchat.config import Config
-from thinkchat.engine import packets
+from thinkchat.engine import build, packets
 from thinkchat.engine.first_use import engine_ready
 from thinkchat.engine.fit import Fit, Placement
 from thinkchat.engine.process import Call, EngineProcess
@@ -51,6 +52,11 @@ def model_template(source: Source, path: Path, header: Header) -> Template:
     return template.configured(source)
 
 
+def _misbuilt(fault: str) -> str:
+    command = build.rebuild_command(build.machine_gpu())
+    return f"This build of the engine {fault}. Build it again with: {command}"
+
+
 class EmbeddedBackend:
     def __init__(self, source: Source, config: Config) -> None:
         self._source = source
@@ -58,6 +64,7 @@ class EmbeddedBackend:
         self._opening = asyncio.Lock()
         self._defaults = _FALLBACK_SAMPLING
         self._special_tokens: tuple[str, ...] = ()
+        self._kernels_crashed = False  # As a plain pip build's do with AMX: see engine/amx.cmake.
         self._capabilities: Capabilities | None = None
         self.process: EngineProcess | None = None
 
@@ -78,6 +85,11 @@ class EmbeddedBackend:
         install_notices = await engine_ready()
         loaded, fit, placement = await self._load(path, header)
         self._special_tokens = loaded.special_tokens
+        notices = [*install_notices, *fit.notices(placement)]
+        if self._kernels_crashed:
+            notices.append(
+                _misbuilt("crashes in its fastest kernels here, so it runs without them")
+            )
         return Capabilities(
             model=await asyncio.to_thread(catalogue.shown_name, path, header.name),
             place=fit.place(placement),
@@ -90,7 +102,7 @@ class EmbeddedBackend:
             memory=fit.memory,
             warms=True,
             warms_draft=True,
-            notices=(*install_notices, *fit.notices(placement)),
+            notices=tuple(notices),
         )
 
     async def _load(self, path: Path, header: Header) -> tuple[packets.Loaded, Fit, Placement]:
@@ -106,11 +118,20 @@ class EmbeddedBackend:
                     memory = (await call.expect(packets.Devices)).memory
                     fit = Fit(header, source, memory, config.lanes)
                     placement = next(attempts := attempts or fit.attempts())
-                    call.send(packets.Load(str(path.resolve()), placement, *options, *limits))
+                    plain = self._kernels_crashed
+                    call.send(
+                        packets.Load(str(path.resolve()), placement, *options, *limits, plain)
+                    )
                     return await call.expect(packets.Loaded), fit, placement
             except BaseException as error:
                 process.child.close()
-                if not (isinstance(error, ThinkchatError) and placement.gpu_layers):
+                if not isinstance(error, ThinkchatError):
+                    raise
+                if process.child.died_of(signal.SIGILL):
+                    if self._kernels_crashed:
+                        raise ThinkchatError(_misbuilt("cannot run on this processor")) from None
+                    self._kernels_crashed, attempts = True, None
+                elif not placement.gpu_layers:
                     raise
                 placement = Placement(0)  # If the next one dies before its survey, that is final.
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from thinkchat.child import Child, Parent, first_packet
 from thinkchat.engine.devices import usable_gpus
-from thinkchat.engine.variant import Variant
+from thinkchat.engine.variant import VERSION, Variant
 from thinkchat.errors import ThinkchatError
 
 _AMD_VENDOR = "0x1002"
@@ -51,9 +51,9 @@ def machine_gpu() -> Gpu | None:
     return None
 
 
-def rebuild_command(gpu: Gpu, version: str) -> str:
-    # Without --no-cache-dir, pip would hand back the CPU wheel that it built before.
-    flags = Variant(f"-DGGML_{gpu.backend}=ON").cmake_args
+def rebuild_command(gpu: Gpu | None, version: str = VERSION) -> str:
+    # Without --no-cache-dir, pip would hand back the wheel that it built before.
+    flags = Variant(f"-DGGML_{gpu.backend}=ON" if gpu else "").cmake_args
     return (
         f"CMAKE_ARGS={shlex.quote(flags)} {shlex.quote(sys.executable)} "
         f"-m pip install --force-reinstall --no-deps --no-cache-dir llama-cpp-python=={version}"

@@ -88,10 +88,11 @@ class Model:
         cpu_experts: int = 0,
         batch: int = USUAL_BATCH,
         kv_cache: CacheType | None = None,
+        plain_kernels: bool = False,
     ) -> None:
         api.llama_backend_init()
         options = api.llama_model_default_params()
-        options.n_gpu_layers = gpu_layers
+        options.n_gpu_layers, options.use_extra_bufts = gpu_layers, not plain_kernels
         if cpu_experts:
             self._overrides = _experts_on_cpu(cpu_experts)
             options.tensor_buft_overrides = ctypes.addressof(self._overrides)
@@ -114,8 +115,9 @@ class Model:
         self.lane_bytes = self._weigh_lane() if self.recurrent or self.window else 0
         self.lanes = lanes or default_lanes(api.llama_model_size(self._model), self.lane_bytes)
         self._make_cache(context, self.lanes)
-        # Page the weights in, and meet a lack of GPU memory now, not in the first reply.
-        self.decode([(0, 0, 0)], outputs=[0])
+        # Page the weights in, and meet a lack of GPU memory or a broken kernel now, not in the
+        # first reply. It takes two tokens to reach the kernels for batches.
+        self.decode([(0, 0, 0), (0, 1, 0)], outputs=[1])
         self.remove(0)
 
     def _make_cache(self, context: int, lanes: int) -> None:

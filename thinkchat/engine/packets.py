@@ -26,6 +26,7 @@ class Load(Packet, frozen=True):
     lanes: int | None
     checkpoint_bytes: int
     snapshot_bytes: int
+    plain_kernels: bool
 
 
 class Order(Packet, frozen=True):

@@ -30,6 +30,7 @@ class _Worker:
             cpu_experts=place.cpu_experts,
             batch=place.batch,
             kv_cache=load.kv_cache,
+            plain_kernels=load.plain_kernels,
         )
         stat = Path(load.path).stat()
         identity = load.path, stat.st_size, stat.st_mtime_ns, native.api.__version__
