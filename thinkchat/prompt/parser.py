@@ -246,7 +246,7 @@ class Parser:
 
     def _emit_until(self, side: _Side, markers: list[str]) -> str:
         """Emit text up to the first marker that is meant as one, and return it if it has come."""
-        markers = [marker for marker in markers if marker]
+        markers = [marker for marker in markers if marker and marker[0] in self._text]
         while hits := [(self._text.find(each), each) for each in markers if each in self._text]:
             start, marker = min(hits)
             self._pass_on(side, start)
