@@ -64,7 +64,7 @@ class EmbeddedBackend:
         self._opening = asyncio.Lock()
         self._defaults = _FALLBACK_SAMPLING
         self._special_tokens: tuple[str, ...] = ()
-        self._kernels_crashed = False  # As a plain pip build's do with AMX: see engine/amx.cmake.
+        self._kernels_crashed = False  # As pip's own build does on AMX: see engine/kernels.cmake.
         self._capabilities: Capabilities | None = None
         self.process: EngineProcess | None = None
 
