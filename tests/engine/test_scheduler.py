@@ -47,6 +47,17 @@ def test_a_long_prompt_does_not_stall_a_lane_that_writes(path):
     rig.finish(writer)
 
 
+def test_many_writers_on_a_slow_device_do_not_starve_a_prompt(dense, monkeypatch):
+    monkeypatch.setattr("tests.engine.rig.TOKENS_PER_S", 20)
+    rig = endless(Rig(dense))
+    writers = [rig.submit([f"{n}: {SECOND}"], tokens=200, chat=f"c{n}") for n in range(12)]
+    while not all(each.writing for each in writers):
+        rig.step(1)
+    reader = rig.submit([FIRST * 2], chat="b")
+    rig.finish(reader)
+    assert max(batch.count(reader.call) for batch in rig.batches) == len(writers)
+
+
 @pytest.mark.parametrize("disk", [0, 10**9])
 def test_a_full_cache_makes_the_newest_wait_and_cuts_nothing(path, disk):
     rig = endless(Rig(path, context=512, disk=disk))

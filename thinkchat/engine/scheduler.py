@@ -130,7 +130,8 @@ class Scheduler:
         batch = [(each, lane, 1) for each, lane in ready if each.writing]
         left = self._batch_size
         if batch:  # A shorter step, since the writers get only one token out of it.
-            left = max(_ROWS, left // 2 - len(batch))
+            # Still, beside many writers a few tokens a step would leave lanes waiting for minutes.
+            left = max(_ROWS, len(batch), left // 2 - len(batch))
         readers = (pair for pair in ready if not pair[0].writing)
         for sequence, lane in sorted(readers, key=lambda pair: pair[0].last_read):
             start, size = len(lane.tokens), min(left, sequence.unread)
