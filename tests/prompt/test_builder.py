@@ -3,10 +3,12 @@ from datetime import date
 import pytest
 
 from tests.prompt.support import ALL, FACTS, WITH_REASONING, ask, split, template
+from tests.support.templates import THINKING
 from thinkchat.messages import Message, Pin
 from thinkchat.prefill import Prefill
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.dialect import THINKING_ON
+from thinkchat.prompt.template import Template
 from thinkchat.request import Request
 from thinkchat.settings import Settings
 
@@ -172,3 +174,21 @@ def test_the_date_is_the_conversations_not_todays(mode):
     assert "Today is 03 February 2001." in builder.build(request).text
     later = request.replace(settings=request.settings.replace(day=date(2001, 2, 4)))
     assert "Today is 04 February 2001." in builder.build(later).text
+
+
+@pytest.mark.parametrize(
+    "opening", ["<think>\n", "<think>", "<think> ", "<think>\n\n", "\n<think>\n", " <think> "]
+)
+def test_a_thought_goes_on_in_the_models_own_spelling_of_its_opening(opening):
+    source = THINKING.read_text().replace(r"assistant\n<think>\n' }}", r"assistant\n' }}")
+    builder = PromptBuilder(Template(source))
+    request = Request((Message.user("Hi"),), Settings())
+    first, written = builder.build(request), opening + "Okay, so I need to figure this out.\n\n"
+    reply = reply_to(builder, first, written)
+
+    def going_on(prefill):
+        return builder.build(request.replace(prefill=prefill, resumes=reply)).text
+
+    assert going_on(Prefill(reply.reasoning + "Next")).startswith(first.text + written.rstrip())
+    assert going_on(Prefill(reply.reasoning, closed=True)).startswith(first.text + written.rstrip())
+    assert going_on(Prefill("Another start")) == first.text + "<think>\nAnother start"

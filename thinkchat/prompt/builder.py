@@ -23,6 +23,8 @@ from thinkchat.records import Record
 from thinkchat.request import Request
 from thinkchat.text import common_prefix
 
+_THOUGHT_START = 24  # Characters by which a thought is found in what the model wrote.
+
 
 class Prompt(Record, frozen=True):
     """Offsets count characters of `text`."""
@@ -152,11 +154,16 @@ class PromptBuilder:
         )
 
     def _dialect_for(self, request: Request) -> Dialect:
-        """A reply that opened a block unknown to the template goes on in its own spelling."""
+        """A thought goes on in the model's own spelling of its opening, which the cache holds."""
         earlier = request.resumes.transcript if request.resumes else None
-        if self.dialect.reasons or not (earlier and request.prefill.reasoning):
+        if not (earlier and request.prefill.reasoning):
             return self.dialect
-        written = earlier.text.lstrip()
+        if self.dialect.reasons:
+            opening, found, _ = earlier.text.partition(request.prefill.reasoning[:_THOUGHT_START])
+            marker = self.dialect.opening.strip()
+            respaced = found and marker in opening and not opening.replace(marker, "").strip()
+            return replace(self.dialect, opening=opening) if respaced else self.dialect
+        written = earlier.text.lstrip()  # It may have opened a block unknown to the template.
         for known in KNOWN:
             if written.startswith(known.open):
                 opening = known.opening if written.startswith(known.opening) else known.open
