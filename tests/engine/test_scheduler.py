@@ -1,12 +1,14 @@
 """Many sequences at once. The rig checks the logits of every token that any of them samples."""
 
 import random
+from functools import partial
 
 import pytest
 
 from tests.engine.rig import Rig
 from thinkchat.engine import packets
 from thinkchat.engine.native import Model
+from thinkchat.engine.scheduler import Scheduler
 from thinkchat.engine.snapshots import snapshot_folder
 from thinkchat.prefill import Prefill
 
@@ -56,6 +58,14 @@ def test_many_writers_on_a_slow_device_do_not_starve_a_prompt(dense, monkeypatch
     reader = rig.submit([FIRST * 2], chat="b")
     rig.finish(reader)
     assert max(batch.count(reader.call) for batch in rig.batches) == len(writers)
+
+
+def test_batches_grow_where_most_of_their_time_is_fixed(dense):
+    rig = Rig(dense)
+    adjust = partial(Scheduler._adjust_batch, rig.scheduler)
+    rig.scheduler._adjust_batch = lambda size, _: adjust(size, 0.18 + size * 0.015)
+    rig.finish(rig.submit([FIRST * 4]))
+    assert max(map(len, rig.batches)) == 16
 
 
 @pytest.mark.parametrize("disk", [0, 10**9])

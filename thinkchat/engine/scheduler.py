@@ -168,8 +168,10 @@ class Scheduler:
     def _adjust_batch(self, size: int, seconds: float) -> None:
         self.cache.space_checkpoints(size / seconds)
         if size >= self._batch_size // 2 or seconds > _BATCH_SECONDS:
-            fits = min(int(size * _BATCH_SECONDS / seconds), size * 4, self.model.max_batch)
-            self._batch_size = fits - fits % _ROWS if fits >= _ROWS else max(1, fits)
+            fits = max(1, min(int(size * _BATCH_SECONDS / seconds), size * 4))
+            # Rounded up: most of a small batch's time is fixed, and it would never get to grow.
+            rounded = fits + -fits % _ROWS if fits >= _ROWS else fits
+            self._batch_size = min(rounded, self.model.max_batch)
 
     def _advance(self, sequence: Sequence, lane: Lane, row: int | None) -> None:
         boundary = len(lane.tokens) in sequence.boundaries
