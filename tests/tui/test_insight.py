@@ -46,6 +46,8 @@ async def test_the_other_key_opens_the_thought_up_to_the_last_change_in_an_edito
         await ui.until(lambda: ui.composer.reasoning.has_focus)
         assert ui.composer.preset.prefill.reasoning.endswith("so 8.\n\n")
         assert ui.composer.preset.prefill.reasoning.count("so ") == 2
+        await ui.keys("Then")
+        assert ui.composer.preset.prefill.reasoning.endswith("so 8.\n\nThen")
 
         ui.composer.preset = Preset(prefill=Prefill(closed=True))
         ui.composer.editor.focus()
@@ -169,3 +171,19 @@ async def test_the_switches_take_on_and_off_and_send_nothing():
             assert (ui.session.settings.probes, ui.session.settings.logprobs) == (probes, logprobs)
         await ui.see("Give on or off")
         assert not ui.path
+
+
+async def test_down_crosses_a_paragraph_break_and_tab_marks_the_first_alternative():
+    def paragraphs(prompt):
+        words = sampled("One"), sampled(".\n\n"), sampled("Two", 0.6, ("Three", 0.3))
+        return [sampled("<think>\n"), sampled("Hm"), sampled("\n</think>\n\n"), *words]
+
+    async with scripted(paragraphs) as ui:
+        await ui.keys("/logprobs")
+        await ui.press("enter")
+        await ui.send("Go")
+        await ui.press("up", "o", "end", "left", "down")
+        await ui.see("Two  60.0%")
+        await ui.press("down", "tab")
+        await ui.see("Two  60.0%")
+        assert ui.app.screen.alternatives.highlighted == 0

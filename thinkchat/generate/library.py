@@ -79,6 +79,8 @@ class Library:
 
     def get(self, name: str) -> Preset:
         if name not in self.presets:
+            if (path := preset_folder() / f"{name}.toml") in toml_files(preset_folder()):
+                read_preset(path)  # If that file is broken, its error is the cause.
             raise ThinkchatError(
                 f"There is no preset {name}. There are: {', '.join(self.presets)}."
             )

@@ -54,7 +54,7 @@ class _Scroller(VerticalScroll, inherit_bindings=False):
             "pagedown": f"climb({_PAGE})",
             "home": "step(-9999999)",
             "end": "step(9999999)",
-            "enter": "to_list",
+            "enter,tab": "to_list",
         }.items()
     ]
 
@@ -132,7 +132,8 @@ class TokenScreen(Dialog[Pick]):
 
     def action_climb(self, by: int) -> None:
         column, row = self._place()
-        if (spot := self.text.spot_near(column, row + by, by)) is not None:
+        spot = self.text.spot_near(column, row + by, by)
+        if spot is not None and (spot > self.text.cursor) == (by > 0):
             self._move_to(spot)
 
     def action_doubt(self, by: int) -> None:

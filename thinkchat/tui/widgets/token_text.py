@@ -47,9 +47,9 @@ class TokenText(TextView):
         return next(places, (0, rows.start))
 
     def spot_near(self, column: int, row: int, step: int) -> int | None:
-        """In this row, or in the nearest one in that direction that has any."""
+        """In this row, or in the nearest one in that direction that has any but the cursor's."""
         row = max(0, min(row, len(self.rows) - 1))
         for y in range(row, len(self.rows) if step > 0 else -1, 1 if step > 0 else -1):
-            if spots := self._spots_in(y):
+            if spots := [each for each in self._spots_in(y) if each[0] != self.cursor]:
                 return min(spots, key=lambda each: abs(each[1] - column))[0]
         return None
