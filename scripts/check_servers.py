@@ -29,7 +29,7 @@ LABELS = {
     "llama-9222-chat": "llama-server 9222, `--route chat`",
     "llama-8646": "llama-server 8646",
     "llama-8646-chat": "llama-server 8646, `--route chat`",
-    "ollama": "Ollama 0.24",
+    "ollama": "Ollama 0.24, `--template`",
     "llama-cpp-python": "llama-cpp-python 0.3.38, `--template`",
 }
 # The other lines hold this machine's paths.
@@ -43,7 +43,7 @@ def serving(row: str, gguf: Path, template: Path) -> Iterator[list[str]]:
         yield ["--model", str(gguf), "--threads", "1", "--ctx", "1024"]
     elif row == "ollama":
         with servers.ollama_server(gguf, model=None) as url:
-            yield ["--url", url]
+            yield ["--url", url, "--template", str(template)]
     elif row == "llama-cpp-python":
         with servers.llama_cpp_python_server(gguf) as url:
             yield ["--url", url, "--template", str(template)]

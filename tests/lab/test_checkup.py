@@ -96,7 +96,8 @@ async def on_chat(reply, kind="deepseek"):
     """`reply` gets the messages. thinkchat trusts this kind to continue an answer."""
 
     def complete(received):
-        return chat_stream(*reply(received.body["messages"]))
+        made = reply(received.body["messages"])
+        return made if isinstance(made, Response) else chat_stream(*made)
 
     routes = {"/v1/models": model_list("m"), CHAT: complete, "/beta/chat/completions": complete}
     with ScriptedServer(routes) as server:
@@ -148,6 +149,16 @@ async def test_a_server_that_cannot_prefill_says_what_to_do():
     assert outcomes(found, *PREFILLS) == ["fails"] * 4
     assert "--template FILE" in found["skip"].remedy
     assert "came back as text" in found["tools"].detail
+
+
+async def test_a_server_that_refuses_a_prefill_is_quoted_beside_the_remedy():
+    def reply(messages):
+        refusal = error(400, "The last message must be the user's")
+        return [able(messages[-1]["content"])] if messages[-1]["role"] == "user" else refusal
+
+    found = (await on_chat(reply))["answer"]
+    assert found.outcome == "fails" and "must be the user's" in found.detail
+    assert "--route raw" in found.remedy
 
 
 async def test_a_model_that_does_not_reason():
@@ -232,3 +243,9 @@ async def test_ollama(smollm2):
         found = await checked(Source(url=url))
     assert outcomes(found, "answer", "steer", "logprobs") == ["works"] * 3
     assert found["cache"].outcome == "unknown"
+
+
+async def test_tools_fail_where_the_template_has_them_and_no_route_takes_them(smollm2):
+    with ollama_server(smollm2, smol=GO_TEMPLATE) as url:
+        found = (await checked(Source(url=url, template=str(TOOLS))))["tools"]
+    assert found.outcome == "fails" and "does not support tools" in found.detail

@@ -117,7 +117,7 @@ class _Printer:
             self._said.add(text)
             self.flush()
             self._status.show("")
-            self._end_lines(sys.stderr)
+            self._end_lines(sys.stderr, *[sys.stdout] * sys.stdout.isatty())
             console.note(text)
 
 

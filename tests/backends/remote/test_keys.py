@@ -55,6 +55,11 @@ def test_spellings(spelled):
     assert shown.startswith("Wrong key: ") and shown.endswith(" (401)")
 
 
+@pytest.mark.parametrize("spelled", [KEY.upper(), KEY.lower(), KEY.encode().hex()])
+def test_another_case_and_hexadecimal(spelled):
+    assert hide(f"Wrong key: {spelled} (401)", [KEY]) == "Wrong key: [hidden] (401)"
+
+
 @pytest.mark.parametrize("secret", ["a1%41b2%42", "a1&lt;b2", "a1\\/b2", "hunter"])
 def test_a_secret_that_looks_escaped_itself(secret):
     for spelled in (secret, quote(secret), html.escape(secret), json.dumps(secret)[1:-1]):

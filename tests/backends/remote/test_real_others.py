@@ -43,6 +43,13 @@ async def overflow(backend):
     return (await run(backend, request(text="word " * 600, max_tokens=1))).error
 
 
+async def test_a_model_for_which_ollama_has_no_template(smollm2, connect):
+    with ollama_server(smollm2, bare="{{ .Prompt }}") as url:
+        for template, told in (None, True), (TEMPLATE, False):
+            turn = await run(connect(url, template=template), request(max_tokens=1))
+            assert ("no chat template" in str(turn.notices)) == told
+
+
 class TestOllama:
     @pytest.fixture(scope="class")
     @classmethod

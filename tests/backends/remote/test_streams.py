@@ -44,7 +44,13 @@ def both(thought):
 
 MESSAGES, WRAPPED = "calls_addressed.jinja", "channels.jinja"
 QUOTING = "Put `<|shut_reply|>` or <|shut_reply|> last."
+LONG = "Two and two make four, as counting shows. " * 4 + "So."
 ROWS = [
+    row("twice, unmarked", None, [{"reasoning": LONG}, f"{LONG}\n\nFour."], LONG, "Four."),
+    row(
+        "a short thought again", None, [{"reasoning": "Four."}, "Four. Yes."], "Four.", "Four. Yes."
+    ),
+    row("the thought as the answer", None, [{"reasoning": LONG}, LONG], LONG, LONG),
     row("two thoughts", MESSAGES, f"{NOTES}a{NEXT}{NOTES}b{NEXT}{REPLY}c<|over|>", "a\n\nb", "c"),
     row("remark", MESSAGES, f"{NOTES}a{NEXT}<|kind|>aside<|body|>b{NEXT}{REPLY}c", "a", "c"),
     row("only a remark", MESSAGES, f"{NOTES}a{NEXT}<|kind|>aside<|body|>b<|over|>", "a", "b"),

@@ -72,6 +72,7 @@ def _spellings(secret: str) -> Iterator[str]:
     if len(secret) >= _SHORTEST:
         yield from (secret, secret.replace("+", " "), _decoded(secret))
     if len(secret) >= _PIECE:
+        yield from (secret.upper(), secret.lower(), secret.encode(errors="replace").hex())
         # Within a longer text in Base64, it starts at one of three offsets.
         for skipped in range(3):
             yield base64.b64encode(secret[skipped:].encode(errors="replace")).decode().rstrip("=")

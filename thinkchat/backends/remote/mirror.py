@@ -1,6 +1,11 @@
 """Removing reasoning that a server sends twice: in its own field, and again in the content."""
 
+import re
+
 from thinkchat.prompt.words import squashed
+
+# Characters. An answer may well begin with the words of a shorter thought.
+_SURELY_REPEATED = 120
 
 
 class Mirror:
@@ -39,7 +44,7 @@ class Mirror:
 
 
 class Repeat:
-    """Content that gives the field's reasoning again with only the closing marker after it."""
+    """Content that gives the field's reasoning again, with only the closing marker or with none."""
 
     def __init__(self, close: str) -> None:
         self._close = close
@@ -59,6 +64,10 @@ class Repeat:
 
     def removed_from(self, content: str) -> str:
         """The closing marker stays."""
-        if not (self._thought and self._content.startswith(self._thought + squashed(self._close))):
-            return content
-        return self._close + content.split(self._close, self._thought.count(self._close) + 1)[-1]
+        thought, close = self._thought, self._close
+        if thought and self._content.startswith(thought + squashed(close)):
+            return close + content.split(close, thought.count(close) + 1)[-1]
+        goes_on = self._content.startswith(thought) and self._content != thought
+        if goes_on and len(thought) >= _SURELY_REPEATED:
+            return re.sub(rf"^(?:\s*\S){{{len(thought)}}}\s*", "", content)
+        return content

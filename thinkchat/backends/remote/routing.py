@@ -26,6 +26,10 @@ _NO_EOS = (
     "end marker. Start the template with {% set eos_token = '…' %}."
 )
 _OWN_TEMPLATE = "On the chat route the server uses its own template, not --template."
+_UNTEMPLATED = (
+    "The server has no chat template for this model, and runs your messages together as bare text. "
+    "Give the model's template with --template FILE."
+)
 _PAID = (
     "{} charges for the whole prompt at each probe. To allow that, set paid_probes = true in its "
     "profile."
@@ -149,6 +153,7 @@ async def _builder(
             notices.append(_OWN_TEMPLATE)
     elif found.template:
         template = found.template
+        notices += [_UNTEMPLATED] if found.untemplated else []
     else:
         return None, False
     from thinkchat.prompt.builder import PromptBuilder

@@ -41,6 +41,7 @@ class Survey(Record, frozen=True):
     incomplete: bool = False
     may_reason: bool = True
     ignored: Ignored | None = None
+    untemplated: bool = False  # The server has no chat template for the model.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,7 +177,14 @@ async def _ollama(server: Server, may_load: bool) -> Survey:
         incomplete=renders and not may_load,
         may_reason=thinks,
         ignored=await _ollama_ignores(server),
+        untemplated=isinstance(template, ServerTemplate) and _is_bare(template.source),
     )
+
+
+def _is_bare(rendered: str) -> bool:
+    """Ollama gives an imported GGUF whose template it does not know one that adds nothing."""
+    said = "|".join(re.escape(message["content"]) for message in _SAMPLE)
+    return not re.sub(said, "", rendered).strip()
 
 
 async def _ollama_ignores(server: Server) -> Ignored | None:

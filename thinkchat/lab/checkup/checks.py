@@ -9,6 +9,11 @@ from thinkchat.lab.checkup.trial import Finding, Judgement, Trial, own_reasoning
 from thinkchat.settings import Settings
 
 _NUMBER, _PLAIN_TOKENS = "6204", 48
+_PREFILLED = "answer", "steer", "skip", "budget"
+_REFUSES_PREFILLS = (
+    "A request without a prefill was answered. If the server refuses prefills as chat messages, "
+    "give --route raw, and the model's template with --template FILE."
+)
 
 
 async def _plain_reply(trial: Trial) -> Judgement:
@@ -50,14 +55,16 @@ async def findings(
         try:
             judged = await check(trial)
         except ThinkchatError as error:
-            judged = _stopped_by(error, trial)
+            judged = _stopped_by(error, trial, name)
         trial.outcomes[name] = judged.outcome
         yield Finding(name, judged.outcome, judged.detail, judged.remedy, tuple(trial.samples))
 
 
-def _stopped_by(error: ThinkchatError, trial: Trial) -> Judgement:
+def _stopped_by(error: ThinkchatError, trial: Trial, check: str) -> Judgement:
     if isinstance(error, Overflow) and trial.outcomes:
         return Judgement("unknown", str(error), "Try again with a larger context.")
     if isinstance(error, CannotPrefill):
         return Judgement("fails", "The prefill is refused.", str(error))
+    if check in _PREFILLED and trial.remote:
+        return Judgement("fails", f"The request failed. {error}", _REFUSES_PREFILLS)
     return Judgement("fails", "The request failed.", str(error))

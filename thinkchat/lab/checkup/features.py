@@ -1,5 +1,6 @@
 """Whether the cache is reused, probabilities are given and tool calls are read."""
 
+import asyncio
 import json
 from contextlib import suppress
 
@@ -13,6 +14,7 @@ from thinkchat.prefill import BASELINE, Prefill, Preset
 from thinkchat.request import Tools
 from thinkchat.text import common_prefix
 
+_OWN_PARSER = "Give the server a template and a parser for this model's calls."
 # Longer than the slack, so that reusing only the system text does not pass.
 _NOTE = (
     "Keep this list for later: flour, salt, two lemons, green tea, a ball of string, six candles, "
@@ -92,9 +94,13 @@ def _has_rival(token: Token) -> bool:
 
 
 async def tool_calls(trial: Trial) -> Judgement:
+    builder = (await trial.capabilities()).builder
     try:
         reply = await _offer(trial, required=False)
     except Unsupported as objection:
+        markers = await asyncio.to_thread(builder.call_markers) if builder else set[str]()
+        if trial.remote and markers:
+            return Judgement("fails", str(objection), _OWN_PARSER)
         return Judgement("does not apply", str(objection))
     if reply.calls:
         return _called(reply, "")
@@ -106,7 +112,7 @@ async def tool_calls(trial: Trial) -> Judgement:
     if forced.calls:
         return _called(forced, ", but only when a call was required")
     if reply.reply.route == "chat" and reply.reply.finish == "stop" and _holds_call(answer):
-        remedy = "Turn on the server's parser for this model's calls, or use --route raw."
+        remedy = _OWN_PARSER if builder else f"{_OWN_PARSER} Or use --route raw."
         return Judgement("fails", f"The call came back as text: {quoted(answer)}.", remedy)
     detail = f"It answered {quoted(answer)}, and wrote no whole call."
     return Judgement("unknown", detail, "Try again with a model that is trained to call tools.")
