@@ -1,3 +1,5 @@
+from textual.events import Key
+
 from tests.tui.driver import scripted
 
 
@@ -30,3 +32,16 @@ async def test_line_breaks_in_markers_outlast_the_form():
         source = settings.source.replace(markers=("<think>\n", "\n</think>\n\n"))
         ui.workspace.configure(settings.replace(source=source))
         assert (await edit(ui, temperature="0.5")).source == source
+
+
+async def test_keys_that_arrive_together_with_tab_land_in_their_own_fields():
+    async with scripted() as ui:
+        await ui.press("f4")
+        await ui.see("Settings of this conversation")
+        fields = ui.app.screen.inputs
+        fields["top_k"].focus()
+        await ui.until(lambda: fields["top_k"].has_focus)
+        for key, character in ("2", "2"), ("0", "0"), ("tab", "\t"), ("1", "1"):
+            ui.app.post_message(Key(key, character))
+        await ui.until(lambda: len(fields["top_k"].value + fields["min_p"].value) == 3)
+        assert (fields["top_k"].value, fields["min_p"].value) == ("20", "1")

@@ -47,7 +47,12 @@ class Form(Dialog[T]):
     """`accept` turns the values into the result, or raises the error to show."""
 
     AUTO_FOCUS = "LineInput, ExactArea"
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+s", "submit", show=False)]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("ctrl+s", "submit", show=False),
+        # Or keys that arrive together with these would still go to the old field.
+        Binding("tab", "app.focus_next", show=False, priority=True),
+        Binding("shift+tab", "app.focus_previous", show=False, priority=True),
+    ]
 
     def __init__(
         self,
