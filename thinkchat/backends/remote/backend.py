@@ -159,7 +159,7 @@ class RemoteBackend:
             before = "" if first is last else f"{first} That was the raw route. "
             raise CannotPrefill(before + routing.refusal(str(last)))
         if request.tools and isinstance(first, Unsupported) and isinstance(last, ServerFault):
-            raise Unsupported(f"{first} On the chat route, {last}")
+            raise Unsupported(f"{first} The chat route was tried instead. {last}")
         # A route that does not exist says less than one that objects.
         raise last if _route_missing(first) else first
 
