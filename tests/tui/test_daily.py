@@ -1,6 +1,8 @@
 """The source key, deleting, the search view, and windows of any size."""
 
 import pytest
+from textual.notifications import Notification
+from textual.widgets._toast import Toast
 
 from tests.tui.driver import scripted
 
@@ -104,3 +106,13 @@ async def test_any_size_works():
             for key in ("f1", "f2", "f3", "f4", "f8", "ctrl+f", "ctrl+l", "ctrl+p"):
                 await app.press(key, "escape")
         await app.see("Reply.", "Still 界 here")
+
+
+async def test_a_toast_whose_time_is_up_before_it_shows_goes_away():
+    async with scripted() as ui:
+        toast = Toast(Notification("Late", timeout=1, raised_at=0))
+        timer = toast.set_timer(-0.5, pause=True)
+        timer.stop()
+        assert timer._interval > 0  # With a negative one, this test would hang instead of failing.
+        await ui.app.screen.mount(toast)
+        await ui.until(lambda: not toast.is_attached)

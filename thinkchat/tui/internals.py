@@ -19,8 +19,11 @@ from textual.drivers import linux_driver
 from textual.drivers._writer_thread import WriterThread
 from textual.keys import _character_to_key as character_to_key
 from textual.message import Message
+from textual.timer import Timer
+from textual.widget import Widget
 from textual.widgets import Checkbox, OptionList
 from textual.widgets._select import SelectOverlay
+from textual.widgets._toast import Toast
 
 from thinkchat.text import visible
 
@@ -137,3 +140,15 @@ def use_parser(parser: type[XTermParser]) -> None:
 def forget_drawn_rows() -> None:
     """This cache keeps the rows of a thousand removed widgets alive."""
     StylesCache.get_inner_outer.cache_clear()
+
+
+def _expire_late_toasts() -> None:
+    """A toast can be made after its time is up, and Textual spins for ever on a negative delay."""
+
+    def set_timer(toast: Toast, delay: float, *more: Any, **named: Any) -> Timer:
+        return Widget.set_timer(toast, max(delay, 0.01), *more, **named)
+
+    Toast.set_timer = set_timer  # type: ignore[method-assign, assignment]
+
+
+_expire_late_toasts()
