@@ -117,7 +117,9 @@ class _Printer:
             self._said.add(text)
             self.flush()
             self._status.show("")
-            self._end_lines(sys.stderr, *[sys.stdout] * sys.stdout.isatty())
+            self._end_lines(sys.stderr)
+            if sys.stdout.isatty():  # There the note would run on from the answer.
+                self._end_lines(sys.stdout)
             console.note(text)
 
 
