@@ -37,6 +37,9 @@ def draw(results: Results, width: int, link: Link | None = None) -> RenderableTy
     if link and (finding := results.get("finding")):
         rest.remove(finding)
         parts.append(Text(visible(finding)))
+    for table in [each for each in rest if link and isinstance(each, Table) and each.decisive]:
+        rest.remove(table)
+        parts += ["", _table(table, link)]
     if results["kind"] != "compare":
         from thinkchat.lab.plots import plot
 

@@ -17,11 +17,15 @@ _INTERVALS = "In brackets: 95% intervals."
 
 @dataclass(frozen=True)
 class Table:
-    """`picks` has the runs behind each row, where the table leads to them."""
+    """`picks` has the runs behind each row, where the table leads to them.
+
+    `decisive`: it holds the figures of the finding.
+    """
 
     columns: list[str]
     rows: list[list[str]]
     picks: list[Pick] = field(default_factory=list)
+    decisive: bool = False
 
 
 def results_of(experiment: Experiment) -> Results:
@@ -243,6 +247,7 @@ def _tune(results: Results) -> list[Table | str]:
         ["Held out", *columns],
         [[name, str(row["cases"]), *_scores(row)] for name, row in final.items()],
         [(None, (arms[name],)) for name in final],
+        decisive=True,
     )
     return [
         Table(["Search", *columns, ""], rows, [(None, (arm,)) for arm in marks]),

@@ -114,9 +114,22 @@ class Parser:
                 return None
         return ""
 
+    def _mentions(self, opening: str) -> bool | None:
+        """Whether the text starts with a sentence about the marker. None: too early to say."""
+        body = self._text.lstrip()
+        if not (opening and body.startswith(opening)):
+            return False
+        following = body[len(opening) :]
+        return None if following in ("", " ") and not self._final else quoting.is_subject(following)
+
     def _start(self) -> bool:
         """A model may open a block that its template never mentions."""
         own = self._dialect
+        if (mentioned := self._closed and self._mentions(own.open)) is None:
+            return False
+        if mentioned:
+            self._close()
+            return True
         bare = Dialect() if self._prefill.closed else _stripped(own)
         opens = {each.open: each for each in (*KNOWN, bare, own)}
         opens |= {each.direct: each for each in KNOWN if each.header_end and not own.header_end}
@@ -180,7 +193,9 @@ class Parser:
     def _gap(self) -> bool:
         dialect = self._dialect
         opener = dialect.answer_opener if dialect.reasons else _opener(dialect.direct)
-        again = dialect.restart + dialect.open if dialect.restart else ""
+        if (mentioned := self._mentions(dialect.open)) is None:
+            return False
+        again = "" if mentioned else dialect.restart + dialect.open
         marker = self._leading(opener, again, "" if dialect.header_end else dialect.restart)
         if marker is None:
             return False

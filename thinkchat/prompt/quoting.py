@@ -24,6 +24,13 @@ def followers(before: str, in_prose: bool) -> str:
     return closing_quote + "` \n" * _in_code(before) + " .,;:)" * _in_sentence(before)
 
 
+def is_subject(following: str) -> bool:
+    """Whether what follows a marker goes on as a sentence, as in "<think> is the tag"."""
+    return following.startswith((",", ".", ")")) or (
+        following[:1] == " " and following[1:2].islower()
+    )
+
+
 def introduces(before: str, opening: str) -> bool:
     """Whether the text leads up to a mention of a closing marker, where none is due."""
     announced = before.rstrip().endswith(":") or bool(opening and opening in before)
