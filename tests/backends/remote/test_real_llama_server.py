@@ -16,6 +16,7 @@ from tests.backends.remote.support import (
     run,
 )
 from tests.support.servers import LLAMA_BUILDS, llama_server
+from tests.support.templates import OWN
 from thinkchat.backends.embedded import EmbeddedBackend
 from thinkchat.backends.events import Progress
 from thinkchat.config import Config
@@ -83,6 +84,16 @@ async def test_chat_route(build, url, connect):
             if prefill is not EMPTY_SKIP:  # Which needs one more newline on this route.
                 raw = await run(connect(url), short(prefill))
                 assert (turn.texts, turn.usage.prompt) == (raw.texts, raw.usage.prompt)
+
+
+async def test_chat_route_keeps_the_line_breaks_around_the_markers(smollm2, connect):
+    # The server knows this template's markers, but not the whitespace around them.
+    with llama_server(9222, smollm2, OWN / "loose.jinja") as url:
+        for prefill in PREFILLS:
+            chat, raw = [
+                await run(connect(url, route=route), short(prefill)) for route in ("chat", "raw")
+            ]
+            assert (chat.texts, chat.usage.prompt) == (raw.texts, raw.usage.prompt), prefill
 
 
 @pytest.mark.parametrize("route", ["raw", "chat"])

@@ -73,6 +73,9 @@ ROWS = [
     row("three blocks", None, "<think>\na\n</think>\n\n" * 3 + "c", "a\n\na\n\na", "c"),
     row("second block, cut off", None, "[THINK]a[/THINK]\n[THINK]So b", "a\n\nSo b", ""),
     row("tag as subject", None, "<think>a</think>\n<think> opens it", "a", "<think> opens it"),
+    row(
+        "subject, after a field", None, [{"reasoning": "a"}, "<think> is it"], "a", "<think> is it"
+    ),
     row("tags listed", "thinking.jinja", "a</think><think>, <b>", "a", "<think>, <b>"),
     row("code each side", "thinking.jinja", "Use `a`</think>`a`", "Use `a`", "`a`"),
     row("unknown to template", "plain.jinja", "[THINK]a[/THINK]b", "a", "b"),

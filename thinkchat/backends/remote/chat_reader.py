@@ -10,6 +10,7 @@ from thinkchat.backends.remote.continuations import Continuation
 from thinkchat.backends.remote.echo import Echo
 from thinkchat.backends.remote.mirror import Mirror, Repeat
 from thinkchat.prefill import Prefill
+from thinkchat.prompt import quoting
 from thinkchat.prompt.dialect import KNOWN, THINK_TAGS, Dialect
 from thinkchat.reply import SentPrompt
 
@@ -106,7 +107,7 @@ class ChatReader:
             self._repeat.add_content(text)
             lead = self._held.lstrip()
             markers = *self._openers, self._dialect.close
-            in_marker = any(each.startswith(lead) for each in markers)
+            in_marker = any(f"{each} ".startswith(lead) for each in markers)
             if (in_marker or self._repeat.possible) and not final:
                 return
             text, self._held = self._repeat.removed_from(self._held), ""
@@ -119,7 +120,9 @@ class ChatReader:
         if self._misfiled:  # So the model did think again.
             self._rethought = True
             self._events += [Rethought(), Closed()]
-        if lead.startswith(self._openers):
+        is_over = self._field_used or prefill.closed
+        mentioned = is_over and quoting.is_subject(lead.removeprefix(dialect.open))
+        if lead.startswith(self._openers) and not mentioned:
             return Reading(dialect, Prefill())
         if prefill.answer or (self._as_text and not self._field_used):
             return Reading(dialect, prefill)

@@ -59,7 +59,7 @@ class ChatRoute:
         self._markers = builder.markers if builder else Markers(each.strip() for each in named)
         self._arguments = template_args_table(profile.template_args)
         self._thinking_off = self._how.thinking_off
-        self._verdicts: dict[Prefill, str | None] = {}
+        self._previews: dict[Prefill, str | ServerFault] = {}
 
     async def no_prefill(self) -> str | None:
         """Why no kind of prefill can work here."""
@@ -79,7 +79,7 @@ class ChatRoute:
         elif prefill:
             if objection := await self._objection(_sample(prefill)):
                 raise CannotPrefill(objection)
-            sent = self._continuation(prefill)
+            sent = self._continuation(await self._spaced(prefill))
         thinking = not switched_off and not self._always_off()
         notices += sampling_notices(self._server, settings.sampling, thinking)
         if self._arguments and not self._how.takes_arguments:
@@ -147,33 +147,50 @@ class ChatRoute:
         return request_body(self._server, defaults, request.settings.sampling, fields)
 
     async def _objection(self, sample: Prefill) -> str | None:
-        if sample not in self._verdicts:
-            self._verdicts[sample] = await self._try_out(sample)
-        return self._verdicts[sample]
-
-    async def _try_out(self, sample: Prefill) -> str | None:
         if not self._how.continuer:
             return "its chat route has no known way to continue a reply"
         if self._unproven and not self._how.preview_path:
             return "its chat route cannot show where the prefill would land"
         if sample.reasoning and self._dialect and not self._dialect.reasons:
             return "the model's chat template has no reasoning block"
-        if not (sent := self._continuation(sample)):
+        if not self._continuation(sample):
             return "its chat route cannot leave the reasoning open"
         if not self._how.preview_path:
             return None
-        body = self._body(Request((Message.user(ASK),)), sent)
-        try:
-            shown = await self._server.connection.fetch(
-                self._server.path(self._how.preview_path), body
-            )
-        except ServerFault as fault:
-            if fault.cause != "refused":
-                raise
-            return f'its chat route answers "{fault.said}"'
-        if self._is_right(text_at(shown, "prompt").partition(ASK)[2], sample):
-            return None
-        return "its chat route garbles the prefill"
+        tail = await self._preview(self._how.preview_path, sample)
+        if isinstance(tail, ServerFault):
+            return f'its chat route answers "{tail.said}"'
+        return None if self._is_right(tail, sample) else "its chat route garbles the prefill"
+
+    async def _preview(self, path: str, sample: Prefill) -> str | ServerFault:
+        """What the server's prompt has after the question, or the server's refusal."""
+        if sample not in self._previews:
+            body = self._body(Request((Message.user(ASK),)), self._continuation(sample))
+            try:
+                shown = await self._server.connection.fetch(self._server.path(path), body)
+                self._previews[sample] = text_at(shown, "prompt").partition(ASK)[2]
+            except ServerFault as fault:
+                if fault.cause != "refused":
+                    raise
+                self._previews[sample] = fault
+        return self._previews[sample]
+
+    async def _spaced(self, prefill: Prefill) -> Prefill:
+        """With the line breaks that the server leaves out around the markers.
+
+        Without them, a model may start a new turn where its answer is due.
+        """
+        dialect, path = self._dialect, self._how.preview_path
+        if not (path and dialect and dialect.open and dialect.reasons):
+            return prefill
+        tail = await self._preview(path, Prefill(THOUGHT, True, ANSWER))
+        if isinstance(tail, ServerFault):
+            return prefill
+        before, close, after = dialect.closing.partition(dialect.close)
+        lead = dialect.opening.partition(dialect.open)[2] * (dialect.open + THOUGHT in tail)
+        before *= prefill.closed and THOUGHT + close in tail
+        after *= prefill.closed and close + ANSWER in tail and after.isspace()
+        return Prefill(lead + prefill.reasoning + before, prefill.closed, after + prefill.answer)
 
     def _is_right(self, tail: str, sample: Prefill) -> bool:
         """Whether the prompt ends in the prefill, with no second block before it."""
