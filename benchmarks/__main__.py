@@ -4,7 +4,8 @@ import compileall
 import importlib
 import sys
 
-NAMES = ["cache", "interface", "ask", "search", "engine", "lanes", "parallel", "serve", "kills"]
+NAMES = ["cache", "interface", "ask", "search", "importing", "engine", "lanes", "parallel"]
+NAMES += ["serve", "kills"]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark {', '.join(unknown)}. There are: {', '.join(NAMES)}.")

@@ -34,6 +34,7 @@ def chosen(*arguments):
     [
         ("high", '"high"'),
         ("false", "false"),
+        ("False", "false"),
         ("3", "3"),
         ('"3"', '"3"'),
         ('{"b":1,"a":null}', '{"b": 1, "a": null}'),
@@ -52,6 +53,7 @@ def test_a_template_argument_is_json_or_else_text(value, spelled):
     ("arguments", "message"),
     [
         (["--template-arg", "high"], "KEY=VALUE"),
+        (["--markers", "<r>", "--close"], "takes two markers"),
         (["--template-arg", "=1"], "KEY=VALUE"),
         (["--markers", " ", "</a>"], "blank"),
         (["--markers", "<a>"], "2 arguments"),
@@ -102,7 +104,8 @@ def test_a_conversation_keeps_them_until_its_model_changes():
     named = "--markers", "<think>", "</think>", "--template-arg", "x=1", "--kv-cache", "q8_0"
     with scripted_model(thinks_then_answers("Hm.", "Done")) as server:
         as_json("ask", "One", "--url", server.url, "--model", "m", *named, *SAMPLING)
-        assert thinkchat("ask", "Two", "-c", "--json", "--template-arg", "y=2").stderr == ""
+        said = thinkchat("ask", "Two", "-c", "--json", "--template-arg", "y=2").stderr
+        assert said == "The server's chat template has no variable named x or y.\n"
         kept = Store().find(None).settings
         moved = thinkchat("ask", "Three", "-c", "--model", "other")
     assert kept.source.markers == ("<think>", "</think>")

@@ -224,3 +224,12 @@ def test_minimax_m1_takes_the_markers_that_the_user_names():
         ask(published("MiniMax-M1"), prefill=Prefill("X"))
     text = ask(published("MiniMax-M1", markers=THINK), prefill=Prefill("X")).text
     assert text.endswith("ai name=assistant\n<think>X")
+
+
+def test_an_argument_that_the_template_never_names_gets_a_notice():
+    def notices(arguments):
+        return ask(PromptBuilder(replace(template("switched.jinja"), arguments=arguments))).notices
+
+    assert notices('{"depth": "low"}') == ()
+    (notice,) = notices('{"depth": "low", "dept": "low"}')
+    assert notice.endswith("has no variable named dept.")

@@ -65,6 +65,8 @@ def _number(name: str, low: float, high: float, text: str) -> Callable[[Any], An
 
 
 def _markers(_context: object, _option: object, pair: tuple[str, str] | None) -> object:
+    if pair and pair[1].startswith("--") and pair[1][2:3].isalpha():
+        raise click.BadParameter("it takes two markers, the opening and the closing one.")
     try:
         return pair and checked_markers([well_formed(marker) for marker in pair])
     except RecordError:
@@ -77,6 +79,8 @@ def _template_args(_context: object, _option: object, pairs: tuple[str, ...]) ->
         key, sign, text = well_formed(pair).partition("=")
         if not (sign and key.strip()):
             raise click.BadParameter("it takes KEY=VALUE, such as reasoning_effort=high.")
+        if text.lower() in ("true", "false"):  # As text, Python's False would count as true.
+            text = text.lower()
         try:
             arguments[key.strip()] = msgspec.json.decode(text)
         except (msgspec.DecodeError, RecursionError):

@@ -139,6 +139,7 @@ class PromptBuilder:
             resumed = (pin for pin in earlier.pins if pin.offset < len(turn))
             all_pins += [Pin(len(history) + pin.offset, pin.ids) for pin in resumed]
         open_text = "" if request.picked else prefill.open_text
+        notices = self.dialect.unproven, inexact, self.template.unused_notice
         return Prompt(
             text=history + turn,
             start=start,
@@ -149,7 +150,7 @@ class PromptBuilder:
             cuts=(*offsets[cut], *(len(history) + offset for offset in turn_offsets[cut])),
             pins=tuple(all_pins),
             template=self.template.fingerprint,
-            notices=tuple(each for each in (self.dialect.unproven, inexact) if each),
+            notices=tuple(each for each in notices if each),
             picked=len(request.picked),
         )
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -74,6 +75,13 @@ class Template:
     def variables(self) -> dict[str, Any]:
         """The user's arguments."""
         return template_args_table(self.arguments)
+
+    @cached_property
+    def unused_notice(self) -> str | None:
+        """Of arguments that it never names, which are most likely misspelt."""
+        names = set(re.findall(r"\w+", self.source)) if self.variables else ()
+        unused = " or ".join(name for name in self.variables if name not in names)
+        return f"{self.name} has no variable named {unused}." if unused else None
 
     def switches(self) -> list[tuple[str, str | bool]]:
         """The variables that its conditions test, each with the values that may matter."""

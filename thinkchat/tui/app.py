@@ -15,7 +15,12 @@ from thinkchat.prefill import BASELINE, Preset
 from thinkchat.tui.chat import ChatScreen
 from thinkchat.tui.ending import Ending
 from thinkchat.tui.host import Host
-from thinkchat.tui.internals import allow_any_size, outlive_the_terminal, use_parser
+from thinkchat.tui.internals import (
+    allow_any_size,
+    expire_late_toasts,
+    outlive_the_terminal,
+    use_parser,
+)
 from thinkchat.tui.keys import Keymap
 from thinkchat.tui.parser import InputParser
 from thinkchat.tui.render.painter import Painter
@@ -34,6 +39,7 @@ class ThinkchatApp(Host, inherit_bindings=False):
         use_parser(InputParser)
         outlive_the_terminal()
         allow_any_size()
+        expire_late_toasts()
         self.ending = Ending()
         self.keymap = Keymap(workspace.config.keys)
         self.schemes, self._problems = load_themes()

@@ -142,13 +142,10 @@ def forget_drawn_rows() -> None:
     StylesCache.get_inner_outer.cache_clear()
 
 
-def _expire_late_toasts() -> None:
+def expire_late_toasts() -> None:
     """A toast can be made after its time is up, and Textual spins for ever on a negative delay."""
 
     def set_timer(toast: Toast, delay: float, *more: Any, **named: Any) -> Timer:
         return Widget.set_timer(toast, max(delay, 0.01), *more, **named)
 
     Toast.set_timer = set_timer  # type: ignore[method-assign, assignment]
-
-
-_expire_late_toasts()
