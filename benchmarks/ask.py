@@ -30,5 +30,5 @@ def main() -> None:
         model = f"- model_id: m\n  model_name: m\n  api_base: {server.url}/v1\n"
         (home / "extra-openai-models.yaml").write_text(model)
         theirs = partial(run, LLM / "bin" / "llm", "-m", "m", "Go", LLM_USER_PATH=str(home))
-        times = medians(theirs, partial(run, *COMMAND, "ask", "Go", "--url", server.url), runs=7)
+        times = medians(theirs, partial(run, *COMMAND, "ask", "Go", "--url", server.url), runs=21)
     report("llm, beside thinkchat ask", *times, "s", at_least=4)

@@ -24,7 +24,10 @@ _WANTED = {
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The base of every value that is stored, or read from a file or another process."""
+    """The base of every value that is stored, or read from a file or another process.
+
+    Events and other small values use it too, since each dataclass adds a millisecond to the start.
+    """
 
     def replace(self, **changes: Any) -> Self:
         return structs.replace(self, **changes)

@@ -1,13 +1,11 @@
 """What a workspace tells whoever shows it."""
 
-from dataclasses import dataclass
-
 from thinkchat.chat.session import Session
+from thinkchat.records import Record
 from thinkchat.store.conversations import Outgoing
 
 
-@dataclass(frozen=True)
-class Switched:
+class Switched(Record, frozen=True):
     """Another conversation is the current one.
 
     `showing` is a message to bring into view, and `query` the search that found it.
@@ -17,34 +15,29 @@ class Switched:
     query: str = ""
 
 
-@dataclass(frozen=True)
-class BranchChanged:
+class BranchChanged(Record, frozen=True):
     """The current branch of this conversation has other messages, or its replies have ended."""
 
     session: Session
     showing: int | None = None
 
 
-@dataclass(frozen=True)
-class Returned:
+class Returned(Record, frozen=True):
     """This message got no reply at all, so the user may want it back."""
 
     session: Session
     message: Outgoing
 
 
-@dataclass(frozen=True)
-class ListChanged:
+class ListChanged(Record, frozen=True):
     """A title, the order of the conversations, or which of them are writing."""
 
 
-@dataclass(frozen=True)
-class StatusChanged:
+class StatusChanged(Record, frozen=True):
     """The model's readiness, or the queue."""
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(Record, frozen=True):
     text: str
     grave: bool = False
 

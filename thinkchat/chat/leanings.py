@@ -1,14 +1,12 @@
 """A reply's probes, as marks for people to read."""
 
-from dataclasses import dataclass
-
 from thinkchat.chat import figures
+from thinkchat.records import Record
 from thinkchat.reply import Probe, Reply
 from thinkchat.text import one_line
 
 
-@dataclass(frozen=True)
-class Mark:
+class Mark(Record, frozen=True):
     """`changed`: its answer is the first, or differs from the last that a probe found."""
 
     probe: Probe

@@ -1,10 +1,10 @@
 """Why a prompt does not extend the one before it, in plain words."""
 
 import re
-from dataclasses import dataclass
 
 from thinkchat.prompt.dialect import THINK_TAGS, Dialect
 from thinkchat.prompt.words import squashed
+from thinkchat.records import Record
 from thinkchat.reply import Miss
 from thinkchat.text import common_prefix
 
@@ -45,8 +45,7 @@ _DATE = re.compile(
 _MARKER = re.compile(r"<[^<>\s]{2,60}>|\[/?[A-Z][A-Z_ ]{2,40}\]")
 
 
-@dataclass(frozen=True)
-class _Block:
+class _Block(Record, frozen=True):
     empty: bool
     end: int
 

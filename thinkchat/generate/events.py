@@ -1,35 +1,30 @@
 """What `run` reports, besides the events of the backend."""
 
-from dataclasses import dataclass
-
 from thinkchat.backends import events as backend
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.errors import ThinkchatError
+from thinkchat.records import Record
 from thinkchat.reply import FinishReason, Probe, ReasoningEnd
 
 
-@dataclass(frozen=True)
-class Opened:
+class Opened(Record, frozen=True):
     """The backend is ready. A reply's times count from here."""
 
     capabilities: Capabilities
 
 
-@dataclass(frozen=True)
-class Spliced:
+class Spliced(Record, frozen=True):
     """thinkchat has added this text to the reasoning, and closed it."""
 
     text: str
     cause: ReasoningEnd
 
 
-@dataclass(frozen=True)
-class Looping:
+class Looping(Record, frozen=True):
     """The reasoning is repeating itself."""
 
 
-@dataclass(frozen=True)
-class Probed:
+class Probed(Record, frozen=True):
     """`probe` is None if it was stopped. `exact`: its tokens were counted, not estimated."""
 
     probe: Probe | None
@@ -37,8 +32,7 @@ class Probed:
     exact: bool = True
 
 
-@dataclass(frozen=True)
-class Ended:
+class Ended(Record, frozen=True):
     """The last event."""
 
     finish: FinishReason

@@ -4,7 +4,6 @@ import asyncio
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import takewhile
 
 from thinkchat.backends import events
@@ -92,7 +91,7 @@ class Probing(Policy):
                 self._kind_unknown = False
                 is_open, self._news = await prober.ask_kind(thought, offset)
                 if is_open:
-                    self._prober, self._news = None, replace(self._news, probe=Probe(at, offset))
+                    self._prober, self._news = None, self._news.replace(probe=Probe(at, offset))
                 self.alert()
             if self._prober and prober.is_due(at) and not prober.stop.is_set():
                 self._news = await prober.probe(thought, offset, at)

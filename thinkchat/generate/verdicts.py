@@ -1,36 +1,32 @@
 """What a policy is, and what it can tell a run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from thinkchat.backends.events import Notice
 from thinkchat.backends.protocol import Backend
 from thinkchat.generate.events import Event, Looping, Probed
 from thinkchat.generate.fold import Fold
+from thinkchat.records import Record
 from thinkchat.reply import ReasoningEnd
 from thinkchat.request import Request
 
 
-@dataclass(frozen=True)
-class Stop:
+class Stop(Record, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Splice:
+class Splice(Record, frozen=True):
     """Add this line to the reasoning, close it, and let the model answer."""
 
     line: str
     cause: ReasoningEnd
 
 
-@dataclass(frozen=True)
-class Restart:
+class Restart(Record, frozen=True):
     """End this pass, and go on in another."""
 
 
-@dataclass(frozen=True)
-class Pause:
+class Pause(Record, frozen=True):
     """End this pass, leave the backend to the policies, and then go on from the same point."""
 
 

@@ -2,10 +2,10 @@
 
 import sqlite3
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from thinkchat.node import Node
+from thinkchat.records import Record
 from thinkchat.store.conversations import Store
 
 _Rows = list[Sequence[Any]]
@@ -17,8 +17,7 @@ _BRANCH = """
     SELECT step FROM below ORDER BY step"""
 
 
-@dataclass(frozen=True)
-class Pruned:
+class Pruned(Record, frozen=True):
     """`moved` are the children of a message that was deleted alone: they went to its parent."""
 
     conversation: str

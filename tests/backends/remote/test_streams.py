@@ -10,6 +10,7 @@ from tests.backends.remote.support import CHAT, RAW, Turn, request, run
 from tests.support.chatting import COMMAND, as_json, thinkchat
 from tests.support.scripted_server import (
     HANG,
+    Response,
     chat_stream,
     delta,
     in_turn,
@@ -17,6 +18,7 @@ from tests.support.scripted_server import (
     raw_stream,
 )
 from tests.support.templates import CORPUS, OWN, PLAIN, THINKING
+from thinkchat.backends.events import Answer
 from thinkchat.backends.reading import Reading
 from thinkchat.backends.remote.chat_reader import ChatReader
 from thinkchat.backends.remote.chunks import Chunk
@@ -134,6 +136,16 @@ def test_every_cut(case):
         for event in events:
             turn.add(event)
         assert turn.texts == (case["reasoning"], case["answer"]), pairs
+
+
+async def test_pieces_that_arrive_together_are_read_as_one_and_counted_apart(scripted):
+    stream = chat_stream("<think>", "a", "</think>", *["b "] * 50)
+    at_once = Response([b"".join(stream.parts)], headers=stream.headers)
+    _, backend = scripted({CHAT: at_once, "/v1/models": model_list("m")})
+    turn = await run(backend)
+    assert turn.texts == ("a", "b " * 50)
+    assert (turn.usage.generated, turn.usage.reasoning) == (53, 3)
+    assert len(turn.all(Answer)) < 5
 
 
 @each_row

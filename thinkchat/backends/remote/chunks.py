@@ -41,7 +41,8 @@ def read_chunk(value: Json) -> Chunk:
     choices = value.get("choices")
     choice = choices[0] if choices and isinstance(choices, list) else None
     if isinstance(choice, dict):
-        chunk.text, chunk.finish = text_at(choice, "text"), text_at(choice, "finish_reason")
+        if choice.get("text") or choice.get("finish_reason"):
+            chunk.text, chunk.finish = text_at(choice, "text"), text_at(choice, "finish_reason")
         _read_message(chunk, choice.get("delta") or choice.get("message"))
         _read_usage(chunk, choice.get("usage"))
         chunk.logprobs = choice.get("logprobs")
@@ -61,7 +62,8 @@ def read_chunk(value: Json) -> Chunk:
 def _read_message(chunk: Chunk, message: Any) -> None:
     if not isinstance(message, dict):
         return
-    chunk.reasoning = text_at(message, *REASONING_KEYS)
+    if not message.keys().isdisjoint(REASONING_KEYS):
+        chunk.reasoning = text_at(message, *REASONING_KEYS)
     if not chunk.reasoning and "reasoning_details" in message:
         chunk.reasoning = _joined(message, "reasoning_details")
     if "tool_calls" in message:

@@ -172,7 +172,10 @@ class Connection:
     async def stream(
         self, path: str, body: Json, stop: asyncio.Event, patience: "Patience"
     ) -> AsyncGenerator[Json, None]:
-        """Raises Stopped. The socket closes at `stop` even if nobody is reading from here."""
+        """An empty object follows all that has arrived so far.
+
+        Raises Stopped. The socket closes at `stop` even if nobody is reading from here.
+        """
         arrivals: asyncio.Queue[bytes] = asyncio.Queue(256)
         pump = asyncio.create_task(unless_stopped(self._pump(path, body, arrivals), stop))
         # An empty arrival wakes the reader.
@@ -189,6 +192,7 @@ class Connection:
                     if stop.is_set():
                         raise Stopped
                     yield value
+                yield {}
             if reader.done:
                 # Cancelled while it closes, the HTTP library would keep the request for good.
                 await asyncio.wait([pump], timeout=_CLOSE_PATIENCE_S)

@@ -29,6 +29,7 @@ from thinkchat.errors import ThinkchatError
 
 _LENGTH = ("length", "model_length", "max_tokens")
 _FAILED = ("error", "abort", "aborted", "insufficient_system_resource", "content_filter")
+_MARKER_STARTS = frozenset("<[◁")
 _COUNT_EVERY_S = 0.005  # In a burst of chunks, a count for each would double the events.
 
 
@@ -80,6 +81,8 @@ class Exchange:
         self._watched, self._count_due = watched, 0.0
         self._server, self._call, self._route = server, call, route
         self._tally = Tally(call.usage)
+        self._flowing = False  # The last text went straight into the answer.
+        self._burst: list[str] = []
 
     async def run(self, stop: asyncio.Event) -> AsyncGenerator[Event, None]:
         call, reader, tally = self._call, self._call.reader, self._tally
@@ -89,6 +92,14 @@ class Exchange:
         try:
             async with aclosing(read_chunks(self._server, call.path, call.body, stop)) as chunks:
                 async for chunk in chunks:
+                    if self._joins_burst(chunk):
+                        tally.add(chunk)
+                        self._burst.append(chunk.text)
+                        continue
+                    for event in self._end_burst():
+                        yield event
+                    if reader.overrun:
+                        break
                     if chunk.finish.lower() in _LENGTH:
                         reason = "length"
                     if not self.started and any(
@@ -108,6 +119,8 @@ class Exchange:
             if not self.started:
                 raise
             failure = error
+        for event in self._end_burst():
+            yield event
         for event in self._note(reader.finish(complete=not failure and reason != "cancelled")):
             yield event
         yield Counted(tally.usage())
@@ -124,6 +137,24 @@ class Exchange:
         applied = reader.applied if self.started else None
         yield Finished(reason, applied, reader.transcript(), tally.tokens_per_s)
 
+    def _joins_burst(self, chunk: Chunk) -> bool:
+        """Plain pieces of the answer that arrive together are read as one, which is far cheaper."""
+        more = chunk.reasoning or chunk.calls or chunk.logprobs or chunk.finish or chunk.progress
+        plain = chunk.text and not more and _MARKER_STARTS.isdisjoint(chunk.text)
+        return bool(plain and self._flowing and not self._watched)
+
+    def _end_burst(self) -> list[Event]:
+        if not self._burst:
+            return []
+        chunk, self._burst = Chunk(text="".join(self._burst)), []
+        return [*self._read(chunk), Counted(self._tally.usage())]
+
+    def _read(self, chunk: Chunk) -> list[TextEvent]:
+        thinking = self._call.reader.thinking
+        events = self._note(self._call.reader.feed(chunk), thinking)
+        self._flowing = events == [Answer(chunk.text)]
+        return events
+
     def _events(self, chunk: Chunk) -> list[Event]:
         self._tally.add(chunk)
         events: list[Event] = [chunk.progress] if chunk.progress else []
@@ -131,8 +162,7 @@ class Exchange:
             tokens = tuple(read_logprobs(chunk.logprobs, alternatives))
             events.append(Sampled(respelled(tokens, chunk.reasoning + chunk.text)))
         if chunk.text or chunk.reasoning or chunk.calls:
-            thinking = self._call.reader.thinking
-            events += self._note(self._call.reader.feed(chunk), thinking)
+            events += self._read(chunk)
         due = self._watched or chunk.generated or time.monotonic() >= self._count_due
         if chunk.prompt or (due and (chunk.text or chunk.reasoning)):
             self._count_due = time.monotonic() + _COUNT_EVERY_S

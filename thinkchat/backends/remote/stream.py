@@ -71,6 +71,9 @@ class StreamReader:
         for part in trimmed.splitlines(keepends=True):
             if self.done:
                 return
+            if part == b"\n" and not (self._line or self._event):  # Every second line.
+                self._type = b""
+                continue
             self._line += part
             if len(self._line) + len(self._event) + len(self._other) > LINE_LIMIT:
                 raise ThinkchatError(
