@@ -40,7 +40,7 @@ def main() -> None:
         print(f"{CONVERSATIONS:,} conversations in {size / 1e6:.0f} MB of JSON", flush=True)
         for name in ("First", "Second"):
             began = time.perf_counter()
-            process = subprocess.Popen([*COMMAND, "import", export])
+            process = subprocess.Popen([*COMMAND, "import", export], stdout=subprocess.DEVNULL)
             _, status, usage = os.wait4(process.pid, 0)
             seconds = time.perf_counter() - began
             assert status == 0
