@@ -23,7 +23,7 @@ from thinkchat.store.conversations import Store
 
 SAVE_EVERY_S = 0.5
 # A real pause: with sleep(0), the threads that read keys and draw would never get the GIL.
-_LONGEST_BURST_S, _PAUSE_S = 0.006, 0.001
+_LONGEST_BURST_S, _PAUSE_S = 0.003, 0.001
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,7 @@ class ThinkchatApp(Host, inherit_bindings=False):
     def on_ready(self) -> None:
         if not self.is_headless:
             gc.freeze()  # Collections that walk all that was imported show as stalls.
+            gc.set_threshold(2000, 2)  # So do rare ones that find many frames' garbage.
             gc.enable()
 
     async def on_unmount(self) -> None:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 _WITH_NEWS_S, _WITHOUT_NEWS_S = 0.05, 0.5  # The second is for the time that is shown.
 _WHEN_BUSY_S, _BUSY_SHARE = 0.2, 0.6  # Fewer frames leave time for keys, and for the engine.
+_SHARE_BESIDE_ENGINE = 0.02  # All of its threads wait for the one whose core is drawing.
 
 
 def _needs_every_core(reply: "LiveReply") -> bool:
@@ -25,5 +26,8 @@ async def draw_while_live(replies: Sequence["LiveReply"], draw: Callable[[], Non
             seen, drawn_at = revision, time.monotonic()
             draw()
         await asyncio.sleep(pause)
-        busy = time.thread_time() - worked > pause * _BUSY_SHARE
-        pause = _WHEN_BUSY_S if busy or any(map(_needs_every_core, replies)) else _WITH_NEWS_S
+        spent = time.thread_time() - worked
+        if any(map(_needs_every_core, replies)):
+            pause = min(max(_WHEN_BUSY_S, spent / _SHARE_BESIDE_ENGINE), _WITHOUT_NEWS_S)
+        else:
+            pause = _WHEN_BUSY_S if spent > pause * _BUSY_SHARE else _WITH_NEWS_S

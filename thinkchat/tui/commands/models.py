@@ -1,6 +1,7 @@
 """Commands that choose the model and its settings."""
 
 import asyncio
+import gc
 import importlib
 from dataclasses import replace
 from pathlib import Path
@@ -55,6 +56,8 @@ class Models:
         self._workspace.wake()
         if source.remote or source.model or catalogue.default_installed():
             await asyncio.to_thread(self._prepare_first_reply)
+            if not self._app.is_headless:
+                gc.freeze()  # As at launch, for what has been imported since.
         elif self._workspace.current.engaged:
             await self._welcome()
 
@@ -65,6 +68,8 @@ class Models:
 
     def _prepare_first_reply(self) -> None:
         importlib.import_module("thinkchat.chat.live")
+        for name in ("conversations", "drafting", "insight", "prefill", "viewing", "writing"):
+            importlib.import_module(f"thinkchat.tui.commands.{name}")
         self._app.painter.prepare()
 
     async def choose_model(self, name: str = "") -> None:

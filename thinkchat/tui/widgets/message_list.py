@@ -113,7 +113,8 @@ class MessageList(Keyed, VerticalScroll):
     async def _drop(self, views: Sequence[Widget]) -> None:
         await self.remove_children(views)
         forget_drawn_rows()
-        if views:  # Widgets are circles, and dozens would pile up before Python looked for them.
+        # Widgets are circles, and dozens would pile up before Python looked for them.
+        if any(isinstance(view, MessageView) for view in views):
             self.set_timer(_COLLECT_AFTER_S, lambda: gc.collect())
 
     def select(self, view: MessageView | None, scroll: bool = True) -> None:

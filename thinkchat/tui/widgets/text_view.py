@@ -14,7 +14,7 @@ from thinkchat.tui.render.layout import Layout, Mode
 from thinkchat.tui.render.painter import Tint, restyled
 
 # A long text is laid out in slices, with pauses in which keys are answered.
-_FIRST_SLICE_S, _SLICE_S, _PAUSE_S = 0.025, 0.008, 0.004
+_FIRST_SLICE_S, _SLICE_S, _PAUSE_S = 0.015, 0.006, 0.004
 _DRAW_WHILE_BEHIND_S = 0.2
 
 
