@@ -1,6 +1,8 @@
 """Features of the chat that do not depend on what the model writes."""
 
+import asyncio
 import json
+import threading
 from pathlib import Path
 
 import pyperclip
@@ -13,7 +15,7 @@ from thinkchat.config import load_config
 from thinkchat.node import Node
 from thinkchat.prefill import WRAP_UP
 from thinkchat.settings import Settings, Source
-from thinkchat.store.conversations import Conversation
+from thinkchat.store.conversations import Conversation, Store
 from thinkchat.tui.widgets.message_list import MOST_MOUNTED
 
 HOSTILE = "[/INST] [@click=app.quit]List<String> \x1b[31m[/ 漢字🙂"
@@ -142,6 +144,26 @@ async def test_drafts_survive_a_restart_and_a_switch():
         assert (ui.composer.editor.value, ui.composer.preset.name) == ("two\nx", "skip")
         await ui.press("ctrl+l", "enter")
         await ui.see("for the old one")
+
+
+async def test_keys_are_answered_while_a_draft_waits_for_the_disk(monkeypatch):
+    saving, disk_is_free, waits = threading.Event(), threading.Event(), []
+
+    def slowly(store, conversation, draft, keep=Store.keep_draft):
+        saving.set()
+        waits.append(disk_is_free.wait(20))
+        keep(store, conversation, draft)
+
+    async with scripted() as ui:
+        monkeypatch.setattr(Store, "keep_draft", slowly)
+        await ui.keys("early")
+        assert await asyncio.to_thread(saving.wait, 20)
+        await ui.keys(" late")
+        await ui.see("early late")
+        disk_is_free.set()
+    assert all(waits)
+    async with scripted() as ui:
+        assert ui.composer.editor.value == "early late"
 
 
 async def test_attachments_export_and_import(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import threading
 import time
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -41,7 +42,7 @@ class Session:
         self.writing: asyncio.Task[None] | None = None  # Has the live replies written.
         self.unsaved: list[LiveReply] = []  # Finished, but the disk was full.
         self.engaged = not saved  # Until then it is only being read, which needs no model.
-        self._kept_draft = Draft()
+        self._kept_draft, self._keeping_draft = Draft(), threading.Lock()
 
     @property
     def id(self) -> str:
@@ -72,9 +73,11 @@ class Session:
         return self.draft != before
 
     def keep_draft(self) -> None:
-        if self.draft != self._kept_draft:
-            self.store.keep_draft(self.id, self.draft)
-            self._kept_draft = self.draft
+        """Any thread may call this: an older draft never lands after a newer one."""
+        with self._keeping_draft:
+            if (draft := self.draft) != self._kept_draft:
+                self.store.keep_draft(self.id, draft)
+                self._kept_draft = draft
 
     @property
     def busy(self) -> bool:

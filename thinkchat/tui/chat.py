@@ -1,5 +1,6 @@
 """The main screen: passes what its widgets post to the workspace, and draws what that changes."""
 
+import asyncio
 import contextlib
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -215,7 +216,8 @@ class ChatScreen(Keyed, Screen[None]):
 
     def _save_draft(self) -> None:
         self._draft_timer = None
-        host(self).attempt(self._draft_owner.keep_draft)
+        # A slow disk must not hold up the next key.
+        host(self).attempt(partial(asyncio.to_thread, self._draft_owner.keep_draft))
 
     # From the other widgets
 

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from thinkchat.tui.parser import right_of_way_s
+
 if TYPE_CHECKING:
     from thinkchat.chat.live import LiveReply
 
@@ -26,6 +28,7 @@ async def draw_while_live(replies: Sequence["LiveReply"], draw: Callable[[], Non
             seen, drawn_at = revision, time.monotonic()
             draw()
         await asyncio.sleep(pause)
+        await asyncio.sleep(right_of_way_s())
         spent = time.thread_time() - worked
         if any(map(_needs_every_core, replies)):
             pause = min(max(_WHEN_BUSY_S, spent / _SHARE_BESIDE_ENGINE), _WITHOUT_NEWS_S)

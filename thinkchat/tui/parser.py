@@ -7,6 +7,7 @@ them. It types a long key report as text, and raises on one with alternate keys.
 import re
 from collections.abc import Iterable, Iterator
 from time import monotonic
+from typing import ClassVar
 
 from textual import constants, events
 from textual.message import Message
@@ -24,9 +25,17 @@ _OURS = re.compile(
 )
 _KEYS_THAT_LOOK_UNFINISHED = ("\x1b", "\x1b[")  # Escape, and Alt+[.
 _REPORT_PATIENCE_S = 2
+_RIGHT_OF_WAY_S = 0.05
+
+
+def right_of_way_s() -> float:
+    """How long heavy drawing should still wait, so that the last key gets a quick frame first."""
+    return max(0.0, InputParser.last_input_at + _RIGHT_OF_WAY_S - monotonic())
 
 
 class InputParser(StockParser):
+    last_input_at: ClassVar[float] = 0.0
+
     def __init__(self, debug: bool = False) -> None:
         super().__init__(debug)
         self._held, self._held_at = "", 0.0
@@ -36,6 +45,7 @@ class InputParser(StockParser):
         if not data:
             yield from super().feed(data)
         data, self._held, self._held_at = self._held + data, "", monotonic()
+        InputParser.last_input_at = self._held_at
         while data:
             if self._pasted is not None:
                 data = self._add_to_paste(self._pasted, data)

@@ -10,6 +10,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from thinkchat.tui.host import host
+from thinkchat.tui.parser import right_of_way_s
 from thinkchat.tui.render.layout import Layout, Mode
 from thinkchat.tui.render.painter import Tint, restyled
 
@@ -100,7 +101,13 @@ class TextView(Widget):
         assert self._laid_out
         if not self._laid_out.advance(self.text, seconds) and not self._behind:
             self._behind = True
-            self.set_timer(_PAUSE_S, self._go_on)
+            self.set_timer(_PAUSE_S, self._go_on_after_keys)
+
+    def _go_on_after_keys(self) -> None:
+        if wait := right_of_way_s():
+            self.set_timer(wait, self._go_on)
+        else:
+            self._go_on()
 
     def _go_on(self) -> None:
         self._behind = False
