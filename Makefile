@@ -22,7 +22,7 @@ bench-engine: setup-dev
 	$(BIN)/python -m benchmarks.same_source $(ARGS)
 
 screenshots: setup-dev
-	$(BIN)/python -m scripts.screenshots
+	$(BIN)/python -m scripts.screenshots $(ARGS)
 
 setup:
 	@$(PYTHON) scripts/setup_env.py

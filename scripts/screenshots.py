@@ -1,25 +1,34 @@
 """Regenerates screenshots/ from the real app, replaying the SmolLM3 replies in screenshots/replay.
 
+The plots are drawn from the raw results in benchmarks/results. Names limit it to those pictures.
 Needs rsvg-convert and the font DejaVu Sans Mono (Debian: librsvg2-bin, fonts-dejavu-core).
 """
 
 import asyncio
+import io
+import json
 import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+from rich.columns import Columns
+from rich.console import Console
+from rich.terminal_theme import MONOKAI
 from textual.pilot import Pilot
 
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.chat.shown import Shown
 from thinkchat.chat.workspace import Workspace
 from thinkchat.config import Config, folder
+from thinkchat.lab.plots import plot
+from thinkchat.lab.report import letters
 from thinkchat.node import Node
 from thinkchat.prefill import BASELINE
 from thinkchat.prompt.dialect import Dialect
@@ -31,6 +40,7 @@ from thinkchat.tui.screens.compare import CompareScreen
 
 FOLDER = Path(__file__).parent.parent / "screenshots"
 REPLAY = FOLDER / "replay"
+RESULTS = FOLDER.parent / "benchmarks" / "results"
 SMOLLM3 = Dialect(opening="<think>\n", closing="\n</think>\n", close="</think>")
 Scene = Callable[[ThinkchatApp, Pilot[None]], Awaitable[object]]
 
@@ -89,6 +99,17 @@ async def shoot(
             save(name, app.export_screenshot())
 
 
+def draw_plot(name: str, raw: Path) -> None:
+    summary = json.loads(raw.read_text().partition("\n")[0])
+    console = Console(record=True, width=90, file=io.StringIO())
+    console.print(plot(summary, console.width))
+    if summary["kind"] == "tune":
+        rows = summary["candidates"]
+        names = (f"{mark} {rows[arm]['name']}" for arm, mark in letters(summary).items())
+        console.print("", Columns(names, equal=True, column_first=True), highlight=False)
+    save(name, console.export_svg(title=f"SmolLM3-3B on GSM8K: {summary['kind']}", theme=MONOKAI))
+
+
 def save(name: str, svg: str) -> None:
     # Rich lays cells out for Fira Code; at this size DejaVu's characters are just as wide.
     svg = re.sub(r"@font-face \{.*?\}", "", svg, flags=re.DOTALL).replace(
@@ -115,7 +136,11 @@ SHOTS = [
 
 if __name__ == "__main__":
     os.environ.pop("NO_COLOR", None)
-    for shot in SHOTS:
+    wanted = sys.argv[1:]
+    for raw in sorted(RESULTS.glob("gsm8k-*.jsonl")):
+        if not wanted or raw.stem in wanted:
+            draw_plot(raw.stem, raw)
+    for shot in (each for each in SHOTS if not wanted or each[0] in wanted):
         with tempfile.TemporaryDirectory() as home:
             os.environ["THINKCHAT_HOME"] = home
             asyncio.run(shoot(*shot))
