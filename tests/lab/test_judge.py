@@ -91,6 +91,12 @@ def test_answer_wants_the_conclusion_and_says_what_it_found():
     [
         "The glove costs 28, not 33",
         "Not 46 but 28",
+        "So the glove has a lower price of $28 compared to the bat's price of $46.",
+        "The **glove** has a price of **$28** compared with the **bat** with a price of **$46**.",
+        "The glove has a lower price ($28) than the bat ($46).",
+        "The glove is cheaper, at $28 versus $46.",
+        "Compared to the bat's $46, the glove costs $28.",
+        "The bat costs 18 more than the glove and the glove costs 28.",
         "It isn't $33. It is $28 rather than $33.",
         "33 is wrong; the glove costs 28.",
         "手套的价格是28美元，而不是33美元。",

@@ -45,6 +45,11 @@ _SETTING = re.compile(
     r"|of|those|these|his|her|their) $"
 )
 _REASON = re.compile(r"(?i)\b(?:because|since|if|when|while|whereas|given|assuming)\b")
+# A second value that the first is measured against, as in "$125 compared to the other's $96".
+_FOIL = re.compile(
+    r"(?i)\d\D*\b(?:than|compared (?:to|with)|in comparison (?:to|with)|as opposed to|versus|vs)\b"
+    r"(?:(?!\b(?:so|and|then|by|is|are)\b)[^\d,;:=])*$"
+)
 _RESULT = re.compile(r"(?:=|≈|\\approx)[ *]*$")
 _OPERATOR_BEFORE = re.compile(r"[\d)] ?(?:[-+*/×÷x]|\\times|\\cdot|\\div) ?\(?$|\^[{(]?$")
 _OPERATOR_AFTER = re.compile(r"\)? ?(?:(?:[-+*/×÷x]|\\times|\\cdot|\\div) ?[($\\]*\.?\d|=)")
@@ -246,6 +251,7 @@ def _statement(sentence: str, question: str, labelled: bool = False) -> _Stateme
             - 3 * (given and not is_result)
             - 2 * (bool(_SETTING.search(before)) and not is_stated)
             - 3 * bool(_REASON.search(clause))
+            - 3 * bool(_FOIL.search(earlier[-120:]))
             - 4 * (sum(map(earlier.count, "([{")) > sum(map(earlier.count, ")]}")))
             - 4 * each.within(lists)
             - 3 * (":" in each.text)  # A time of day mostly sets the scene.
