@@ -1,6 +1,7 @@
 """Lock-in on cases that have only an answer."""
 
 import re
+import threading
 
 import pytest
 
@@ -59,6 +60,23 @@ def test_the_threshold_is_found_beside_its_control(tmp_path, solved):
     for run in (run for run in results["runs"] if run["steps"] == 3):
         assert f"= {run['terminal']} pens." in run["result"]["prefill"]["reasoning"]
         assert (run["terminal"] != str(answer(20 + run["case"]))) == run["flawed"]
+
+
+@pytest.mark.parametrize("solved", [True, False])
+def test_idle_lanes_take_over_the_runs_of_one_case(tmp_path, solved):
+    four_at_once, reply = threading.Barrier(4, timeout=20), gullible(after=1)
+
+    def together(prompt):
+        if "That makes" in prompt:
+            four_at_once.wait()
+        return reply(prompt)
+
+    with roomy(together) as server:
+        cases = problems(tmp_path, 1, solved)
+        results = as_json("sweep", "--cases", cases, "--url", server.url, "--parallel", 4)
+        prefilled = [each for each in prompts(server) if "That makes" in each]
+    assert len(prefilled) == len(set(prefilled)) == 8
+    assert [row["recovery"] for row in results["lengths"]] == [1, 0, 0, 0]
 
 
 def test_only_right_thoughts_are_corrupted(tmp_path):

@@ -1,12 +1,13 @@
 """Writing the runs that an experiment lacks, several at once."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from thinkchat.backends.pool import Pool
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.errors import Overflow, ThinkchatError
 from thinkchat.lab.agenda import Agenda, Job, missing
+from thinkchat.lab.backlog import Backlog
 from thinkchat.lab.experiment import Experiment, Plan, Run
 from thinkchat.lab.kinds import KINDS, agenda_of
 from thinkchat.lab.parallel import fitting, open_for
@@ -74,8 +75,9 @@ class Runner:
         # One token from the bare prompt leaves the cache as warm for the first arm as for the
         # rest. Hosted APIs are spared the cost: there, only the order is balanced.
         can_warm = bool(capabilities.warms or capabilities.builder)
-        warm, queue = KINDS[self._plan.kind].timed and can_warm and not split, iter(jobs)
-        workers = [asyncio.create_task(self._work(queue, warm)) for _ in range(self._parallel)]
+        timed = KINDS[self._plan.kind].timed
+        warm, backlog = timed and can_warm and not split, Backlog(jobs, sharing=not timed)
+        workers = [asyncio.create_task(self._work(backlog, warm)) for _ in range(self._parallel)]
         try:
             await asyncio.gather(*workers)
         finally:
@@ -85,21 +87,28 @@ class Runner:
         if len(self._failures) >= _FAILED_JOBS:
             raise ThinkchatError(self._failures[-1])
 
-    async def _work(self, queue: Iterator[Job], warm: bool) -> None:
+    async def _work(self, backlog: Backlog, warm: bool) -> None:
         source = self._plan.settings.source
-        for job in queue:
+        while job := await backlog.next_job():
             if self._crowded or len(self._failures) >= _FAILED_JOBS:
                 return
-            async with self._pool.slot(source, lambda: None, self._parallel) as slot:
-                writer = Writer(self.experiment, slot, self.progress, self._report)
-                if warm:
-                    await writer.warm(job.trials[0].key)
-                await writer.write_all(job.trials)
-                if job.then and not any(writer.errors):
-                    trials = await asyncio.to_thread(job.then)
-                    self.progress.planned(missing(self.experiment, trials), job.expected)
-                    await writer.write_all(trials)
+            with backlog.holding():
+                async with self._pool.slot(source, lambda: None, self._parallel) as slot:
+                    writer = Writer(self.experiment, slot, self.progress, self._report)
+                    if warm:
+                        await writer.warm(job.trials[0].key)
+                    await self._write(job, writer, backlog)
             self._take_stock(writer)
+
+    async def _write(self, job: Job, writer: Writer, backlog: Backlog) -> None:
+        trials = job.trials
+        if job.then:
+            await writer.write_all(trials)
+            if any(writer.errors):
+                return
+            trials = await asyncio.to_thread(job.then)
+            self.progress.planned(missing(self.experiment, trials), job.expected)
+        await writer.write_all(backlog.in_turn(trials))
 
     def _take_stock(self, writer: Writer) -> None:
         # After an overflow, the backend itself is well.

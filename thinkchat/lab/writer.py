@@ -1,6 +1,6 @@
 """Writing the replies of one job, and saving each as a run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import aclosing
 
 from thinkchat.backends.pool import Slot
@@ -60,7 +60,7 @@ class Writer:
         async for _ in run(self.slot.backend, self._request(key, 1), []):
             pass
 
-    async def write_all(self, trials: Sequence[Trial]) -> None:
+    async def write_all(self, trials: Iterable[Trial]) -> None:
         experiment = self._experiment
         for trial in trials:
             keys = trial.key, *trial.twins
