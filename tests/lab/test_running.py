@@ -8,6 +8,7 @@ import signal
 import subprocess
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -191,6 +192,18 @@ def test_the_time_left_weighs_each_arm_by_its_tokens(monkeypatch):
     clock[0] = 100
     assert (watched.place, watched.seconds_left) == ("2/4", 198)
     assert watched.time_left == "about 3 min left"
+
+
+def test_long_replies_under_way_do_not_pay_for_runs_that_have_not_begun(monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(progress.time, "monotonic", lambda: clock[0])
+    watched = progress.Progress(Experiment(None, None))
+    watched.take_up(Agenda([], [(case, 0, 0) for case in range(5)], 0))
+    watched.saved(Run(0, 0, 0, Node("assistant", "", reply=Reply(usage=Usage(generated=100)))))
+    watched.writing.add(mock.Mock(usage=Usage(generated=400)))
+    clock[0] = 50
+    # 200 tokens for the long one, and 350 for each of three more, at 10 tokens a second.
+    assert watched.seconds_left == 125
 
 
 class Instant:

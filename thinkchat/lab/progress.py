@@ -8,6 +8,8 @@ from thinkchat.generate.fold import Fold
 from thinkchat.lab.agenda import Agenda
 from thinkchat.lab.experiment import Experiment, Key, Run
 
+_OVERRUN = 1.5  # A reply that is already long is taken to go on for half as long again.
+
 
 def duration(seconds: float) -> str:
     minutes = round(seconds / 60)
@@ -75,7 +77,11 @@ class Progress:
             count * (self._tokens[arm] / self._runs[arm] if self._runs[arm] else usual)
             for arm, count in self._missing.items()
         )
-        left = tokens - self._under_way
+        # Short replies end first, so those that have ended make the rest look too short.
+        lengths = [max(usual, _OVERRUN * (fold.usage.generated or 0)) for fold in self.writing]
+        fairer = (self._tokens.total() + sum(lengths)) / (self.done + len(lengths))
+        not_begun = max(0, tokens - usual * len(lengths)) * fairer / (usual or 1)
+        left = not_begun + sum(lengths) - self._under_way
         return left / self.tokens_per_s if left > 0 else None
 
     @property
