@@ -101,12 +101,12 @@ async def shoot(
 
 def draw_plot(name: str, raw: Path) -> None:
     summary = json.loads(raw.read_text().partition("\n")[0])
-    console = Console(record=True, width=90, file=io.StringIO())
+    console = Console(record=True, width=90, file=io.StringIO(), highlight=False)
     console.print(plot(summary, console.width))
     if summary["kind"] == "tune":
         rows = summary["candidates"]
         names = (f"{mark} {rows[arm]['name']}" for arm, mark in letters(summary).items())
-        console.print("", Columns(names, equal=True, column_first=True), highlight=False)
+        console.print("", Columns(names, padding=(0, 2), column_first=True))
     save(name, console.export_svg(title=f"SmolLM3-3B on GSM8K: {summary['kind']}", theme=MONOKAI))
 
 
