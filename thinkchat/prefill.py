@@ -48,6 +48,7 @@ class Preset(Record, frozen=True):
 
     With `exit_when_sure`, the reasoning ends when a probe, which appends `cue`, is that confident
     and the last `agree` probes give one answer; or else when the last `settle` probes do.
+    With `json`, the answer is one JSON object or array.
     """
 
     name: str = ""
@@ -60,6 +61,7 @@ class Preset(Record, frozen=True):
     cue: Annotated[str, Meta(min_length=1)] = CUE
     agree: Agreeing = 1
     settle: Agreeing | None = None
+    json: bool = False
 
     @property
     def label(self) -> str:
@@ -77,7 +79,8 @@ class Preset(Record, frozen=True):
     @property
     def primes(self) -> bool:
         """Whether a reply with it differs from the baseline."""
-        return bool(self.prefill) or self.budget is not None or self.exit_when_sure is not None
+        ends_early = self.budget is not None or self.exit_when_sure is not None
+        return bool(self.prefill) or ends_early or self.json
 
     @property
     def blanks(self) -> list[str]:

@@ -106,6 +106,7 @@ class Rules(Record, frozen=True):
     cue: str = CUE
     agree: Agreeing = 1
     settle: Agreeing | None = None
+    json: bool = False
 
 
 class Reply(Record, frozen=True):

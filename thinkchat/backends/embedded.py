@@ -100,6 +100,7 @@ class EmbeddedBackend:
             lane_bytes=loaded.lane_bytes,
             takes_all_cores=loaded.takes_all_cores,
             memory=fit.memory,
+            enforces_schemas=True,
             warms=True,
             warms_draft=True,
             notices=tuple(notices),

@@ -36,6 +36,7 @@ class Capabilities:
     lane_bytes: int = 0  # What each takes of the memory, even while it is idle.
     takes_all_cores: bool = False  # Then any other work on this machine slows the model.
     memory: "Memory | None" = None  # What was free before the model was loaded.
+    enforces_schemas: bool = False
     warms: bool = False
     warms_draft: bool = False
     notices: tuple[str, ...] = ()

@@ -1,6 +1,9 @@
 """The policies that hold an answer to what its request demands. They also edit the events."""
 
+import json
+
 from thinkchat.backends import events
+from thinkchat.backends.protocol import Backend
 from thinkchat.generate.events import Event
 from thinkchat.generate.fold import Fold
 from thinkchat.generate.verdicts import Policy, Restart, Stop, Verdict
@@ -8,6 +11,7 @@ from thinkchat.request import Request
 from thinkchat.text import held_back
 
 _ANSWERING = events.Answer | events.Called
+_NOT_JSON = "The answer is not valid JSON, which only the embedded engine can enforce."
 
 
 class Filter(Policy):
@@ -81,6 +85,41 @@ class OneCall(_Cut):
         self._calls += isinstance(event, events.Called)
         self._cut = self._calls > 1
         return [] if self._cut else [event]
+
+
+class OneJsonValue(_Cut):
+    """A grammar keeps the answer valid where there is one. Elsewhere, remarks after it are cut."""
+
+    def __init__(self, start: str) -> None:
+        self._text, self._end = start, _json_end(start)
+
+    async def prepare(self, backend: Backend, request: Request) -> None:
+        if (await backend.open()).enforces_schemas:
+            self.schema = {"type": ["object", "array"]}
+
+    def _before_cut(self, event: events.Event) -> list[events.Event]:
+        if isinstance(event, events.Answer):
+            passed, self._text = len(self._text), self._text + event.text
+            if not self._end and ("}" in event.text or "]" in event.text):
+                self._end = _json_end(self._text)
+            if self._end and self._text[self._end :].strip():
+                self._cut = True
+                return [events.Answer(self._text[passed : self._end])] if passed < self._end else []
+        ended = isinstance(event, events.Finished) and event.reason == "stop"
+        return [events.Notice(_NOT_JSON)] * bool(ended and self._text and not self._end) + [event]
+
+
+def _json_end(text: str) -> int | None:
+    try:
+        return json.JSONDecoder().raw_decode(text, len(text) - len(text.lstrip()))[1]
+    except (ValueError, RecursionError):
+        return None
+
+
+def json_filters(request: Request) -> list[Filter]:
+    """An answer that the user has started as something else is left alone."""
+    start = request.prefill.answer
+    return [BindAnswer(), OneJsonValue(start)] if start.lstrip()[:1] in ("", "{", "[") else []
 
 
 def filters_for(request: Request) -> list[Filter]:

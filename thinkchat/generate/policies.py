@@ -2,6 +2,7 @@
 
 from thinkchat.backends import events as backend_events
 from thinkchat.backends.protocol import Backend, CannotPrefill
+from thinkchat.generate.answers import json_filters
 from thinkchat.generate.events import Event, Looping, Spliced
 from thinkchat.generate.fold import Fold
 from thinkchat.generate.leanings import ExitWhenSure, Probing
@@ -118,6 +119,8 @@ def policies_for(rules: Rules, request: Request) -> list[Policy]:
     policies: list[Policy] = [AnswerAfterAll(closing), FlagLoops()]
     if rules.budget is not None:
         policies.append(Budget(rules.budget, wrap_up))
+    if rules.json and not (request.tools or request.binds_answer):
+        policies += json_filters(request)
     if rules.exit_when_sure is not None:
         policies += [Probing(rules.cue, to_stop=True), ExitWhenSure(rules)]
     elif request.settings.probes:

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from thinkchat.backends import events
 from thinkchat.backends.protocol import CONTEXT_FULL, Backend, CannotPrefill
 from thinkchat.errors import ThinkchatError
-from thinkchat.generate.answers import filtered, filters_for
+from thinkchat.generate.answers import Filter, filtered, filters_for
 from thinkchat.generate.events import Ended, Event, Opened, Probed, Spliced
 from thinkchat.generate.fold import Fold
 from thinkchat.generate.passes import Passes, count_own_tokens
@@ -47,8 +47,8 @@ async def run(
 class _Run:
     def __init__(self, backend: Backend, request: Request, policies: Sequence[Policy]) -> None:
         self._backend, self._request = backend, request
-        self._filters = filters_for(request)
-        self._policies = [*policies, *self._filters]
+        self._policies = [*policies, *filters_for(request)]
+        self._filters = [each for each in self._policies if isinstance(each, Filter)]
         self._reply = Fold(request, Reply())
         self._passes = Passes()
         self._verdict: Command | None = None
@@ -150,6 +150,7 @@ class _Run:
         request = request.replace(
             reasoning_limit=limit and max(0, limit - (self._reply.usage.reasoning or 0)),
             probed=any(policy.probes for policy in self._policies),
+            schema=next((each.schema for each in self._policies if each.schema), request.schema),
         )
         texts = message.reasoning, message.content
         if not self._passes.count and texts == (request.prefill.reasoning, request.prefill.answer):

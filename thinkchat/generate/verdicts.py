@@ -1,6 +1,7 @@
 """What a policy is, and what it can tell a run."""
 
 from collections.abc import Callable
+from typing import Any
 
 from thinkchat.backends.events import Notice
 from thinkchat.backends.protocol import Backend
@@ -40,6 +41,7 @@ class Policy:
 
     reasoning_limit: int | None = None  # It will end the reasoning after so many tokens.
     probes = False  # It will go back to the ends of paragraphs.
+    schema: dict[str, Any] | None = None  # The backend is to hold the answer to it.
     alert: Callable[[], None] | None = None
 
     async def prepare(self, backend: Backend, request: Request) -> None:

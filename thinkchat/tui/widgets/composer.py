@@ -124,6 +124,7 @@ class Composer(Horizontal):
         tokens = self._budget if preset.budget is None else preset.budget
         budget = "" if tokens is None else f" · budget {tokens}"
         budget += " · stop when sure" * (preset.exit_when_sure is not None)
+        budget += " · JSON" * preset.json
         labels = f"Prefill: {preset.prefill.kind}{budget}", one_line(preset.name, 12) or "presets"
         if labels != self._labels:  # This runs at every key.
             self._labels = labels
