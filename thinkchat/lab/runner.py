@@ -69,14 +69,12 @@ class Runner:
         return agenda
 
     async def _do(self, jobs: list[Job], capabilities: Capabilities) -> None:
-        split = len(jobs) < (self._asked or 0)  # Too few jobs for what the user has asked for.
-        if split:
-            jobs = [part for job in jobs for part in _parts(job)]
+        # A timed job keeps to one lane, unless there are fewer jobs than the user asked to run.
+        sharing = not KINDS[self._plan.kind].timed or len(jobs) < (self._asked or 0)
         # One token from the bare prompt leaves the cache as warm for the first arm as for the
         # rest. Hosted APIs are spared the cost: there, only the order is balanced.
         can_warm = bool(capabilities.warms or capabilities.builder)
-        timed = KINDS[self._plan.kind].timed
-        warm, backlog = timed and can_warm and not split, Backlog(jobs, sharing=not timed)
+        warm, backlog = can_warm and not sharing, Backlog(jobs, sharing)
         workers = [asyncio.create_task(self._work(backlog, warm)) for _ in range(self._parallel)]
         try:
             await asyncio.gather(*workers)
@@ -118,7 +116,3 @@ class Runner:
             self._failures.append(str(writer.errors[-1]))
         elif len(self._failures) < _FAILED_JOBS:
             self._failures.clear()
-
-
-def _parts(job: Job) -> list[Job]:
-    return [job] if job.then else [Job([trial]) for trial in job.trials]
