@@ -96,7 +96,7 @@ class ChatRoute:
         size = estimate_tokens(prefill.reasoning + prefill.answer)
         return HttpCall(
             self._server.path((sent and sent.message and self._how.prefill_path) or self._how.path),
-            self._body(request, sent),
+            self._body(request, messages, sent),
             prompt,
             ChatReader(prompt, self._dialect, prefill, sent),
             Usage(prefill=size, estimated=("prefill",) if prefill else ()),
@@ -133,15 +133,15 @@ class ChatRoute:
             for each in messages
         ]
 
-    def _body(self, request: Request, sent: Continuation | None) -> Json:
-        essentials: Json = {"messages": self._messages(request)}
+    def _body(self, request: Request, messages: list[Json], sent: Continuation | None) -> Json:
+        essentials: Json = {"messages": messages}
         defaults = dict(self._how.fields) | logprob_fields(request, self._how.logprobs)
         if self._how.templated and (not self._dialect or self._dialect.reasons):
             defaults["chat_template_kwargs"] = (self._dialect or THINK_TAGS).thinking_on
         if self._arguments and self._how.takes_arguments:
             essentials["chat_template_kwargs"] = self._arguments
         if sent and sent.message:
-            essentials["messages"].append({"role": "assistant"} | sent.message)
+            essentials["messages"] = [*messages, {"role": "assistant"} | sent.message]
         tools = tool_fields(request.tools, self._how.native_calls)
         fields = merged(essentials, tools, sent.fields if sent else {})
         return request_body(self._server, defaults, request.settings.sampling, fields)
@@ -165,7 +165,8 @@ class ChatRoute:
     async def _preview(self, path: str, sample: Prefill) -> str | ServerFault:
         """What the server's prompt has after the question, or the server's refusal."""
         if sample not in self._previews:
-            body = self._body(Request((Message.user(ASK),)), self._continuation(sample))
+            request = Request((Message.user(ASK),))
+            body = self._body(request, self._messages(request), self._continuation(sample))
             try:
                 shown = await self._server.connection.fetch(self._server.path(path), body)
                 self._previews[sample] = text_at(shown, "prompt").partition(ASK)[2]
