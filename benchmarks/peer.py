@@ -24,7 +24,8 @@ import httpx
 from benchmarks.common import medians, report, scratch_home
 from benchmarks.engine import COMPARE, bare_loop, in_the_tui
 from benchmarks.same_source import FOLDER, SERVER
-from tests.support.servers import free_port, running
+from benchmarks.turns import speeds_in_turns
+from tests.support.servers import free_port, started
 from tests.support.sized_models import write_sized
 from thinkchat.backends.embedded import EmbeddedBackend
 from thinkchat.config import Config
@@ -37,7 +38,7 @@ from thinkchat.reply import Reply, Rules
 from thinkchat.request import Request
 from thinkchat.settings import Sampling, Settings, Source
 
-LANES = 16
+LANES, LANES_CONTEXT = 16, 16 * 1536
 ON_GPU = bool(devices.usable_gpus())
 REPLY, PROMPT, RUNS = (512, 8000, 5) if ON_GPU else (64, 1000, 3)
 _seeds = itertools.count()
@@ -49,42 +50,77 @@ def prompt(tokens: int) -> str:
     return "".join(" " + "".join(dice.choices(string.ascii_lowercase, k=3)) for _ in range(tokens))
 
 
+def hard_problem() -> str:
+    """One that a real model thinks about for thousands of tokens."""
+    a, b = random.Random(next(_seeds)).sample(range(101, 999), 2)
+    return f"{a}x^3 + {b}y^3 = z^3 + 7. Find all integer solutions, with proof."
+
+
+class Server:
+    def __init__(self, client: httpx.Client, pid: int) -> None:
+        self._client, self.pid = client, pid
+
+    def complete(self, text: str, tokens: int) -> Any:
+        body = {"prompt": text, "n_predict": tokens, "ignore_eos": True}
+        return self._client.post("/completion", json=body).raise_for_status().json()["timings"]
+
+    def write(self, texts: list[str], tokens: int) -> int:
+        with ThreadPoolExecutor(len(texts)) as pool:
+            timings = pool.map(partial(self.complete, tokens=tokens), texts)
+            return sum(each["predicted_n"] for each in timings)
+
+
 @contextmanager
-def server(path: Path, slots: int, context: int, *more: object) -> Iterator[Callable[..., Any]]:
+def server(path: Path, slots: int, context: int, *more: object) -> Iterator[Server]:
     port = free_port()
     command = [SERVER, "--model", path, "--host", "127.0.0.1", "--port", port, "--cache-ram", 0]
     command += ["--parallel", slots, "--ctx-size", context, "--gpu-layers", 999, *more]
-    with running(command, port, "/health") as url, httpx.Client(timeout=None) as client:
+    with (
+        started(command, port, "/health") as (url, process),
+        httpx.Client(base_url=url, timeout=None) as client,
+    ):
+        peer = Server(client, process.pid)
+        peer.complete(prompt(LANES), 8)
+        yield peer
 
-        def complete(read: int, written: int) -> Any:
-            body = {"prompt": prompt(read), "n_predict": written, "ignore_eos": True}
-            return client.post(url + "/completion", json=body).raise_for_status().json()["timings"]
 
-        complete(LANES, 8)
-        yield complete
-
-
-@contextmanager
-def engine(path: Path, threads: int | None = None) -> Iterator[Callable[..., list[Reply]]]:
+class Engine:
     """Replies take the path of an experiment's: `run`, its policies and a fold."""
-    backend = EmbeddedBackend(Source(str(path), threads=threads), Config(lanes=LANES))
 
-    async def reply(read: int, written: int) -> Reply:
-        settings = Settings(sampling=Sampling(max_tokens=written))
-        request = Request((Message.user(prompt(read)),), settings)
+    def __init__(self, backend: EmbeddedBackend, runner: asyncio.Runner) -> None:
+        self._backend, self._runner = backend, runner
+        self._builder = runner.run(backend.open()).builder
+        self.pid = backend.process.child.pid
+
+    def rendered(self, text: str) -> str:
+        return self._builder.build(Request((Message.user(text),))).text
+
+    async def _reply(self, text: str, tokens: int) -> Reply:
+        request = Request((Message.user(text),), Settings(sampling=Sampling(max_tokens=tokens)))
         fold = Fold(request, Reply())
-        async for event in run(backend, request, policies_for(Rules(), request)):
+        async for event in run(self._backend, request, policies_for(Rules(), request)):
             fold.add(event)
         assert fold.reply.usage.generated, fold.reply
         return fold.reply
 
-    async def replies(read: int, written: int, count: int) -> list[Reply]:
-        return await asyncio.gather(*(reply(read, written) for _ in range(count)))
+    def reply(self, text: str, tokens: int) -> Reply:
+        return self._runner.run(self._reply(text, tokens))
 
+    def write(self, texts: list[str], tokens: int) -> int:
+        async def replies() -> list[Reply]:
+            return await asyncio.gather(*(self._reply(text, tokens) for text in texts))
+
+        return sum(each.usage.generated for each in self._runner.run(replies()))
+
+
+@contextmanager
+def engine(path: Path, **source: Any) -> Iterator[Engine]:
+    backend = EmbeddedBackend(Source(str(path), **source), Config(lanes=LANES))
     with scratch_home(), asyncio.Runner() as runner:
         try:
-            runner.run(replies(LANES, 8, 1))
-            yield lambda read, written, count=1: runner.run(replies(read, written, count))
+            own = Engine(backend, runner)
+            own.reply(prompt(LANES), 8)
+            yield own
         finally:
             runner.run(backend.close())
 
@@ -98,39 +134,34 @@ def per_second(work: Callable[[], float]) -> Callable[[], float]:
 
 
 def one_reply(path: Path) -> None:
-    with in_the_tui(path, tokens=REPLY) as tui, server(path, 1, 4096) as complete:
+    with in_the_tui(path, tokens=REPLY) as tui, server(path, 1, 4096) as peer:
         speeds = medians(
             lambda: tui()[0].timing.tokens_per_s,
-            lambda: complete(LANES, REPLY)["predicted_per_second"],
+            lambda: peer.complete(prompt(LANES), REPLY)["predicted_per_second"],
             runs=RUNS,
         )
     report("One reply with the TUI drawing", *speeds, "tokens/s", at_least=0.95)
 
 
 def reading(path: Path) -> None:
-    with engine(path) as replies, server(path, 1, 32768) as complete:
+    with engine(path) as own, server(path, 1, 32768) as peer:
         speeds = medians(
-            per_second(lambda: replies(PROMPT, 1)[0].usage.prompt),
-            per_second(lambda: complete(PROMPT, 1)["prompt_n"]),
+            per_second(lambda: own.reply(prompt(PROMPT), 1).usage.prompt),
+            per_second(lambda: peer.complete(prompt(PROMPT), 1)["prompt_n"]),
             runs=RUNS,
         )
     report(f"Reading {PROMPT:,} words, by the wall clock", *speeds, "tokens/s", at_least=0.95)
 
 
 def lanes(path: Path) -> None:
-    with engine(path) as replies, server(path, LANES, LANES * 1280) as complete:
-
-        def ours(length: int) -> float:
-            return sum(each.usage.generated for each in replies(LANES, length, LANES))
-
-        def theirs(length: int) -> float:
-            with ThreadPoolExecutor(LANES) as pool:
-                timings = pool.map(complete, [LANES] * LANES, [length] * LANES)
-                return sum(each["predicted_n"] for each in timings)
-
-        for length, runs in ((128, 3), (1000, 1)):
-            sides = (per_second(partial(side, length)) for side in (ours, theirs))
-            speeds = medians(*sides, runs=runs)
+    """Both get the same prompts, whose system text every slot has read beforehand."""
+    with engine(path, ctx=LANES_CONTEXT) as own, server(path, LANES, LANES_CONTEXT) as peer:
+        peer.write([own.rendered(str(slot)) for slot in range(LANES)], 2)
+        for length in 128, 1000:
+            texts = [hard_problem() for _ in range(LANES)]
+            ours = partial(own.write, texts, length)
+            theirs = partial(peer.write, list(map(own.rendered, texts)), length)
+            speeds = speeds_in_turns({own.pid: ours, peer.pid: theirs})
             report(f"{LANES} lanes of {length:,} tokens, in total", *speeds, "tokens/s", at_least=1)
 
 
@@ -148,10 +179,10 @@ def overhead() -> None:
     """What sampling, text and packets add to a step, on a model that is all vocabulary."""
     path, tokens = write_sized(FOLDER, "wordy"), 250
     model = native.Model(str(path), 4096, 999 * ON_GPU, threads=1)
-    with engine(path, 1) as replies, server(path, 1, 4096, "--threads", 1) as complete:
+    with engine(path, threads=1) as own, server(path, 1, 4096, "--threads", 1) as peer:
         ours, theirs, bare = medians(
-            lambda: 1000 / replies(LANES, tokens)[0].timing.tokens_per_s,
-            lambda: 1000 / complete(LANES, tokens)["predicted_per_second"],
+            lambda: 1000 / own.reply(prompt(LANES), tokens).timing.tokens_per_s,
+            lambda: 1000 / peer.complete(prompt(LANES), tokens)["predicted_per_second"],
             lambda: 1000 / bare_loop(model, tokens=tokens),
             runs=9,
         )

@@ -47,7 +47,7 @@ def _answers(url):
 
 
 @contextmanager
-def running(command, port, ready_path, **variables):
+def started(command, port, ready_path, **variables):
     url = f"http://127.0.0.1:{port}"
     # The user's own settings for these programs must not reach them.
     own = ("LLAMA_", "OLLAMA_")
@@ -69,11 +69,17 @@ def running(command, port, ready_path, **variables):
                     said = log.read().decode(errors="replace")
                     pytest.fail(f"{command[0]} did not start:\n{said}")
                 time.sleep(0.1)
-            yield url
+            yield url, process
         finally:
             with suppress(ProcessLookupError):  # The whole group: Ollama has a runner process.
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+@contextmanager
+def running(command, port, ready_path, **variables):
+    with started(command, port, ready_path, **variables) as (url, _):
+        yield url
 
 
 @contextmanager

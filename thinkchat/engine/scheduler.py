@@ -132,6 +132,7 @@ class Scheduler:
         if batch:  # A shorter step, since the writers get only one token out of it.
             # Still, beside many writers a few tokens a step would leave lanes waiting for minutes.
             left = max(_ROWS, len(batch), left // 2 - len(batch))
+            left += -(len(batch) + left) % _ROWS
         readers = (pair for pair in ready if not pair[0].writing)
         for sequence, lane in sorted(readers, key=lambda pair: pair[0].last_read):
             start, size = len(lane.tokens), min(left, sequence.unread)
