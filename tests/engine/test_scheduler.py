@@ -57,7 +57,18 @@ def test_many_writers_on_a_slow_device_do_not_starve_a_prompt(dense, monkeypatch
         rig.step(1)
     reader = rig.submit([FIRST * 2], chat="b")
     rig.finish(reader)
-    assert max(batch.count(reader.call) for batch in rig.batches) == len(writers)
+    assert max(batch.count(reader.call) for batch in rig.batches) >= len(writers)
+
+
+def test_many_prompts_on_a_slow_device_are_read_in_full_steps_and_end_together(dense, monkeypatch):
+    monkeypatch.setattr("tests.engine.rig.TOKENS_PER_S", 20)
+    rig = endless(Rig(dense))
+    readers = [rig.submit([f"{chr(65 + n)}: {SECOND}"], tokens=50, chat=f"c{n}") for n in range(16)]
+    while not any(each.writing for each in readers):
+        rig.step(1)
+    assert {rig.batches[-2].count(each.call) for each in readers} == {2}
+    rig.step(2)
+    assert all(each.writing for each in readers)
 
 
 def test_batches_grow_where_most_of_their_time_is_fixed(dense):

@@ -1,5 +1,6 @@
 """Running many sequences at once, one short batch a step, so that a stop is never kept waiting."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -125,17 +126,20 @@ class Scheduler:
             self._end(sequence, "stop")
 
     def _fill_batch(self) -> list[Share]:
-        """A token for each sequence that writes; then prompt tokens, which readers take in turn."""
+        """A token for each sequence that writes; then prompt tokens, in equal shares."""
         ready = [(each, each.lane) for each in self.sequences if each.lane and not each.held]
         batch = [(each, lane, 1) for each, lane in ready if each.writing]
-        left = self._batch_size
+        rows = self._batch_size
         if batch:  # A shorter step, since the writers get only one token out of it.
-            # Still, beside many writers a few tokens a step would leave lanes waiting for minutes.
-            left = max(_ROWS, len(batch), left // 2 - len(batch))
-            left += -(len(batch) + left) % _ROWS
-        readers = (pair for pair in ready if not pair[0].writing)
-        for sequence, lane in sorted(readers, key=lambda pair: pair[0].last_read):
-            start, size = len(lane.tokens), min(left, sequence.unread)
+            rows = max(len(batch) + _ROWS, rows // 2)
+        if len(ready) > 1:  # Small steps cost half as much again a token, and keep lanes waiting.
+            rows = max(rows, 2 * len(ready))
+            rows += -rows % _ROWS
+        left = min(rows, self.model.max_batch) - len(batch)
+        readers = [pair for pair in ready if not pair[0].writing]
+        for served, (sequence, lane) in enumerate(sorted(readers, key=lambda it: it[0].unread)):
+            share = math.ceil(left / (len(readers) - served))
+            start, size = len(lane.tokens), min(share, sequence.unread)
             if self.cache.needs_checkpoints:
                 size = min([size, *(at - start for at in sequence.boundaries if at > start)])
             if size:
@@ -158,7 +162,7 @@ class Scheduler:
             self._adjust_batch(len(entries), time.perf_counter() - began)
         for sequence, lane, size in batch:
             if not sequence.writing:
-                sequence.last_read, self._may_admit = began, True
+                self._may_admit = True
                 read, cached = len(lane.tokens) + size, sequence.cached or 0
                 total = len(sequence.ids) if sequence.warm else len(sequence.tokens.ids)
                 done = total if read >= sequence.prompt_size else read

@@ -55,7 +55,6 @@ class Sequence:
         self.lane: Lane | None = None
         self.cached: int | None = None  # Known once it has had a lane.
         self.held = self.told_to_wait = False
-        self.last_read = 0.0
         self.generated = 0
         self.hold_after, self._closing = order.hold_after, order.closing.encode()
         self._sampler: Sampler | None = None
