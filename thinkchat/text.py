@@ -72,6 +72,10 @@ def estimate_tokens(text: str) -> int:
     return -(-len(text) // _CHARACTERS_A_TOKEN)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def size_label(size: float) -> str:
     for unit in ("bytes", "kB", "MB"):
         if size < 1000:

@@ -8,7 +8,7 @@ import click
 from thinkchat import records
 from thinkchat.cli import console, options
 from thinkchat.errors import ThinkchatError
-from thinkchat.text import visible
+from thinkchat.text import counted, visible
 
 if TYPE_CHECKING:
     from thinkchat.cli.diagnosis import Diagnosis, Observation
@@ -94,4 +94,5 @@ def command(live: bool, as_json: bool, **values: Any) -> None:
     if as_json:
         click.echo(report.as_json(live))
     if report.problems:
-        raise ThinkchatError(f"{report.problems} problem(s){'' if as_json else ', marked with !'}.")
+        where = "" if as_json else ", marked with !"
+        raise ThinkchatError(f"{counted(report.problems, 'problem')}{where}.")

@@ -13,6 +13,7 @@ from thinkchat.lab.scores import Row, by_prompt, grouped, means, row_of
 from thinkchat.lab.stats import ENOUGH_CASES, bootstrap, mean
 from thinkchat.lab.sweep import NO_LENGTH, judged, threshold
 from thinkchat.prefill import BASELINE, Prefill, Preset
+from thinkchat.text import counted
 
 _RESAMPLES = 1000
 
@@ -102,6 +103,10 @@ def _threshold_interval(flawed: list[Row], size: int) -> tuple[int | None, ...] 
     return ends and tuple(None if end == size else int(end) for end in ends)
 
 
+def _place(steps: int) -> str:
+    return f"{counted(steps, 'step')} past the flaw" if steps else "at the flaw itself"
+
+
 def _finding(lengths: list[Row], flawed: list[Row]) -> Row:
     steps, interval = threshold([row["recovery"] for row in lengths]), None
     row = lengths[steps] if steps is not None else None
@@ -109,15 +114,15 @@ def _finding(lengths: list[Row], flawed: list[Row]) -> Row:
     if not flawed:
         finding = f"{NO_LENGTH}: no run with a flaw was judged."
     elif not row:
-        finding = f"{NO_LENGTH}: it still does {last} step(s) past the flaw."
+        finding = f"{NO_LENGTH}: it still does {_place(last or 0)}."
     elif (row["control"] or 0) < 0.5:
         steps, finding = None, f"{NO_LENGTH}: it fails most of these problems with sound steps too."
     else:
         interval = _threshold_interval(flawed, len(lengths))
         ends = (f"over {len(lengths) - 1}" if end is None else str(end) for end in interval or ())
         finding = (
-            f"The model stops recovering {steps} step(s) past the flaw"
-            + (f" (95% interval: {' to '.join(ends)})" if interval else "")
+            f"The model stops recovering {_place(row['steps'])}"
+            + (f" (95% interval: {' to '.join(ends)} steps)" if interval else "")
             + f": from there on, fewer than half of the runs reach the true answer. At that length "
             f"{row['recovery']:.0%} do, against {row['control']:.0%} with sound steps."
         )

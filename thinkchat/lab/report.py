@@ -8,7 +8,7 @@ from thinkchat import records
 from thinkchat.chat.figures import UNKNOWN, percent
 from thinkchat.lab.experiment import Experiment
 from thinkchat.lab.kinds import KINDS, agenda_of
-from thinkchat.text import one_line
+from thinkchat.text import counted, one_line
 
 Results = dict[str, Any]
 Pick = tuple[int | None, tuple[int, ...]]  # The runs of these arms, in one case or in all.
@@ -208,8 +208,8 @@ def _scores(row: Results) -> list[str]:
 
 def _limits(rows: list[Results]) -> str:
     made, cut = (sum(row[key] for row in rows) for key in ("at_limit", "cut_off"))
-    notes = [f"{made} thought(s) reached the limit and were made to answer."] * bool(made)
-    notes += [f"{cut} answer(s) were cut off, and count as wrong."] * bool(cut)
+    notes = [f"The token limit wrapped up {counted(made, 'thought')}."] * bool(made)
+    notes += [f"The token limit cut off {counted(cut, 'answer')}, counted as wrong."] * bool(cut)
     return " ".join([_INTERVALS, *notes])
 
 

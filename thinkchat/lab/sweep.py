@@ -10,10 +10,11 @@ from thinkchat.lab.experiment import Experiment, Key, Plan, Run
 from thinkchat.lab.judge import conclusion, same_value
 from thinkchat.lab.scores import Row, by_prompt, grouped, means, row_of
 from thinkchat.prefill import Prefill, Preset
+from thinkchat.text import counted
 
 
 def arm_name(_plan: Plan, arm: int) -> str:
-    return f"{arm} step{'s' * (arm != 1)}" if arm else "baseline"
+    return counted(arm, "step") if arm else "baseline"
 
 
 def _problems(plan: Plan) -> list[list[int]]:
@@ -113,15 +114,15 @@ def lock_in(lengths: list[Row], unaided: float | None = None) -> tuple[int | Non
     if steps is None:
         last = rows[-1]
         return None, (
-            f"{NO_LENGTH}: it still does after {last['steps']} step(s) that hold the flaw, with "
+            f"{NO_LENGTH}: it still does with the flaw in {counted(last['steps'], 'step')}, with "
             f"{last['flawed_judged']} judged."
         )
     if steps == rows[0]["steps"] and (not steps or (unaided is not None and unaided < 0.5)):
         return None, f"{NO_LENGTH}: it fails most of these problems even with no prefill."
     return steps, (
-        f"The model stops recovering at {steps} prefilled step(s): from there on, fewer than half "
-        f"of the runs that hold a flaw reach the true answer ({lengths[steps]['flawed_judged']} "
-        "judged at that length)."
+        f"The model stops recovering at {counted(steps, 'prefilled step')}: from there on, "
+        "fewer than half of the runs that hold a flaw reach the true answer "
+        f"({lengths[steps]['flawed_judged']} judged at that length)."
     )
 
 

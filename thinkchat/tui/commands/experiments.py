@@ -15,6 +15,7 @@ from thinkchat.lab.experiment import (
     saved_experiments,
 )
 from thinkchat.lab.kinds import agenda_of
+from thinkchat.text import counted
 from thinkchat.tui.host import Host
 from thinkchat.tui.screens.experiment_form import TITLES, experiment_form
 from thinkchat.tui.screens.picker import Choice, Picker
@@ -79,5 +80,5 @@ class Experimenting:
         else:
             errors = [run.reply.error for run in experiment.runs.values() if run.failed]
             self._app.notify(
-                f"{len(errors)} run(s) of {name} failed. {errors[-1]}", severity="error"
+                f"{counted(len(errors), 'run')} of {name} failed. {errors[-1]}", severity="error"
             )
