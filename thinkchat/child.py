@@ -24,13 +24,16 @@ _LAUNCH = (
 class Child:
     """Runs `main()` of a module. `receive` gets each packet on a thread, then None at the end."""
 
-    def __init__(self, module: str, receive: Callable[[Json | None], None]) -> None:
+    def __init__(
+        self, module: str, receive: Callable[[Json | None], None], **variables: str
+    ) -> None:
         self._process = subprocess.Popen(
             # -P: a file in the user's working directory must not shadow a library.
             [sys.executable, "-P", "-c", _LAUNCH, str(Path(__file__).parent.parent), module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
+            env=os.environ | variables,
             start_new_session=True,  # Ctrl+C is the parent's to handle.
         )
         self._sending = threading.Lock()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -13,6 +14,8 @@ from thinkchat.errors import Overflow, ThinkchatError, Unsupported
 
 WORKER = "thinkchat.engine.worker"
 _SAVE_PATIENCE_S = 60
+# The cells of lanes alternate, so with small pages attention finds each cell on another one.
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"
 _ERRORS = {"overflow": Overflow, "unsupported": Unsupported, None: ThinkchatError}
 _Report = TypeVar("_Report", bound=packets.Packet)
 
@@ -46,7 +49,8 @@ class EngineProcess:
         self._calls: dict[int, Call] = {}
         self._numbers = itertools.count()
         self._death: packets.Failed | None = None
-        self.child = Child(WORKER, self._receive)
+        tunables = filter(None, [_HUGE_PAGES, os.environ.get("GLIBC_TUNABLES")])  # The last wins.
+        self.child = Child(WORKER, self._receive, GLIBC_TUNABLES=":".join(tunables))
 
     @contextlib.contextmanager
     def call(self, packet: packets.Command) -> Iterator[Call]:
