@@ -11,6 +11,7 @@ from tests.support.chatting import COMMAND, as_json, flags, thinkchat
 from tests.support.scripted_server import ScriptedServer, chat_stream, model_list
 from thinkchat.cli.main import cli
 from thinkchat.config import config_path
+from thinkchat.engine.devices import Memory
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import write_text
 from thinkchat.lab.checkup.checks import CHECKS
@@ -115,3 +116,10 @@ def test_a_broken_engine_is_a_problem_only_where_it_is_needed(monkeypatch, hybri
     assert "! engine" in doctor(*flags(hybrid)).output
     with raw_server() as server:
         assert doctor("--url", server.url).exit_code == 0
+
+
+def test_a_model_that_cannot_fit_is_a_problem(hybrid, monkeypatch):
+    monkeypatch.setattr("thinkchat.cli.diagnosis.free_memory", lambda: Memory(0))
+    result = doctor("--json", *flags(hybrid))
+    problems = [each["topic"] for each in json.loads(result.stdout)["setup"] if each["problem"]]
+    assert (problems, result.exit_code) == (["memory"], 1)

@@ -172,3 +172,22 @@ def test_on_a_real_server(smollm2, tmp_path):
         assert long["reasoning"].startswith(short["reasoning"].removesuffix(WRAP_UP).rstrip())
         assert long["answer"]
         assert long["timing"]["shared"]
+
+
+def test_twins_that_differ_only_in_their_steps_run_once():
+    with roomy(thinker()) as server:
+        results = as_json("sweep", "--cases", "word-problems", "--url", server.url, "--budgets", 0)
+    assert len(results["runs"]) == len({run["prompt"] for run in results["runs"]}) == 6
+
+
+def test_a_limit_that_decides_the_result_is_pointed_out(tmp_path, smollm2):
+    options = "--model", smollm2, "--markers", "<think>", "</think>", "--temperature", 0
+    cases = case_file(tmp_path, [{"prompt": LISTING, "expect": "apple"}])
+    done = thinkchat("sweep", "--cases", cases, *options, "--budgets", "0,64", "--max-tokens", 2)
+    text = " ".join(done.stdout.split())
+    assert "raise the limit" in text and "above the limit of 2 tokens" in text
+
+
+def test_a_misspelt_set_is_answered_with_the_built_in_ones():
+    done = thinkchat("sweep", "--cases", "wordproblems", "--model", "none.gguf", status=1)
+    assert "The built-in sets are coding and word-problems." in done.stderr

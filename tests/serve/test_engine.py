@@ -162,3 +162,8 @@ def test_a_signal_tells_the_clients_that_wait(letters):
         with pytest.raises(openai.APIError, match="shutting down"):
             list(chunks)
         wait_for(lambda: served.process.poll() is not None)
+
+
+def test_thinkchat_takes_the_one_model_of_its_own_server(served):
+    reply = as_json("ask", "Hello", "--url", served.url, "--max-tokens", 2)
+    assert reply["usage"]["generated"] == 2 and "@" not in reply["model"]

@@ -203,7 +203,8 @@ def _model_file(source: Source, lanes: int | None) -> Iterator[Observation]:
     facts = f"{header.architecture}, {size_label(path.stat().st_size)}"
     yield Observation("model", f"{path} ({facts}, trained context {header.context_length})")
     if not engine_due():
-        yield Observation("memory", Fit(header, source, free_memory(), lanes).explanation())
+        fit = Fit(header, source, free_memory(), lanes)
+        yield Observation("memory", fit.explanation(), problem=bool(fit.lacking_bytes()))
     yield Observation("sampling", _recommended(header.sampling))
     yield Observation("route", "embedded")
     yield from _dialect(derive_dialect(model_template(source, path, header)))

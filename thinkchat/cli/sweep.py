@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from thinkchat.cli import experiments
+from thinkchat.errors import ThinkchatError
 
 if TYPE_CHECKING:
     from thinkchat.lab.experiment import Origin
@@ -33,7 +34,8 @@ def command(
     """Find how many flawed steps lock the model in, or how long it needs to think.
 
     Cases with steps get the first 0, 1, … n of them as a prefill. For cases with only an answer,
-    right working is corrupted, and prefilled up to 0, 1, … n steps past the flaw.
+    right working is corrupted, and prefilled up to 0, 1, … n steps past the flaw. There, and
+    with --budgets, --max-tokens limits the thought.
     """
     from thinkchat.lab.planning import read_budgets
 
@@ -43,4 +45,8 @@ def command(
     elif corrupt or depth is not None:
         raise click.UsageError("--corrupt and --depth do not go with --budgets.")
     else:
-        asked.run(asked.planner().budgets(read_budgets(budgets)))
+        try:
+            limits = read_budgets(budgets)
+        except ThinkchatError as error:
+            raise click.UsageError(str(error)) from None
+        asked.run(asked.planner().budgets(limits))

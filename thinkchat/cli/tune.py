@@ -9,7 +9,9 @@ from thinkchat.errors import ThinkchatError
 
 
 @click.command("tune")
-@click.option("--cases", required=True, metavar="FILE", help="A case file with checks.")
+@click.option(
+    "--cases", required=True, metavar="FILE", help="Cases with checks, `coding` or `word-problems`."
+)
 @click.option("--save", metavar="NAME", help="Make the winner a preset.")
 @options.prefill
 @experiments.shared_options
@@ -18,8 +20,9 @@ def command(save: str | None, **values: Any) -> None:
 
     It tries skips, budgets, early exit, the library's presets and wordings of its own on half of
     the cases, and reports the winner on the other half. Presets or a prefill that you give take
-    the place of the library and the wordings.
+    the place of the library and the wordings. Here --max-tokens limits the thought.
     """
+    from thinkchat.lab.stats import ENOUGH_CASES
     from thinkchat.lab.tune import has_winner, winning_preset
 
     asked = experiments.Invocation.of(values)
@@ -29,10 +32,14 @@ def command(save: str | None, **values: Any) -> None:
     if save in library.presets:
         raise ThinkchatError(f"There is a preset {save} already. Choose another name for --save.")
     named = asked.choices.presets()
-    results = asked.run(asked.planner().tune(library, named), even_finished=bool(save))
+    plan = asked.planner().tune(library, named)
+    if (count := len(plan.cases)) < 2 * ENOUGH_CASES:
+        console.note(f"{count} cases can only give a hint: it takes {2 * ENOUGH_CASES} to tell.")
+    results = asked.run(plan, even_finished=bool(save))
     if save and has_winner(results):
         path = library.save(winning_preset(results, save))
-        console.note(f"Saved the preset {save} in {path}.")
+        doubt = " It is not shown to beat the baseline." * (results["outcome"] == "unsure")
+        console.note(f"Saved the preset {save} in {path}.{doubt}")
     elif save:
         console.note("No preset was saved, since nothing beats the baseline.")
     elif has_winner(results):

@@ -157,10 +157,13 @@ class Fit:
             return f"{placement.gpu_layers} of {self._total} layers are on it"
         return f"the experts of {placement.cpu_experts} of {self._total - 1} layers are on the CPU"
 
+    def lacking_bytes(self) -> float:
+        return max(0, self._split(self.choose())[1] - self.memory.cpu_free)
+
     def verdict(self) -> str:
         """A few words, for a list of models."""
         chosen = self.choose()
-        if (lacking := self._split(chosen)[1] - self.memory.cpu_free) > 0:
+        if lacking := self.lacking_bytes():
             return f"needs {size_label(lacking)} more memory"
         if not chosen.gpu_layers:
             return "fits in memory"

@@ -49,6 +49,9 @@ def read_cases(name: str) -> list[Case]:
     path = user_path(name)
     if not path.is_file():
         path = next((each for each in BUILT_IN.iterdir() if each.stem == name), path)
+    if not path.exists() and path.name == name and not path.suffix:
+        sets = " and ".join(sorted(each.stem for each in BUILT_IN.iterdir()))
+        raise ThinkchatError(f"There is no file {name}. The built-in sets are {sets}.")
     cases = []
     for place, row in rows(path):
         try:
@@ -90,7 +93,7 @@ def _refuse_misnamed(keys: tuple[str, ...]) -> None:
         if re.fullmatch(_MAYBE_ANSWERS, key) and set(_CHECKS) <= set(absent):
             meant = ["answer"]
         if meant and meant[0] in absent:
-            raise ThinkchatError(f"the key is named {meant[0]}, not {key}.")
+            raise ThinkchatError(f'rename "{key}" to "{meant[0]}".')
 
 
 def _text(row: dict[str, Any], key: str) -> str | None:

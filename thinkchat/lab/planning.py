@@ -46,6 +46,14 @@ class Planner:
         plan = self._plan(kind)
         return plan.replace(settings=plan.settings.replace(probes=False, logprobs=None))
 
+    def _without_twins(self) -> tuple[Case, ...]:
+        """Cases that differ only in their steps are one problem where no steps are prefilled."""
+        problems: dict[object, Case] = {}
+        for number, case in enumerate(self._cases):
+            key = case.replace(steps=(), terminal=None) if case.steps else number
+            problems.setdefault(key, case)
+        return tuple(problems.values())
+
     def _require(self, fits: Callable[[Case], object], need: str) -> None:
         for number, case in enumerate(self._cases, 1):
             if not fits(case):
@@ -68,7 +76,7 @@ class Planner:
 
     def budgets(self, budgets: tuple[int | None, ...]) -> Plan:
         self._require_checks()
-        return self._scored("budgets").replace(budgets=budgets)
+        return self._scored("budgets").replace(budgets=budgets, cases=self._without_twins())
 
     def lock_in(self, origin: Origin | None, depth: int | None) -> Plan:
         """Steps written by hand are used, unless the caller asks for corrupted ones."""
@@ -97,4 +105,4 @@ class Planner:
             )
         limit = self._settings.sampling.max_tokens
         presets = candidates(named or library.presets.values(), limit, worded=not named)
-        return self._scored("tune").replace(presets=presets)
+        return self._scored("tune").replace(presets=presets, cases=self._without_twins())

@@ -95,7 +95,7 @@ def _tune(results: Results) -> Text:
     ticks = range(0, math.ceil(most) + step, step)
     plotext.xlim(0, ticks[-1])
     plotext.xticks(ticks, [f"{tick:,}" for tick in ticks])
-    legend = Text.assemble(("   ··· the front", "green"))
+    legend = Text.assemble(("   ··· the front" * (len(front) > 1), "green"))
     legend.append(f"   {marks[0]} the baseline" if 0 in marks else "", "magenta")
     return _finish("accuracy against mean tokens, on the search cases", legend)
 

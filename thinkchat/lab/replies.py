@@ -27,6 +27,8 @@ def _entry(experiment: Experiment, run: Run) -> Listed:
     prompt, word = plan.cases[run.case].prompt, CHECK[found.passed]
     arm = arm_name(plan, run.arm) + f", seed {plan.seed(run.repeat)}" * (plan.repeats > 1)
     reason = found.reason or (found.concluded and f"concluded {one_line(found.concluded)}")
+    if found.passed is None and plan.kind in ("budgets", "tune"):
+        reason = f"{reason}, which counts as wrong"
     return Listed(
         run,
         prompt,

@@ -13,6 +13,8 @@ from thinkchat.text import counted, one_line
 Results = dict[str, Any]
 Pick = tuple[int | None, tuple[int, ...]]  # The runs of these arms, in one case or in all.
 _INTERVALS = "In brackets: 95% intervals."
+_NOT_JUDGED = "An answer that is cut off or concludes nothing is not judged."
+_FEW_CUT_OFF = 0.1  # Of the runs.
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ def results_of(experiment: Experiment) -> Results:
 def heading(results: Results) -> str:
     limit = results["sampling"]["max_tokens"]
     parts = [f"{results['kind']}: {results['title']}", results["model"]]
-    parts += [f"limit {limit:,} tokens"] if limit else []
+    limited = "thought limit" if KINDS[results["kind"]].must_answer else "limit"
+    parts += [f"{limited} {limit:,} tokens"] if limit else []
     if results["done"] < results["total"]:
         parts.append(f"unfinished ({results['done']} of {results['total']} runs)")
     return " · ".join(parts)
@@ -173,8 +176,7 @@ def _sweep(results: Results) -> list[Table | str]:
     return [
         Table(["Steps", "Judged", *rates.values(), "Tokens"], rows, picks),
         "Follows: the consistency rate, judged on the model's own words in the answer and in the "
-        f"reasoning. Recovery counts only lengths that hold the flaw. {_INTERVALS} An answer that "
-        "is cut off or concludes nothing is not judged.",
+        f"reasoning. Recovery counts only lengths that hold the flaw. {_INTERVALS} {_NOT_JUDGED}",
         results["finding"],
     ]
 
@@ -196,7 +198,7 @@ def _lock_in(results: Results) -> list[Table | str]:
     return [
         Table(["Past the flaw", "Judged", *rates.values(), "Tokens"], rows, picks),
         f"Of {workings['tried']} {kind}, {wrong}{workings['corrupted']} could be corrupted. The "
-        f"control is the accuracy with the same steps uncorrupted. {_INTERVALS}",
+        f"control is the accuracy with the same steps uncorrupted. {_INTERVALS} {_NOT_JUDGED}",
         results["finding"],
     ]
 
@@ -210,6 +212,8 @@ def _limits(rows: list[Results]) -> str:
     made, cut = (sum(row[key] for row in rows) for key in ("at_limit", "cut_off"))
     notes = [f"The token limit wrapped up {counted(made, 'thought')}."] * bool(made)
     notes += [f"The token limit cut off {counted(cut, 'answer')}, counted as wrong."] * bool(cut)
+    if cut > _FEW_CUT_OFF * sum(row["runs"] for row in rows):
+        notes.append("That may have decided the result, so raise the limit.")
     return " ".join([_INTERVALS, *notes])
 
 
@@ -221,7 +225,10 @@ def _budgets(results: Results) -> list[Table | str]:
     ]
     picks: list[Pick] = [(None, (arm,)) for arm in range(len(budgets))]
     table = Table(["Budget", "Runs", "Accuracy", "Tokens"], rows, picks)
-    return [table, _limits(budgets), *_unchecked(results), results["finding"]]
+    notes, limit = _limits(budgets), results["sampling"]["max_tokens"]
+    if limit and any((row["budget"] or 0) > limit for row in budgets):
+        notes += f" A budget above the limit of {limit:,} tokens acts as that limit."
+    return [table, notes, *_unchecked(results), results["finding"]]
 
 
 def letters(results: Results) -> dict[int, str]:

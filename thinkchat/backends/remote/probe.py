@@ -101,7 +101,10 @@ async def _model(connection: Connection, kind: Kind, cards: dict[str, Json]) -> 
         if kind.ignores_model and len(cards) == 1 and not routes_by_name:
             return next(iter(cards))
         return named
-    names = list(cards) if len(cards) < 2 else await _loaded(connection, kind, cards)
+    # `thinkchat serve` also lists its one model as MODEL@PRESET.
+    names = [name for name in cards if not any(name.startswith(f"{base}@") for base in cards)]
+    if len(names) > 1:
+        names = await _loaded(connection, kind, cards)
     if len(names) == 1:
         return names[0]
     if kind.loaded_alias:
