@@ -9,7 +9,7 @@ from thinkchat.cli import console, experiments, options
 
 @click.command("compare")
 @click.argument("prompt", nargs=-1)
-@click.option("--cases", metavar="FILE", help="A case file, or the built-in set `coding`.")
+@experiments.cases_option("A case file, or the built-in set `coding`.", required=False)
 @options.prefill
 @experiments.shared_options
 def command(prompt: tuple[str, ...], **values: Any) -> None:

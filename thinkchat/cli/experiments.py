@@ -1,12 +1,13 @@
 """What `compare`, `sweep` and `tune` share: running with progress, resuming and reporting."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from thinkchat.cli import console, options
+from thinkchat.cli import completion, console, options
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import user_path
 
@@ -27,6 +28,12 @@ def _exports(_context: object, _option: object, paths: tuple[Path, ...]) -> tupl
     except ThinkchatError as error:
         raise click.BadParameter(str(error)) from None
     return paths
+
+
+def cases_option(text: str, required: bool = True) -> Callable[[Any], Any]:
+    return click.option(
+        "--cases", required=required, metavar="FILE", shell_complete=completion.cases, help=text
+    )
 
 
 shared_options = options.group(

@@ -9,6 +9,7 @@ import click
 import msgspec
 
 from thinkchat.backends.remote import ROUTES
+from thinkchat.cli import completion
 from thinkchat.cli.console import note
 from thinkchat.cli.sources import source_over
 from thinkchat.config import Config, load_config
@@ -88,12 +89,6 @@ def _template_args(_context: object, _option: object, pairs: tuple[str, ...]) ->
     return template_args_text(arguments)
 
 
-def _preset_names(_context: object, _option: object, typed: str) -> list[str]:
-    from thinkchat.generate.library import Library
-
-    return [name for name in Library().presets if name.startswith(typed)]
-
-
 _MOST = 2**31 - 1
 dialect = group(
     click.option("--markers", nargs=2, callback=_markers, metavar="OPEN CLOSE",
@@ -102,9 +97,11 @@ dialect = group(
                  metavar="KEY=VALUE", help="A variable for the template: JSON, or else text."),
 )  # fmt: skip
 backend = group(
-    click.option("--model", "-m", help="A GGUF path, a pulled model's name or a server's model."),
+    click.option("--model", "-m", shell_complete=completion.models,
+                 help="A GGUF path, a pulled model's name or a server's model."),
     click.option("--url", help="Use the OpenAI-compatible server at this base URL."),
-    click.option("--profile", help="Use a server from the config file."),
+    click.option("--profile", shell_complete=completion.profiles,
+                 help="Use a server from the config file."),
     click.option("--template", type=click.Path(), metavar="FILE", help="Use this chat template."),
     dialect,
     click.option("--route", type=click.Choice(ROUTES), help="How a prefill reaches the server."),
@@ -112,9 +109,9 @@ backend = group(
     click.option("--kv-cache", type=click.Choice(get_args(CacheType)), help="The cache's type."),
     _whole("--gpu-layers", -1, 100_000, "Layers on the GPU; by default, all that fit."),
     _whole("--threads", 1, 512, "CPU threads."),
-)
+)  # fmt: skip
 prefill = group(
-    click.option("--preset", "-p", multiple=True, shell_complete=_preset_names, metavar="NAME",
+    click.option("--preset", "-p", multiple=True, shell_complete=completion.presets, metavar="NAME",
                  help="A named prefill, such as skip."),
     click.option("--field", multiple=True, metavar="NAME=TEXT", help="Fill a preset's {{NAME}}."),
     click.option("--think", metavar="TEXT", help="The start of the reasoning."),

@@ -12,9 +12,7 @@ if TYPE_CHECKING:
 
 
 @click.command("sweep")
-@click.option(
-    "--cases", required=True, metavar="FILE", help="A case file, or the built-in `word-problems`."
-)
+@experiments.cases_option("A case file, or the built-in `word-problems`.")
 @click.option("--budgets", metavar="LIST", help="Sweep these budgets, such as 0,64,256,none.")
 @click.option(
     "--corrupt",

@@ -9,9 +9,7 @@ from thinkchat.errors import ThinkchatError
 
 
 @click.command("tune")
-@click.option(
-    "--cases", required=True, metavar="FILE", help="Cases with checks, `coding` or `word-problems`."
-)
+@experiments.cases_option("Cases with checks, `coding` or `word-problems`.")
 @click.option("--save", metavar="NAME", help="Make the winner a preset.")
 @options.prefill
 @experiments.shared_options

@@ -217,7 +217,7 @@ class ReplyView(MessageView):
     def _leaning_text(self, marks: list[Mark], thinking: bool) -> Content:
         last, changes = marks[-1], [each.answer for each in marks if each.changed]
         if not last.probe.answer:
-            said = safe("No short answer" + " so far" * thinking)
+            said = safe("The probes found no short answer" + " so far" * thinking)
         else:
             before = "".join(f"{each} → " for each in changes[-_LEANINGS_SHOWN:-1])
             before = "… → " * (len(changes) > _LEANINGS_SHOWN) + before
