@@ -44,6 +44,23 @@ def test_accuracy_rises_with_the_budget(tmp_path):
     assert all(words in text for words in ("thinking budget", "from 256 up", "too few cases"))
 
 
+@pytest.mark.parametrize(
+    ("misses", "finding"),
+    [
+        (
+            1,
+            "Budgets from 64 up were not clearly behind no budget. Budget 64 was right in 95% "
+            "of its runs against 100% (difference, 95% interval: -17 to +8 points), on ",
+        ),
+        (10, "The next shorter budget was clearly behind no budget. Budget 64 was right in 50% "),
+    ],
+)
+def test_the_finding_tells_a_loss_from_chance(tmp_path, misses, finding):
+    with roomy(thinker(lambda number: 200 if number % 20 < misses else 50)) as server:
+        arguments = "--cases", sums(tmp_path, 20), "--url", server.url, "--budgets", "0,64,none"
+        assert as_json("sweep", *arguments)["finding"].startswith(finding)
+
+
 def test_a_resumed_sweep_forks_the_stored_thought(tmp_path):
     with roomy(thinker()) as server:
         arguments = "sweep", "--cases", sums(tmp_path, 1), "--url", server.url

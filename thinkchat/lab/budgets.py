@@ -1,9 +1,12 @@
 """Accuracy against the thinking budget. Arm n has the nth budget, and the last is the longest."""
 
+from itertools import takewhile
+from statistics import fmean
+
 from thinkchat.lab.agenda import Agenda, repeats_of, sharing_thoughts
 from thinkchat.lab.experiment import Experiment, Plan
 from thinkchat.lab.scores import Row, accuracy_and_tokens, grouped, scored
-from thinkchat.lab.stats import ENOUGH_CASES
+from thinkchat.lab.stats import ENOUGH_CASES, Interval, gain_interval
 from thinkchat.prefill import Preset
 
 
@@ -22,28 +25,44 @@ def agenda(experiment: Experiment) -> Agenda:
     return Agenda.of(experiment, jobs)
 
 
-def _finding(rows: list[Row]) -> str:
-    longest = rows[-1]
+def _rates(runs: list[Row]) -> dict[str, float]:
+    cases = grouped((run for run in runs if run["correct"] is not None), "prompt")
+    return {prompt: fmean(run["correct"] for run in each) for prompt, each in cases.items()}
+
+
+def _gain(runs: list[Row], longest: list[Row]) -> Interval:
+    """In accuracy, case by case."""
+    mine, theirs = _rates(runs), _rates(longest)
+    return gain_interval([mine[prompt] - theirs[prompt] for prompt in mine if prompt in theirs])
+
+
+def _finding(rows: list[Row], groups: dict[int | None, list[Row]]) -> str:
+    *shorter, longest = rows
     if len({row["runs"] for row in rows}) > 1 or not longest["runs"]:
         return "The budgets have yet to be run on the same cases."
     if not any(row["accuracy"] for row in rows):
         return "No reply was right, so the budgets cannot be told apart."
-    name = budget_name(longest["budget"])
-    enough = longest
-    for row in reversed(rows):
-        if row["accuracy"] < longest["accuracy"]:
-            break
-        enough = row
-    if enough is longest:
-        finding = f"The next shorter budget was right less often than {name}." * bool(rows[1:])
-    else:
-        finding = f"Every budget from {enough['budget']} up was right at least as often as {name}."
-        if enough["mean_tokens"] and longest["mean_tokens"]:
-            share = enough["mean_tokens"] / longest["mean_tokens"]
-            finding += f" Budget {enough['budget']} took {share:.0%} as many tokens."
+    name, said = budget_name(longest["budget"]), []
+    gains = {it["budget"]: _gain(groups[it["budget"]], groups[longest["budget"]]) for it in shorter}
+
+    def beside(row: Row) -> str:
+        low, high = gains[row["budget"]]
+        tokens, most = row["mean_tokens"], longest["mean_tokens"]
+        return (
+            f"Budget {row['budget']} was right in {row['accuracy']:.0%} of its runs against "
+            f"{longest['accuracy']:.0%} (difference, 95% interval: {low * 100:+.0f} to "
+            f"{high * 100:+.0f} points)"
+        ) + (f", on {tokens / most:.0%} of the tokens." if tokens and most else ".")
+
+    if close := list(takewhile(lambda row: gains[row["budget"]][1] >= 0, reversed(shorter))):
+        said += [f"Budgets from {close[-1]['budget']} up were not clearly behind {name}."]
+        said += [beside(close[-1])]
+    elif shorter:
+        said += [f"The next shorter budget was clearly behind {name}."]
+        said += [beside(shorter[-1])]
     if longest["cases"] < ENOUGH_CASES:
-        finding += f" There are too few cases ({longest['cases']}) to rely on the figures."
-    return finding.strip()
+        said += [f"There are too few cases ({longest['cases']}) to rely on the figures."]
+    return " ".join(said)
 
 
 def results(experiment: Experiment) -> Row:
@@ -54,4 +73,4 @@ def results(experiment: Experiment) -> Row:
     ]
     groups, limit = grouped(runs, "budget"), plan.settings.sampling.max_tokens
     rows = [{"budget": it} | accuracy_and_tokens(groups[it], limit) for it in plan.budgets]
-    return {"budgets": rows, "finding": _finding(rows), "runs": runs}
+    return {"budgets": rows, "finding": _finding(rows, groups), "runs": runs}
