@@ -52,7 +52,7 @@ def test_accuracy_rises_with_the_budget(tmp_path):
             "Budgets from 64 up were not clearly behind no budget. Budget 64 was right in 95% "
             "of its runs against 100% (difference, 95% interval: -17 to +8 points), on ",
         ),
-        (10, "The next shorter budget was clearly behind no budget. Budget 64 was right in 50% "),
+        (10, "The next shorter budget was behind no budget. Budget 64 was right in 50% "),
     ],
 )
 def test_the_finding_tells_a_loss_from_chance(tmp_path, misses, finding):

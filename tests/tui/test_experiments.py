@@ -17,7 +17,7 @@ async def test_tune_from_the_form_to_a_preset_in_the_chat(tmp_path):
         await ui.press("tab")
         await ui.type("skip")
         await ui.press("enter")
-        await ui.see("On the held-out cases", "Held out", "the front", "Save the winner")
+        await ui.see("On the held-out cases", "Held out", "winner, front", "Save the winner")
         await ui.press("p")
         await ui.type("mine")
         await ui.press("enter", "escape")

@@ -42,7 +42,7 @@ def _finding(rows: list[Row], groups: dict[int | None, list[Row]]) -> str:
         return "The budgets have yet to be run on the same cases."
     if not any(row["accuracy"] for row in rows):
         return "No reply was right, so the budgets cannot be told apart."
-    name, said = budget_name(longest["budget"]), []
+    name, enough, said = budget_name(longest["budget"]), longest["cases"] >= ENOUGH_CASES, []
     gains = {it["budget"]: _gain(groups[it["budget"]], groups[longest["budget"]]) for it in shorter}
 
     def beside(row: Row) -> str:
@@ -54,13 +54,17 @@ def _finding(rows: list[Row], groups: dict[int | None, list[Row]]) -> str:
             f"{high * 100:+.0f} points)"
         ) + (f", on {tokens / most:.0%} of the tokens." if tokens and most else ".")
 
-    if close := list(takewhile(lambda row: gains[row["budget"]][1] >= 0, reversed(shorter))):
+    def keeps_up(row: Row) -> bool:
+        """On few cases, any loss at all would pass for chance."""
+        return row["accuracy"] >= longest["accuracy"] or (enough and gains[row["budget"]][1] >= 0)
+
+    if close := list(takewhile(keeps_up, reversed(shorter))):
         said += [f"Budgets from {close[-1]['budget']} up were not clearly behind {name}."]
         said += [beside(close[-1])]
     elif shorter:
-        said += [f"The next shorter budget was clearly behind {name}."]
+        said += [f"The next shorter budget was behind {name}."]
         said += [beside(shorter[-1])]
-    if longest["cases"] < ENOUGH_CASES:
+    if not enough:
         said += [f"There are too few cases ({longest['cases']}) to rely on the figures."]
     return " ".join(said)
 
