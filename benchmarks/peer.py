@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import httpx
@@ -157,11 +158,15 @@ def lanes(path: Path) -> None:
     """Both get the same prompts, whose system text every slot has read beforehand."""
     with engine(path, ctx=LANES_CONTEXT) as own, server(path, LANES, LANES_CONTEXT) as peer:
         peer.write([own.rendered(str(slot)) for slot in range(LANES)], 2)
-        for length in 128, 1000:
+
+        def race(length: int) -> list[float]:
             texts = [hard_problem() for _ in range(LANES)]
             ours = partial(own.write, texts, length)
             theirs = partial(peer.write, list(map(own.rendered, texts)), length)
-            speeds = speeds_in_turns({own.pid: ours, peer.pid: theirs})
+            return speeds_in_turns({own.pid: ours, peer.pid: theirs})
+
+        for length, runs in (128, 3), (1000, 1):
+            speeds = map(median, zip(*(race(length) for _ in range(runs)), strict=True))
             report(f"{LANES} lanes of {length:,} tokens, in total", *speeds, "tokens/s", at_least=1)
 
 

@@ -66,7 +66,7 @@ def test_many_prompts_on_a_slow_device_are_read_in_full_steps_and_end_together(d
     readers = [rig.submit([f"{chr(65 + n)}: {SECOND}"], tokens=50, chat=f"c{n}") for n in range(16)]
     while not any(each.writing for each in readers):
         rig.step(1)
-    assert {rig.batches[-2].count(each.call) for each in readers} == {2}
+    assert {rig.batches[-2].count(each.call) for each in readers} == {8}
     rig.step(2)
     assert all(each.writing for each in readers)
 
