@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import httpx
@@ -64,6 +64,14 @@ class Server:
     def complete(self, text: str, tokens: int) -> Any:
         body = {"prompt": text, "n_predict": tokens, "ignore_eos": True}
         return self._client.post("/completion", json=body).raise_for_status().json()["timings"]
+
+    def read_into_all_slots(self, text: str) -> None:
+        """Through a file, which saves minutes on a CPU."""
+        post, file = self._client.post, {"filename": "slot"}
+        post("/completion", json={"prompt": text, "n_predict": 1, "id_slot": 0}).raise_for_status()
+        post("/slots/0?action=save", json=file).raise_for_status()
+        for slot in range(1, LANES):
+            post(f"/slots/{slot}?action=restore", json=file).raise_for_status()
 
     def write(self, texts: list[str], tokens: int) -> int:
         with ThreadPoolExecutor(len(texts)) as pool:
@@ -156,17 +164,17 @@ def reading(path: Path) -> None:
 
 def lanes(path: Path) -> None:
     """Both get the same prompts, whose system text every slot has read beforehand."""
-    with engine(path, ctx=LANES_CONTEXT) as own, server(path, LANES, LANES_CONTEXT) as peer:
-        peer.write([own.rendered(str(slot)) for slot in range(LANES)], 2)
-
-        def race(length: int) -> list[float]:
+    with (
+        TemporaryDirectory() as saved,
+        engine(path, ctx=LANES_CONTEXT) as own,
+        server(path, LANES, LANES_CONTEXT, "--slot-save-path", saved) as peer,
+    ):
+        peer.read_into_all_slots(own.rendered("Hello."))
+        for length in 128, 1000:
             texts = [hard_problem() for _ in range(LANES)]
             ours = partial(own.write, texts, length)
             theirs = partial(peer.write, list(map(own.rendered, texts)), length)
-            return speeds_in_turns({own.pid: ours, peer.pid: theirs})
-
-        for length, runs in (128, 3), (1000, 1):
-            speeds = map(median, zip(*(race(length) for _ in range(runs)), strict=True))
+            speeds = speeds_in_turns({own.pid: ours, peer.pid: theirs})
             report(f"{LANES} lanes of {length:,} tokens, in total", *speeds, "tokens/s", at_least=1)
 
 

@@ -14,7 +14,7 @@ from thinkchat.text import common_prefix
 # Stop takes effect between batches: aborting one would leave a recurrent state undefined.
 _BATCH_SECONDS = 0.4
 _ROWS = 4  # CPU kernels work on so many rows at a time.
-_SHARE, _SHARE_BESIDE_WRITERS = 8, 2  # The least rows of a step, for each of several lanes.
+_READER_SHARE = 8  # With less, prompts that came together start apart, and so end apart.
 _HEADROOM = 32  # Cells that each sequence must be able to grow by for another to be let in.
 _WORTH_SHARING = 8  # Tokens of a common start that are worth waiting for.
 Share = tuple[Sequence, Lane, int]  # A sequence, its lane, and its tokens in a batch.
@@ -130,14 +130,14 @@ class Scheduler:
         """A token for each sequence that writes; then prompt tokens, in equal shares."""
         ready = [(each, each.lane) for each in self.sequences if each.lane and not each.held]
         batch = [(each, lane, 1) for each, lane in ready if each.writing]
+        readers = [pair for pair in ready if not pair[0].writing]
         rows = self._batch_size
         if batch:  # A shorter step, since the writers get only one token out of it.
             rows = max(len(batch) + _ROWS, rows // 2)
         if len(ready) > 1:  # Small steps cost half as much again a token, and keep lanes waiting.
-            rows = max(rows, len(ready) * (_SHARE_BESIDE_WRITERS if batch else _SHARE))
+            rows = max(rows, 2 * len(ready), _READER_SHARE * len(readers))
             rows += -rows % _ROWS
         left = min(rows, self.model.max_batch) - len(batch)
-        readers = [pair for pair in ready if not pair[0].writing]
         for served, (sequence, lane) in enumerate(sorted(readers, key=lambda it: it[0].unread)):
             share = math.ceil(left / (len(readers) - served))
             start, size = len(lane.tokens), min(share, sequence.unread)
