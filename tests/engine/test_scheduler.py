@@ -71,6 +71,17 @@ def test_many_prompts_on_a_slow_device_are_read_in_full_steps_and_end_together(d
     assert all(each.writing for each in readers)
 
 
+def test_one_early_writer_does_not_slow_the_reading_of_many_prompts(dense, monkeypatch):
+    monkeypatch.setattr("tests.engine.rig.TOKENS_PER_S", 20)
+    rig = endless(Rig(dense))
+    early = rig.submit([SECOND], tokens=200, chat="early")
+    while not early.writing:
+        rig.step(1)
+    readers = [rig.submit([f"{chr(65 + n)}: {FIRST}"], tokens=50, chat=f"c{n}") for n in range(15)]
+    rig.step(3)
+    assert min(rig.batches[-1].count(each.call) for each in readers) >= 7
+
+
 def test_batches_grow_where_most_of_their_time_is_fixed(dense):
     rig = Rig(dense)
     adjust = partial(Scheduler._adjust_batch, rig.scheduler)
