@@ -6,7 +6,7 @@ from statistics import fmean
 from thinkchat.lab.agenda import Agenda, repeats_of, sharing_thoughts
 from thinkchat.lab.experiment import Experiment, Plan
 from thinkchat.lab.scores import Row, accuracy_and_tokens, grouped, scored
-from thinkchat.lab.stats import ENOUGH_CASES, Interval, gain_interval
+from thinkchat.lab.stats import ENOUGH_CASES, Interval, gain_in_words, gain_interval
 from thinkchat.prefill import Preset
 
 
@@ -46,12 +46,10 @@ def _finding(rows: list[Row], groups: dict[int | None, list[Row]]) -> str:
     gains = {it["budget"]: _gain(groups[it["budget"]], groups[longest["budget"]]) for it in shorter}
 
     def beside(row: Row) -> str:
-        low, high = gains[row["budget"]]
         tokens, most = row["mean_tokens"], longest["mean_tokens"]
         return (
             f"Budget {row['budget']} was right in {row['accuracy']:.0%} of its runs against "
-            f"{longest['accuracy']:.0%} (difference, 95% interval: {low * 100:+.0f} to "
-            f"{high * 100:+.0f} points)"
+            f"{longest['accuracy']:.0%} ({gain_in_words(gains[row['budget']])})"
         ) + (f", on {tokens / most:.0%} of the tokens." if tokens and most else ".")
 
     def keeps_up(row: Row) -> bool:

@@ -58,6 +58,11 @@ def gain_interval(gains: list[float]) -> Interval:
     return max(-1.0, centre - spread), min(1.0, centre + spread)
 
 
+def gain_in_words(interval: Interval) -> str:
+    low, high = interval
+    return f"difference, 95% interval: {low * 100:+.0f} to {high * 100:+.0f} points"
+
+
 def _wilson(rate: float, count: int) -> Interval:
     centre = rate + _Z**2 / (2 * count)
     spread = _Z * math.sqrt(rate * (1 - rate) / count + _Z**2 / (4 * count**2))

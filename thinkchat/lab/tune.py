@@ -7,7 +7,7 @@ from thinkchat.lab.agenda import Agenda, repeats_of, sharing_thoughts
 from thinkchat.lab.experiment import Experiment
 from thinkchat.lab.race import Race, front, race, standing
 from thinkchat.lab.scores import Row, accuracy_and_tokens, grouped, scored
-from thinkchat.lab.stats import ENOUGH_CASES, gain_interval
+from thinkchat.lab.stats import ENOUGH_CASES, gain_in_words, gain_interval
 from thinkchat.prefill import Preset
 
 _SMALL_LOSS = 0.1  # Of accuracy: what the cases should be able to rule out.
@@ -48,8 +48,7 @@ def _finding(best: Row, baseline: Row, difference: Row | None, any_right: bool) 
     (low, high), share = difference["intervals"]["accuracy"], difference["token_share"]
     figures = (
         f"On the held-out cases, {best['name']} was right in {best['accuracy']:.0%} of its runs "
-        f"and the baseline in {baseline['accuracy']:.0%} (difference, 95% interval: "
-        f"{low * 100:+.0f} to {high * 100:+.0f} points)."
+        f"and the baseline in {baseline['accuracy']:.0%} ({gain_in_words((low, high))})."
     ) + ("" if share is None else f" It took {share:.0%} of the baseline's tokens.")
     if high < 0 or (difference["accuracy"] <= 0 and (share or 0) >= 1):
         return "refuted", f"{figures} Nothing beats the baseline: the winner did not hold up."
