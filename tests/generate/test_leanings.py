@@ -1,12 +1,14 @@
 """Probes and stopping when sure: the rules on a script, and the mechanics on real backends."""
 
+import threading
+
 import pytest
 
 from tests.backends.remote.support import CHAT, RAW, TEMPLATE, request
 from tests.backends.remote.test_real_others import GO_TEMPLATE
 from tests.generate.test_run import fold_of
 from tests.support.chatting import embedded, leaning_model, sampled, scripted_model
-from tests.support.scripted_server import ScriptedServer, chat_stream, error, model_list
+from tests.support.scripted_server import ScriptedServer, chat_stream, error, in_turn, model_list
 from tests.support.servers import llama_server, ollama_server
 from tests.support.templates import THINKING
 from thinkchat.config import Config, Profile
@@ -85,7 +87,7 @@ async def test_a_sure_probe_ends_the_thought_and_leaves_the_answer_to_the_model(
 
 @pytest.mark.parametrize("slots", [1, 4])
 async def test_an_unsure_model_is_only_watched_and_its_thought_stays_whole(slots):
-    plain = await scripted_fold(leaning_model(["7", "8", "9"], pause=0), Rules())
+    plain = await scripted_fold(leaning_model(["7", "8", "9"], waits=0), Rules())
     fold = await scripted_fold(leaning_model(["7", "8", "9"], 0.9), slots=slots)
     assert answers(fold)[:2] == ["7", "8"] and fold.reply.reasoning_end == "model"
     assert fold.message.reasoning == plain.message.reasoning
@@ -126,7 +128,7 @@ async def test_an_open_request_is_not_cut_however_sure_the_model_is(kind):
 
 
 async def test_probes_that_find_no_short_answer_back_off():
-    model = leaning_model(["{ essay"] * 7)
+    model = leaning_model(["{ essay"] * 7, waits=0)
     fold = await scripted_fold(model, Rules(), watched(request()), slots=1)
     assert answers(fold) == [None] * 3
     assert [each.at // 245 for each in fold.reply.probes] == [1, 2, 6]
@@ -137,8 +139,7 @@ async def test_probes_that_find_no_short_answer_back_off():
     [(["7", "}"], "gives no token probabilities"), (error(500, "Out of memory"), "Out of memory")],
 )
 async def test_a_probe_that_fails_costs_the_reply_nothing(probe, said):
-    model = leaning_model(["7", "8"])
-    fold = await scripted_fold(lambda prompt: probe if "step" in prompt else model(prompt))
+    fold = await scripted_fold(leaning_model(["7", "8"], failure=probe))
     assert (fold.message.content, fold.reply.error, fold.reply.probes) == ("Answer.", None, ())
     assert said in fold.reply.notices[0]
 
@@ -147,8 +148,16 @@ async def test_a_probe_that_fails_costs_the_reply_nothing(probe, said):
 async def test_a_hosted_api_is_probed_only_with_leave(allowed):
     thought = [{"choices": [{"delta": {"reasoning_content": it}}]} for it in ["step "] * 400]
     end = {"choices": [{"delta": {"reasoning_content": "so.\n\n"}}]}
-    routes = {"/v1/models": model_list("m"), CHAT: chat_stream(*thought, end, 0.3, "Answer.")}
-    with ScriptedServer(routes) as server:
+    probed = threading.Event()
+
+    def probe(_):
+        probed.set()
+        return chat_stream("7")
+
+    replies = in_turn(
+        chat_stream(*thought, end, thought[0], probed if allowed else 0.3, "Answer."), probe
+    )
+    with ScriptedServer({"/v1/models": model_list("m"), CHAT: replies}) as server:
         config = Config(profiles={"p": Profile(server.url, kind="kimi", paid_probes=allowed)})
         fold = await fold_of(Source(profile="p"), request(), rules=SURE, config=config)
     assert (len(server.bodies(CHAT)) > 1) == allowed

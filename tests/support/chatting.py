@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from bisect import bisect_left
 from itertools import accumulate
 
@@ -121,22 +122,36 @@ def sampled(text, probability=0.9, *others):
     return chunk
 
 
-def leaning_model(values, confidence=0.99, kind="number", pause=0.002):
-    """For `scripted_model`: thinks a long paragraph for each value, and leans to the last one."""
+def leaning_model(values, confidence=0.99, kind="number", waits=None, failure=None):
+    """For `scripted_model`: thinks a long paragraph for each value, and leans to the last one.
+
+    After each of the first `waits` paragraphs, by default all but the last, the thought waits
+    for its probe, which a busy machine would otherwise let it outrun. With a `failure`, that
+    is what every probe gets.
+    """
     words = [it for value in values for it in (*["step "] * 249, f"so {value}.\n\n")]
     words += ["Done.", "\n</think>\n\n", "Answer."]
+    starts = list(accumulate(map(len, words), initial=0))
+    probed = {end: threading.Event() for end in starts[250::250][: -1 if waits is None else waits]}
+    pause = 0.002 if probed else 0  # Time to take in the probe's answer.
 
     def reply(prompt):
         turn = prompt.rpartition("assistant\n")[2].removeprefix("<think>\n")
+        if turn.endswith((KIND_CUE, CUE)) and (failure or kind != "number"):
+            for asked in probed.values():  # No further probe will come.
+                asked.set()
+            return failure or [sampled(f" {kind}")]
         if turn.endswith(KIND_CUE):
             return [sampled(f" {kind}")]
         if turn.endswith(CUE):
+            if asked := probed.get(len(turn) - len(CUE)):
+                asked.set()
             value = re.findall(r"so (.*)\.\n", turn)[-1]
             return [sampled(value, confidence), sampled("}", confidence)]
         if "</think>" in turn:
             return [sampled("Answer.")]
-        ends = list(accumulate(map(len, words), initial=0))
-        rest = words[bisect_left(ends, len(turn)) :]
-        return [part for word in rest for part in (sampled(word), pause)]
+        rest = range(bisect_left(starts, len(turn)), len(words))
+        # It waits one word on, since the parser holds a newline back until more follows.
+        return [it for at in rest for it in (sampled(words[at]), probed.get(starts[at], pause))]
 
     return reply

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl
 
-# Parts of a response, besides bytes and a number of seconds to pause.
+# Parts of a response, besides bytes, a number of seconds to pause and an event to wait for.
 HANG = object()  # Silence, until the client leaves.
 RESET = object()  # The connection drops.
 DONE = b"data: [DONE]\n\n"
@@ -177,5 +177,7 @@ class _Handler(BaseHTTPRequestHandler):
                 raise ConnectionAbortedError
             if isinstance(part, int | float):
                 script.closing.wait(part)
+            elif isinstance(part, threading.Event):
+                part.wait(20)
             elif part:
                 self.wfile.write(b"%x\r\n%b\r\n" % (len(part), part))

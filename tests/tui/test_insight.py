@@ -78,7 +78,7 @@ async def test_a_live_thought_shows_its_leaning_and_can_be_answered_from_a_mark(
 
 
 async def test_a_finished_thought_is_probed_on_request_and_that_is_stored():
-    async with scripted(leaning_model(["7", "8"], pause=0), **TALL) as ui:
+    async with scripted(leaning_model(["7", "8"], waits=0), **TALL) as ui:
         counting_words(ui)
         await ui.send("Go")
         before = ui.path[-1]
