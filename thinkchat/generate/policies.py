@@ -54,7 +54,7 @@ class Budget(Policy):
 
     def __init__(self, tokens: int, wrap_up: str) -> None:
         self.reasoning_limit = self._budget = tokens
-        self._wrap_up = wrap_up
+        self._wrap_up, self._spent = wrap_up, False
 
     async def prepare(self, backend: Backend, request: Request) -> None:
         capabilities = await backend.open()
@@ -71,10 +71,11 @@ class Budget(Policy):
             return None
         if isinstance(event, Spliced):
             self.reasoning_limit = None
-            if event.cause == "budget" and limit < self._budget:
+            if self._spent and event.cause == "budget" and limit < self._budget:
                 why = "to leave room in the context for the answer"
                 return backend_events.Notice(f"The reasoning was wrapped up early, {why}.")
         elif not reply.closed and (reply.usage.reasoning or 0) >= limit:
+            self._spent = True
             return Splice(self._wrap_up, "budget")
         return None
 

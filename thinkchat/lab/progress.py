@@ -9,6 +9,7 @@ from thinkchat.lab.agenda import Agenda
 from thinkchat.lab.experiment import Experiment, Key, Run
 
 _OVERRUN = 1.5  # A reply that is already long is taken to go on for half as long again.
+_LONG = 1000  # Tokens, from which a reply is shown: it may be what the others are waiting for.
 
 
 def duration(seconds: float) -> str:
@@ -90,5 +91,7 @@ class Progress:
         return "time left unknown" if seconds is None else f"about {duration(seconds)} left"
 
     def __str__(self) -> str:
-        pace = f"{len(self.writing)} writing · {self.tokens_per_s:.1f} tokens/s"
+        longest = max((fold.usage.generated or 0 for fold in self.writing), default=0)
+        long = f", one at {longest:,} tokens" * (longest >= _LONG)
+        pace = f"{len(self.writing)} writing{long} · {self.tokens_per_s:.1f} tokens/s"
         return f"{self.place} runs · {pace} · {self.time_left}"

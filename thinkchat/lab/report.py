@@ -208,12 +208,14 @@ def _scores(row: Results) -> list[str]:
     return [_rate(row, "accuracy"), tokens]
 
 
-def _limits(rows: list[Results]) -> str:
+def _limits(rows: list[Results], limit: int | None) -> str:
     made, cut = (sum(row[key] for row in rows) for key in ("at_limit", "cut_off"))
-    notes = [f"The token limit wrapped up {counted(made, 'thought')}."] * bool(made)
-    notes += [f"The token limit cut off {counted(cut, 'answer')}, counted as wrong."] * bool(cut)
+    cause = "The token limit" if limit else "The guard against endless replies"
+    notes = [f"{cause} wrapped up {counted(made, 'thought')}."] * bool(made)
+    notes += [f"{cause} cut off {counted(cut, 'answer')}, counted as wrong."] * bool(cut)
     if cut > _FEW_CUT_OFF * sum(row["runs"] for row in rows):
-        notes.append("That may have decided the result, so raise the limit.")
+        remedy = "raise the limit" if limit else "set a token limit of your own"
+        notes.append(f"That may have decided the result, so {remedy}.")
     return " ".join([_INTERVALS, *notes])
 
 
@@ -225,7 +227,8 @@ def _budgets(results: Results) -> list[Table | str]:
     ]
     picks: list[Pick] = [(None, (arm,)) for arm in range(len(budgets))]
     table = Table(["Budget", "Runs", "Accuracy", "Tokens"], rows, picks)
-    notes, limit = _limits(budgets), results["sampling"]["max_tokens"]
+    limit = results["sampling"]["max_tokens"]
+    notes = _limits(budgets, limit)
     if limit and any((row["budget"] or 0) > limit for row in budgets):
         notes += f" A budget above the limit of {limit:,} tokens acts as that limit."
     return [table, notes, *_unchecked(results), results["finding"]]
@@ -256,10 +259,11 @@ def _tune(results: Results) -> list[Table | str]:
         [(None, (arms[name],)) for name in final],
         decisive=True,
     )
+    notes_on_limits = _limits([*candidates, *final.values()], results["sampling"]["max_tokens"])
     return [
         Table(["Search", *columns, ""], rows, [(None, (arm,)) for arm in marks]),
         held_out if final else "",
-        f"Tokens include those of probes. {_limits([*candidates, *final.values()])}",
+        f"Tokens include those of probes. {notes_on_limits}",
         *_unchecked(results),
         results["finding"],
     ]

@@ -39,7 +39,7 @@ def _difference(experiment: Experiment, state: Race) -> Row | None:
 def _finding(best: Row, baseline: Row, difference: Row | None, any_right: bool) -> tuple[str, str]:
     """The outcome in a word, and in sentences."""
     count = baseline["cases"]
-    few = f"There are too few cases to tell: {count} are held out"
+    few = f"There are too few cases to tell: {count} {'is' if count == 1 else 'are'} held out"
     if not difference:
         why = "no candidate was as accurate on clearly fewer tokens, or clearly more accurate"
         why = why if any_right else "no reply was right"

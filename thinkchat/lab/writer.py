@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import aclosing
+from functools import partial
 
 from thinkchat.backends.pool import Slot
 from thinkchat.errors import Overflow, ThinkchatError
@@ -16,6 +17,7 @@ from thinkchat.lab.checks import leaks
 from thinkchat.lab.experiment import Experiment, Key, Run
 from thinkchat.lab.kinds import KINDS
 from thinkchat.lab.progress import Progress
+from thinkchat.lab.runaways import EndRunaway
 from thinkchat.messages import Message
 from thinkchat.node import Node
 from thinkchat.prefill import Preset
@@ -77,7 +79,7 @@ class Writer:
         policies = policies_for(Reply.under(self._limited(trial.preset)).rules, request)
         noting = forking.NoteCuts({fork.key[2]: fork.preset for fork in trial.forks})
         policies += noting.policies if trial.forks else []
-        node = await self._write(request, trial.preset, policies)
+        node = await self._write(request, trial, policies)
         if node.reply and not any(cut.cause for cut in noting.cuts):
             node = node.replace(reply=node.reply.replace(transcript=None))
         return self._save(Run(*trial.key, node, cuts=noting.cuts))
@@ -95,12 +97,20 @@ class Writer:
             reused = (node.reply.usage.generated or 0) if node and node.reply else cut.tokens
             if not node:
                 request, policies = forking.fork(self._request(fork.key), trunk, cut, same[1])
-                rest = await self._write(request, fork.preset, policies)
+                rest = await self._write(request, fork, policies)
                 node = written[same] = forking.joined(trunk, cut, rest)
             self._save(Run(*fork.key, forking.under(fork.preset, node), reused=reused))
 
-    async def _write(self, request: Request, preset: Preset, policies: list[Policy]) -> Node:
-        fold = Fold(request, Reply.under(preset))
+    def _baseline_tokens(self, key: Key) -> int | None:
+        baseline = key[0], key[1], 0
+        known = self._plan.kind == "tune" and self._experiment.has(baseline)
+        return self._experiment.runs[baseline].reply.usage.generated if known else None
+
+    async def _write(self, request: Request, trial: Trial, policies: list[Policy]) -> Node:
+        fold = Fold(request, Reply.under(trial.preset))
+        runaway = EndRunaway(trial.preset.wrap_up, partial(self._baseline_tokens, trial.key))
+        if self._must_answer and not self._plan.settings.sampling.max_tokens:
+            policies = [*policies, runaway]
         self._progress.writing.add(fold)
         try:
             async with aclosing(run(self.slot.backend, request, policies)) as events:
@@ -112,6 +122,8 @@ class Writer:
                         self.ran_out_of_room |= begun and isinstance(event.error, Overflow)
         finally:
             self._progress.writing.remove(fold)
+        if runaway.cut_off and fold.reply.finish == "cancelled":
+            fold.note(finish="length")
         fold.shared = self.slot.shared
         return fold.node
 

@@ -1,0 +1,82 @@
+"""Experiments with no token limit, on models that would not stop."""
+
+import pytest
+
+from tests.lab.support import roomy, sums, thinker, turn_of
+from tests.support.chatting import as_json, thinkchat
+from tests.support.scripted_server import HANG
+from thinkchat.generate.fold import Fold
+from thinkchat.lab.experiment import Experiment, Plan
+from thinkchat.lab.progress import Progress
+from thinkchat.messages import Message
+from thinkchat.reply import Reply, Usage
+from thinkchat.request import Request
+from thinkchat.settings import Settings
+
+RAMBLING = [f"w{n} " for n in range(6000)]
+
+
+def derailed(words):
+    """A model that goes on from "Wait" with these words, and never ends that part of its reply."""
+    sound = thinker(lambda _: 0)
+    return lambda prompt: [*words, HANG] if turn_of(prompt).endswith("Wait") else sound(prompt)
+
+
+def tuned(tmp_path, server, *options):
+    arguments = "--cases", sums(tmp_path, 2), "--url", server.url, "--parallel", 1, *options
+    results = as_json("tune", *arguments)
+    row = next(row for row in results["candidates"] if "Wait" in str(row["preset"]["prefill"]))
+    run = next(run for run in results["runs"] if run["candidate"] == row["name"])
+    return row, run["result"], arguments
+
+
+def test_a_thought_that_would_not_end_is_wrapped_up_and_answers(tmp_path):
+    with roomy(derailed(RAMBLING)) as server:
+        row, reply, arguments = tuned(tmp_path, server, "--think", "Wait")
+        text = " ".join(thinkchat("tune", *arguments).stdout.split())
+    assert (row["accuracy"], row["at_limit"], reply["finish"]) == (1, 1, "stop")
+    assert reply["usage"]["reasoning"] in range(2048, 2100)
+    assert [each for each in reply["notices"] if "wrapped up" in each] == [
+        "The reasoning was wrapped up, since it took over twice the baseline's tokens."
+    ]
+    assert "The guard against endless replies wrapped up 1 thought." in text
+
+
+@pytest.mark.parametrize(
+    "thought, wrapped_up",
+    [(["but is it so? "] * 6000, True), (["but is it so? "] * 500 + RAMBLING[:3000], False)],
+)
+def test_a_baseline_is_wrapped_up_only_if_it_stays_in_a_loop(tmp_path, thought, wrapped_up):
+    def model(prompt):
+        thinking = "</think>" not in turn_of(prompt)
+        return [*[*thought, "\n</think>\n\n"] * thinking, "It is 1000."]
+
+    with roomy(model) as server:
+        arguments = "--cases", sums(tmp_path, 1), "--url", server.url, "--budgets", "0,none"
+        results = as_json("sweep", *arguments)
+    unlimited = results["budgets"][-1]
+    notices = next(run for run in results["runs"] if run["budget"] is None)["result"]["notices"]
+    assert (unlimited["accuracy"], unlimited["at_limit"]) == (1, wrapped_up)
+    assert any("went round in circles" in each for each in notices) == wrapped_up
+
+
+def test_an_answer_that_would_not_end_is_cut_off_and_wrong(tmp_path):
+    with roomy(derailed(RAMBLING)) as server:
+        row, reply, _ = tuned(tmp_path, server, "--answer", "Wait")
+    assert (row["accuracy"], row["cut_off"], reply["finish"]) == (0, 1, "length")
+    assert 2048 + 512 <= reply["usage"]["generated"] < 2600
+
+
+def test_a_limit_of_the_users_takes_the_place_of_the_guard(tmp_path):
+    with roomy(derailed(RAMBLING)) as server:
+        _, reply, _ = tuned(tmp_path, server, "--think", "Wait", "--max-tokens", 3000)
+    assert 3000 <= reply["usage"]["reasoning"] < 3050
+
+
+def test_the_progress_names_a_long_reply():
+    progress = Progress(Experiment.create(Plan("tune", "", "", Settings(), ())))
+    fold = Fold(Request((Message.user("Hi"),), Settings()), Reply())
+    progress.writing.add(fold)
+    assert "1 writing ·" in str(progress)
+    fold.usage = Usage(generated=5200)
+    assert "1 writing, one at 5,200 tokens ·" in str(progress)
