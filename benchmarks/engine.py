@@ -3,6 +3,8 @@
 Uses the model that `thinkchat` would, which is SmolLM3-3B once that is pulled.
 """
 
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -71,6 +73,15 @@ def bare_loop(model: native.Model, lanes: int = 1, tokens: int = TOKENS) -> floa
     return tokens * lanes / (time.perf_counter() - began)
 
 
+@contextmanager
+def a_busy_core() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
 def main() -> None:
     if not (path := default_installed()):
         print("Skipped: there is no model. Run `thinkchat models pull` first.")
@@ -85,8 +96,11 @@ def main() -> None:
             partial(bare_loop, model),
             runs=21,
         )
+        with a_busy_core():
+            (crowded,) = medians(lambda: plain()[0].timing.tokens_per_s, runs=5)
     report("TUI, beside the bare loop", ours, bare, "tokens/s", at_least=0.95)
     report("TUI with --logprobs 5, beside without", tinted, ours, "tokens/s", at_least=0.95)
+    report("TUI while another program takes a core, beside alone", crowded, ours, "tokens/s")
     report(
         "Two lanes, beside one", bare_loop(model, 2), bare, "tokens/s", at_least=1.7 * bool(gpus)
     )

@@ -2,6 +2,7 @@ import asyncio
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -165,3 +166,26 @@ async def test_the_engine_says_whether_it_leaves_a_core_free(engine, smollm2, sp
         pytest.skip("there is only one core")
     capabilities = await engine(smollm2, threads=threads, gpu_layers=0).open()
     assert capabilities.takes_all_cores == (not spare)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the environment from /proc")
+@pytest.mark.parametrize(
+    "cores, variables, spins",
+    [
+        (4, {}, "1000"),
+        (16, {}, None),
+        (2, {"GOMP_SPINCOUNT": "7"}, "7"),
+        (2, {"OMP_WAIT_POLICY": "active"}, None),
+    ],
+)
+async def test_on_few_cores_the_threads_soon_sleep(
+    engine, hybrid, monkeypatch, cores, variables, spins
+):
+    monkeypatch.setattr("thinkchat.engine.threads.cores", lambda: cores)
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    await (backend := engine(hybrid)).open()
+    entries = Path(f"/proc/{backend.process.child.pid}/environ").read_text().split("\0")
+    assert dict(each.partition("=")[::2] for each in entries).get("GOMP_SPINCOUNT") == spins

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from llama_cpp._ggml import libggml
 from numpy.typing import NDArray
 
 from thinkchat.engine.fit import GPU_OUTPUTS, USUAL_BATCH, default_lanes
+from thinkchat.engine.threads import cores, default_threads
 from thinkchat.errors import ThinkchatError
 from thinkchat.models.shape import EXPERTS
 from thinkchat.settings import CacheType
@@ -42,20 +42,6 @@ def _failure(action: str) -> ThinkchatError:
     reason = _errors[0][:300] if _errors else "no reason given"
     _errors.clear()
     return ThinkchatError(f"The engine could not {action} ({reason}).")
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-def _default_threads() -> int:
-    if sys.platform == "darwin":  # A step waits for its slowest thread: use no efficiency core.
-        query = ["sysctl", "-n", "hw.perflevel0.physicalcpu", "hw.physicalcpu"]
-        if counts := subprocess.run(query, capture_output=True, check=False).stdout.split():
-            return int(counts[0])
-    cores = _cores()
-    # Beyond a few, half are usually second threads of a core, which only slow decoding down.
-    return cores if cores <= 4 else max(4, cores // 2)
 
 
 class _Override(ctypes.Structure):
@@ -99,8 +85,8 @@ class Model:
         self._model = api.llama_model_load_from_file(os.fsencode(path), options)
         if not self._model:
             raise _failure(f"load {path}")
-        self._threads, self.on_gpu = threads or _default_threads(), gpu_layers > 0
-        self.takes_all_cores = not self.on_gpu and self._threads >= _cores()
+        self._threads, self.on_gpu = threads or default_threads(), gpu_layers > 0
+        self.takes_all_cores = not self.on_gpu and self._threads >= cores()
         self._batch = api.llama_batch_init(batch, 0, 1)
         self.context, self._batch_limit, self._kv_cache = context, batch, kv_cache or "f16"
         self.vocab = api.llama_model_get_vocab(self._model)

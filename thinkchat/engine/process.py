@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from thinkchat import records
 from thinkchat.child import Child
 from thinkchat.engine import packets
+from thinkchat.engine.threads import waiting_variables
 from thinkchat.errors import Overflow, ThinkchatError, Unsupported
 
 WORKER = "thinkchat.engine.worker"
@@ -50,7 +51,8 @@ class EngineProcess:
         self._numbers = itertools.count()
         self._death: packets.Failed | None = None
         tunables = filter(None, [_HUGE_PAGES, os.environ.get("GLIBC_TUNABLES")])  # The last wins.
-        self.child = Child(WORKER, self._receive, GLIBC_TUNABLES=":".join(tunables))
+        variables = waiting_variables() | {"GLIBC_TUNABLES": ":".join(tunables)}
+        self.child = Child(WORKER, self._receive, **variables)
 
     @contextlib.contextmanager
     def call(self, packet: packets.Command) -> Iterator[Call]:
