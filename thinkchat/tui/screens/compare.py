@@ -116,8 +116,9 @@ class CompareScreen(Keyed, Screen[None]):
         parts = [
             safe(f"{label} ") + safe(value, "bold $foreground") for label, value in deltas.items()
         ]
-        self._strip.show(Content("  ").join([safe("2 vs 1", "$primary"), *parts]))
         busy = bool(self._workspace.current.live)
+        title = safe("2 vs 1, so far" if busy else "2 vs 1", "$primary")
+        self._strip.show(Content("  ").join([title, *parts]))
         middle = ("hurry", "answer now") if busy else ("rerun", "again")
         keep = ("keep_left", "keep"), ("keep_right", "keep")
         self._keys.offer(*keep, ("diff", "diff"), middle, ("leave", "stop" if busy else "back"))
@@ -164,6 +165,8 @@ class CompareScreen(Keyed, Screen[None]):
     async def _keep(self, index: int) -> None:
         """The kept side may still be writing: it is let finish, and the other is stopped."""
         self.replies[1 - index].stop()
+        if not self.replies[index].fold.done:
+            self.app.notify(f"Side {index + 1} is kept, once it has finished.")
         await self._workspace.current.settle()
         if self.is_active:
             self._workspace.switch_to(self.replies[index].id)
