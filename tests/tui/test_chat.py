@@ -268,8 +268,11 @@ async def test_the_download_says_why_it_failed_and_can_be_left(monkeypatch):
         async with running(Source()) as ui:
             await ui.click_on("Download SmolLM3")
             await ui.see("HuggingFaceTB/SmolLM3-3B")
+            assert "No model yet" not in ui.text
             await ui.press("escape")
             await ui.see("Pick a GGUF file")
+            await ui.press("escape")
+            await ui.see("No model yet", "[choose a model]")
     assert hub.received
 
 
@@ -294,6 +297,19 @@ async def test_comparing_an_earlier_turn(width, stacked):
         await ui.press("2")
         await ui.see("5/5")
         assert [each.content for each in ui.path] == ["One", "It is blue today."]
+
+
+async def test_a_side_that_is_kept_while_it_writes_is_let_finish():
+    go_on = threading.Event()
+    async with scripted(lambda _: ["Half ", go_on, "and whole."]) as ui:
+        await ui.type("Hi")
+        await ui.press("ctrl+s")
+        await ui.see("Half", "2 vs 1, so far")
+        await ui.press("2")
+        await ui.see("Side 2 is kept")
+        go_on.set()
+        await ui.see("2/2")
+        assert ui.path[-1].content == "Half and whole."
 
 
 async def test_the_mouse_marks_text_in_a_reply():

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from thinkchat.backends.events import Progress
 from thinkchat.backends.pool import Pool
@@ -30,7 +30,8 @@ class Standby:
     """Calls `changed` when there is news of it, and `loaded` when a model has been opened."""
 
     def __init__(self, pool: Pool, changed: Callable[[], None], loaded: Callable[[], None]) -> None:
-        self.failure: str | None = None
+        self._failure: str | None = None
+        self._hushed = 0
         self.progress: Progress | None = None  # Of the warm-up.
         self._pool, self._changed, self._loaded = pool, changed, loaded
         self._task: asyncio.Task[None] | None = None
@@ -39,6 +40,21 @@ class Standby:
     @property
     def working(self) -> bool:
         return bool(self._task and not self._task.done())
+
+    @property
+    def failure(self) -> str | None:
+        return None if self._hushed else self._failure
+
+    @contextlib.contextmanager
+    def hushed(self) -> Iterator[None]:
+        """While the user is getting a model, the lack of one is no news."""
+        self._hushed += 1
+        self._changed()
+        try:
+            yield
+        finally:
+            self._hushed -= 1
+            self._changed()
 
     def prepare(self, session: Session, warm: bool) -> None:
         """Does nothing twice, so it can be called at every key."""
@@ -66,7 +82,7 @@ class Standby:
             return False
         if self._task:
             self._task.cancel()
-        self._aim, self._task, self.failure, self.progress = aim, None, None, None
+        self._aim, self._task, self._failure, self.progress = aim, None, None, None
         return True
 
     async def _load(self, source: Source) -> None:
@@ -74,10 +90,10 @@ class Standby:
         try:
             await self._pool.open(source)
         except ThinkchatError as error:
-            self.failure = str(error)
+            self._failure = str(error)
         self._task = None
         self._changed()
-        if not self.failure:
+        if not self._failure:
             self._loaded()
 
     async def _warm(self, session: Session, draft: str) -> None:

@@ -68,7 +68,9 @@ def _convert(repository: hub.Repository, quant: str | None, folder: Path, report
     try:
         steps = recipe.prepare(repository, quant, folder, report)
         _require_space(folder, hub.bytes_missing(steps.weights, folder) + steps.scratch_bytes)
-        hub.download(repository, steps.weights, folder, "Downloading", report)
+        hub.download(
+            repository, steps.weights, folder, "Downloading the weights to convert", report
+        )
         result = recipe.carry_out(steps, folder, report)
     except recipe.UnconvertibleError:
         shutil.rmtree(folder)  # There is nothing to resume.

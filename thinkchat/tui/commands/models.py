@@ -62,9 +62,10 @@ class Models:
             await self._welcome()
 
     async def _welcome(self) -> None:
-        if chosen := await self._choose(_WELCOME, await self._known()):
-            remember(model=chosen.model, url=chosen.url, profile=chosen.profile)
-            self._use(chosen)
+        with self._workspace.standby.hushed():
+            if chosen := await self._choose(_WELCOME, await self._known()):
+                remember(model=chosen.model, url=chosen.url, profile=chosen.profile)
+                self._use(chosen)
 
     def _prepare_first_reply(self) -> None:
         importlib.import_module("thinkchat.chat.live")
@@ -199,7 +200,8 @@ class Models:
             if choice == _FILE
             else self._app.push_screen_wait(DownloadScreen())
         )
-        return self._local(str(path)) if (path := await picking) else None
+        with self._workspace.standby.hushed():
+            return self._local(str(path)) if (path := await picking) else None
 
     async def _ask_for_server(self) -> Source | None:
         """A URL that fails is offered again, to be corrected."""
