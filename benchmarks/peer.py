@@ -8,6 +8,7 @@ llama-server gets its best case: the raw route, no streaming, and no saving of p
 
 import asyncio
 import itertools
+import os
 import random
 import string
 import sys
@@ -19,6 +20,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest import mock
 
 import httpx
 
@@ -31,6 +33,7 @@ from tests.support.sized_models import write_sized
 from thinkchat.backends.embedded import EmbeddedBackend
 from thinkchat.config import Config
 from thinkchat.engine import devices, native
+from thinkchat.engine.threads import favour_batches
 from thinkchat.generate.fold import Fold
 from thinkchat.generate.policies import policies_for
 from thinkchat.generate.run import run
@@ -162,9 +165,17 @@ def reading(path: Path) -> None:
     report(f"Reading {PROMPT:,} words, by the wall clock", *speeds, "tokens/s", at_least=0.95)
 
 
+@contextmanager
+def as_in_an_experiment() -> Iterator[None]:
+    with mock.patch.dict(os.environ):
+        favour_batches()
+        yield
+
+
 def lanes(path: Path) -> None:
     """Both get the same prompts, whose system text every slot has read beforehand."""
     with (
+        as_in_an_experiment(),
         TemporaryDirectory() as saved,
         engine(path, ctx=LANES_CONTEXT) as own,
         server(path, LANES, LANES_CONTEXT, "--slot-save-path", saved) as peer,

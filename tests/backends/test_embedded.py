@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -12,6 +13,7 @@ from thinkchat.backends import events
 from thinkchat.backends.embedded import EmbeddedBackend
 from thinkchat.config import Config
 from thinkchat.engine import process
+from thinkchat.engine.threads import favour_batches, waiting_variables
 from thinkchat.prefill import Prefill
 from thinkchat.settings import Source
 
@@ -189,3 +191,11 @@ async def test_on_few_cores_the_threads_soon_sleep(
     await (backend := engine(hybrid)).open()
     entries = Path(f"/proc/{backend.process.child.pid}/environ").read_text().split("\0")
     assert dict(each.partition("=")[::2] for each in entries).get("GOMP_SPINCOUNT") == spins
+
+
+@pytest.mark.parametrize("own, spins", [({}, "300000"), ({"GOMP_SPINCOUNT": "7"}, "7")])
+def test_batches_keep_the_threads_spinning_unless_the_user_has_chosen(monkeypatch, own, spins):
+    monkeypatch.setattr("thinkchat.engine.threads.cores", lambda: 2)
+    with mock.patch.dict(os.environ, own, clear=True):
+        favour_batches()
+        assert (dict(os.environ) | waiting_variables())["GOMP_SPINCOUNT"] == spins

@@ -113,6 +113,7 @@ class Invocation:
 
         from thinkchat.backends.pool import Pool
         from thinkchat.cli.streaming import on_interrupt
+        from thinkchat.engine.threads import favour_batches
         from thinkchat.lab.kinds import agenda_of
         from thinkchat.lab.resuming import start_or_resume
         from thinkchat.lab.runner import Runner, grounded
@@ -123,6 +124,8 @@ class Invocation:
             left = f" · {progress.time_left}" if progress.seconds_left else ""
             console.note(f"[{progress.place}] {_summary(plan, run)}{left}")
 
+        if len(plan.cases) > 1 and self.parallel != 1:
+            favour_batches()
         pool, status = Pool(self.choices.config), console.StatusLine()
         try:
             plan = await grounded(pool, plan, self.parallel)

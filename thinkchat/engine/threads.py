@@ -29,3 +29,9 @@ def waiting_variables() -> dict[str, str]:
     """
     chosen = {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
     return {} if chosen or cores() > _FEW_CORES else {"GOMP_SPINCOUNT": "1000"}
+
+
+def favour_batches() -> None:
+    """This process's engines will spin as by default, since sleeping slows many lanes down."""
+    if waiting_variables():
+        os.environ["GOMP_SPINCOUNT"] = "300000"
