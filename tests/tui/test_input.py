@@ -211,3 +211,15 @@ async def test_every_slash_command_is_an_action_that_the_chat_can_do():
     assert wanted <= {each.slash for each in actions}
     async with scripted() as app:
         assert all(app.app.command(each.name) for each in actions)
+
+
+async def test_undo_and_redo_of_lines_that_need_a_scrollbar():
+    lines = "\n".join(f"line {number}" for number in range(18))
+    async with scripted() as ui:
+        editor = ui.composer.editor
+        editor.insert(lines)
+        await ui.until(lambda: editor.show_vertical_scrollbar)
+        await ui.press("ctrl+z")
+        assert editor.value == ""
+        await ui.press("ctrl+y")
+        assert editor.value == lines

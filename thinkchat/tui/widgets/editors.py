@@ -5,6 +5,7 @@ from typing import Any
 
 from textual import events
 from textual.actions import SkipAction
+from textual.geometry import Offset
 from textual.widgets import TextArea
 from textual.widgets.text_area import Edit, EditResult, Location
 
@@ -35,6 +36,12 @@ class ExactArea(TextArea):
     def value(self, text: str) -> None:
         self._originals = {}
         self._load(self._stand_in(text), text)
+
+    def scroll_cursor_visible(self, center: bool = False, animate: bool = False) -> Offset:
+        """In an undo or a redo, Textual asks for this before it moves the cursor off lost lines."""
+        if self.cursor_location[0] >= self.document.line_count:
+            return Offset()
+        return super().scroll_cursor_visible(center, animate)
 
     def _load(self, shown: str, text: str) -> None:
         self._loaded = shown, text
