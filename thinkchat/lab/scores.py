@@ -51,7 +51,7 @@ def means(**groups: list[list[float]]) -> Row:
 
 
 def accuracy_and_tokens(rows: Sequence[Row], limit: int | None) -> Row:
-    """`at_limit` counts the thoughts that were made to answer at `limit`, or as runaways."""
+    """`at_limit` counts the thoughts wrapped up at `limit`, at the context's end or as runaways."""
     rows = [row for row in rows if row["correct"] is not None]
     replies = [row["result"] for row in rows]
     return {
