@@ -13,13 +13,24 @@ from thinkchat.settings import Settings
 class Tools(Record, frozen=True):
     """The functions that a reply may call, each as OpenAI's `tools` lists it.
 
-    With `required`, the answer is a call: to the function `named`, if one is.
+    With `required`, the answer is a call: to the function `named`, if one is. If `allowed` names
+    any functions, the others stay in the prompt but may not be called.
     """
 
     offered: tuple[dict[str, Any], ...]
     required: bool = False
     named: str | None = None
     parallel: bool = True  # Whether one reply may make several calls.
+    allowed: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [tool.get("function", tool).get("name", "") for tool in self.offered]
+
+    @property
+    def choices(self) -> list[str]:
+        """The names of the functions that this reply may call."""
+        return [self.named] if self.named else list(self.allowed) or self.names
 
 
 class Request(Record, frozen=True):
@@ -32,6 +43,9 @@ class Request(Record, frozen=True):
 
     `picked` is the end of the prefill, where the user chose it as one token. A `probed` thought
     will be gone back to at its paragraph ends, by requests that are `aside`: nothing follows those.
+
+    `effort` is the model's own reasoning effort, and `template_args` go over the source's. Both
+    reach the template, or the server that renders it.
     """
 
     messages: tuple[Message, ...]
@@ -46,6 +60,8 @@ class Request(Record, frozen=True):
     picked: str = ""
     probed: bool = False
     aside: bool = False
+    effort: str | None = None
+    template_args: dict[str, Any] = field(default_factory=dict)
 
     @property
     def binds_answer(self) -> bool:

@@ -65,6 +65,13 @@ class Called(Record, frozen=True):
     call: ToolCall
 
 
+class Miscalled(Record, frozen=True):
+    """The model began a tool call that has no reading, or two. `text` is what it wrote of it."""
+
+    text: str
+    problem: str
+
+
 class Rethought(Record, frozen=True):
     """The answer text so far was reasoning, as a closing marker has now shown."""
 
@@ -88,7 +95,7 @@ class Finished(Record, frozen=True):
     tokens_per_s: float | None = None
 
 
-TextEvent = Reasoning | Closed | Answer | Called | Rethought
+TextEvent = Reasoning | Closed | Answer | Called | Miscalled | Rethought
 Event = (
     Notice | Prompted | Waiting | Progress | Sampled | Transcribed | TextEvent | Counted | Finished
 )
