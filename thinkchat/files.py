@@ -16,6 +16,7 @@ from thinkchat.text import size_label, well_formed
 
 MB = 1_000_000
 NESTING_LIMIT = 100
+_MOST_LINKS = 40
 ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -132,7 +133,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     path = path.resolve()  # Write through a symbolic link, as dotfile managers expect.
     private_folder(path.parent)
     try:
-        handle, draft = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".part")
+        handle, draft = tempfile.mkstemp(
+            dir=path.parent, prefix=f".{path.name[:60]}.", suffix=".part"
+        )
         try:
             with os.fdopen(handle, "wb") as file:
                 yield file
@@ -143,10 +146,31 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         raise ThinkchatError(f"Cannot write {path}: {error.strerror}.") from None
 
 
+def _descriptor(path: Path) -> int | None:
+    """The open file that a name such as /dev/stdout or /dev/fd/3 stands for."""
+    for _ in range(_MOST_LINKS):
+        if path.name.isdecimal() and path.parent.resolve() == Path("/dev/fd").resolve():
+            return int(path.name)
+        if not path.is_symlink():
+            break
+        path = path.parent / path.readlink()
+    return None
+
+
 def write_text(path: Path, text: str) -> None:
-    if path.is_char_device() or path.is_fifo():  # Such as /dev/stdout: never replace it.
-        path.write_text(text, encoding="utf-8")
-        return
+    """Replace a file once the new one is whole. A stream is written to, where it stands."""
+    try:
+        descriptor = _descriptor(path)
+        if descriptor is not None or path.is_char_device() or path.is_fifo():
+            # Opened again by its name, a file that the shell appends to would be emptied.
+            handle = os.open(path, os.O_WRONLY) if descriptor is None else os.dup(descriptor)
+            with os.fdopen(handle, "wb") as stream:
+                stream.write(text.encode())
+            return
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise ThinkchatError(f"Cannot write {path}: {error.strerror}.") from None
     with replacing(path) as file:
         file.write(text.encode())
         file.flush()

@@ -1,11 +1,12 @@
 """The KV cache: what each lane holds, whose it is, and how far back it can go."""
 
 import itertools
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from thinkchat.engine.native import Model
-from thinkchat.engine.snapshots import Checkpoint, Snapshot, Snapshots, delete_snapshots
+from thinkchat.engine.snapshots import Checkpoint, Snapshot, Snapshots
 from thinkchat.text import common_prefix
 
 CHECKPOINT_EVERY = 128  # Tokens: the most that an edit inside a long text reads again.
@@ -24,6 +25,8 @@ class Lane:
     checkpoints: list[Checkpoint] = field(default_factory=list)
     requested: int = 0  # Tokens after these were read by warm-up, and no request has used them.
     owner: str | None = None
+    lasting: int | None = None  # Tokens after these, such as a draft's, must not reach the disk.
+    claimed: float = 0.0  # When its tokens were last known to be the conversation's.
     busy: bool = False
     last_use: int = 0
 
@@ -70,15 +73,20 @@ class Cache:
         best = max(sizes, key=lambda it: (sizes[it], it.owner == owner, not it.busy, it.last_use))
         return best, sizes[best]
 
-    def claim(self, wanted: list[int], owner: str | None) -> Lane:
-        """A lane that holds as much of `wanted` as can be had. One must be idle."""
+    def claim(self, wanted: list[int], owner: str | None, lasting: int | None = None) -> Lane:
+        """A lane that holds as much of `wanted` as can be had. One must be idle.
+
+        A snapshot of it holds at most `lasting` tokens.
+        """
+        now = time.time()
         lane = self._from_snapshot(wanted, owner) or self._from_lanes(wanted, owner)
         lane.owner, lane.busy, lane.last_use = owner, True, next(self._clock)
+        lane.lasting, lane.claimed = lasting, now
         return lane
 
     def release(self, lane: Lane, by_request: bool) -> None:
         lane.busy, lane.last_use = False, next(self._clock)
-        if by_request or len(lane.tokens) - lane.requested > CHECKPOINT_EVERY:
+        if by_request or len(lane.tokens[: lane.lasting]) - lane.requested > CHECKPOINT_EVERY:
             self._unsaved.add(lane.owner)
         if by_request:
             lane.requested = len(lane.tokens)
@@ -114,6 +122,7 @@ class Cache:
         if self._is_cheapest_to_cut(source, position, owner):
             if foreign:
                 self._save(source)
+                position = self.reusable(source, wanted)
         elif source.busy or foreign or position < source.requested:
             lane = self._vacate(owner, source)
             self.model.fork(source.index, lane.index)
@@ -160,17 +169,20 @@ class Cache:
         self._rewind(lane, 0)
 
     def _save(self, lane: Lane) -> None:
-        """Call it before a lane is taken from its owner."""
+        """Call it before a lane is taken from its owner. It may lose its draft here."""
         owner = lane.owner
-        if not (owner and self._owned_by(owner)[-1:] == [lane]):
+        worth_saving = [own for own in self._owned_by(owner) if own.lasting != 0]
+        if not (owner and worth_saving[-1:] == [lane]):
             return
         self._in_memory.discard(owner)
         if (lane.busy or owner in self._unsaved) and self._snapshots.limit_bytes:
+            self._rewind(lane, self.reusable(lane, lane.tokens[: lane.lasting]))
             boundaries = [each for each in lane.checkpoints if each.boundary]
             # The first follows the system text, which other conversations share.
             kept = boundaries[:1] + boundaries[1:][-_PROTECTED - 1 :]
-            state = self.model.save(lane.index, partial=False)
-            self._snapshots.save(owner, Snapshot(lane.tokens[:], kept, state))
+            if lane.tokens:
+                state = self.model.save(lane.index, partial=False)
+                self._snapshots.save(owner, Snapshot(lane.tokens[:], kept, state), lane.claimed)
         self._unsaved.discard(owner)
 
     def save_all(self) -> None:
@@ -183,7 +195,7 @@ class Cache:
                 lane.owner = None
                 if not lane.busy:
                     self._rewind(lane, 0)
-        delete_snapshots(owner)
+        self._snapshots.remove(owner)
 
     def _rewind(self, lane: Lane, position: int) -> None:
         """`position` comes from `reusable`. If the engine refuses it, the lane starts empty."""

@@ -1,27 +1,31 @@
 """KV caches on disk, one file for each conversation and engine key.
 
 A file is a line of JSON (key, tokens, sizes, checksum), then the checkpoints, then the state.
+When text is deleted from a conversation, an empty file records the time. An engine in any window
+may still hold that text, and writes no snapshot of what it read before then.
 """
 
 import contextlib
 import hashlib
 import json
+import os
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from thinkchat import records
 from thinkchat.config import folder
 from thinkchat.errors import ThinkchatError
-from thinkchat.files import replacing
+from thinkchat.files import private_folder, replacing
 from thinkchat.records import Record
 from thinkchat.text import common_prefix
 
 _HEADER_LIMIT = 16_000_000
 _LEAST_BORROWED = 32  # Tokens that another conversation's file must save to be worth loading.
 _ABANDONED_AFTER_S = 3600
+_SUFFIX = ".snapshot"  # Earlier releases' .kv files can hold deleted text.
 
 
 @dataclass(frozen=True)
@@ -61,9 +65,37 @@ def snapshot_folder() -> Path:
     return folder("cache") / "snapshots"
 
 
+def _deletion_path(conversation: str) -> Path:
+    return folder("cache") / "deletions" / _digest(conversation)
+
+
+def _deleted_since(conversation: str, moment: float) -> bool:
+    try:
+        return _deletion_path(conversation).stat().st_mtime >= moment
+    except FileNotFoundError:
+        return False
+
+
 def delete_snapshots(conversation: str) -> None:
-    for path in snapshot_folder().glob(f"{_digest(conversation)}-*"):
+    """Delete them for every model, and keep running engines from writing the same text again."""
+    with contextlib.suppress(ThinkchatError, OSError):
+        record, now = _deletion_path(conversation), time.time()
+        private_folder(record.parent)
+        record.touch(0o600)
+        os.utime(record, (now, now))  # The kernel's clock lags.
+    for path in snapshot_folder().glob(f"*{_digest(conversation)}-*"):
         path.unlink(missing_ok=True)
+
+
+def keep_only(conversations: Iterable[str]) -> None:
+    """Delete the snapshots of all other conversations, and all that earlier releases wrote."""
+    if paths := list(snapshot_folder().glob("*")):
+        wanted = set(map(_digest, conversations))
+        for path in paths:
+            owner = path.name.lstrip(".").partition("-")[0]
+            if owner not in wanted or _SUFFIX not in path.suffixes:
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
 
 class Snapshots:
@@ -74,10 +106,17 @@ class Snapshots:
         self.limit_bytes = limit_bytes
 
     def _path(self, conversation: str) -> Path:
-        return snapshot_folder() / f"{_digest(conversation)}-{_digest(self._key)}.kv"
+        return snapshot_folder() / f"{_digest(conversation)}-{_digest(self._key)}{_SUFFIX}"
 
-    def save(self, conversation: str, snapshot: Snapshot) -> None:
-        """A cache is never worth an error: on a full disk the conversation is read again."""
+    def remove(self, conversation: str) -> None:
+        with contextlib.suppress(OSError):
+            self._path(conversation).unlink()
+
+    def save(self, conversation: str, snapshot: Snapshot, as_of: float) -> None:
+        """Write what the conversation held at the time `as_of`, unless some was deleted since.
+
+        A cache is never worth an error: on a full disk the conversation is read again.
+        """
         blobs = [*(each.state for each in snapshot.checkpoints), snapshot.state]
         positions = tuple(each.position for each in snapshot.checkpoints)
         checksum = _checksum(snapshot.tokens, positions, blobs)
@@ -88,6 +127,9 @@ class Snapshots:
             return
         with contextlib.suppress(ThinkchatError, OSError):
             with replacing(self._path(conversation)) as file:
+                # Only once the file is there: a later deletion then finds it.
+                if _deleted_since(conversation, as_of):
+                    raise ThinkchatError("It holds deleted text.")
                 file.writelines([line, *blobs])
             self._evict()
 
@@ -96,7 +138,7 @@ class Snapshots:
     ) -> Snapshot | None:
         """The snapshot that holds most of `wanted`, if that beats the `held` tokens."""
         offers = []
-        for path in snapshot_folder().glob(f"*-{_digest(self._key)}.kv"):
+        for path in snapshot_folder().glob(f"*-{_digest(self._key)}{_SUFFIX}"):
             if header := self._header(path):
                 shared = common_prefix(header.tokens, wanted)
                 if not cuts_anywhere and shared < len(header.tokens):
@@ -140,7 +182,7 @@ class Snapshots:
         files = [(path.stat(), path) for path in snapshot_folder().iterdir()]
         total = 0
         for stat, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
-            if path.suffix == ".kv":
+            if path.suffix == _SUFFIX:
                 total += stat.st_size
                 if total > self.limit_bytes:
                     path.unlink()
