@@ -3,15 +3,21 @@ import json
 import os
 
 import httpx
+import numpy as np
 import platformdirs
 import pytest
 
 from tests.models.samples import gguf_bytes
 from tests.support.other_programs import hub_model, isolate, ollama_model, put
 from tests.support.servers import ollama_server
+from thinkchat.backends.embedded import EmbeddedBackend
+from thinkchat.config import Config
+from thinkchat.engine.devices import Memory
+from thinkchat.engine.fit import verdict_on
 from thinkchat.errors import ThinkchatError
 from thinkchat.models import catalogue, ollama
 from thinkchat.models.elsewhere import found_models
+from thinkchat.settings import Source
 
 LIBRARY = "registry.ollama.ai/library"
 
@@ -193,6 +199,34 @@ def test_neither_listing_nor_removing_changes_their_folders(user):
     with pytest.raises(ThinkchatError, match="linked folder"):
         catalogue.remove("studio/org:b")
     assert state() == before
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tensor", "needs_ollama"),
+    [
+        ("gptoss", "blk.0.attn_out.weight", True),
+        ("gemma4", "v.blk.0.attn_q.weight", True),
+        ("qwen35", "mtp.fc.weight", True),
+        ("qwen3next", "blk.0.ssm_dt", True),
+        ("gemma3", "output_norm.weight", True),
+        ("lfm2", "output_norm.weight", True),
+        ("gpt-oss", "blk.0.attn_output.weight", False),
+        ("qwen35", "blk.0.attn_gate.weight", False),
+        ("qwen3next", "blk.0.ssm_dt.bias", False),
+        ("lfm2", "token_embd_norm.weight", False),
+    ],
+)
+async def test_a_blob_that_only_ollama_can_load_says_so(user, architecture, tensor, needs_ollama):
+    def describe(writer):
+        writer.add_tensor(tensor, np.zeros(8, np.float32))
+
+    data = gguf_bytes(describe=describe, architecture=architecture)
+    source = Source(str(ollama_model(user / ".ollama/models", f"{LIBRARY}/m/latest", data)))
+    verdict = verdict_on(source, Memory(10**10), None)
+    assert verdict == ("needs Ollama" if needs_ollama else "fits in memory")
+    if needs_ollama:
+        with pytest.raises(ThinkchatError, match="m:latest needs Ollama"):
+            await EmbeddedBackend(source, Config()).open()
 
 
 def test_a_blob_goes_by_its_manifest_or_else_by_its_own_name(user):

@@ -79,6 +79,12 @@ class EmbeddedBackend:
         source = self._source
         path = model_path(source)
         header = await asyncio.to_thread(read_header, path)
+        if header.needs_ollama:
+            raise ThinkchatError(
+                f"{catalogue.shown_name(path, header.name)} needs Ollama: its file has a layout "
+                "that llama.cpp cannot load. Use it through Ollama's server, with "
+                "--url http://localhost:11434."
+            )
         template = model_template(source, path, header)
         await asyncio.to_thread(PromptBuilder, template)  # Refuse a bad one before the slow load.
         self._defaults = overlay(_FALLBACK_SAMPLING, header.sampling)

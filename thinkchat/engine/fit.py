@@ -187,6 +187,9 @@ class Fit:
 def verdict_on(source: Source, memory: Memory, lanes: int | None) -> str:
     """Empty for a file that cannot be read: loading it says why."""
     try:
-        return Fit(read_header(resolve(source.model or "")), source, memory, lanes).verdict()
+        header = read_header(resolve(source.model or ""))
+        return (
+            "needs Ollama" if header.needs_ollama else Fit(header, source, memory, lanes).verdict()
+        )
     except ThinkchatError:
         return ""

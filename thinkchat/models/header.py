@@ -13,6 +13,7 @@ from typing import Any
 
 from thinkchat import records
 from thinkchat.errors import ThinkchatError
+from thinkchat.models import ollama
 from thinkchat.models.names import parts_of
 from thinkchat.models.shape import Shape, shape_of
 from thinkchat.settings import Sampling
@@ -62,6 +63,7 @@ class Header:
     sampling: Sampling
     writes_text: bool = True  # Unlike a projector, an adapter, or a draft or embedding model.
     pad_token: str = ""
+    needs_ollama: bool = False  # Ollama rewrites it while loading, and llama.cpp cannot load it.
     shape: Shape = field(default=Shape(), compare=False)
 
 
@@ -189,7 +191,8 @@ def read_header(path: Path) -> Header:
     prefix, tokens = f"{header.architecture}.", keys.get("tokenizer.ggml.tokens")
     own = {key.removeprefix(prefix): value for key, value in keys.items() if key}
     vocabulary = tokens.count if isinstance(tokens, _Strings) else 0
-    return replace(header, shape=shape_of(own, tensors, vocabulary))
+    needs_ollama = ollama.is_blob(path) and ollama.has_own_layout(header.architecture, own, tensors)
+    return replace(header, shape=shape_of(own, tensors, vocabulary), needs_ollama=needs_ollama)
 
 
 def _read_file(path: Path) -> tuple[Header, dict[str | None, object], dict[str, int]]:

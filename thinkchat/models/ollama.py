@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,14 @@ _OWN_HOSTS = ("ollama.com", "registry.ollama.ai")
 _WEIGHTS = "application/vnd.ollama.image.model"
 _DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})")
 _BROKEN = (OSError, ThinkchatError, ValueError, TypeError, KeyError, AttributeError, RecursionError)
+# What Ollama's llama/compat rewrites while it loads a file, and llama.cpp alone refuses.
+_OWN_ARCHITECTURES = (
+    "gptoss", "olmo3", "glm4moelite", "nemotron_h_omni", "qwen25vl", "deepseekocr", "glmocr",
+    "mllama",
+)  # fmt: skip
+_OWN_TENSOR = re.compile(  # Vision, audio and draft weights in the same file, and other names.
+    r"(v|a|mm|mtp|model\.vision_tower)\.|blk\.\d+\.(ssm_dt$|attn_g\.|ffn_latent_in\.)"
+)
 
 
 def stores() -> list[Path]:
@@ -36,6 +44,16 @@ def models_in(store: Path) -> Iterator[tuple[str, Path]]:
 
 def is_blob(path: Path) -> bool:
     return bool(_DIGEST.fullmatch(path.name))
+
+
+def has_own_layout(architecture: str, keys: Collection[str], tensors: Collection[str]) -> bool:
+    """Whether only Ollama can load a model with these keys, less their prefix, and tensors."""
+    return (
+        architecture in _OWN_ARCHITECTURES
+        or any(map(_OWN_TENSOR.match, tensors))
+        or (architecture == "gemma3" and "attention.layer_norm_rms_epsilon" not in keys)
+        or (architecture == "lfm2" and "token_embd_norm.weight" not in tensors)
+    )
 
 
 def name_of(blob: Path) -> str | None:
