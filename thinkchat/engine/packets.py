@@ -5,9 +5,11 @@ from typing import Any, Literal
 from thinkchat import logprobs
 from thinkchat.engine.devices import Memory
 from thinkchat.engine.fit import Placement
+from thinkchat.errors import Unsupported
 from thinkchat.prompt.builder import Prompt
 from thinkchat.records import Record
 from thinkchat.settings import CacheType, Sampling
+from thinkchat.text import one_line
 
 
 class Packet(Record, frozen=True, tag=True):
@@ -139,6 +141,14 @@ class Done(Packet, frozen=True):
 class Failed(Packet, frozen=True):
     message: str
     kind: Literal["overflow", "unsupported"] | None = None
+
+
+def failure(error: BaseException) -> Failed:
+    """The report of an error that ends one order, and no other."""
+    if isinstance(error, Unsupported):
+        return Failed(str(error), "unsupported")
+    cause = one_line(f"{type(error).__name__}: {error}", 300)
+    return Failed(f"The engine could not serve this request ({cause}).")
 
 
 Command = Survey | Load | Order | Proceed | Cancel | Measure | Count | Forget

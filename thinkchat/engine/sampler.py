@@ -11,7 +11,7 @@ from thinkchat.engine.native import Model, api
 from thinkchat.settings import Sampling
 
 _RANDOM_SEED = 0xFFFFFFFF
-_PENALTY_WINDOW = 64
+_REPEAT_WINDOW = 64
 _GROUPS = 2048
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
@@ -30,27 +30,27 @@ def highest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
 
 
 class Sampler:
-    """llama.cpp's own chain, given only the tokens that it could choose."""
+    """llama.cpp's own chain, given only the tokens that it could choose.
 
-    def __init__(self, model: Model, sampling: Sampling, prompt: Sequence[int]) -> None:
-        self._model = model
+    The reply starts at `reply_start` of the prompt's tokens. Presence and frequency penalties
+    count all of it, as OpenAI's do. The repeat penalty is llama.cpp's, which sees the last tokens.
+    """
+
+    def __init__(
+        self, model: Model, sampling: Sampling, prompt: Sequence[int], reply_start: int
+    ) -> None:
+        self._model, self._sampling = model, sampling
         self._chain = api.llama_sampler_chain_init(api.llama_sampler_chain_default_params())
         self._contenders = (sampling.top_k or 0) if sampling.temperature else 1
-        stages = []
-        penalties = (
-            sampling.repeat_penalty or 1.0,
-            sampling.frequency_penalty or 0.0,
-            sampling.presence_penalty or 0.0,
-        )
-        penalises = penalties != (1.0, 0.0, 0.0)
-        self._penalised = deque(prompt, maxlen=_PENALTY_WINDOW * penalises)
-        if penalises:
-            size = model.vocabulary_size
-            stages.append(api.llama_sampler_init_penalties(size, _PENALTY_WINDOW, *penalties))
-            for token in self._penalised:
-                api.llama_sampler_accept(stages[0], token)
+        self._recent = deque(prompt, maxlen=_REPEAT_WINDOW)
+        self._penalties: NDArray[np.float32] | None = None
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            self._penalties = np.zeros(model.vocabulary_size, np.float32)
+        self._written: set[int] = set()
+        for token in prompt[reply_start:]:
+            self._penalise(token)
         if sampling.temperature:
-            stages += [
+            stages = [
                 api.llama_sampler_init_top_k(sampling.top_k or 0),
                 api.llama_sampler_init_top_p(1.0 if sampling.top_p is None else sampling.top_p, 1),
                 api.llama_sampler_init_min_p(sampling.min_p or 0.0, 1),
@@ -60,31 +60,44 @@ class Sampler:
                 ),
             ]
         else:
-            stages.append(api.llama_sampler_init_greedy())
+            stages = [api.llama_sampler_init_greedy()]
         for stage in stages:
             api.llama_sampler_chain_add(self._chain, stage)
 
     def sample(self, row: int, allowed: list[int] | NDArray[np.bool_] | None = None) -> int:
         """The first of a list of `allowed` tokens is the prompt's own, which no ban applies to."""
-        logits, banned = self._model.logits(row), self._model.banned
+        logits, banned = self._penalised(self._model.logits(row)), self._model.banned
         if allowed is not None:
             kept = logits[allowed]
-            logits.fill(-np.inf)
+            logits = np.full_like(logits, -np.inf)
             logits[allowed] = kept
         logits[np.setdiff1d(banned, allowed[:1]) if isinstance(allowed, list) else banned] = -np.inf
-        # A penalty can take a token out of the best, or bring one in.
-        ids = highest(logits, self._contenders and self._contenders + len(self._penalised))
-        if self._penalised:
-            ids = np.union1d(ids, self._penalised)
+        ids = highest(logits, self._contenders)
         candidates = np.zeros(len(ids), _CANDIDATE)
         candidates["id"], candidates["logit"] = ids, logits[ids]
         data = ctypes.cast(candidates.ctypes.data, api.llama_token_data_p)
         choice = api.llama_token_data_array(data, len(ids), -1, False)
         api.llama_sampler_apply(self._chain, ctypes.byref(choice))
-        token: int = choice.data[choice.selected].id
-        api.llama_sampler_accept(self._chain, token)
-        self._penalised.append(token)
-        return token
+        return int(choice.data[choice.selected].id)
+
+    def accept(self, token: int) -> None:
+        self._recent.append(token)
+        self._penalise(token)
+
+    def _penalise(self, token: int) -> None:
+        if self._penalties is not None:
+            self._penalties[token] += self._sampling.frequency_penalty or 0
+            if token not in self._written:
+                self._written.add(token)
+                self._penalties[token] += self._sampling.presence_penalty or 0
+
+    def _penalised(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The model's own row is left as it is, for its probabilities and for a second draw."""
+        if (factor := self._sampling.repeat_penalty or 1) != 1:
+            logits, recent = logits.copy(), list(self._recent)
+            seen = logits[recent]
+            logits[recent] = np.where(seen > 0, seen / factor, seen * factor)
+        return logits if self._penalties is None else logits - self._penalties
 
     def close(self) -> None:
         api.llama_sampler_free(self._chain)

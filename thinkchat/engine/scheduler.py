@@ -8,7 +8,6 @@ from thinkchat.engine import packets
 from thinkchat.engine.cache import Cache, Lane, unshared
 from thinkchat.engine.native import NoRoom
 from thinkchat.engine.sequence import Sequence
-from thinkchat.errors import Unsupported
 from thinkchat.text import common_prefix
 
 # Stop takes effect between batches: aborting one would leave a recurrent state undefined.
@@ -118,7 +117,7 @@ class Scheduler:
         if sequence.warm and (not wanted or self.cache.holds(wanted, owner)):
             self._end(sequence, "stop")
             return
-        sequence.lane = lane = self.cache.claim(wanted, owner)
+        sequence.lane = lane = self.cache.claim(wanted, owner, sequence.lasting)
         sequence.told_to_wait = False
         if sequence.cached is None:
             self._report(sequence.call, sequence.begin(lane))
@@ -186,8 +185,8 @@ class Scheduler:
             lane.requested = len(lane.tokens)
             try:
                 token, reason = sequence.sample(self.model, row)
-            except Unsupported as error:
-                self._report(sequence.call, packets.Failed(str(error), "unsupported"))
+            except BaseException as error:  # A panic in Rust is no Exception.
+                self._report(sequence.call, packets.failure(error))
                 self._end(sequence, "cancelled")
                 return
             self._report(sequence.call, token)

@@ -52,6 +52,11 @@ class Sequence:
         }
         if order.aside:  # Only the next probe follows. A fork of a live thought starts past this.
             self.boundaries = {size - _LONGEST_CUE}
+        # How many of its tokens a snapshot may hold: never a draft, nor a probe. None is all.
+        self.lasting: int | None = 0 if order.aside else None
+        if self.warm:
+            self.lasting = min(size, tokens.settled_before(prompt.history_end))
+            self.boundaries.add(self.lasting)
         self.lane: Lane | None = None
         self.cached: int | None = None  # Known once it has had a lane.
         self.held = self.told_to_wait = False
@@ -93,10 +98,14 @@ class Sequence:
 
     def sample(self, model: Model, row: int) -> tuple[Token, EndReason | None]:
         """The next token, from that row of the last batch, and any reason to end."""
-        self._sampler = self._sampler or Sampler(model, self.order.sampling, self.ids)
+        if not self._sampler:
+            prefilled = self.tokens.count_after(self.order.prompt.prefill_start)
+            reply_start = len(self.tokens.ids) - prefilled
+            self._sampler = Sampler(model, self.order.sampling, self.ids, reply_start)
         alternatives, piece = self.order.logprobs, self._tokenizer.piece
         softmax = None if alternatives is None else Softmax(model.logits(row), alternatives)
         token = self._sampler.sample(row, (self._grammar or self._healing).allowed())
+        self._sampler.accept(token)
         packet, reason = self._accept(token, model.context)
         if softmax and not packet.retyped:
             top = tuple(logprobs.Candidate(piece(each), value) for each, value in softmax.top)

@@ -12,6 +12,13 @@ from thinkchat.messages import Pin
 from thinkchat.prompt.builder import Prompt
 from thinkchat.text import utf8_decoder
 
+# llama.cpp takes quadratic time over many markers, and overflows its stack on one very long word.
+_LONGEST_TEXT = 16_000
+# Up to the last place that no token spans, the surest kind first: before a word, after a line.
+_UP_TO_A_BREAK = [
+    re.compile(rf"(?s).+{place}") for place in (r"[a-z](?= [a-z])", r"\S\n(?=\w)", r"(?=[<\[])")
+]
+
 
 @dataclass
 class Tokens:
@@ -30,11 +37,24 @@ class Tokens:
 class Tokenizer:
     def __init__(self, model: Model) -> None:
         self.vocab = model.vocab
-        self._size = model.vocabulary_size
+        self._size, self._context = model.vocabulary_size, model.context
         self.piece = lru_cache(maxsize=None)(self._piece)
         self._adds_space = b"".join(map(self.piece, self.encode("a"))).startswith(b" ")
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, inside: bool = False) -> list[int]:
+        """`inside`: the text goes on from other text."""
+        ids: list[int] = []
+        start = 0
+        while start < len(text):
+            end = start + _LONGEST_TEXT
+            if end < len(text):
+                breaks = (pattern.match(text, start, end) for pattern in _UP_TO_A_BREAK)
+                end = next((found.end() for found in breaks if found), end)
+            ids += (self._encode_inside if inside or start else self._encode)(text[start:end])
+            start = end
+        return ids
+
+    def _encode(self, text: str) -> list[int]:
         data = text.encode()
         room = (api.llama_token * (len(data) * 3 + 8))()
         count = api.llama_tokenize(self.vocab, data, len(data), room, len(room), False, True)
@@ -128,21 +148,24 @@ class Tokenizer:
         text, cuts = prompt.text, prompt.cuts
         inner = cuts[bisect_right(cuts, start) : bisect_left(cuts, end)]
         for position, stop in pairwise([start, *inner, end]):
-            ids = self._encode_inside(text[position:stop]) if position else self.encode(text[:stop])
+            ids = self.encode(text[position:stop], inside=position > 0)
             decoder = utf8_decoder()
-            for token in ids:
+            # What lies beyond the context is only counted: this loop would hold up other threads.
+            placed = ids[: max(0, self._context - len(tokens.ids))]
+            for token in placed:
                 chars = decoder.decode(self.piece(token))
                 if not text.startswith(chars, position):  # A space was added, or some dropped.
                     chars = chars.lstrip()
                     position = max(position, text.find(chars, position, position + len(chars) + 8))
                 position = min(stop, position + len(chars))
                 tokens.ends.append(position)
+            tokens.ends += [stop] * (len(ids) - len(placed))
             tokens.ids += ids
 
     def _encode_inside(self, text: str) -> list[int]:
         """SentencePiece puts a space before any text; in mid-prompt there must be none."""
         if self._adds_space:
-            anchor, ids = self.encode("\n"), self.encode("\n" + text)
+            anchor, ids = self._encode("\n"), self._encode("\n" + text)
             if ids[: len(anchor)] == anchor:
                 return ids[len(anchor) :]
-        return self.encode(text)
+        return self._encode(text)

@@ -4,6 +4,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,10 @@ from thinkchat.engine.scheduler import Scheduler
 from thinkchat.engine.sequence import Sequence
 from thinkchat.engine.snapshots import Snapshots
 from thinkchat.engine.tokenizer import Tokenizer
-from thinkchat.errors import ThinkchatError, Unsupported
+from thinkchat.errors import ThinkchatError
+
+# Tokenisers' patterns and schemas are walked by recursion, and an overflow ends the process.
+_STACK_BYTES = 64 * 2**20
 
 
 class _Worker:
@@ -41,33 +45,63 @@ class _Worker:
         self.tokenizer = Tokenizer(self.model)
         self._report = report
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._preparing: dict[int, packets.Order] = {}  # Only tasks touch this.
 
-    def listen(self, received: Iterator[packets.ToEngine]) -> None:
+    def listen(self, parent: Parent) -> None:
         """Runs on its own thread, so that counting tokens never waits for a batch."""
         try:
-            for each in received:
-                self._take(each.call, each.packet)
+            for data in parent:
+                with self._failing_alone(data["call"]):
+                    self._take(data["call"], records.load(packets.ToEngine, data).packet)
         finally:
             self._tasks.put(None)
 
+    @contextmanager
+    def _failing_alone(self, call: int) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:  # A panic in Rust is no Exception.
+            self._report(call, packets.failure(error))
+
     def _take(self, call: int, packet: packets.Command) -> None:
-        scheduler, tokenizer = self.scheduler, self.tokenizer
         match packet:
-            case packets.Measure(prompt):
-                self._report(call, packets.Size(len(tokenizer.tokenize(prompt).ids)))
-            case packets.Count(text):
-                self._report(call, packets.Size(len(tokenizer.encode(text))))
-            case packets.Order():
-                try:
-                    self._tasks.put(partial(scheduler.submit, Sequence(call, packet, tokenizer)))
-                except Unsupported as error:
-                    self._report(call, packets.Failed(str(error), "unsupported"))
+            case packets.Measure() | packets.Count() | packets.Order():
+                if isinstance(packet, packets.Order):
+                    self._tasks.put(partial(self._preparing.__setitem__, call, packet))
+                threading.Thread(target=self._prepare, args=(call, packet), daemon=True).start()
             case packets.Proceed(one_token):
-                self._tasks.put(partial(scheduler.proceed, call, one_token))
+                self._tasks.put(partial(self.scheduler.proceed, call, one_token))
             case packets.Cancel():
-                self._tasks.put(partial(scheduler.cancel, call))
+                self._tasks.put(partial(self._cancel, call))
             case packets.Forget(conversation):
-                self._tasks.put(partial(scheduler.forget, conversation))
+                self._tasks.put(partial(self._forget, conversation))
+
+    def _prepare(self, call: int, packet: packets.Measure | packets.Count | packets.Order) -> None:
+        """Tokenising and compiling a grammar can take seconds, so each request has a thread."""
+        with self._failing_alone(call):
+            match packet:
+                case packets.Measure(prompt):
+                    self._report(call, packets.Size(len(self.tokenizer.tokenize(prompt).ids)))
+                case packets.Count(text):
+                    self._report(call, packets.Size(len(self.tokenizer.encode(text))))
+                case packets.Order():
+                    self._tasks.put(partial(self._submit, Sequence(call, packet, self.tokenizer)))
+
+    def _submit(self, sequence: Sequence) -> None:
+        if order := self._preparing.pop(sequence.call, None):
+            sequence.order = order
+            self.scheduler.submit(sequence)
+
+    def _cancel(self, call: int) -> None:
+        if self._preparing.pop(call, None):
+            self._report(call, packets.Done("cancelled"))
+        self.scheduler.cancel(call)
+
+    def _forget(self, conversation: str) -> None:
+        for call, order in self._preparing.items():
+            if order.conversation == conversation:
+                self._preparing[call] = order.replace(conversation=None)
+        self.scheduler.forget(conversation)
 
     def run(self) -> None:
         while True:
@@ -99,6 +133,7 @@ def main() -> None:
     report(
         first.call, packets.Loaded(special, model.lanes, model.lane_bytes, model.takes_all_cores)
     )
-    threading.Thread(target=worker.listen, args=(received,), daemon=True).start()
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=worker.listen, args=(parent,), daemon=True).start()
     worker.run()
     os._exit(0)  # Nothing is left to save, and freeing a large model is slow.
