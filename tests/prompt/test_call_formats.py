@@ -68,7 +68,7 @@ def test_the_others_refuse_with_the_reason(name):
     ("old", "new", "reason"),
     [
         ("value | string", "value | string | replace('\\n', ' ')", "do not parse back"),
-        ("'\\n</value>\\n'", "'\\n'", "neither JSON nor tagged"),
+        ("'\\n</value>\\n'", "'\\n'", "neither JSON, tagged"),
         ("+ turn.content", "+ (turn.content if turn.role != 'tool' else '')", "results out"),
         ("'\\n<use>", "'<|over|><use>", "where a reply ends"),
         ("turn.tool_calls or []", "[]", "shows nowhere"),

@@ -17,7 +17,8 @@ from tests.prompt.tool_support import (
 )
 from thinkchat.backends.events import Called
 from thinkchat.prefill import Prefill
-from thinkchat.prompt.calls.schema import Untyped, typed
+from thinkchat.prompt.calls.schema import spell
+from thinkchat.prompt.calls.values import Untyped
 
 SKIPPING = request_for(prefill=Prefill(closed=True))
 CALL = '<tool_call>\n{"name": "write_file", "arguments": {"mode": 1}}\n</tool_call>'

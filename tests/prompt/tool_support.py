@@ -100,15 +100,21 @@ def reading_for(builder, request, prompt=None):
     return Reading(builder.dialect, start, builder.dialect.stop, builder.call_reader(request))
 
 
-def read(reading, chunks):
-    """The reasoning, the answer, and the calls."""
-    found = [event for chunk in chunks for event in reading.feed(chunk)] + reading.finish()
+def read(reading, chunks, complete=True):
+    """The reasoning, the answer, and the calls. One that cannot be read is its text."""
+    found = [event for chunk in chunks for event in reading.feed(chunk)] + reading.finish(complete)
     reasoning, answer = (
         "".join(event.text for event in found if isinstance(event, kind))
         for kind in (events.Reasoning, events.Answer)
     )
-    calls = [event.call for event in found if isinstance(event, events.Called)]
-    return reasoning, answer, [(call.name, json.loads(call.arguments)) for call in calls]
+    calls = [
+        (event.call.name, json.loads(event.call.arguments))
+        if isinstance(event, events.Called)
+        else event.text
+        for event in found
+        if isinstance(event, events.Called | events.Miscalled)
+    ]
+    return reasoning, answer, calls
 
 
 def read_at_every_cut(builder, request, text):

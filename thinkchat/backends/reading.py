@@ -1,11 +1,25 @@
 """Turning what a model writes into events, for every backend."""
 
-from thinkchat.backends.events import Answer, Called, Closed, Reasoning, Rethought, TextEvent
-from thinkchat.messages import ToolCall
+from collections import deque
+from typing import Literal
+
+from thinkchat.backends.events import (
+    Answer,
+    Called,
+    Closed,
+    Miscalled,
+    Reasoning,
+    Rethought,
+    TextEvent,
+)
 from thinkchat.prefill import Prefill
-from thinkchat.prompt.calls.reader import CallReader
+from thinkchat.prompt.calls.reader import Attempt, CallReader, Found, Place
 from thinkchat.prompt.dialect import Dialect
 from thinkchat.prompt.parser import Parser, Piece
+from thinkchat.prompt.quoting import Code
+
+_SLICE = 1024  # Text is handed to and fro, so a long chunk would be copied again and again.
+_MOST_REREAD = 100_000
 
 
 class Reading:
@@ -19,21 +33,21 @@ class Reading:
         calls: CallReader | None = None,
         unseen_prompt: bool = False,
     ) -> None:
-        if calls and calls.forced and (start.closed or not dialect.reasons):
-            calls.feed(calls.forced)
-            start = start.replace(answer=start.answer + calls.forced)
-        self._parser = Parser(dialect, start, stop, unseen_prompt, calls.lead if calls else "")
-        self._calls, self._stop = calls, stop
+        forced = calls.forced if calls and (start.closed or not dialect.reasons) else ""
+        begun = start.replace(answer=start.answer + forced) if forced else start
+        self._parser = Parser(dialect, begun, stop, unseen_prompt, calls and calls.leads)
+        self._calls = calls and _Calls(calls, self._parser, start, stop, forced)
+        self._stop = stop
         self._chunks: list[str] = []
 
     @property
     def thinking(self) -> bool:
-        return self._parser.thinking
+        return self._parser.thinking and not (self._calls and self._calls.ended_thought)
 
     @property
     def stopped(self) -> bool:
         """The text has ended the turn, whether or not the model goes on."""
-        return self._parser.stopped or bool(self._calls and self._calls.last_markup)
+        return self._calls.stopped if self._calls else self._parser.stopped
 
     @property
     def rethought(self) -> bool:
@@ -43,37 +57,248 @@ class Reading:
         if self.stopped:
             return []
         self._chunks.append(text)
-        return self._events(self._parser.feed(text))
+        return self._calls.feed(text) if self._calls else _events(self._parser.feed(text))
 
-    def finish(self) -> list[TextEvent]:
-        """Give up the text that was held back."""
-        events = self._events(self._parser.finish())
-        return events + _answered(self._calls.finish()) if self._calls else events
-
-    def _events(self, pieces: list[Piece]) -> list[TextEvent]:
-        events: list[TextEvent] = []
-        for kind, text in pieces:
-            if kind == "answer":
-                events += _answered(self._calls.feed(text) if self._calls else [text])
-            elif kind == "rethought":
-                events.append(Rethought())
-            else:
-                events.append(Closed() if kind == "closed" else Reasoning(text))
-        return events
+    def finish(self, complete: bool = True) -> list[TextEvent]:
+        """Give up the text that was held back. `complete`: the model itself ended the turn."""
+        return self._calls.finish(complete) if self._calls else _events(self._parser.finish())
 
     @property
     def written(self) -> str:
         """As it came, less the marker that ended the turn, which the next prompt supplies."""
         text = "".join(self._chunks)
-        if self._calls and (markup := self._calls.last_markup):
-            # A forced call began in the prompt.
-            markup = markup if markup in text else markup.removeprefix(self._calls.forced)
-            return text[: text.find(markup) + len(markup) - len(self._calls.stop)]
+        unread = self._parser.unread + (self._calls.unread if self._calls else 0)
+        if self.stopped and not self._parser.stopped:
+            return text[: len(text) - unread]
         if not (self.stopped and self._stop):
             return text
-        end = text.find(self._stop, len(text) - self._parser.unread)
+        end = text.find(self._stop, len(text) - unread)
         return text if end < 0 else text[:end]
 
 
-def _answered(found: list[str | ToolCall]) -> list[TextEvent]:
-    return [Answer(each) if isinstance(each, str) else Called(each) for each in found]
+def _events(pieces: list[Piece]) -> list[TextEvent]:
+    events: list[TextEvent] = []
+    for kind, text in pieces:
+        if kind in ("answer", "reasoning"):
+            events.append(Answer(text) if kind == "answer" else Reasoning(text))
+        elif kind in ("closed", "rethought"):
+            events.append(Closed() if kind == "closed" else Rethought())
+    return events
+
+
+class _Calls:
+    """Passes the text between the parser and attempts at calls, so no marker leaves an argument."""
+
+    def __init__(
+        self, reader: CallReader, parser: Parser, start: Prefill, stop: str, forced: str
+    ) -> None:
+        self._reader, self._parser, self._stop = reader, parser, stop
+        self._queue: deque[str] = deque()
+        self._code = Code(start.open_text)
+        self._out = _Output()
+        self._held: _Held | None = None
+        self._attempt: Attempt | None = None
+        self._found_any = self._stopped = self.ended_thought = False
+        self._reread = 0
+        self._in_prompt = len(forced)  # So much of what is found next was written before.
+        if forced:
+            self._code = Code()
+            self._attempt = reader.attempt(Place(at_start=True, forced=True), stop)
+            self._queue.append(forced)
+
+    @property
+    def stopped(self) -> bool:
+        return self._stopped or self._parser.stopped
+
+    @property
+    def unread(self) -> int:
+        return sum(map(len, self._queue))
+
+    def feed(self, text: str) -> list[TextEvent]:
+        self._queue.extend(_slices(text))
+        self._read()
+        return self.finish(True) if self.stopped else self._out.take()
+
+    def finish(self, complete: bool) -> list[TextEvent]:
+        self._read()
+        while not self.stopped:
+            if self._attempt:
+                self._on_found(self._attempt, self._attempt.finish(complete))
+            elif not self._on_pieces(self._parser.finish()):
+                break
+            self._read()
+        if held := self._held:
+            self._code.add("\n")
+            complete = complete or self.stopped
+            if (
+                held.in_span
+                and self._code.closed is not False
+                and (self._code.closed or not complete)
+            ):
+                self._release("text")
+            elif held.in_thought:
+                self._release("calls" if complete else "text")
+            else:
+                self._release(
+                    "broken" if held.runs_on(self._reader.form.value_end, complete) else "calls"
+                )
+        return self._out.finish()
+
+    def _read(self) -> None:
+        while self._queue and not self.stopped:
+            text = self._queue.popleft()
+            if self._attempt:
+                self._on_found(self._attempt, self._attempt.feed(text))
+            else:
+                self._on_pieces(self._parser.feed(text))
+
+    def _on_pieces(self, pieces: list[Piece]) -> bool:
+        """Returns whether the parser has handed text back."""
+        for event in _events(pieces):
+            self._on_text(event)
+        kind, text = pieces[-1] if pieces else ("", "")
+        if kind not in ("start", "lead"):
+            return False
+        self._queue.extendleft(reversed(_slices(text)))
+        if self._code.quotes():
+            self._parser.overlook(1)
+        else:
+            thinking = self._parser.thinking
+            place = Place(kind == "start", thinking or self._code.mentions(), thinking)
+            self._attempt, self._found_any = self._reader.attempt(place, self._stop), False
+        return True
+
+    def _on_found(self, attempt: Attempt, stretches: list[Found]) -> None:
+        for found in stretches:
+            self._found_any = True
+            self._in_prompt -= len(found.text)
+            if found.call and self._in_prompt >= 0:
+                continue
+            if found.call:
+                self._on_call()
+            if self._held:
+                self._held.items.append(found)
+            else:
+                self._out.add(found)
+        if attempt.rest is None:
+            return
+        self._attempt, self._stopped, self._in_prompt = None, attempt.stopped, 0
+        self._queue.extendleft(reversed(_slices(attempt.rest)))
+        if attempt.looked or not self._found_any:
+            self._reread += attempt.looked
+            self._parser.overlook(max(1, attempt.looked if self._reread > _MOST_REREAD else 1))
+
+    def _on_call(self) -> None:
+        """Hold it back if what follows can still show that it is none, or that it is not whole."""
+        held, parser = self._held, self._parser
+        if held and self._reader.single and not (held.in_span or held.in_thought):
+            self._release("calls")
+        elif not held:
+            in_span = self._code.watch()
+            if in_span or parser.thinking or parser.may_rethink or self._reader.form.value_end:
+                self._held = _Held(parser.thinking, in_span)
+        self._code.skip()
+
+    def _on_text(self, event: TextEvent) -> None:
+        held = self._held
+        if isinstance(event, Answer | Reasoning):
+            self._code.add(event.text)
+        else:
+            self._code = Code()
+        if not held:
+            self._out.add(event)
+            return
+        held.items.append(event)
+        has_words = isinstance(event, Answer | Reasoning) and event.text.strip()
+        if (
+            isinstance(event, Closed | Rethought)
+            or (held.in_thought and has_words)
+            or (held.in_span and self._code.closed)
+        ):
+            self._release("text")
+
+    def _release(self, reading: Literal["calls", "text", "broken"]) -> None:
+        held, self._held = self._held, None
+        assert held
+        if reading == "broken":
+            problems = [item.problem for item in held.items if isinstance(item, Found)]
+            problem = max(problems) or "it is unclear where one of its values ends"
+            self._out.add(Found(held.text, problem=problem))
+            return
+        if reading == "calls" and held.in_thought:
+            self.ended_thought = True
+            self._out.add(Closed())
+        for item in held.items:
+            if reading == "text" and isinstance(item, Found):
+                self._out.add(Reasoning(item.text) if held.in_thought else Answer(item.text))
+            elif not (reading == "calls" and isinstance(item, Reasoning)):
+                self._out.add(item)
+
+
+class _Held:
+    """Calls that are still in doubt, and all that has followed them."""
+
+    def __init__(self, in_thought: bool, in_span: bool) -> None:
+        self.in_thought, self.in_span = in_thought, in_span
+        self.items: list[Found | TextEvent] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(item.text for item in self.items if isinstance(item, Found | Answer))
+
+    def runs_on(self, value_end: str, complete: bool) -> bool:
+        """Whether a value ends outside the calls: then one of theirs only quoted its end."""
+        outside = (
+            item.text
+            for item in self.items
+            if isinstance(item, Answer) or (isinstance(item, Found) and item.problem and complete)
+        )
+        return bool(value_end) and value_end in "".join(outside)
+
+
+class _Output:
+    """Holds the answer's whitespace back until it is known to lead to text, and not to a call."""
+
+    def __init__(self) -> None:
+        self._events: list[TextEvent] = []
+        self._space: list[str] = []
+        self._has_text = self._after_call = False
+
+    def add(self, item: Found | TextEvent) -> None:
+        if isinstance(item, Answer):
+            self._add_text(item.text)
+        elif not isinstance(item, Found):
+            if isinstance(item, Rethought):
+                self._flush()
+            self._events.append(item)
+        elif item.problem:
+            self._events.append(Miscalled("".join(self._space) + item.text, item.problem))
+            self._space = []
+        elif item.call:
+            self._events.append(Called(item.call))
+            self._after_call = True
+
+    def take(self) -> list[TextEvent]:
+        events, self._events = self._events, []
+        return events
+
+    def finish(self) -> list[TextEvent]:
+        self._flush()
+        return self.take()
+
+    def _add_text(self, text: str) -> None:
+        if words := text.rstrip():
+            said = "".join(self._space) + words
+            is_first = self._after_call and not self._has_text
+            self._events.append(Answer(said.lstrip() if is_first else said))
+            self._space, self._has_text, self._after_call = [], True, False
+        self._space.append(text[len(words) :])
+
+    def _flush(self) -> None:
+        if (space := "".join(self._space)) and not self._after_call:
+            self._events.append(Answer(space))
+        self._space = []
+
+
+def _slices(text: str) -> list[str]:
+    return [text[start : start + _SLICE] for start in range(0, len(text), _SLICE)]

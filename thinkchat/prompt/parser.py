@@ -1,7 +1,7 @@
 """Telling reasoning from answer in generated text, the same however the stream is cut."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -12,8 +12,9 @@ from thinkchat.prompt.words import BRACKETED
 from thinkchat.text import GrowingText, held_back
 
 # Two carry no text. "closed": the reasoning is over, or there will be none. "rethought": the
-# answer so far was reasoning.
-Piece = tuple[Literal["reasoning", "closed", "answer", "rethought"], str]
+# answer so far was reasoning. With "start" and "lead" the parser hands back all that it has not
+# read, because a tool call may begin there: at the start of an answer, or at one of the `leads`.
+Piece = tuple[Literal["reasoning", "closed", "answer", "rethought", "start", "lead"], str]
 _Side = Literal["reasoning", "answer"]
 _LONGEST_GAP, _LONGEST_HEADER = 64, 300
 
@@ -47,7 +48,7 @@ class Parser:
     `stop` is text that ends the turn, for engines that cannot stop on a token. `rethought` turns
     true when the model thinks again after a closed block was prefilled. `unseen_prompt`: the
     server's prompt may have opened a block, which then shows only by its closing marker.
-    `call_lead` starts a tool call, and is passed on even if it begins with the answer's ending.
+    `leads` is None for a reply that can have no tool calls.
     """
 
     def __init__(
@@ -56,14 +57,15 @@ class Parser:
         prefill: Prefill,
         stop: str = "",
         unseen_prompt: bool = False,
-        call_lead: str = "",
+        leads: Sequence[str] | None = None,
     ) -> None:
         self.rethought = False
         self.stopped = False
         self.unread = 0  # Once stopped: the length of the text from the marker that did it.
         self.thinking = bool(dialect.reasons or prefill.reasoning) and not prefill.closed
         self._dialect, self._prefill, self._stop = dialect, prefill, stop
-        self._call_lead = call_lead
+        self._leads = leads
+        self._fed = self._leads_from = 0  # Offsets, which leave out what was handed back.
         self._text = self._aside = ""
         self._said = {
             "reasoning": GrowingText(prefill.reasoning),
@@ -88,6 +90,7 @@ class Parser:
     def feed(self, chunk: str) -> list[Piece]:
         if not self.stopped:
             self._text += chunk
+            self._fed += len(chunk)
         while self._text and self._state():
             pass
         pieces, self._pieces = self._pieces, []
@@ -98,6 +101,19 @@ class Parser:
         pieces = self.feed("")
         aside, self._aside = self._aside, ""
         return [*pieces, ("answer", aside)] if aside else pieces
+
+    @property
+    def may_rethink(self) -> bool:
+        """Whether a closing marker could still show the answer to be reasoning."""
+        return bool(self._strays)
+
+    def overlook(self, length: int) -> None:
+        """No call starts in the next so many characters, unless the thought ends in them."""
+        self._leads_from = self._fed + length
+
+    def _hand_back(self, kind: Literal["start", "lead"]) -> None:
+        self._pieces.append((kind, self._text))
+        self._fed, self._text, self._final = self._fed - len(self._text), "", False
 
     # Each state consumes what it can, and returns true if the next should look at the rest.
 
@@ -186,6 +202,7 @@ class Parser:
         if not self._closed:
             self._pieces.append(("closed", ""))
         self._closed, self.thinking, self._state = True, False, self._gap
+        self._leads_from = 0
 
     def _end(self, marker: str) -> None:
         self.stopped, self.unread, self._text = True, len(marker) + len(self._text), ""
@@ -216,11 +233,21 @@ class Parser:
         if possible and not (ended or self._final or len(text) >= _LONGEST_HEADER):
             return False
         self._state = self._blank_lines
-        if possible and ended and "=" not in header:  # One with an addressee is a tool call.
+        channel, line_end, _ = header.partition("\n")
+        if line_end and (not ended or header[len(channel) :].strip()) and "=" not in channel:
+            # A known channel that lacks the marker after it ends with its line.
+            stems = (
+                each.removesuffix(dialect.header_end) for each in (dialect.direct, dialect.open)
+            )
+            if channel.rstrip().endswith(tuple(stems)):
+                header, ended = channel, line_end
+        if possible and "=" in header:  # It has an addressee: a call, which keeps its preamble.
+            self._emit("answer", self._aside)
+        elif possible and ended:
             self._text = text[len(header + ended) :]
-            if dialect.direct.removesuffix(ended) in header:
+            if dialect.direct.removesuffix(dialect.header_end) in header:
                 pass
-            elif dialect.open.removesuffix(ended) in header:
+            elif dialect.open.removesuffix(dialect.header_end) in header:
                 self._reopen("\n\n")
             else:
                 self._aside, self._state = "", self._remark
@@ -241,6 +268,8 @@ class Parser:
         self._text = self._text.lstrip("\n")
         if self._text:
             self._aside, self._state = "", self._answer
+            if self._leads is not None:
+                self._hand_back("start")
         return bool(self._text)
 
     def _answer(self) -> bool:
@@ -262,9 +291,18 @@ class Parser:
     def _emit_until(self, side: _Side, markers: list[str]) -> str:
         """Emit text up to the first marker that is meant as one, and return it if it has come."""
         markers = [marker for marker in markers if marker and marker[0] in self._text]
-        while hits := [(self._text.find(each), each) for each in markers if each in self._text]:
-            start, marker = min(hits)
+        while True:
+            held = 0 if self._final else held_back(self._text, markers)
+            hits = [(self._text.find(each), each) for each in markers if each in self._text]
+            start, marker = min(hits, default=(len(self._text) - held, ""))
+            if (lead := self._find_lead()) <= start:
+                self._pass_on(side, lead)
+                if self._text:
+                    self._hand_back("lead")
+                return ""
             self._pass_on(side, start)
+            if not marker:
+                return ""
             is_text = self._is_text(side, marker)
             if is_text is None:
                 return ""
@@ -272,10 +310,15 @@ class Parser:
                 self._text = self._text[len(marker) :]
                 return marker
             self._pass_on(side, len(marker))
-        self._pass_on(
-            side, len(self._text) - (0 if self._final else held_back(self._text, markers))
-        )
-        return ""
+
+    def _find_lead(self) -> int:
+        """Where a lead starts, or may once more text has come. The text's end if nowhere."""
+        if not self._leads:
+            return len(self._text)
+        skipped = min(max(0, self._leads_from - self._fed + len(self._text)), len(self._text))
+        text = self._text[skipped:]
+        starts = [start for lead in self._leads if (start := text.find(lead)) >= 0]
+        return skipped + min(starts, default=len(text) - held_back(text, self._leads))
 
     def _is_text(self, side: _Side, marker: str) -> bool | None:
         """Whether the marker at the start of the text is only text. None: too early to say."""
@@ -283,11 +326,6 @@ class Parser:
         if side == "answer" and marker in self._strays:
             return quoting.introduces(before, self._strays[marker].open)
         wraps = side == "answer" and marker.strip() == self._dialect.ending.strip()
-        if wraps and self._call_lead.startswith(marker):
-            if self._text.startswith(self._call_lead):
-                return True
-            if self._call_lead.startswith(self._text) and not self._final:
-                return None
         followers = quoting.followers(before, in_prose=wraps)
         following = self._text[len(marker) :][:1]
         if followers and not (following or self._final):

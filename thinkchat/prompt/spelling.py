@@ -210,4 +210,6 @@ class Spelling:
         if opener & set(re.findall("[A-Za-z]{4,}", first)) and separator[len(first) :].strip():
             dialect, separator = replace(dialect, ending=first), separator[len(first) :]
         stop = first_word(separator).strip()
+        if not is_marker(stop) and (unbracketed := re.match(r"\S+(?=\n)", separator)):
+            stop = unbracketed[0]
         return replace(dialect, stop=stop if is_marker(stop) else separator.rstrip(" "))

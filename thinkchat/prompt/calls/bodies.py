@@ -1,126 +1,322 @@
-"""Reading the name and the arguments of one call."""
+"""Reading the name and the arguments of one call, and mending the slips that have one reading."""
 
-import json
+import html
 import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from thinkchat.openai import Json
-from thinkchat.prompt.calls.cursor import SPACE, Cursor, Malformed, Step
-from thinkchat.prompt.calls.format import Braces, CallFormat, Envelope, Tags
-from thinkchat.prompt.calls.markup import ID, atoms
-from thinkchat.prompt.calls.schema import Untyped, literal
+from thinkchat.prompt.calls.cursor import CUT_OFF, SPACE, Cursor, Malformed, Step
+from thinkchat.prompt.calls.format import Braces, CallFormat, Elements, Envelope, Keywords, Tags
+from thinkchat.prompt.calls.markup import ID, atoms, lead, tags
+from thinkchat.prompt.calls.schema import keys_of
+from thinkchat.prompt.calls.values import (
+    DEEPEST,
+    Items,
+    Literals,
+    Untyped,
+    literal,
+    put,
+    read_quoted,
+    unescaped,
+)
 
-NAME = re.compile(r"[\w./-]*")
-_WORD = re.compile(r"[\w.+$@/-]*")
-_KEY = re.compile(r'[^\n<>"]*')
-_IN_STRING = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-
-
-def read_body(cursor: Cursor, form: CallFormat) -> Step[tuple[str, Json]]:
-    if isinstance(form.body, Envelope):
-        return _unwrap((yield from read_object(cursor)), form.body, form.marked)
-    yield from cursor.run(SPACE)
-    if not (name := (yield from cursor.run(NAME))):
-        raise Malformed
-    if not (yield from cursor.skip(form.after_name)):
-        yield from cursor.expect(_without_id(form.after_name))
-    if isinstance(form.body, Braces):
-        return name, (yield from read_object(cursor, form.body.quote))
-    return name, (yield from _read_tags(cursor, form.body, form.call_end))
-
-
-def _without_id(markup: str) -> str:
-    """Models leave an id out, and what introduces it."""
-    before, found, rest = markup.partition(ID)
-    return " ".join(atoms(before)[:-1]) + rest if found else markup
+NAME = re.compile(r"[\w./-]{0,256}")
+_KEY = re.compile(r'[^\n<>"]{0,256}')
+_KEYWORD = re.compile(r"[\w.$-]{0,256}")
+_GAP = re.compile(r"\s{0,200}")
+_CLOSING_TAG = re.compile(r"</[^<>\s]*>?\s*\Z")
+_MOST_CLOSERS = 8
+_UNCLEAR_END = "it is unclear where one of its values ends"
 
 
-def _unwrap(call: Json, envelope: Envelope, marked: bool) -> tuple[str, Json]:
-    if envelope.name_key is None:
-        name, arguments = next(iter(call.items())) if len(call) == 1 else (None, None)
-    else:
-        keys = (key for key in (envelope.arguments_key, "arguments", "parameters") if key in call)
-        name, key = call.get(envelope.name_key), next(keys, None)
-        # Under a key that is not known, arguments would be lost.
-        if key is None and (len(call) > 1 or not marked):
-            raise Malformed
-        arguments = call[key] if key else None
-    if isinstance(arguments, str):  # Quoted once more, as OpenAI's API has them.
-        arguments = _parsed(arguments or "{}")
-    if not (name and isinstance(name, str) and isinstance(arguments, dict | None)):
-        raise Malformed
-    return name, arguments or {}
+class Bodies:
+    """`schemas` are the offered tools' parameters, by name. The `stops` end the turn."""
 
+    def __init__(
+        self, cursor: Cursor, form: CallFormat, schemas: Mapping[str, Any], stops: Collection[str]
+    ) -> None:
+        self._cursor, self._form, self._schemas, self._stops = cursor, form, schemas, stops
+        self._keys: set[str] = set()  # Those of the function that is being called.
+        self._closers = tags(form.call_end)
 
-def read_object(cursor: Cursor, quote: str = "") -> Step[Json]:
-    """Fails at the first character that cannot belong, so that a later call is still found."""
-    yield from cursor.expect("{")
-    parts, depth = ["{"], 1
-    while depth:
-        yield from cursor.run(SPACE)
-        character = yield from cursor.next_character()
-        if quote and (yield from cursor.skip(quote)):
-            parts.append(json.dumps((yield from cursor.until(quote))))
-        elif character in _IN_STRING:
-            parts.append((yield from _read_string(cursor)))
-        elif character and character in "{}[],:":
-            depth += (character in "{[") - (character in "}]")
-            if character in "}]" and parts[-1] == ",":
-                parts.pop()
+    def read(self) -> Step[tuple[str, Json]]:
+        """Up to the end of what closes the call."""
+        body = self._form.body
+        if isinstance(body, Envelope):
+            name, arguments = yield from self._read_envelope(body)
+        else:
+            name = self._known((yield from self.read_name()))
+            if not name:
+                raise self._cursor.fault("it names no function")
+            yield from self._cursor.expect((yield from self._after_name()))
+            self._keys = keys_of(self._schemas.get(name))
+            if isinstance(body, Braces):
+                arguments = yield from self.read_object(body.quote)
+            elif isinstance(body, Keywords):
+                arguments = yield from self._read_keywords()
+            elif isinstance(body, Elements):
+                arguments = yield from self._read_elements(body)
+            else:
+                arguments = yield from self._read_tags(body)
+        yield from self.read_end()
+        return name, arguments
+
+    def read_end(self) -> Step[None]:
+        if not (yield from self._skip_end()):
+            raise self._cursor.fault("it is not closed")
+
+    def read_name(self) -> Step[str]:
+        """Empty if what stands before a name is not next."""
+        if not (yield from self._cursor.skip(self._form.before_name)):
+            return ""
+        yield from self._cursor.word(_GAP)
+        return (yield from self._cursor.word(NAME))
+
+    def read_object(self, quote: str = "") -> Step[Json]:
+        literals = Literals(self._cursor, quote)
+        yield from literals.close("{")
+        members = yield from literals.read_members()
+        yield from literals.close("}")
+        return members
+
+    def turn_ends(self) -> Step[bool]:
+        """Whether the model has ended its turn here."""
+        cursor = self._cursor
+        if (yield from cursor.peek(cursor.skip_any(self._stops))):
+            return True
+        return not (yield from cursor.peek(self._next_visible())) and cursor.complete
+
+    def _next_visible(self) -> Step[str]:
+        yield from self._cursor.word(_GAP)
+        return (yield from self._cursor.next_character())
+
+    def _known(self, name: str) -> str:
+        """Without a namespace that the model has added."""
+        short = name.removeprefix("functions.")
+        return short if name not in self._schemas and short in self._schemas else name
+
+    def _after_name(self) -> Step[str]:
+        """Models leave an id out, and what introduces it."""
+        markup = self._form.after_name
+        before, found, rest = markup.partition(ID)
+        if not found or (yield from self._cursor.sees(markup)):
+            return markup
+        return " ".join(atoms(before)[:-1]) + rest
+
+    def _skip_end(self) -> Step[bool]:
+        """Closers may be missing or repeated, if the call clearly ends."""
+        cursor, form = self._cursor, self._form
+        strays = ["}"] if isinstance(form.body, Envelope | Braces) else []
+        for _ in range(_MOST_CLOSERS):
+            if not (closer := (yield from cursor.skip_any([*self._closers, *strays]))):
+                break
+            if (closer,) == self._closers[-1:]:
+                return True
+        if not (self._closers or form.closing.strip()):  # Its own brace is all that closes it.
+            return (yield from cursor.peek(self._next_visible())) not in (",", '"', "]", ":")
+        return (yield from self._more_markup())
+
+    def _more_markup(self) -> Step[bool]:
+        """Whether another call, the end of the calls, or the end of the turn is next."""
+        cursor, form = self._cursor, self._form
+        between = form.between or ""
+        if not self._closers and not (yield from cursor.peek(self._next_visible())):
+            return True
+        if not self._closers and between.strip() in ("", ","):
+            between += atoms(form.before_name)[0] if form.before_name else ""
+        markups = [between, *tags(form.closing), *form.openings]
+        return bool((yield from cursor.peek(cursor.skip_any(markups)))) or (
+            yield from self.turn_ends()
+        )
+
+    def _read_envelope(self, envelope: Envelope) -> Step[tuple[str, Json]]:
+        call = yield from self.read_object()
+        if envelope.name_key is None:
+            name, arguments = next(iter(call.items())) if len(call) == 1 else (None, None)
+            call = {}
+        else:
+            name = call.pop(envelope.name_key, None)
+            keys = call.keys() & {envelope.arguments_key, "arguments", "parameters"}
+            arguments = call.pop(keys.pop()) if len(keys) == 1 else None
+        if not (name and type(name) is str):
+            raise Malformed("it names no function")
+        name = self._known(name)
+        beside = call.keys() - {"id", "type", *re.findall(r"\w+", self._form.before_name)}
+        missing = arguments is None and (beside or not self._form.marked)
+        if missing or call.keys() & keys_of(self._schemas.get(name)) & beside:
+            raise Malformed("its arguments are not where they belong")
+        if type(arguments) is str:  # Quoted once more, as OpenAI's API has them.
+            arguments = literal(arguments or "{}")
+        if not isinstance(arguments, dict) and arguments not in (None, "null"):
+            raise Malformed("its arguments are not an object")
+        return name, arguments if isinstance(arguments, dict) else {}
+
+    def _read_keywords(self) -> Step[Json]:
+        cursor, arguments, mended = self._cursor, Json(), False
+        while not (yield from cursor.sees(")")):
+            if not (key := (yield from self._read_keyword())):
+                raise cursor.fault("one of its arguments has no name")
+            yield from cursor.run(SPACE)
+            if (quote := (yield from cursor.next_character())) not in ("'", '"'):
+                put(arguments, key, (yield from Literals(cursor, python=True).read()))
+            else:
+                cursor.at += 1
+                parts = [(yield from read_quoted(cursor, quote))]
+                while not (yield from cursor.peek(self._ends_keyword())):  # It was not escaped.
+                    parts.append((yield from read_quoted(cursor, quote)))
+                text, mended = quote.join(parts), mended or len(parts) > 1
+                if len(parts) > 1 and self._keys & set(re.findall(r"\b(\w+) ?=", text)):
+                    raise Malformed(_UNCLEAR_END)
+                put(arguments, key, text if "\n" in text else unescaped(text, python=True))
+            if not (yield from cursor.skip(",")):
+                break
+        if mended and arguments.keys() - self._keys:
+            raise Malformed(_UNCLEAR_END)
+        return arguments
+
+    def _read_keyword(self) -> Step[str]:
+        yield from self._cursor.word(_GAP)
+        key = yield from self._cursor.word(_KEYWORD)
+        return key if (yield from self._cursor.skip("=")) else ""
+
+    def _ends_keyword(self) -> Step[bool]:
+        cursor = self._cursor
+        if (yield from cursor.skip(",")) and not (yield from cursor.sees(")")):
+            return bool((yield from self._read_keyword()))
+        if not (yield from cursor.skip(")")):
+            return False
+        if (yield from cursor.skip(",")) and (yield from self.read_name()):
+            return (yield from cursor.sees("("))
+        if (yield from cursor.skip(self._form.closing)):
+            return True
+        yield from cursor.skip_any(tags(self._form.closing))
+        return (yield from self.turn_ends()) or not (yield from cursor.next_character())
+
+    def _read_elements(self, body: Elements, parent: str = "", depth: int = 0) -> Step[Any]:
+        cursor, children = self._cursor, list[tuple[str, Any]]()
+        if depth > DEEPEST:
+            raise Malformed("its arguments are nested too deeply")
+        while key := (yield from cursor.peek(self._read_element_start(body))):
+            yield from self._read_element_start(body)
+            end = f"{body.prefix}</{key}>"
+            if (yield from cursor.peek(self._read_element_start(body))):
+                value = yield from self._read_elements(body, key, depth + 1)
+                yield from cursor.expect(end)
+            else:
+                value = Untyped((yield from cursor.until(end)))
+                if body.prefix and re.search(rf"{re.escape(body.prefix)}<", value):
+                    raise Malformed(_UNCLEAR_END)
+            children.append((key, value))
+        if parent and all(key == body.item for key, _ in children):
+            items = Items(value for _, value in children)
+            items.name = body.item
+            return items
+        members = Json()
+        for key, value in children:
+            put(members, key, value)
+        return members
+
+    def _read_element_start(self, body: Elements) -> Step[str]:
+        cursor = self._cursor
+        if not (yield from cursor.skip(body.prefix + "<")):
+            return ""
+        key = yield from cursor.word(_KEY)
+        return key if not key.startswith("/") and (yield from cursor.skip(">")) else ""
+
+    def _read_tags(self, body: Tags) -> Step[Json]:
+        arguments = Json()
+        while (yield from self._cursor.sees(body.key_start)):
+            key, is_string = yield from self._read_key(body)
+            if not key:
+                raise self._cursor.fault("one of its arguments has no name")
+            text = yield from self._read_verbatim(body)
+            if text is None:
+                text = yield from self._read_value(body)
+                text = text if is_string else Untyped(text)
+            put(arguments, key, text)
+        return arguments
+
+    def _read_key(self, body: Tags) -> Step[tuple[str, bool]]:
+        """The key, which is empty if none is next, and whether its value is a string for sure."""
+        cursor = self._cursor
+        if not (yield from cursor.skip(body.key_start)):
+            return "", False
+        key = (yield from cursor.word(_KEY)).strip()
+        if key not in self._keys and html.unescape(key) in self._keys:
+            key = html.unescape(key)
+        end = yield from cursor.skip_any([body.key_end, body.typed_key_end])
+        return key if end else "", end != body.typed_key_end
+
+    def _read_verbatim(self, body: Tags) -> Step[str | None]:
+        cursor = self._cursor
+        if not (body.verbatim and (yield from cursor.skip(body.verbatim[0]))):
+            return None
+        end = body.verbatim[1]
+        parts = [(yield from cursor.until(end))]
+        while not (yield from cursor.skip(body.value_end)):
+            parts.append((yield from cursor.until(end)))
+        if any(body.value_end.strip() + body.key_start in part for part in parts):
+            raise Malformed(_UNCLEAR_END)
+        return end.join(parts)
+
+    def _read_value(self, body: Tags) -> Step[str]:
+        """A value can quote markup, and its closer can be missing. What follows tells which."""
+        cursor, end = self._cursor, body.value_end.strip()
+        markups = [end, body.key_start, *self._closers, *self._form.openings]
+        leads, parts = {lead(markup) for markup in markups}, []
+        before = body.key_end[len(body.key_end.rstrip()) :]
+        padding = body.value_end.partition(end)[0]
+        while True:
+            parts.append((yield from cursor.up_to(leads)))
+            if (yield from cursor.peek(self._closes_value(body))):
+                yield from cursor.skip(end)
+                text = "".join(parts).removeprefix(before).removesuffix(padding)
+                doubled = text.rstrip().endswith(padding + end) and body.key_start not in text
+                if doubled or text.strip() == end:
+                    raise Malformed(_UNCLEAR_END)
+                # Only the template's own padding goes: a file keeps its indent and last newline.
+                return text
+            if (yield from cursor.peek(self._starts_call(body))):
+                parts.append((yield from self._pass_quoted_call()))
+                continue
+            key, _ = yield from cursor.peek(self._read_key(body))
+            if (key and parts[-1].endswith(padding)) or (yield from self._lacks_closer()):
+                text = "".join(parts)
+                if (key and key not in self._keys) or end in text or _CLOSING_TAG.search(text):
+                    raise Malformed(_UNCLEAR_END)
+                return text.removeprefix(before).removesuffix(padding or self._gap_before_closers())
             parts.append((yield from cursor.take()))
-        elif word := (yield from cursor.run(_WORD)):
-            is_key = yield from cursor.sees(":")
-            parts.append(json.dumps(word) if is_key else _PYTHON_WORDS.get(word, word))
-        else:
-            raise Malformed
-    if not isinstance(value := _parsed(" ".join(parts)), dict):
-        raise Malformed
-    return value
 
+    def _gap_before_closers(self) -> str:
+        call_end = self._form.call_end
+        return call_end[: len(call_end) - len(call_end.lstrip())]
 
-def _read_string(cursor: Cursor) -> Step[str]:
-    parts = [quote := (yield from cursor.take())]
-    while True:
-        parts.append((yield from cursor.run(_IN_STRING[quote])))
-        parts.append((yield from cursor.take()))
-        if parts[-1] == quote:
-            spelled = "".join(parts)
-            return spelled if quote == '"' else json.dumps(_parsed(spelled))
-        parts.append((yield from cursor.take()))
+    def _closes_value(self, body: Tags) -> Step[bool]:
+        cursor = self._cursor
+        if not (yield from cursor.skip(body.value_end)):
+            return False
+        if (yield from cursor.sees(body.key_start)):
+            return bool((yield from self._read_key(body))[0])
+        return not self._closers or (yield from self._skip_end())
 
+    def _lacks_closer(self) -> Step[bool]:
+        """Whether the call's own closers are next, and nothing but markup after them."""
 
-def _parsed(text: str) -> Any:
-    try:
-        return literal(text)
-    except ValueError:
-        raise Malformed from None
+        def ends() -> Step[bool]:
+            closed = self._closers and (yield from self._cursor.skip(self._form.call_end))
+            return bool(closed) and (yield from self._more_markup())
 
+        return (yield from self._cursor.peek(ends()))
 
-def _read_tags(cursor: Cursor, tags: Tags, call_end: str) -> Step[Json]:
-    arguments: Json = {}
-    while (yield from cursor.skip(tags.key_start)):
-        key = (yield from cursor.run(_KEY)).strip()
-        if (yield from cursor.skip(tags.key_end)):
-            is_string = tags.key_end != tags.typed_key_end
-        else:
-            yield from cursor.expect(tags.typed_key_end)
-            is_string = False
-        text = yield from _read_value(cursor, tags, call_end)
-        arguments[key] = text if is_string else Untyped(text)
-    return arguments
+    def _starts_call(self, body: Tags) -> Step[bool]:
+        cursor, form = self._cursor, self._form
+        if not ((yield from cursor.skip_any(form.openings)) and (yield from self.read_name())):
+            return False
+        named = yield from cursor.skip(form.after_name)
+        return named and bool((yield from cursor.skip_any([body.key_start, form.call_end])))
 
-
-def _read_value(cursor: Cursor, tags: Tags, call_end: str) -> Step[str]:
-    """A value can quote the tag that ends it: that counts only before more markup."""
-    end, parts = tags.value_end.strip(), []
-    followers = (tags.key_start, *atoms(call_end))
-    ended = False
-    while not ended:
-        parts.append((yield from cursor.until(end)))
-        ended = not call_end
-        for markup in followers:
-            ended = ended or (yield from cursor.sees(markup))
-    # Only the template's own padding goes: a file's text keeps its indentation and last newline.
-    before = tags.key_end[len(tags.key_end.rstrip()) :]
-    return end.join(parts).removeprefix(before).removesuffix(tags.value_end.partition(end)[0])
+    def _pass_quoted_call(self) -> Step[str]:
+        if not self._closers:
+            raise Malformed(CUT_OFF)
+        return (yield from self._cursor.until(self._closers[-1])) + self._closers[-1]

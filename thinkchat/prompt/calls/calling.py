@@ -34,10 +34,9 @@ class Calling:
     def forced_start(self, tools: Tools, after_text: bool, earlier_calls: int) -> str:
         """The start of a call, after which the model can only go on with it."""
         form = self.form
-        names = [tool.get("function", tool).get("name", "") for tool in tools.offered]
-        name = tools.named or (names[0] if len(names) == 1 else "")
+        name = tools.choices[0] if len(tools.choices) == 1 else ""
         start = form.lead(after_text) + form.before_name.replace(ID, str(earlier_calls)) + name
-        if name and any(other != name and other.startswith(name) for other in names):
+        if name and any(other != name and other.startswith(name) for other in tools.names):
             start += re.split(ID, form.after_name)[0].rstrip(" ")  # Or it may write the longer one.
         if not start.strip():
             raise Unsupported(

@@ -5,10 +5,11 @@ could not change its mind, so a parser made of them does not depend on how the s
 """
 
 import re
-from collections.abc import Generator
+from collections.abc import Collection, Generator, Iterable
 from typing import TypeVar
 
-from thinkchat.prompt.calls.markup import ID, atoms
+from thinkchat.prompt.calls.markup import ID, KIND, atoms
+from thinkchat.text import held_back
 
 _Result = TypeVar("_Result")
 Step = Generator[None, None, _Result]
@@ -16,11 +17,12 @@ Step = Generator[None, None, _Result]
 SPACE = re.compile(r"\s*")
 # Looking ahead starts again with each chunk. These bounds keep that from growing with the text.
 _GAP = re.compile(r"\s{0,200}")
-_ID = re.compile(r"[\w-]{0,64}")
+_ID = re.compile(r'[^\s<>\[\]{}"]{0,128}')
+CUT_OFF = "it was cut off"
 
 
 class Malformed(Exception):
-    """What began like a call is none."""
+    """What began like a call cannot be read. Its text says why, as a clause."""
 
 
 class Cursor:
@@ -28,10 +30,15 @@ class Cursor:
         self.text = ""
         self.at = 0
         self.final = False
+        self.complete = True  # False: the text ended at a limit, and not by the model's choice.
+        self._peeks = 0
         self._passed: list[str] = []
         self._kept = 0  # Up to here, `text` is in `_passed` or has been drained.
 
     def add(self, chunk: str) -> None:
+        if self._peeks:
+            self.text += chunk
+            return
         self._passed.append(self.text[self._kept : self.at])
         self.text, self.at, self._kept = self.text[self.at :] + chunk, 0, 0
 
@@ -41,6 +48,22 @@ class Cursor:
         self._passed, self._kept = [], self.at
         return passed
 
+    def has_passed(self, markup: str) -> bool:
+        """Whether what has not been drained ends with it."""
+        return ("".join(self._passed) + self.text[self._kept : self.at]).endswith(markup)
+
+    def peek(self, step: Step[_Result]) -> Step[_Result]:
+        """Take a step of bounded length, and come back."""
+        start = self.at
+        self._peeks += 1
+        try:
+            return (yield from step)
+        finally:
+            self.at, self._peeks = start, self._peeks - 1
+
+    def fault(self, problem: str) -> Malformed:
+        return Malformed(CUT_OFF if self.final and self.at == len(self.text) else problem)
+
     def next_character(self) -> Step[str]:
         """Without passing it. Empty at the end of the stream."""
         while self.at == len(self.text) and not self.final:
@@ -49,7 +72,7 @@ class Cursor:
 
     def take(self) -> Step[str]:
         if not (character := (yield from self.next_character())):
-            raise Malformed
+            raise Malformed(CUT_OFF)
         self.at += 1
         return character
 
@@ -63,20 +86,31 @@ class Cursor:
                 return "".join(parts)
             yield
 
-    def until(self, marker: str) -> Step[str]:
-        """Pass the marker too, and return what stands before it."""
-        parts = []
-        while (end := self.text.find(marker, self.at)) < 0:
-            if self.final:
-                self.at = len(self.text)
-                raise Malformed
-            settled = max(self.at, len(self.text) - len(marker) + 1)
+    def word(self, pattern: re.Pattern[str]) -> Step[str]:
+        """As `run`, for a pattern of the form `[…]{0,n}`."""
+        while (end := self._end_of(pattern, self.at)) == len(self.text) and not self.final:
+            yield
+        start, self.at = self.at, end
+        return self.text[start:end]
+
+    def up_to(self, markers: Collection[str]) -> Step[str]:
+        """Pass all that stands before the first of the markers, or before the end."""
+        parts, pattern = [], re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        while not (match := pattern.search(self.text, self.at)) and not self.final:
+            settled = max(self.at, len(self.text) - held_back(self.text, markers))
             parts.append(self.text[self.at : settled])
             self.at = settled
             yield
-        parts.append(self.text[self.at : end])
-        self.at = end + len(marker)
-        return "".join(parts)
+        start, self.at = self.at, match.start() if match else len(self.text)
+        return "".join(parts) + self.text[start : self.at]
+
+    def until(self, marker: str) -> Step[str]:
+        """Pass the marker too, and return what stands before it."""
+        text = yield from self.up_to([marker])
+        if not self.text.startswith(marker, self.at):
+            raise Malformed(CUT_OFF)
+        self.at += len(marker)
+        return text
 
     def ahead(self, marker: str, reach: int) -> Step[str | None]:
         """What stands before a marker that is within reach, without passing it."""
@@ -96,9 +130,17 @@ class Cursor:
             self.at = end
         return end is not None
 
+    def skip_any(self, markups: Iterable[str]) -> Step[str]:
+        """The first of them that is next, or nothing."""
+        for markup in markups:
+            if markup.strip() and (yield from self.skip(markup)):
+                return markup
+        return ""
+
     def expect(self, markup: str) -> Step[None]:
         if not (yield from self.skip(markup)):
-            raise Malformed
+            ran_out = not self._compare(markup)[1]
+            raise Malformed(CUT_OFF if ran_out else "its markup is broken")
 
     def _match(self, markup: str) -> Step[int | None]:
         while True:
@@ -112,7 +154,7 @@ class Cursor:
         text, at = self.text, self.at
         for atom in atoms(markup):
             at = self._end_of(_GAP, at)
-            if atom == ID:
+            if atom in (ID, KIND):
                 at = self._end_of(_ID, at)
                 if at == len(text):
                     return None, False

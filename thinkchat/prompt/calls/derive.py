@@ -12,9 +12,9 @@ from thinkchat.messages import Message, Reasoning, Text, ToolCall, ToolResult
 from thinkchat.openai import Json
 from thinkchat.prompt.calls.calling import Calling
 from thinkchat.prompt.calls.convention import Convention, Inline
-from thinkchat.prompt.calls.format import Braces, CallFormat
-from thinkchat.prompt.calls.markup import MARKER, after, atoms, shared_start
-from thinkchat.prompt.calls.reader import CallReader
+from thinkchat.prompt.calls.format import Body, Braces, CallFormat, Elements, Tags
+from thinkchat.prompt.calls.markup import MARKER, after, atoms, shared_start, tags
+from thinkchat.prompt.calls.reader import CallReader, Place
 from thinkchat.prompt.calls.samples import FIRST, SECOND, TOOLS, TRIALS
 from thinkchat.prompt.calls.shapes import ARGUMENTS, Shape, find_shape
 from thinkchat.prompt.calls.tidy import call_id
@@ -22,7 +22,7 @@ from thinkchat.prompt.derive import PROBE_LIMIT_S, derive_dialect
 from thinkchat.prompt.template import Template, TemplateRejects
 from thinkchat.prompt.trials import ASK, THOUGHT
 
-_TEXT, _RESULT = "Qztext", "Qzresult"
+_TEXT, _RESULT, _MARKUP = "Qztext", "Qzresult", "Qz<&\nQz"
 _ONE, _TWO = [(FIRST, ARGUMENTS)], [(FIRST, ARGUMENTS), (SECOND, ARGUMENTS)]
 _CALL_IN_PROSE = re.compile(
     rf'((?:{MARKER.pattern})\s*)\{{"(\w+)": [^\n,]{{1,60}}, "(\w+)": [^\n]{{1,60}}\}}'
@@ -90,17 +90,25 @@ class _Probe:
         opening, opening_after_text = self.openings(turn[: shape.start], header)
         between = self.between()
         call_end, closing, stop = self.ending(turn[shape.end :].partition(_RESULT)[0], between)
+        if between is not None:
+            between = between[len(shared_start(between, call_end)) :]
+        dialect, after_text = self.dialect, opening_after_text
+        text_end = dialect.ending if (after_text or "").startswith(dialect.ending) else ""
+        if after_text is None:  # Text is then a message of its own, if the model has such.
+            text_end = dialect.close + dialect.restart if dialect.restart else ""
+            after_text = text_end + opening
         form = CallFormat(
-            body=shape.body,
+            body=self.body(shape),
             opening=opening,
-            opening_after_text=opening if opening_after_text is None else opening_after_text,
+            opening_after_text=after_text,
             before_name=shape.before_name,
             after_name=shape.after_name,
             call_end=call_end,
-            between=between and between[len(shared_start(between, call_end)) :].strip(),
+            between=between and (between.strip() or between),
             closing=closing,
             stop=stop,
             header_end=self.header_end(shape),
+            text_end=text_end,
         )
         self.convention = replace(
             self.convention,
@@ -144,7 +152,7 @@ class _Probe:
             elif shape:
                 reason = "leaves tool results out"
             elif "qzkeya" in turn:
-                reason = "writes calls in a form that is neither JSON nor tagged values"
+                reason = "writes calls in a form that is neither JSON, tagged values nor Python"
         if not found:
             raise _Refusal(reason)
         # Given an empty text, some templates write an empty turn after the calls.
@@ -180,6 +188,8 @@ class _Probe:
     def ending(self, tail: str, between: str | None) -> tuple[str, str, str]:
         """What ends each call, all calls, and the turn. `tail` runs up to the first result."""
         call_end = shared_start(tail, between or "")
+        if (namespace := tags(call_end)[-3:]) and namespace[::2] == ("]", "["):
+            call_end = call_end.removesuffix("".join(namespace)).rstrip()  # The next tag's.
         rest = tail[len(call_end) :]
         known = [stop for stop in (self.dialect.stop, self.template.eos) if stop and stop in rest]
         stop = next(iter(known or MARKER.findall(rest)), "")
@@ -187,6 +197,20 @@ class _Probe:
             raise _Refusal("has no marker that ends a turn with calls")
         closing = rest.partition(stop)[0]
         return (closing, "", stop) if between is None else (call_end, closing, stop)
+
+    def body(self, shape: Shape) -> Body:
+        """With what shows only in other values than the first sample's."""
+        body = shape.body
+        if isinstance(body, Elements):
+            turn = self.step([(FIRST, {"qzkeya": ["Qzone"]})])
+            if item := re.search(r"<(\w+)>Qzone", turn):
+                return replace(body, item=item[1])
+        if isinstance(body, Tags):
+            turn = self.step([(FIRST, {"qzkeya": _MARKUP})]).partition("qzkeya" + body.key_end)[2]
+            before, found, behind = turn.partition(body.value_end)[0].partition(_MARKUP)
+            if before and found and behind:
+                return replace(body, verbatim=(before, behind))
+        return body
 
     def header_end(self, shape: Shape) -> str:
         """The marker that leads to an answer's text, if it leads to a call's arguments too."""
@@ -197,11 +221,8 @@ class _Probe:
     def check(self, calling: Calling) -> None:
         trials = [[trial] for trial in TRIALS] + [TRIALS] * calling.convention.parallel
         for calls in trials:
-            reader = CallReader(calling.form, TOOLS)
-            found = reader.feed(calling.cut_calls(self.step(calls))) + reader.finish()
-            read = [
-                (each.name, json.loads(each.arguments)) if isinstance(each, ToolCall) else each
-                for each in found
-            ]
-            if read != calls:
+            attempt = CallReader(calling.form, TOOLS).attempt(Place(at_start=True))
+            found = attempt.feed(calling.cut_calls(self.step(calls))) + attempt.finish(True)
+            read = [(call.name, json.loads(call.arguments)) for _, call, _ in found if call]
+            if read != calls or (attempt.rest or "").strip():
                 raise _Refusal("writes calls that do not parse back to the same arguments")

@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
-from thinkchat.prompt.calls.markup import ID, MARKER
+from thinkchat.prompt.calls.markup import ID, MARKER, tags
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,26 @@ class Tags:
     key_end: str
     value_end: str
     typed_key_end: str  # Before a value that is no string; most formats do not tell them apart.
+    verbatim: tuple[str, str] | None = None  # Around a string that holds markup, as CDATA is.
 
 
-Body = Envelope | Braces | Tags
+@dataclass(frozen=True)
+class Elements:
+    """The name is followed by an XML element for each key, with `prefix` before every tag.
+
+    An element holds text or more elements. Those of a list are all named `item`.
+    """
+
+    prefix: str
+    item: str = "item"
+
+
+@dataclass(frozen=True)
+class Keywords:
+    """The name is followed by Python's keyword arguments."""
+
+
+Body = Envelope | Braces | Tags | Elements | Keywords
 
 
 @dataclass(frozen=True)
@@ -48,11 +66,36 @@ class CallFormat:
     closing: str
     stop: str  # Ends a turn that has calls.
     header_end: str = ""  # Set where a call is a message of its own, with the name in its header.
+    text_end: str = ""  # The start of `opening_after_text` that only ends the text.
 
     @property
     def marked(self) -> bool:
         """Whether a marker leads to a call. If none does, only a known name tells it from text."""
-        return bool(MARKER.search(self.opening) or self.header_end)
+        return bool(MARKER.search(self.opening) or "<" in self.opening or self.header_end)
+
+    @property
+    def value_end(self) -> str:
+        """What ends a value in which nothing is escaped, and which can therefore quote it."""
+        match self.body:
+            case Tags(value_end=end) | Braces(quote=end):
+                return end.strip()
+            case Elements(prefix=prefix):
+                return prefix + "</"
+            case Keywords():
+                return tags(self.call_end + self.closing)[-1]
+        return ""
+
+    @cached_property
+    def openings(self) -> tuple[str, ...]:
+        """What may stand before a call's body: all of the opening, or its last tags."""
+        opening = self.opening_after_text.removeprefix(self.text_end)
+        parts = tags(opening)
+        shortened = [
+            " ".join(parts[start:])
+            for start in range(1, len(parts))
+            if self.marked and "<" in parts[start]
+        ]
+        return tuple(each for each in dict.fromkeys([opening, *shortened]) if each.strip())
 
     @property
     def numbered(self) -> bool:
@@ -61,16 +104,19 @@ class CallFormat:
 
     def written_ids(self, turn: str) -> list[str]:
         """The ids that a model gave its calls, where they have the shape of our own."""
+        if self.before_name.startswith(ID):
+            return re.findall(rf"([\w-]+){re.escape(self.before_name.removeprefix(ID))}", turn)
         lead, has_id, _ = self.after_name.partition(ID)
         return re.findall(rf"{re.escape(lead)}([A-Za-z0-9]{{9}})\b", turn) if has_id else []
 
     @property
     def markers(self) -> set[str]:
         spelled = [self.opening, self.opening_after_text, self.after_name, self.call_end]
-        spelled += [self.between or "", self.closing, self.stop]
-        if not isinstance(self.body, Envelope):
-            spelled += vars(self.body).values()
-        return set(MARKER.findall(" ".join(spelled)))
+        spelled += [self.before_name, self.between or "", self.closing, self.stop]
+        if isinstance(self.body, Braces | Tags):
+            spelled += [each for each in vars(self.body).values() if isinstance(each, str)]
+        found = set(MARKER.findall(" ".join(spelled)))
+        return found | {self.body.prefix} - {""} if isinstance(self.body, Elements) else found
 
     def lead(self, after_text: bool) -> str:
         return self.opening_after_text if after_text else self.opening

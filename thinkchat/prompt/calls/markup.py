@@ -4,13 +4,33 @@ import re
 from functools import lru_cache
 
 ID = "\0"  # Stands in markup for a call's id or number.
+KIND = "\1"  # And for the name of a value's JSON type.
 MARKER = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]")
 _ATOM = re.compile(rf"{MARKER.pattern}|\w+|\S")
+_TAG = re.compile(
+    rf"(?:{MARKER.pattern})[\w:.-]{{1,30}}(?:{MARKER.pattern})"  # <|close|>call<|sep|>
+    rf"|\](?:{MARKER.pattern})\[(?:{MARKER.pattern}|<[^<]*)"  # With a namespace before it.
+    rf"|{MARKER.pattern}|<[^<]*|[\w.:]+|`+|\S"
+)
 
 
 @lru_cache(maxsize=512)
 def atoms(markup: str) -> tuple[str, ...]:
     return tuple(_ATOM.findall(markup))
+
+
+@lru_cache(maxsize=512)
+def tags(markup: str) -> tuple[str, ...]:
+    """The parts of markup that a model leaves out or repeats as a whole."""
+    return tuple(tag.strip() for tag in _TAG.findall(markup))
+
+
+@lru_cache(maxsize=512)
+def lead(markup: str) -> str:
+    """A start of the markup that is worth searching a text for."""
+    markup = markup.strip()
+    worded = (atom for atom in _ATOM.finditer(markup) if re.search(r"\w", atom[0]))
+    return markup[: next((atom.end() for atom in worded), None)].partition("\n")[0]
 
 
 def shared_start(text: str, other: str) -> str:

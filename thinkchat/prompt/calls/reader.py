@@ -1,148 +1,235 @@
-"""Telling calls from text in an answer, the same however the stream is cut."""
+"""Reading the calls that start at one place of a reply, the same however the stream is cut."""
 
-import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from thinkchat.messages import ToolCall
 from thinkchat.openai import Json, new_call_id
-from thinkchat.prompt.calls.bodies import NAME, read_body, read_object
-from thinkchat.prompt.calls.cursor import SPACE, Cursor, Malformed, Step
-from thinkchat.prompt.calls.format import CallFormat
-from thinkchat.prompt.calls.markup import atoms
-from thinkchat.prompt.calls.schema import typed
+from thinkchat.prompt.calls.bodies import NAME, Bodies
+from thinkchat.prompt.calls.cursor import CUT_OFF, Cursor, Malformed, Step
+from thinkchat.prompt.calls.format import CallFormat, Envelope
+from thinkchat.prompt.calls.markup import MARKER, lead, tags
+from thinkchat.prompt.calls.schema import spell
+from thinkchat.prompt.quoting import is_subject
 from thinkchat.text import well_formed
 
 _LONGEST_HEADER = 300
-_CONTROL = re.compile(r"<\|\w+")
+_MOST_CLOSERS = 8
+_CONTROL = re.compile(r"\w{0,30}")
+_TWO = re.compile(r"(?s).{0,2}")
+_NAMESPACE = re.compile(r"\w+ ?[.:]\s*\Z")
+
+
+class Place(NamedTuple):
+    """Where a call may start. If it is `doubtful`, what cannot be read there is only text."""
+
+    at_start: bool = False
+    doubtful: bool = False
+    in_thought: bool = False
+    forced: bool = False
+
+
+class Found(NamedTuple):
+    """A stretch of the reply: a call, one that has a problem, or else markup around calls."""
+
+    text: str
+    call: ToolCall | None = None
+    problem: str = ""
 
 
 class CallReader:
-    """Reads one answer. `forced` is the start of a call, which a closed prompt ends with."""
+    """Knows one request's tools. `forced` is the start of a call, which a closed prompt ends with.
 
-    def __init__(self, form: CallFormat, tools: Iterable[Json], forced: str = "") -> None:
-        self.forced = forced
-        self.lead, self.stop = form.opening_after_text, form.stop
-        self.last_markup = ""  # Once the text has ended the turn: its last call, with the stop.
-        self._form = form
+    With `single`, only the first call counts, so nothing is gained by waiting for the rest.
+    """
+
+    def __init__(
+        self, form: CallFormat, tools: Iterable[Json], forced: str = "", single: bool = False
+    ) -> None:
+        self.form, self.forced, self.single = form, forced, single
         functions = (tool.get("function", tool) for tool in tools)
-        self._schemas = {each.get("name"): each.get("parameters") for each in functions}
+        self.schemas = {function.get("name"): function.get("parameters") for function in functions}
+        starts = [form.text_end] if form.header_end else [form.text_end, *form.openings]
+        if isinstance(form.body, Envelope):
+            starts.append(form.before_name if form.call_end else "" if form.openings else "<|")
+        self.leads = tuple(dict.fromkeys(lead(start) for start in starts if start.strip()))
+
+    def attempt(self, place: Place, stop: str = "") -> "Attempt":
+        return Attempt(self, place, {self.form.stop, stop} - {""})
+
+
+class Attempt:
+    """Feed it the text from its place on, until `rest` holds what is not part of any call.
+
+    `looked` is how much of that it has read in vain. `stopped`: the rest starts with a stop.
+    """
+
+    def __init__(self, reader: CallReader, place: Place, stops: Collection[str]) -> None:
+        self.rest: str | None = None
+        self.looked = 0
+        self.stopped = False
+        self._form, self._schemas = reader.form, reader.schemas
+        self._place, self._stops = place, sorted(stops)
         self._cursor = Cursor()
-        self._found: list[list[str] | ToolCall] = []
-        self._has_text = False
-        self._markup = ""  # What was passed since the newest call began; empty after text.
+        self._bodies = Bodies(self._cursor, reader.form, reader.schemas, self._stops)
+        self._begun = place.forced  # What follows is meant as a call, whether or not it reads.
+        self._found: list[Found] = []
         self._steps = self._read()
 
-    def feed(self, text: str) -> list[str | ToolCall]:
-        if not self.last_markup:
-            self._cursor.add(text)
-            next(self._steps, None)
+    def feed(self, text: str) -> list[Found]:
+        self._cursor.add(text)
+        next(self._steps, None)
         found, self._found = self._found, []
-        return [each if isinstance(each, ToolCall) else "".join(each) for each in found]
+        return found
 
-    def finish(self) -> list[str | ToolCall]:
-        self._cursor.final = True
+    def finish(self, complete: bool) -> list[Found]:
+        self._cursor.final, self._cursor.complete = True, complete
         return self.feed("")
 
     def _read(self) -> Step[None]:
-        cursor, form = self._cursor, self._form
-        trigger = form.opening_after_text.lstrip()[:1]
-        at_start = True
-        while not self.last_markup:
-            yield from cursor.run(SPACE)  # Held back: it may only lead to a call.
-            if not (yield from cursor.next_character()):
-                if not self._markup:
-                    self._give_up()
-                return
-            try:
-                if at_start := (yield from self._read_calls(at_start)):
-                    continue
-            except Malformed:
-                at_start = False
-            else:
-                end = cursor.text.find(trigger, cursor.at + 1) if trigger else -1
-                cursor.at += len(cursor.text[cursor.at : end if end >= 0 else None].rstrip())
-            self._give_up()
+        cursor = self._cursor
+        try:
+            if not self._place.in_thought:
+                yield from cursor.skip(self._form.text_end)
+            yield from self._read_message() if self._form.header_end else self._read_calls()
+        except Malformed as error:
+            if self._begun and not self._place.doubtful:
+                # Where a broken call ends is unknown, and it may quote another.
+                yield from cursor.up_to(self._stops)
+                self._found.append(Found(cursor.drain(), problem=str(error)))
+                self.stopped = cursor.at < len(cursor.text)
+        passed = cursor.drain()
+        self.rest, self.looked = passed + cursor.text[cursor.at :], len(passed)
 
-    def _give_up(self) -> None:
-        """What was passed is text."""
-        text = self._cursor.drain()
-        if self._markup and not self._has_text:
-            text = text.lstrip()
-        if not text:
-            return
-        self._has_text, self._markup = True, ""
-        if self._found and isinstance(self._found[-1], list):
-            self._found[-1].append(text)
-        else:
-            self._found.append([text])
-
-    def _read_calls(self, at_start: bool) -> Step[bool]:
-        """False, with nothing passed, if no call starts here."""
+    def _read_calls(self) -> Step[None]:
         cursor, form = self._cursor, self._form
-        if form.header_end:
-            return at_start and (yield from self._read_message())
-        if not (yield from self._read_opening(at_start)):
-            return False
+        needs_closer = yield from self._read_opening()
         while True:
-            name, arguments = yield from read_body(cursor, form)
-            yield from cursor.expect(form.call_end)
+            if not (form.marked or self._begun or needs_closer):
+                self._begun = (yield from cursor.peek(self._bodies.read_name())) in self._schemas
+                if not (self._begun or isinstance(form.body, Envelope)):
+                    raise Malformed
+            name, arguments = yield from self._bodies.read()
+            if needs_closer and not cursor.has_passed(form.call_end.strip()):
+                raise Malformed
             self._accept(name, arguments)
-            if not (form.between and (yield from cursor.skip(form.between))):
+            self._begun = needs_closer = False
+            if not (yield from self._read_between()):
                 break
+            self._begun = form.marked
         yield from self._read_closing()
-        return True
 
-    def _read_opening(self, at_start: bool) -> Step[bool]:
+    def _read_opening(self) -> Step[bool]:
+        """Returns whether all of it is missing, so that only the closer marks the call."""
         cursor, form = self._cursor, self._form
-        if atoms(form.opening_after_text) and (yield from cursor.skip(form.opening_after_text)):
-            return True
-        if not at_start:
-            return False
-        if atoms(form.opening):
-            return (yield from cursor.skip(form.opening))
-        # Models whose template marks no call may still put a control token before one.
-        if (yield from cursor.sees("<")):
-            token = yield from cursor.ahead("|>", _LONGEST_HEADER // 10)
-            if token and _CONTROL.fullmatch(token):
-                cursor.at += len(token) + len("|>")
-        return True
+        if form.marked and (yield from cursor.peek(self._sees_first_tag())):
+            self._begun = True
+        for opening in form.openings:
+            if (yield from cursor.peek(self._opens(opening))):
+                yield from cursor.skip(opening)
+                self._begun = self._begun or (form.marked and opening != form.openings[0])
+                return False
+        for opening in form.openings:
+            if (short := _NAMESPACE.sub("", opening)) != opening and (
+                yield from cursor.peek(self._opens(short))
+            ):
+                yield from cursor.skip(short)
+                return False
+        if not form.opening.strip():
+            if (yield from cursor.skip("<|")):  # A control token that the template does not show.
+                yield from cursor.word(_CONTROL)
+                yield from cursor.expect("|>")
+                return False
+            if self._place.at_start:
+                return False
+        if form.call_end and isinstance(form.body, Envelope) and not self._begun:
+            if (yield from cursor.peek(self._opens(""))):
+                return True
+        raise Malformed("its opening is broken or cut off")
 
-    def _read_message(self) -> Step[bool]:
+    def _sees_first_tag(self) -> Step[bool]:
+        """Whether the opening begins, and not as the subject of a sentence."""
+        cursor, opening = self._cursor, self._form.openings[0]
+        first = next(filter(MARKER.search, tags(opening)), opening)
+        return (yield from cursor.skip(first)) and not is_subject((yield from cursor.word(_TWO)))
+
+    def _opens(self, opening: str) -> Step[bool]:
+        """Less than the whole opening counts only before the name of a tool."""
+        if not (yield from self._cursor.skip(opening)):
+            return False
+        whole = (opening,) == self._form.openings[:1]
+        return whole or (yield from self._bodies.read_name()) in self._schemas
+
+    def _read_between(self) -> Step[bool]:
+        """Whether another call follows."""
+        cursor, form = self._cursor, self._form
+        if form.between is None:
+            return False
+        if not form.between.strip():
+            return isinstance(form.body, Envelope) and (yield from cursor.sees("{"))
+        if form.between == "," and (yield from cursor.sees(form.between + form.closing)):
+            yield from cursor.skip(form.between)
+        if (yield from cursor.skip(form.between)):
+            return True
+        short = _NAMESPACE.sub("", form.between)
+        return (yield from cursor.peek(self._opens(short))) and (yield from cursor.skip(short))
+
+    def _read_message(self) -> Step[None]:
         """The parts of a header come in any order; the template shows only one of them."""
         cursor, form = self._cursor, self._form
-        if not ((yield from cursor.sees("<")) or (yield from cursor.sees(form.opening))):
-            return False
+        if self._place.in_thought:
+            raise Malformed
+        addressing, equals, namespace = form.opening.strip().partition("=")
+        addressing += equals
+        after_text = cursor.has_passed(form.text_end.strip()) and form.text_end
+        if not (after_text or self._place.at_start):
+            raise Malformed
+        if not (yield from cursor.peek(cursor.skip_any(["<", addressing]))):
+            raise Malformed
         header = yield from cursor.ahead(form.header_end, _LONGEST_HEADER)
         if header is None:
-            return False
+            cut = cursor.text[cursor.at : cursor.at + _LONGEST_HEADER]
+            self._begun = self._begun or addressing + namespace in cut
+            raise Malformed(CUT_OFF if len(cut) < _LONGEST_HEADER else "its header does not end")
+        addressee = NAME.match(header.partition(addressing)[2])
+        if not (addressee and addressee[0]):
+            if after_text or self._begun or "\n" in header or not MARKER.match(header):
+                raise Malformed("it names no function")
+            cursor.at += len(header) + len(form.header_end)
+            self._found.append(Found(cursor.drain()))
+            return
+        self._begun, name = True, addressee[0].removeprefix(namespace)
         cursor.at += len(header) + len(form.header_end)
-        name = NAME.match(header.partition(form.opening.strip())[2])
-        if not (name and name[0]):
-            if "=" in header:  # Addressed to something other than a function.
-                raise Malformed
-            cursor.drain()
-            return True
-        self._accept(name[0], (yield from read_object(cursor)))
+        if not (name in self._schemas or (name and addressee[0].startswith(namespace))):
+            raise Malformed(f"it is addressed to {addressee[0]}, which is no function")
+        arguments = yield from self._bodies.read_object()
+        yield from self._bodies.read_end()
+        self._accept(name, arguments)
         yield from self._read_closing()
-        return True
 
     def _accept(self, name: str, arguments: Json) -> None:
-        if not (self._form.marked or name in self._schemas):
+        if not (self._begun or self._form.marked or name in self._schemas):
             raise Malformed
         try:
-            spelled = json.dumps(typed(arguments, self._schemas.get(name)), ensure_ascii=False)
+            spelled = spell(arguments, self._schemas.get(name))
         except RecursionError:
-            raise Malformed from None
-        self._found.append(ToolCall(new_call_id(), well_formed(name), well_formed(spelled)))
-        self._markup = self._cursor.drain()
+            raise Malformed("its arguments are nested too deeply") from None
+        call = ToolCall(new_call_id(), well_formed(name), well_formed(spelled))
+        self._found.append(Found(self._cursor.drain(), call))
 
     def _read_closing(self) -> Step[None]:
-        """The calls are whole by now, so a part that is missing does no harm."""
-        cursor = self._cursor
-        for atom in atoms(self._form.closing):
-            yield from cursor.skip(atom)
-        stopped = yield from cursor.skip(self.stop)
-        self._markup += cursor.drain()
-        if stopped:
-            self.last_markup = self._markup
+        """The calls are whole by now, so a part that is missing or repeated does no harm."""
+        cursor, form = self._cursor, self._form
+        closers = [tag for tag in tags(form.call_end + form.closing) if MARKER.search(tag)]
+        if form.value_end in closers:  # One more of these would show that a value went on.
+            closers = []
+        for closer in tags(form.closing):
+            yield from cursor.skip(closer)
+        for _ in range(_MOST_CLOSERS):
+            if not (yield from cursor.skip_any(closers)):
+                break
+        if stop := (yield from cursor.peek(cursor.skip_any(self._stops))):
+            yield from cursor.up_to([stop])
+        self._found.append(Found(cursor.drain()))
+        self.stopped = bool(stop)

@@ -1,11 +1,12 @@
-"""Giving arguments the types that a tool's schema asks for."""
+"""Giving arguments the types that a tool's schema asks for, and changing nothing else."""
 
-import ast
 import json
-import warnings
+import re
 from typing import Any
 
 from thinkchat.openai import Json
+from thinkchat.prompt.calls.cursor import Malformed
+from thinkchat.prompt.calls.values import Bare, Items, Untyped, literal
 
 _KINDS = {
     bool: "boolean",
@@ -19,55 +20,55 @@ _KINDS = {
 _MOST_FORMS = 64  # References can run in a circle.
 
 
-class Untyped(str):
-    """A value whose spelling does not say whether it is a string."""
+def spell(arguments: Json, parameters: Any) -> str:
+    """As JSON. A value that cannot be given its type stays, for the tool to complain about."""
+    return _spell(arguments, parameters, parameters)
 
 
-def typed(arguments: Json, parameters: Any) -> Any:
-    """A value that cannot be given its type stays as it is, for the tool to complain about."""
-    return _typed(arguments, parameters, parameters)
+def keys_of(parameters: Any) -> set[str]:
+    listed = (form.get("properties") for form in _forms(parameters, parameters))
+    return {key for properties in listed if isinstance(properties, dict) for key in properties}
 
 
-def _typed(value: Any, schema: Any, root: Any) -> Any:
+def _spell(value: Any, schema: Any, root: Any) -> str:
     forms = _forms(schema, root)
     kinds = {kind for form in forms for kind in _kinds(form)}
+    if isinstance(value, Bare):
+        return _spell_bare(value, kinds)
+    if isinstance(value, Items) and len(value) == 1 and "object" in kinds and "array" not in kinds:
+        value = {value.name: value[0]}
     if isinstance(value, Untyped) or (isinstance(value, str) and kinds and "string" not in kinds):
-        value = _from_text(str(value), kinds)
+        value = _from_text(value, kinds)
     if isinstance(value, dict):
-        return {key: _typed(each, _property(forms, key), root) for key, each in value.items()}
+        pairs = (
+            f"{json.dumps(key, ensure_ascii=False)}: {_spell(inner, _property(forms, key), root)}"
+            for key, inner in value.items()
+        )
+        return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list):
         items = next((form["items"] for form in forms if "items" in form), None)
-        return [_typed(each, items, root) for each in value]
-    if isinstance(value, float) and value.is_integer() and kinds - {"null"} == {"integer"}:
-        return int(value)
-    if isinstance(value, int | float) and kinds - {"null"} == {"string"}:
-        return json.dumps(value)
-    return value
+        return "[" + ", ".join(_spell(item, items, root) for item in value) + "]"
+    return value.json if isinstance(value, Bare) else json.dumps(value, ensure_ascii=False)
+
+
+def _spell_bare(word: Bare, kinds: set[str]) -> str:
+    wants_text = kinds - {"null"} == {"string"} and word.kind != "null"
+    if word.kind and not wants_text:
+        return word.json
+    if word.kind or ("string" in kinds and re.match(r"[-+.]?\d", word)):
+        return json.dumps(word, ensure_ascii=False)
+    raise Malformed("one of its values is not valid JSON")
 
 
 def _from_text(text: str, kinds: set[str]) -> Any:
     if kinds == {"string"}:
         return text
-    try:
-        value = literal(text)
-    except ValueError:
-        return text
-    kind = _KINDS[type(value)]
-    numeric = kind in ("integer", "number") and kinds & {"integer", "number"}
-    return value if kind != "string" and (not kinds or kind in kinds or numeric) else text
-
-
-def literal(text: str) -> Any:
-    """JSON, or Python's spelling of it, which some templates teach. Raises ValueError."""
-    try:
-        try:
-            value = json.loads(text, strict=False)
-        except ValueError:
-            with warnings.catch_warnings(action="ignore"):
-                value = ast.literal_eval(text.strip())
-        return json.loads(json.dumps(value, allow_nan=False))
-    except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
-        raise ValueError(error) from None
+    if isinstance(text, Untyped) and not text and "string" not in kinds:
+        return [] if "array" in kinds else {} if "object" in kinds else text
+    value = literal(text)
+    kind = value.kind if isinstance(value, Bare) else _KINDS[type(value)]
+    fits = not kinds or kind in kinds or (kind == "number" and "integer" in kinds)
+    return value if fits and kind != "string" else text
 
 
 def _forms(schema: Any, root: Any) -> list[Json]:

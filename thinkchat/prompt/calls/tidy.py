@@ -43,6 +43,8 @@ def _whole(schema: Any) -> Json:
     kind = whole.get("type") or ("object" if whole.keys() & {"properties", "$ref"} else "string")
     kinds = kind if isinstance(kind, list) else [kind]
     whole["type"] = kind = next((each for each in kinds if each != "null"), "string")
+    if whole.keys() & {"enum", "oneOf"} and not isinstance(whole.get("default", ""), str):
+        whole["default"] = json.dumps(whole["default"])  # A template adds it to a string.
     if kind == "array":
         whole["items"] = _whole(whole.get("items"))
     if kind == "object":
