@@ -19,6 +19,7 @@ _LAUNCH = (
     "import importlib, sys; sys.path.append(sys.argv[1]); "
     "importlib.import_module(sys.argv[2]).main()"
 )
+_QUICK_JOB_S = 0.1  # About what it takes to start another child.
 
 
 class Child:
@@ -36,10 +37,11 @@ class Child:
             env=os.environ | variables,
             start_new_session=True,  # Ctrl+C is the parent's to handle.
         )
-        self._sending = threading.Lock()
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._log: deque[str] = deque(maxlen=20)
         self._logger = threading.Thread(target=self._keep_log, daemon=True)
         self._logger.start()
+        threading.Thread(target=self._write, daemon=True).start()
         threading.Thread(target=self._read, args=(receive,), daemon=True).start()
 
     @property
@@ -51,18 +53,11 @@ class Child:
         return self._process.poll() is None
 
     def send(self, packet: Json) -> None:
-        """A dead child is no error here: `receive` hears of it."""
-        assert self._process.stdin
-        with self._sending, contextlib.suppress(OSError, ValueError):
-            self._process.stdin.write(json.dumps(packet).encode() + b"\n")
-            self._process.stdin.flush()
+        """Never waits for a busy child. A dead one is no error here: `receive` hears of it."""
+        self._outbox.put(json.dumps(packet).encode() + b"\n")
 
     def close(self, patience_s: float = 0) -> None:
-        assert self._process.stdin
-        if not patience_s:
-            self._process.kill()
-        with contextlib.suppress(OSError):
-            self._process.stdin.close()
+        self._outbox.put(None)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(patience_s)
         self._process.kill()
@@ -75,6 +70,13 @@ class Child:
         status = self._process.wait()
         how = (signal.strsignal(-status) or "").lower() if status < 0 else f"exit status {status}"
         return f"{how}: {self._log[-1]}" if self._log and status != -signal.SIGKILL else how
+
+    def _write(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError), self._process.stdin as pipe:
+            for line in iter(self._outbox.get, None):
+                pipe.write(line)
+                pipe.flush()
 
     def _keep_log(self) -> None:
         assert self._process.stderr
@@ -90,6 +92,7 @@ class Child:
                 if line.endswith(b"\n"):
                     receive(json.loads(line))
         self._process.wait()
+        self._outbox.put(None)
         self._logger.join(1)
         receive(None)
 
@@ -104,29 +107,51 @@ def first_packet(module: str) -> Json | Child:
 
 
 class Sandbox:
-    """A child that does one job at a time for any thread, and is replaced when a job kills it."""
+    """Runs jobs for any thread, in up to `width` children, so that a long job holds up no other.
 
+    A child starts when it is first needed, and is replaced when a job kills it.
+    """
+
+    def __init__(self, module: str, width: int = 1) -> None:
+        self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
+        self._spare = deque(_Worker(module) for _ in range(width))
+        self._idle.put(self._spare.pop())
+
+    def run(self, job: Json) -> Json | Child:
+        """The job's result, or the child that died of it."""
+        worker = self._free_worker()
+        try:
+            return worker.run(job)
+        finally:
+            self._idle.put(worker)
+
+    def _free_worker(self) -> "_Worker":
+        with contextlib.suppress(queue.Empty):
+            return self._idle.get(timeout=_QUICK_JOB_S)
+        with contextlib.suppress(IndexError):
+            return self._spare.pop()
+        return self._idle.get()
+
+
+class _Worker:
     def __init__(self, module: str) -> None:
         self._module = module
-        self._lock = threading.Lock()
         self._child: Child | None = None
         self._results: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
         atexit.register(self._close)
 
     def run(self, job: Json) -> Json | Child:
-        """The job's result, or the child that died of it."""
-        with self._lock:
-            if not (self._child and self._child.alive):
-                self._close()
-                self._results = queue.SimpleQueue()
-                self._child = Child(self._module, self._results.put)
-            try:
-                self._child.send(job)
-                result = self._results.get()
-            except KeyboardInterrupt:
-                self._close()
-                raise
-            return self._child if result is None else result
+        if not (self._child and self._child.alive):
+            self._close()
+            self._results = queue.SimpleQueue()
+            self._child = Child(self._module, self._results.put)
+        try:
+            self._child.send(job)
+            result = self._results.get()
+        except KeyboardInterrupt:
+            self._close()
+            raise
+        return self._child if result is None else result
 
     def _close(self) -> None:
         if self._child:
