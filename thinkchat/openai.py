@@ -3,15 +3,25 @@
 import json
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from thinkchat.errors import ThinkchatError
-from thinkchat.messages import Message, ToolCall, ToolResult
+from thinkchat.messages import Message, Part, Role, ToolCall, ToolResult
 
 Json = dict[str, Any]
 REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
 SYSTEM_ROLES = "system", "developer"
-_TOOL_ROLES = "tool", "function"
+_ROLES: dict[str, Role | Literal["system"]] = {
+    **{"user": "user", "assistant": "assistant", "tool": "tool", "function": "tool"},
+    **dict.fromkeys(SYSTEM_ROLES, "system"),
+}
+# The types of content parts that are not text, as clients spell them.
+_MEDIA = {
+    **dict.fromkeys(("image_url", "image", "input_image"), "image"),
+    **dict.fromkeys(("input_audio", "audio", "audio_url"), "audio"),
+    **dict.fromkeys(("video_url", "video", "input_video"), "video"),
+    **dict.fromkeys(("file", "input_file", "document"), "file"),
+}
 
 
 def write_messages(system: str, messages: Iterable[Message], field: str | None) -> list[Json]:
@@ -56,70 +66,123 @@ def assistant_message(answer: str, reasoning: str, field: str | None) -> Json:
     return message
 
 
-def read_messages(entries: list[Any]) -> tuple[str, list[Message]]:
-    """The system text and the other messages. Tool calls and results become text."""
+class Chat(NamedTuple):
+    """A request's messages. `start` is the reasoning and the content of a last reply, as written.
+
+    `left_out` has the kind of each part that became a placeholder.
+    """
+
+    system: str
+    messages: list[Message]
+    start: tuple[str, str]
+    left_out: list[str]
+
+
+class _Entry(NamedTuple):
+    """One message with its texts joined. `fields` is the message as it came."""
+
+    number: int
+    role: Role | Literal["system"]
+    reasoning: str
+    content: str
+    left_out: list[str]
+    fields: Json
+
+
+def read_messages(given: list[Any]) -> tuple[str, list[Message]]:
+    """The system text and the other messages of an import. Tool calls and results become text."""
     system, messages = [], []
-    for number, entry in enumerate(entries, 1):
-        role = _role(entry, number)
-        if "content" not in entry and "tool_calls" not in entry:
-            raise ThinkchatError(f"message {number} has no content")
-        if role == "assistant":
-            reasoning, answer = _without_tags(*_reply_texts(entry, number))
-            if calls := entry.get("tool_calls"):
+    for entry in _read_entries(given):
+        if not entry.fields.keys() & {"content", "tool_calls"}:
+            raise ThinkchatError(f"message {entry.number} has no content")
+        if entry.left_out:
+            raise _not_text(entry.number)
+        if entry.role == "system":
+            system.append(entry.content)
+        elif entry.role == "assistant":
+            reasoning, answer = _without_tags(entry.reasoning, entry.content)
+            if calls := entry.fields.get("tool_calls"):
                 answer += f"\n\n```json\n{json.dumps(calls, ensure_ascii=False, indent=2)}\n```"
             messages.append(Message.plain("assistant", answer, reasoning))
-            continue
-        text = _only_text(entry.get("content"), number)
-        if role in SYSTEM_ROLES:
-            system.append(text)
         else:
-            messages.append(Message.user("Tool result:\n\n" * (role in _TOOL_ROLES) + text))
+            label = "Tool result:\n\n" if entry.role == "tool" else ""
+            messages.append(Message.user(label + entry.content))
     return "\n\n".join(system), messages
 
 
-def read_chat(entries: list[Any]) -> tuple[str, list[Message]]:
-    """The system text and the messages of a request, with its tool calls and results as parts.
+def read_chat(given: list[Any]) -> Chat:
+    """Messages of one role in a row become one, since many templates need the turns to alternate.
 
     A later system message counts as the user's: many templates refuse one, and moving it to the
     start would break the cache.
     """
+    entries = _read_entries(given)
     system: list[str] = []
-    messages: list[Message] = []
-    for number, entry in enumerate(entries, 1):
-        role = _role(entry, number)
-        if role == "assistant":
-            reasoning, answer = _without_tags(*_reply_texts(entry, number))
-            parts = Message.plain("assistant", answer, reasoning).parts
-            messages.append(Message("assistant", (*parts, *_read_calls(entry, number))))
-            continue
-        text, last = _only_text(entry.get("content"), number), messages[-1].role if messages else ""
-        if role in SYSTEM_ROLES and not messages:
-            system.append(text)
-        elif role in _TOOL_ROLES:
-            earlier = messages.pop().parts if last == "tool" else ()
-            result = ToolResult(str(entry.get("tool_call_id") or ""), text)
-            messages.append(Message("tool", (*earlier, result)))
+    turns: list[tuple[Role, list[_Entry]]] = []
+    for entry in entries:
+        role: Role = "user" if entry.role == "system" else entry.role
+        if entry.role == "system" and not turns:
+            system.append(entry.content)
+        elif turns and turns[-1][0] == role and not _makes_calls(turns[-1][1][-1]):
+            turns[-1][1].append(entry)
         else:
-            before = messages.pop().content + "\n\n" if last == "user" else ""
-            messages.append(Message.user(before + text))
-    return "\n\n".join(system), messages
+            turns.append((role, [entry]))
+    start = "", ""
+    if _makes_calls(entries[-1]):
+        raise ThinkchatError(
+            f"message {len(entries)} makes tool calls, whose results must follow it"
+        )
+    if entries[-1].role == "assistant":
+        last = turns.pop()[1]
+        start = _joined(entry.reasoning for entry in last), _joined(entry.content for entry in last)
+    messages = [_message(role, turn) for role, turn in turns]
+    if system and not messages:  # Then it is all that there is to answer.
+        system, messages = [], [Message.user("\n\n".join(system))]
+    left_out = [kind for entry in entries for kind in entry.left_out]
+    return Chat("\n\n".join(system), messages, start, left_out)
 
 
-def read_prefill(entries: list[Any]) -> tuple[list[Any], tuple[str, str]]:
-    """The entries before a last assistant message, and its reasoning and content as written."""
-    last, number = entries[-1], len(entries)
-    if _role(last, number) != "assistant":
-        return entries, ("", "")
-    if last.get("tool_calls"):
-        raise ThinkchatError(f"message {number} makes tool calls, whose results must follow it")
-    return entries[:-1], _reply_texts(last, number)
+def _message(role: Role, turn: list[_Entry]) -> Message:
+    if role == "user":
+        return Message.user("\n\n".join(entry.content for entry in turn))
+    parts: list[Part]
+    if role == "tool":
+        parts = [
+            ToolResult(str(entry.fields.get("tool_call_id") or ""), entry.content) for entry in turn
+        ]
+    else:
+        texts = (_without_tags(entry.reasoning, entry.content) for entry in turn)
+        reasoning, answer = map(_joined, zip(*texts, strict=True))
+        calls = _read_calls(turn[-1].fields, turn[-1].number)
+        parts = [*Message.plain(role, answer, reasoning).parts, *calls]
+    return Message(role, tuple(parts))
 
 
-def _role(entry: Any, number: int) -> str:
-    role = str(entry.get("role")).lower() if isinstance(entry, dict) else ""
-    if role not in (*SYSTEM_ROLES, *_TOOL_ROLES, "user", "assistant"):
-        raise ThinkchatError(f"message {number} has no known role")
-    return role
+def _joined(texts: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _makes_calls(entry: _Entry) -> bool:
+    return entry.role == "assistant" and bool(entry.fields.get("tool_calls"))
+
+
+def _read_entries(given: list[Any]) -> list[_Entry]:
+    entries = []
+    for number, fields in enumerate(given, 1):
+        role = _ROLES.get(str(fields.get("role")).lower()) if isinstance(fields, dict) else None
+        if not role:
+            raise ThinkchatError(f"message {number} has no known role")
+        content, thoughts, left_out = fields.get("content"), [], list[str]()
+        if role == "assistant":  # Its reasoning stands in a field, or in parts of the content.
+            content = content or fields.get("refusal")
+            thoughts = list(filter(None, map(fields.get, REASONING_KEYS)))[:1]
+            if isinstance(content, list):
+                thoughts += [part["thinking"] for part in content if _is_thought(part)]
+                content = [part for part in content if not _is_thought(part)]
+        reasoning = "".join([_read_text(thought, number, left_out) for thought in thoughts])
+        text = _read_text(content, number, left_out)
+        entries.append(_Entry(number, role, reasoning, text, left_out, fields))
+    return entries
 
 
 def _read_calls(entry: Json, number: int) -> list[ToolCall]:
@@ -137,24 +200,27 @@ def _read_calls(entry: Json, number: int) -> list[ToolCall]:
     return calls
 
 
-def _only_text(content: Any, number: int) -> str:
+def _read_text(content: Any, number: int, left_out: list[str]) -> str:
+    """An image or the like becomes a placeholder, and its kind is added to `left_out`."""
     if content is None or isinstance(content, str):
         return content or ""
-    if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, dict) else part for part in content]
-        if all(isinstance(text, str) for text in texts):
-            return "\n".join(map(str, texts))
-    raise ThinkchatError(f"message {number} holds something other than text, such as an image")
+    if not isinstance(content, list):
+        raise _not_text(number)
+    texts = []
+    for part in content:
+        match part:
+            case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+                texts.append(text)
+            case {"type": str(kind)} if kind in _MEDIA:
+                left_out.append(_MEDIA[kind])
+                texts.append(f"[{_MEDIA[kind]} left out: this model is given only text]")
+            case _:
+                raise _not_text(number)
+    return "\n".join(texts)
 
 
-def _reply_texts(entry: Json, number: int) -> tuple[str, str]:
-    """The reasoning, from a field or from parts of the content, and the rest of the content."""
-    content = entry.get("content")
-    thoughts = list(filter(None, map(entry.get, REASONING_KEYS)))[:1]
-    if isinstance(content, list):
-        thoughts += [part["thinking"] for part in content if _is_thought(part)]
-        content = [part for part in content if not _is_thought(part)]
-    return "".join(_only_text(each, number) for each in thoughts), _only_text(content, number)
+def _not_text(number: int) -> ThinkchatError:
+    return ThinkchatError(f"message {number} holds something other than text")
 
 
 def _is_thought(part: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 
 import pytest
 
@@ -111,3 +112,22 @@ def test_what_stops_the_start_is_named(upstream, tmp_path):
     ]:
         done = thinkchat("serve", "--port", 0, *options, status=1)
         assert words in done.stderr and not done.stdout
+
+
+def test_a_connection_that_never_finishes_its_headers_is_closed_and_a_slow_reply_is_not(upstream):
+    setup = "import thinkchat.serve.guard as guard; guard.HEADERS_LIMIT_S = 0.5"
+    health = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
+    go = threading.Event()
+    routes = upstream.routes | {"/v1/chat/completions": chat_stream("o", go, "k")}
+    with ScriptedServer(routes) as slow, serving("--url", slow.url, setup=setup) as served:
+        chunks = served.ask(stream=True)
+        for start in b"", health, health + b"\r\n":
+            with socket.create_connection(("127.0.0.1", served.http.base_url.port), 60) as line:
+                line.sendall(start)
+                if start.endswith(b"\r\n\r\n"):  # The same for a connection's second request.
+                    assert b"200 OK" in line.recv(1000)
+                    line.sendall(health)
+                while line.recv(1000):  # This times out unless the server closes.
+                    pass
+        go.set()
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "ok"

@@ -1,9 +1,15 @@
 from thinkchat.backends import events
 from thinkchat.generate.fold import Fold
 from thinkchat.messages import Message, Transcript
+from thinkchat.prefill import BASELINE, Prefill
 from thinkchat.reply import Reply
 from thinkchat.request import Request
+from thinkchat.serve.asking import Asked
 from thinkchat.serve.memory import Memory
+
+
+def recall(memory, request):
+    return memory.recall(Asked(request, BASELINE, Prefill(), {}, ()))
 
 
 def write(memory, question, size=1000):
@@ -11,12 +17,12 @@ def write(memory, question, size=1000):
     fold = Fold(request, Reply())
     fold.add(events.Answer("Yes"))
     fold.add(events.Finished("stop", transcript=Transcript("x" * size, "template")))
-    memory.keep(memory.recall(request), fold)
+    memory.keep(recall(memory, request), fold)
 
 
 def knows(memory, question):
     messages = Message.user(question), Message.plain("assistant", "Yes"), Message.user("And?")
-    return memory.recall(Request(messages)).request.messages[1].transcript is not None
+    return recall(memory, Request(messages)).request.messages[1].transcript is not None
 
 
 def test_the_conversation_in_use_outlives_a_flood_of_others():
@@ -33,3 +39,16 @@ def test_a_reply_larger_than_the_memory_is_only_not_remembered():
     write(memory, "small")
     write(memory, "huge", size=30_000)
     assert knows(memory, "small") and not knows(memory, "huge")
+
+
+def test_a_thought_that_was_written_for_a_schema_goes_to_no_request_without_it():
+    memory, question = Memory(), Message.user("Fill it in.")
+    first = Asked(Request((question,)), BASELINE, Prefill(), {"schema": {"title": "A"}}, ())
+    fold = Fold(first.request, Reply())
+    fold.add(events.Answer("{}"))
+    fold.add(events.Finished("stop", transcript=Transcript("Thought", "template")))
+    memory.keep(memory.recall(first), fold)
+    request = Request((question, Message.plain("assistant", "{}"), Message.user("And?")))
+    for schema, restored in [({"title": "A"}, True), ({"title": "B"}, False), (None, False)]:
+        recalled = memory.recall(Asked(request, BASELINE, Prefill(), {"schema": schema}, ()))
+        assert bool(recalled.request.messages[1].transcript) == restored

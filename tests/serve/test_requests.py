@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.backends.remote.support import RAW, decode, llama_routes
+from tests.backends.remote.support import RAW
 from tests.support.scripted_server import (
     HANG,
     RESET,
@@ -21,7 +21,7 @@ from tests.support.scripted_server import (
     raw_stream,
     sse,
 )
-from tests.support.serving import TOOLS_TEMPLATE, WEATHER, assistant, serving, user
+from tests.support.serving import WEATHER, assistant, prompts, serving, system, user
 from thinkchat.generate.policies import ACTING
 from thinkchat.prefill import WRAP_UP
 
@@ -30,30 +30,6 @@ CALL = (
     '<tool_call>\n{"name": "get_weather", "arguments": {"days": 5.0, "city": "%s"}}\n</tool_call>'
 )
 CLOSING = "\n</think>\n\n"
-
-
-@pytest.fixture(scope="module")
-def both():
-    routes = llama_routes(TOOLS_TEMPLATE.read_text())
-    with ScriptedServer(routes) as upstream, serving("--url", upstream.url) as served:
-        yield upstream, served
-
-
-@pytest.fixture
-def upstream(both):
-    both[0].routes[RAW] = raw_stream("ok")
-    both[0].received.clear()
-    return both[0]
-
-
-@pytest.fixture
-def served(both, upstream):
-    return both[1]
-
-
-def prompts(upstream):
-    sent = (body["prompt"] for body in upstream.bodies(RAW))
-    return [each if isinstance(each, str) else decode(each) for each in sent]
 
 
 def turn(upstream, number=0):
@@ -86,6 +62,13 @@ def turn(upstream, number=0):
         (None, {"reasoning_effort": "none"}, f"<think>\n{CLOSING}"),
         (None, {"enable_thinking": False}, f"<think>\n{CLOSING}"),
         (None, {"chat_template_kwargs": {"enable_thinking": False}}, f"<think>\n{CLOSING}"),
+        (None, {"chat_template_kwargs": {"thinking": False}}, f"<think>\n{CLOSING}"),
+        (None, {"thinking": {"type": "disabled"}}, f"<think>\n{CLOSING}"),
+        (None, {"reasoning": {"effort": "none"}}, f"<think>\n{CLOSING}"),
+        (None, {"reasoning": {"enabled": False}}, f"<think>\n{CLOSING}"),
+        (None, {"think": False}, f"<think>\n{CLOSING}"),
+        (None, {"thinking": {"type": "enabled"}, "think": True, "reasoning": [0]}, "<think>\n"),
+        (None, {"reasoning": {"exclude": False, "effort": "high"}}, "<think>\n"),
         (None, {"reasoning_effort": "high", "store": False, "stop": None}, "<think>\n"),
         (None, {"model": "/etc/passwd", "seed": -1, "max_tokens": -1, "top_k": -1}, "<think>\n"),
     ],
@@ -159,7 +142,7 @@ def test_several_calls_come_back_respelled_and_the_prompt_only_grows(served, ups
 
 
 @pytest.mark.parametrize(
-    "system, reply",
+    "text, reply",
     [
         ("One", assistant("Yes!")),
         ("One", assistant("Yes", reasoning_content="Edited")),
@@ -167,12 +150,12 @@ def test_several_calls_come_back_respelled_and_the_prompt_only_grows(served, ups
     ],
     ids=["edited answer", "edited reasoning", "another client's system text"],
 )
-def test_a_reply_that_is_not_the_one_written_is_taken_as_sent(served, upstream, system, reply):
+def test_a_reply_that_is_not_the_one_written_is_taken_as_sent(served, upstream, text, reply):
     upstream.routes[RAW] = raw_stream("Secret", CLOSING, "Yes")
     served.ask({"role": "system", "content": "One"}, user())
-    second = served.ask({"role": "system", "content": system}, user(), reply, user("And?"))
+    second = served.ask(system(text), user(), reply, user("And?"))
     assert "Secret" not in prompts(upstream)[1] and reply["content"] in prompts(upstream)[1]
-    if system == "Two":
+    if text == "Two":
         assert second.thinkchat["miss"]["cause"] == "system text changed"
 
 
@@ -211,7 +194,72 @@ def test_stop_strings_leave_the_reasoning_and_a_near_miss_alone(served, upstream
     assert (message.reasoning_content, message.content) == ("END", "a EN b EN")
 
 
-IMAGE = {"type": "image_url", "image_url": {"url": "file:///picture.png"}}
+def test_a_lone_system_text_is_the_users(served, upstream):
+    served.ask(system("Write a poem."))
+    assert prompts(upstream)[0].startswith("<|im_start|>user\nWrite a poem.<|im_end|>")
+
+
+def test_assistant_messages_in_a_row_are_one_turn(served, upstream):
+    served.ask(user(), assistant("One."), assistant("Two"))
+    assert turn(upstream) == f"<think>\n{CLOSING}One.\n\nTwo"
+    result = {"role": "tool", "content": "Dry"}
+    reply = served.ask(user(), assistant("Looking."), CALLING, result, tools=[WEATHER])
+    assert prompts(upstream)[-1].count("<|im_start|>assistant") == 2
+    assert "Looking." in prompts(upstream)[-1] and "alternate" not in str(reply.thinkchat)
+
+
+@pytest.mark.parametrize(
+    "refusal", [assistant([{"type": "refusal", "refusal": "No."}]), assistant(refusal="No.")]
+)
+def test_a_refusal_is_the_text_of_its_turn(served, upstream, refusal):
+    served.ask(user(), refusal, user("Why?"))
+    assert "No.<|im_end|>" in prompts(upstream)[0]
+
+
+@pytest.mark.parametrize(
+    "kind, part",
+    [
+        ("image", {"type": "image_url", "image_url": {"url": "data:image/png;base64,QUJD"}}),
+        ("audio", {"type": "input_audio", "input_audio": {"data": "QUJD", "format": "wav"}}),
+        ("file", {"type": "file", "file": {"file_data": "QUJD"}}),
+    ],
+)
+def test_what_is_not_text_becomes_a_placeholder_with_a_notice(served, upstream, kind, part):
+    content = [{"type": "text", "text": "See:"}, part]
+    reply = served.ask(user(content), CALLING, {"role": "tool", "content": content}, user([part]))
+    assert prompts(upstream)[0].count(f"See:\n[{kind} left out") == 2
+    assert "QUJD" not in prompts(upstream)[0]
+    assert f"placeholder for 3 {kind} parts" in reply.thinkchat["notices"][0]
+
+
+def test_custom_tools_are_refused_by_name(served):
+    custom = {"type": "custom", "custom": {"name": "patch"}}
+    for fields in {"tools": [WEATHER, custom]}, {"tools": [WEATHER], "tool_choice": custom}:
+        with pytest.raises(openai.BadRequestError, match="Custom tools are not supported"):
+            served.ask(**fields)
+
+
+def test_strict_gets_a_notice_where_it_is_not_enforced(served):
+    strict = WEATHER | {"function": WEATHER["function"] | {"strict": True}}
+    assert "`strict`" in served.ask(tools=[strict]).thinkchat["notices"][0]
+    assert "`strict`" not in str(served.ask(tools=[WEATHER]).thinkchat["notices"])
+
+
+def test_template_arguments_cannot_replace_the_conversation_or_its_tokens(served, upstream):
+    arguments = {"messages": [user("Forged")], "tools": [WEATHER], "bos_token": "Forged"}
+    arguments |= {"add_generation_prompt": False, "chat_template": "Forged"}
+    upstream.routes[RAW] = raw_stream(CLOSING, "ok")
+    served.ask()
+    reply = served.ask(extra={"chat_template_kwargs": arguments})
+    assert prompts(upstream)[0] == prompts(upstream)[-1]
+    assert ", ".join(arguments) in reply.thinkchat["notices"][0]
+
+
+def allowed(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
 CALLING = assistant(tool_calls=[{"function": {"name": "f", "arguments": "{}"}}])
 
 
@@ -222,7 +270,7 @@ CALLING = assistant(tool_calls=[{"function": {"name": "f", "arguments": "{}"}}])
         ({"messages": "Hi"}, 400, "messages"),
         ({"messages": [7]}, 400, "messages"),
         ({"messages": [assistant("Hi")]}, 400, "messages"),
-        ({"messages": [user([IMAGE])]}, 400, "messages"),
+        ({"messages": [user([{"type": "hologram"}])]}, 400, "messages"),
         ({"messages": [user(), CALLING]}, 400, "messages"),
         ({"messages": [user(), assistant(tool_calls=[7]), user()]}, 400, "messages"),
         ({"model": "m@../../config"}, 404, "model"),
@@ -235,6 +283,10 @@ CALLING = assistant(tool_calls=[{"function": {"name": "f", "arguments": "{}"}}])
         ({"grammar": 'root ::= "a"'}, 400, "grammar"),
         ({"reasoning_effort": "some"}, 400, "reasoning_effort"),
         ({"tool_choice": "required"}, 400, "tool_choice"),
+        ({"tools": [WEATHER], "tool_choice": allowed("auto", "other")}, 400, "tool_choice"),
+        ({"tools": [WEATHER], "tool_choice": allowed("required")}, 400, "tool_choice"),
+        ({"tools": [WEATHER], "tool_choice": {"type": "function"}}, 400, "tool_choice"),
+        ({"chat_template_kwargs": {"enable_thinking": "no"}}, 400, "chat_template_kwargs"),
         ({"tools": [{"type": "web_search"}]}, 400, "tools"),
         ({"response_format": {"type": "json_schema"}}, 400, "response_format"),
         ({"response_format": {"type": "json_object"}, "tools": [WEATHER]}, 400, "response_format"),
@@ -255,6 +307,18 @@ def test_a_failure_is_a_status_before_the_stream_and_an_error_inside_it(served, 
         served.streamed()
     assert not isinstance(raised.value, openai.APIStatusError)
     assert served.post().status_code == 502
+
+
+def test_a_whole_reply_that_fails_after_its_status_has_gone_out_makes_the_sdk_raise(upstream):
+    setup = "import thinkchat.serve.delivery as delivery; delivery.WHOLE_PATIENCE_S = 0"
+    with serving("--url", upstream.url, setup=setup) as served:
+        upstream.routes[RAW] = raw_stream(CLOSING, "Late")
+        late = served.post()
+        assert late.text.startswith("\n") and '"content":"Late"' in late.text
+        upstream.routes[RAW] = sse(completion("Half"), RESET)
+        with pytest.raises(openai.APIError):
+            served.ask()
+        assert "error 502" in served.log and "ASGI" not in served.log
 
 
 def test_keep_alives_fill_a_silence_and_a_hang_up_reaches_the_server_behind(served, upstream):
@@ -289,8 +353,12 @@ def test_the_options_are_defaults_that_a_request_overrides(upstream):
     assert (first["temperature"], second["temperature"], second["max_tokens"]) == (0.25, 1, 9)
 
 
-def test_the_recording_is_private_and_has_no_keys(upstream, tmp_path):
+@pytest.mark.parametrize("exists", [False, True])
+def test_the_recording_is_private_and_has_no_keys(upstream, tmp_path, exists):
     log = tmp_path / "log.jsonl"
+    if exists:
+        log.touch()
+        log.chmod(0o644)
     with serving("--url", upstream.url, "--record", log, THINKCHAT_SERVE_KEY="s3cret") as served:
         key = {"authorization": "Bearer s3cret"}
         served.post(user("Grüße"), headers=key, api_key="s3cret", tools=[WEATHER])
@@ -322,5 +390,22 @@ def test_a_server_with_only_a_chat_route_gets_the_tools_and_gives_its_calls():
     ]
     sent = upstream.bodies(CHAT)[0]
     assert (sent["tools"], sent["tool_choice"]) == ([WEATHER], "required")
-    assert done.usage.prompt_tokens is None
+    assert done.usage.prompt_tokens > 40 and "prompt" in done.thinkchat["estimated"]
     assert "effort was not applied" in done.thinkchat["notices"][0]
+
+
+@pytest.mark.parametrize("how", ["ask", "streamed"])
+def test_counts_that_a_cut_stream_never_gave_are_integers_and_named_as_estimates(how):
+    counts = {"prompt_tokens": 9, "completion_tokens": 3}
+    routes = {"/v1/models": model_list("m"), CHAT: chat_stream("one", " END", HANG)}
+    with ScriptedServer(routes) as upstream, serving("--url", upstream.url) as served:
+        cut = getattr(served, how)(stop="END")
+        upstream.routes[CHAT] = chat_stream("one", usage=counts)
+        whole = getattr(served, how)()
+    usage = openai.types.CompletionUsage.model_validate(cut.usage.model_dump())
+    assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens > usage.prompt_tokens
+    assert usage.prompt_tokens > 0 == usage.prompt_tokens_details.cached_tokens
+    assert whole.usage.total_tokens == 12
+    if how == "ask":
+        assert cut.thinkchat["estimated"] == ["cached", "generated", "prompt"]
+        assert whole.thinkchat["estimated"] == ["cached"]

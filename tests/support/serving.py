@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 import httpx
 import openai
 
+from tests.backends.remote.support import RAW, decode
 from tests.support.chatting import COMMAND
 from tests.support.templates import OWN
 
@@ -42,6 +44,16 @@ def user(text="What is the capital of France?"):
 
 def assistant(content=None, **fields):
     return {"role": "assistant", "content": content, **fields}
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+def prompts(upstream):
+    """Those that a scripted llama-server was given."""
+    sent = (body["prompt"] for body in upstream.bodies(RAW))
+    return [prompt if isinstance(prompt, str) else decode(prompt) for prompt in sent]
 
 
 def as_an_agent_returns(message, result):
@@ -92,10 +104,12 @@ class Served:
 
 
 @contextmanager
-def serving(*options, home=None, **variables):
+def serving(*options, home=None, setup=None, **variables):
+    """`setup` is Python that runs in the server's process first, such as to shorten a limit."""
+    start = [sys.executable, "-c", f"{setup}\nimport thinkchat.__main__"] if setup else COMMAND
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as errors:
         process = subprocess.Popen(
-            [*COMMAND, "serve", "--port", "0", *map(str, options)],
+            [*start, "serve", "--port", "0", *map(str, options)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=errors,

@@ -19,6 +19,7 @@ class Earlier(Record, frozen=True):
     unanswered: bool = False
     other_tools: bool = False
     warmed_since: bool = True  # It may have been. If not, no miss was paid for in advance.
+    only_added: bool = True  # No earlier message has changed since, so a miss is the template's.
 
 
 async def explain_miss(
@@ -71,7 +72,7 @@ def _corrected(miss: Miss, earlier: Earlier, reply: Reply) -> Miss:
     if earlier.unanswered and not earlier.same_question:
         why = "The last reply had no answer, so it was left out and its question joined this one."
         return miss.replace(cause="reply left out", explanation=why)
-    return miss if earlier.same_question else blame_template(miss)
+    return blame_template(miss) if earlier.only_added and not earlier.same_question else miss
 
 
 def _dropped(reply: Reply, prompt: SentPrompt) -> Miss:

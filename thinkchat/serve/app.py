@@ -53,7 +53,7 @@ class Routes:
         self._arriving += 1
         try:
             data = await read_json(request)
-            body = read_body(data)
+            body = await asyncio.to_thread(read_body, data)
             completion = await self._service.accept(body, data)
         finally:
             self._arriving -= 1

@@ -1,6 +1,7 @@
 """From a client's request to thinkchat's: its prefill, preset, sampling, tools and schema."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,26 +9,34 @@ from thinkchat import records
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.errors import ThinkchatError
 from thinkchat.generate.library import Library
-from thinkchat.messages import Message
-from thinkchat.openai import Json, read_chat, read_prefill
+from thinkchat.openai import Chat, Json, read_chat
 from thinkchat.prefill import Prefill, Preset
 from thinkchat.prompt.dialect import Dialect, read_tags
 from thinkchat.request import Request, Tools
-from thinkchat.serve.body import Body, Switches, Tool
+from thinkchat.serve.body import Body, Switches, ToolChoice
 from thinkchat.serve.errors import ApiError
 from thinkchat.settings import SEEDS, Sampling, Settings, overlay
-from thinkchat.text import one_line
+from thinkchat.text import counted, one_line
 
 BUDGETS = {"minimal": 128, "low": 512, "medium": 2048}  # Any higher effort has none.
+# Template arguments that would replace the conversation, or the template itself.
+_RESERVED = {
+    *("messages", "conversation", "tools", "functions", "chat_template", "tokenize"),
+    *("add_generation_prompt", "continue_final_message"),
+}
 
 
 @dataclass(frozen=True)
 class Asked:
-    """`own` is the start of the reply that the client wrote itself, and is not sent back."""
+    """`own` is the start of the reply that the client wrote itself, and is not sent back.
+
+    `choices` is whatever else the client chose for this one reply, and its thought may show.
+    """
 
     request: Request
     preset: Preset
     own: Prefill
+    choices: Json
     notices: tuple[str, ...]
 
 
@@ -46,32 +55,42 @@ class Offer:
         return [model, *(f"{model}@{name}" for name in usable)]
 
     def read(self, body: Body, data: Json, capabilities: Capabilities) -> Asked:
-        system, messages, own = _conversation(body, capabilities.dialect)
+        chat = _chat(body)
+        own = _own_prefill(chat, body, capabilities.dialect)
         preset = self._named(body.model or "", capabilities.model)
+        named = preset.name if preset != self._preset else None
         sampling = overlay(self.settings.sampling, overlay(preset.sampling, self._pinned))
         if own:
             preset = preset.replace(name="", prefill=own)
-        eased = _with_effort(preset, body)
-        notices: tuple[str, ...] = ()
-        if eased != preset and capabilities.no_prefill:
-            notices = (f"The reasoning effort was not applied: {capabilities.no_prefill}",)
-        else:
-            preset = eased
+        notices = list(_notices(body, chat, capabilities))
+        effort, arguments = body.reasoning_effort, _template_args(body, capabilities)
+        eased = _with_effort(preset, effort)
+        if not capabilities.no_prefill:
+            # A skip is a prefill, since a template's own switch can rewrite the whole prompt.
+            preset, effort = eased, None if effort == "none" else effort
+        elif eased != preset:
+            limit = "thinkchat's own limit for this reasoning effort"
+            notices.append(f"{limit} was not applied: {capabilities.no_prefill}")
         settings = self.settings.replace(
-            system=system or self.settings.system,
+            system=chat.system or self.settings.system,
             sampling=overlay(sampling, _sampling(body)),
             logprobs=body.top_logprobs or (0 if body.logprobs else None),
         )
         stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
         request = Request(
-            tuple(messages),
+            tuple(chat.messages),
             settings,
             preset.prefill,
             tools=_tools(body, data),
             schema=_schema(body),
             stops=tuple(filter(None, stops)),
+            effort=effort,
+            template_args=arguments,
         )
-        return Asked(_without_conflicts(request, capabilities), preset, own, notices)
+        choices: Json = {"preset": named, "effort": body.reasoning_effort}
+        choices |= {"schema": request.schema, "stops": request.stops or None}
+        request = _without_conflicts(request, capabilities)
+        return Asked(request, preset, own, choices, tuple(notices))
 
     def _named(self, asked_for: str, model: str) -> Preset:
         """Any name means the one model. It is never looked up, so it cannot name a file."""
@@ -84,35 +103,53 @@ class Offer:
             raise ApiError(one_line(str(error), 400), 404, "model", "model_not_found") from None
 
 
-def _conversation(body: Body, dialect: Dialect | None) -> tuple[str, list[Message], Prefill]:
+def _chat(body: Body) -> Chat:
     try:
-        entries, start = read_prefill(body.messages)
-        system, messages = read_chat(entries)
+        chat = read_chat(body.messages)
     except ThinkchatError as error:
         raise ApiError(f"In `messages`, {error}.", param="messages") from None
-    if not messages or messages[-1].role == "assistant":
+    if not chat.messages or chat.messages[-1].role == "assistant":
         problem = "The reply needs a user's message or tool results to answer, before any prefill."
         raise ApiError(problem, param="messages")
-    reasoning, content = start
+    return chat
+
+
+def _own_prefill(chat: Chat, body: Body, dialect: Dialect | None) -> Prefill:
+    reasoning, content = chat.start
     if dialect and dialect.open:
         content = content.replace(dialect.open, "<think>").replace(dialect.close, "</think>")
     if "</think>" in content and "<think>" not in content:  # The template is to open the block.
         reasoning, content = "", f"<think>\n{reasoning}{content}"
     goes_on_with_answer = body.continue_final_message == "content" or bool(reasoning and content)
     closes = goes_on_with_answer and "<think>" not in content
-    return system, messages, _tags_read(Prefill(reasoning, closes, content * bool(content.strip())))
-
-
-def _tags_read(prefill: Prefill) -> Prefill:
-    read = read_tags(prefill)
+    read = read_tags(Prefill(reasoning, closes, content if content.strip() else ""))
     return read if read.reasoning.strip() else read.replace(reasoning="")
 
 
-def _with_effort(preset: Preset, body: Body) -> Preset:
+def _notices(body: Body, chat: Chat, capabilities: Capabilities) -> Iterator[str]:
+    for kind, count in Counter(chat.left_out).items():
+        parts = counted(count, f"{kind} part")
+        yield f"The model is given only text, so it saw a placeholder for {parts}."
+    if reserved := ", ".join(filter(_is_reserved, body.chat_template_kwargs or ())):
+        yield f"Ignored in `chat_template_kwargs`, as thinkchat sets it: {one_line(reserved, 200)}."
+    if any(tool.function.strict for tool in body.tools or ()) and not capabilities.enforces_schemas:
+        yield "thinkchat enforces `strict` only on the embedded engine: check the arguments."
+
+
+def _is_reserved(argument: str) -> bool:
+    return argument in _RESERVED or argument.endswith(("_token", "special_tokens"))
+
+
+def _template_args(body: Body, capabilities: Capabilities) -> Json:
+    """The switches have become the effort, and are left to a server that takes no prefill."""
+    switches = () if capabilities.no_prefill else Switches.__struct_fields__
+    given = body.chat_template_kwargs or {}
+    return {name: given[name] for name in given if not (name in switches or _is_reserved(name))}
+
+
+def _with_effort(preset: Preset, effort: str | None) -> Preset:
     """A prefill or a budget that was chosen by name outranks what a client sends each time."""
-    nested = body.chat_template_kwargs or Switches()
-    effort = body.reasoning_effort or nested.reasoning_effort
-    if effort == "none" or False in (body.enable_thinking, nested.enable_thinking):
+    if effort == "none":
         return preset if preset.prefill else preset.replace(prefill=Prefill(closed=True))
     if preset.budget is None and not preset.prefill.closed:
         return preset.replace(budget=BUDGETS.get(effort or ""))
@@ -137,29 +174,45 @@ def _sampling(body: Body) -> Sampling:
 
 
 def _tools(body: Body, data: Json) -> Tools | None:
-    choice = body.tool_choice
-    named = choice.function.name if isinstance(choice, Tool) else None
-    required = bool(named) or choice == "required"
-    names = [tool.function.name for tool in body.tools or ()]
+    names = {tool.function.name for tool in body.tools or ()}
+    mode, allowed = _tool_choice(body)
+    required = mode == "required"
     if required and not names:
         raise ApiError(
             "`tool_choice` demands a call, but there are no `tools`.", param="tool_choice"
         )
-    if named and named not in names:
+    if not names.issuperset(allowed):
         raise ApiError("`tool_choice` asks for a tool that `tools` lacks.", param="tool_choice")
-    if not names or choice == "none":
+    if not names or mode == "none":
         return None
     offered = tuple({"type": "function"} | tool for tool in data["tools"])
-    return Tools(offered, required, named, body.parallel_tool_calls is not False)
+    parallel = body.parallel_tool_calls is not False
+    if required and len(allowed) == 1:
+        return Tools(offered, required, allowed[0], parallel)
+    return Tools(offered, required, None, parallel, allowed)
+
+
+def _tool_choice(body: Body) -> tuple[str | None, tuple[str, ...]]:
+    """The mode, and the only functions that may be called, if it names any."""
+    match body.tool_choice:
+        case str() | None as mode:
+            return mode, ()
+        case ToolChoice("function", function) if function:
+            return "required", (function.name,)
+        case ToolChoice("allowed_tools", _, limit) if limit and limit.tools:
+            return limit.mode, tuple(dict.fromkeys(tool.function.name for tool in limit.tools))
+        case ToolChoice("allowed_tools", _, limit) if limit and limit.mode == "auto":
+            return "none", ()
+    raise ApiError("`tool_choice` names no function.", param="tool_choice")
 
 
 def _schema(body: Body) -> dict[str, Any] | None:
     form = body.response_format
     if not form or form.type == "text":
         return body.json_schema
-    schema = form.json_schema.schema if form.json_schema else form.schema
-    if schema is None and form.type == "json_schema":
+    if form.type == "json_schema" and form.json_schema is None and form.schema is None:
         raise ApiError("`response_format` lacks its `json_schema`.", param="response_format")
+    schema = form.json_schema.schema if form.json_schema else form.schema
     return {"type": "object"} if schema is None else schema
 
 

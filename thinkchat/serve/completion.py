@@ -1,5 +1,6 @@
 """A run's events as a chat completion: chunk by chunk, or whole."""
 
+import json
 import os
 import time
 
@@ -12,6 +13,7 @@ from thinkchat.logprobs import Candidate
 from thinkchat.openai import Json, write_call
 from thinkchat.reply import Reply
 from thinkchat.serve.asking import Asked
+from thinkchat.text import estimate_tokens
 
 
 def _candidate(candidate: Candidate) -> Json:
@@ -99,20 +101,36 @@ class Completion:
             ]
         return lists
 
+    def _counts(self) -> tuple[dict[str, int], list[str]]:
+        """Clients need integers, so what a server does not count is estimated, and named."""
+        usage, sent, message = self.fold.reply.usage, self.fold.prompt, self.fold.message
+        prompt, tools = sent.text if sent else "", self.asked.request.tools
+        if usage.prompt is None and tools and not (sent and sent.exact):
+            prompt += json.dumps(tools.offered, ensure_ascii=False)
+        calls = "".join(call.name + call.arguments for call in message.calls)
+        counts = {
+            "prompt": max(estimate_tokens(prompt), usage.cached or 0),
+            "cached": 0,
+            "generated": estimate_tokens(message.reasoning + message.content + calls),
+            "reasoning": estimate_tokens(message.reasoning),
+        }
+        known = {name: count for name in counts if (count := getattr(usage, name)) is not None}
+        return counts | known, sorted({*usage.estimated, *(counts.keys() - known.keys())})
+
     def _figures(self) -> Json:
         reply = self.fold.reply
-        prompt, generated = reply.usage.prompt, reply.usage.generated
+        counts, estimated = self._counts()
         usage = {
-            "prompt_tokens": prompt,
-            "completion_tokens": generated,
-            "total_tokens": None if prompt is None or generated is None else prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": reply.usage.cached},
-            "completion_tokens_details": {"reasoning_tokens": reply.usage.reasoning},
+            "prompt_tokens": counts["prompt"],
+            "completion_tokens": counts["generated"],
+            "total_tokens": counts["prompt"] + counts["generated"],
+            "prompt_tokens_details": {"cached_tokens": counts["cached"]},
+            "completion_tokens_details": {"reasoning_tokens": counts["reasoning"]},
         }
         own = {
             "reasoning_end": reply.reasoning_end,
             "prefill_applied": reply.applied,
-            "estimated": reply.usage.estimated,
+            "estimated": estimated,
             "timing": reply.timing,
             "miss": reply.miss,
             "probes": figures.probes_json(reply),

@@ -7,6 +7,7 @@ from contextlib import suppress
 import msgspec
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.types import Send
 
 from thinkchat.backends import events
 from thinkchat.generate.events import Event
@@ -25,6 +26,18 @@ _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 def error_response(error: ApiError) -> Response:
     headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
     return JSONResponse(error.body, error.status, headers.get(error.status))
+
+
+class _Broken(Exception):
+    """The body so far says why the reply failed."""
+
+
+class _Breakable(StreamingResponse):
+    """Once the status has gone out as 200, only a transfer that breaks off makes a client raise."""
+
+    async def stream_response(self, send: Send) -> None:
+        with suppress(_Broken):
+            await super().stream_response(send)
 
 
 class Delivery:
@@ -52,7 +65,7 @@ class Delivery:
             return StreamingResponse(self._stream(), 200, _STREAM_HEADERS, "text/event-stream")
         if self.writing.done():
             return JSONResponse(self._completion.whole())
-        return StreamingResponse(self._late_whole(), media_type="application/json")
+        return _Breakable(self._late_whole(), media_type="application/json")
 
     def _take(self, event: Event) -> None:
         chunk = self._completion.add(event)
@@ -103,6 +116,8 @@ class Delivery:
             await asyncio.wait([self.writing], timeout=KEEP_ALIVE_S)
         failure = self._failure()
         yield msgspec.json.encode(failure.body if failure else self._completion.whole())
+        if failure:
+            raise _Broken
 
 
 def _events(chunks: list[Json]) -> bytes:

@@ -1,5 +1,7 @@
 """Failures as OpenAI's API words them."""
 
+import re
+
 from thinkchat.errors import Overflow, ThinkchatError, Unsupported
 from thinkchat.openai import Json
 from thinkchat.prompt.template import TemplateRejects
@@ -35,7 +37,8 @@ def api_error(error: ThinkchatError, remote: bool) -> ApiError:
         case Unsupported() | TemplateRejects():
             return ApiError(str(error), code="unsupported")
     if not remote:
-        return ApiError(str(error), 500)
+        # A process that dies is quoted in brackets, and may have been at any client's request.
+        return ApiError(re.sub(r"(?s) \(.*\)", "", str(error)), 500)
     from thinkchat.backends.remote.faults import ServerFault
 
     if isinstance(error, ServerFault) and error.cause == "busy":

@@ -21,7 +21,7 @@ from thinkchat.text import size_label
 
 KEY_VARIABLE = "THINKCHAT_SERVE_KEY"
 BODY_LIMIT = 8 * MB
-BODY_LIMIT_S = 60
+HEADERS_LIMIT_S, BODY_LIMIT_S = 20, 60
 HEALTH_PATHS = "/health", "/v1/health"
 
 
@@ -87,7 +87,10 @@ async def read_json(request: Request) -> Any:
     kind = request.headers.get("content-type", "").partition(";")[0]
     if kind.strip().lower() != "application/json":
         raise ApiError("The body must be JSON, with Content-Type: application/json.", 415)
-    body = await _read_body(request)
+    return await asyncio.to_thread(_parse, await _read_body(request))
+
+
+def _parse(body: bytes) -> Any:
     try:
         data = parse_json(decode_text(body, "The body"), "The body")
         if too_deep(data):

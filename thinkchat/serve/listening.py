@@ -1,13 +1,18 @@
 """The socket, and the server's life from loading the model to the last signal."""
 
+import asyncio
+import logging
 import socket
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from thinkchat.errors import ThinkchatError
-from thinkchat.serve.app import Routes
-from thinkchat.serve.guard import KEY_VARIABLE, Access, is_loopback
+from thinkchat.serve.app import REQUEST_LIMIT, Routes
+from thinkchat.serve.guard import HEADERS_LIMIT_S, KEY_VARIABLE, Access, is_loopback
 from thinkchat.serve.log import log
 from thinkchat.serve.service import Service
 
@@ -39,10 +44,44 @@ def base_url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
 
 
+class _Connection(H11Protocol):
+    """Closed if a request's headers take too long, for which uvicorn has no limit."""
+
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._await_headers()
+
+    def on_response_complete(self) -> None:
+        self._await_headers()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _await_headers(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self.loop.call_later(HEADERS_LIMIT_S, self._close_unless_asked)
+
+    def _close_unless_asked(self) -> None:
+        if not self.cycle or self.cycle.response_complete:
+            self.transport.close()
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """A whole reply that fails late is left unfinished on purpose."""
+    return "without completing response" not in record.getMessage()
+
+
 class _Server(uvicorn.Server):
     def __init__(self, routes: Routes, access: Access, announce: Callable[[], None]) -> None:
         config = uvicorn.Config(
             routes.app(access),
+            http=_Connection,
             lifespan="off",
             ws="none",
             log_level="error",
@@ -50,6 +89,7 @@ class _Server(uvicorn.Server):
             proxy_headers=False,
             timeout_graceful_shutdown=_GOODBYE_S,
         )
+        logging.getLogger("uvicorn.error").addFilter(_is_news)
         super().__init__(config)
         self._routes, self._announce = routes, announce
 
@@ -65,8 +105,10 @@ class _Server(uvicorn.Server):
 
 
 async def serve(service: Service, listener: socket.socket, access: Access) -> None:
+    # A thread for each request, so that none waits behind the large ones.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(REQUEST_LIMIT))
     try:
-        capabilities = await service.capabilities()
+        capabilities = await service.pool.open(service.offer.settings.source)
 
         def announce() -> None:
             print(base_url(listener), flush=True)

@@ -2,7 +2,9 @@
 
 import json
 import os
+import stat
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +17,7 @@ from thinkchat.serve.completion import Completion
 from thinkchat.text import one_line, visible
 
 # Only these are recorded, since some clients put keys into the body too.
-_RECORDED = {*Body.__struct_fields__, "thinking"}
+_RECORDED = set(Body.__struct_fields__)
 
 
 def log(text: str) -> None:
@@ -45,7 +47,7 @@ class Recording:
     """Appends to a file that only its owner can read, in the form that `drift` takes."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._lock = path, threading.Lock()
         try:
             self._append(b"")
         except OSError as error:
@@ -60,7 +62,10 @@ class Recording:
 
     def _append(self, line: bytes) -> None:
         handle = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
-        with os.fdopen(handle, "ab") as file:
-            size = os.fstat(handle).st_size
+        with self._lock, os.fdopen(handle, "ab") as file:
+            status = os.fstat(handle)
+            if stat.S_ISREG(status.st_mode) and status.st_mode & 0o077:
+                os.fchmod(handle, 0o600)
+            size = status.st_size
             cut_off = size and os.pread(handle, 1, size - 1) != b"\n"
             file.write(b"\n" + line if cut_off else line)

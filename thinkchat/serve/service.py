@@ -13,6 +13,7 @@ from thinkchat.generate.events import Ended, Event
 from thinkchat.generate.policies import policies_for
 from thinkchat.generate.run import run
 from thinkchat.openai import Json
+from thinkchat.reply import Miss
 from thinkchat.serve.asking import Offer
 from thinkchat.serve.body import Body
 from thinkchat.serve.completion import Completion
@@ -38,28 +39,32 @@ class Service:
 
     async def accept(self, body: Body, data: Json) -> Completion:
         capabilities = await self.capabilities()
-        asked = self.offer.read(body, data, capabilities)
+        asked = await asyncio.to_thread(self.offer.read, body, data, capabilities)
         if self._recording:
-            self._recording.add(data)
+            await asyncio.to_thread(self._recording.add, data)
         return Completion(asked, capabilities.model)
 
     async def write(
         self, completion: Completion, listener: Callable[[Event], None]
     ) -> ApiError | None:
         """Cancelling this frees the slot. The listener must add each event to the completion."""
-        recalled = self._memory.recall(completion.asked.request)
+        fold = completion.fold
         try:
+            recalled = await asyncio.to_thread(self._memory.recall, completion.asked)
             async with self.pool.slot(self._source, lambda: listener(events.Waiting())) as slot:
                 await self._follow_run(slot, recalled, completion, listener)
         except ThinkchatError as error:
             failure = api_error(error, self._source.remote)
-            log(describe(completion, f"error {failure.status}: {failure}"))
+            log(describe(completion, f"error {failure.status}: {error}"))
             return failure
         except asyncio.CancelledError:
             log(describe(completion, "shut down" if self.closing else "the client hung up"))
             raise
-        self._memory.keep(recalled, completion.fold)
+        self._memory.keep(recalled, fold)
         log(describe(completion, completion.finish_reason))
+        if (miss := fold.reply.miss) and not recalled.continuing:
+            # The earlier prompt may be another client's. Even where the two part tells of it.
+            fold.note(miss=Miss(miss.cause, miss.explanation, 0, "", "", ""))
         return None
 
     async def _follow_run(
