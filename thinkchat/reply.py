@@ -9,7 +9,7 @@ from thinkchat.settings import Sampling, Settings
 
 # "interrupted" is what a reply is stored as while it streams, so a crash leaves it marked.
 FinishReason = Literal["stop", "length", "cancelled", "error", "interrupted"]
-ReasoningEnd = Literal["model", "turn", "prefill", "budget", "user", "sure"]
+ReasoningEnd = Literal["model", "turn", "prefill", "budget", "user", "sure", "loop"]
 
 
 class Usage(Record, frozen=True):

@@ -1,6 +1,7 @@
 """The generation path, on the real engine and a real server."""
 
 from datetime import date
+from itertools import pairwise
 
 from tests.support.chatting import configure, embedded, go_on, say, scripted_model, workspace_on
 from tests.support.scripted_server import RESET, completion, raw_stream, sse
@@ -95,7 +96,7 @@ async def test_an_outgrown_context_drops_old_turns_in_large_steps(hybrid):
     async with workspace_on(embedded(hybrid, ctx=512), max_tokens=1) as workspace:
         replies = [(await say(workspace, f"Message number {n}", SKIP)).reply for n in range(16)]
         assert len(workspace.store.path(workspace.current.conversation.leaf)) == 32
-    steps = [reply for reply in replies if reply.notices]
+    steps = [now for before, now in pairwise(replies) if now.dropped > before.dropped]
     assert 1 <= len(steps) <= 3
     assert "oldest" in steps[0].notices[0]
     assert steps[0].dropped >= 6

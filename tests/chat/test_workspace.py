@@ -70,8 +70,9 @@ async def test_continuing_a_baseline_has_no_prefill(smollm2):
 
 
 async def test_answer_now_on_a_thought_that_filled_the_context(smollm2):
-    async with workspace_on(embedded(smollm2, ctx=128)) as workspace:
-        full = await say(workspace, "Count to 500.", COUNTING)
+    async with workspace_on(embedded(smollm2, ctx=128), temperature=0) as workspace:
+        nearly = Preset(prefill=Prefill(", ".join(map(str, range(1, 18))) + ","))
+        full = await say(workspace, "Count to 500.", nearly)
         assert (full.reply.finish, full.reply.context_used) == ("length", 128)
         hurried = workspace.resume(resuming.hurried(full))
         hurried.answer_now()

@@ -146,7 +146,7 @@ async def test_a_probe_that_fails_costs_the_reply_nothing(probe, said):
 
 @pytest.mark.parametrize("allowed", [False, True])
 async def test_a_hosted_api_is_probed_only_with_leave(allowed):
-    thought = [{"choices": [{"delta": {"reasoning_content": it}}]} for it in ["step "] * 400]
+    thought = [{"choices": [{"delta": {"reasoning_content": f"s{n:03} "}}]} for n in range(400)]
     end = {"choices": [{"delta": {"reasoning_content": "so.\n\n"}}]}
     probed = threading.Event()
 

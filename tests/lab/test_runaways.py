@@ -43,21 +43,19 @@ def test_a_thought_that_would_not_end_is_wrapped_up_and_answers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "thought, wrapped_up",
-    [(["but is it so? "] * 6000, True), (["but is it so? "] * 500 + RAMBLING[:3000], False)],
+    "command, options", [("sweep", ["--budgets", "0,none"]), ("compare", ["--preset", "skip"])]
 )
-def test_a_baseline_is_wrapped_up_only_if_it_stays_in_a_loop(tmp_path, thought, wrapped_up):
+def test_a_baseline_that_loops_is_wrapped_up_and_answers(tmp_path, command, options):
     def model(prompt):
         thinking = "</think>" not in turn_of(prompt)
-        return [*[*thought, "\n</think>\n\n"] * thinking, "It is 1000."]
+        return [*["but is it so? "] * 6000, HANG] if thinking else ["It is 1000."]
 
     with roomy(model) as server:
-        arguments = "--cases", sums(tmp_path, 1), "--url", server.url, "--budgets", "0,none"
-        results = as_json("sweep", *arguments)
-    unlimited = results["budgets"][-1]
-    notices = next(run for run in results["runs"] if run["budget"] is None)["result"]["notices"]
-    assert (unlimited["accuracy"], unlimited["at_limit"]) == (1, wrapped_up)
-    assert any("went round in circles" in each for each in notices) == wrapped_up
+        results = thinkchat(
+            command, "--cases", sums(tmp_path, 1), "--url", server.url, *options, "--json"
+        ).stdout
+    assert '"reasoning_end": "loop"' in results
+    assert "The reasoning was repeating itself, so it was wrapped up." in results
 
 
 def test_an_answer_that_would_not_end_is_cut_off_and_wrong(tmp_path):

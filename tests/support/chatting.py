@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 from bisect import bisect_left
-from itertools import accumulate
+from itertools import accumulate, islice, product
 
 from tests.backends.remote.support import RAW, decode, llama_routes
 from tests.support.scripted_server import ScriptedServer, completion, raw_stream
@@ -92,7 +92,7 @@ def configure(workspace, **changes):
     workspace.configure(workspace.current.settings.replace(**changes))
 
 
-def scripted_model(reply):
+def scripted_model(reply, context=2048):
     """A llama-server whose completion of a prompt is `reply(prompt)`: chunks, or a response."""
 
     def complete(received):
@@ -100,7 +100,9 @@ def scripted_model(reply):
         result = reply(prompt if isinstance(prompt, str) else decode(prompt))
         return raw_stream(*result) if isinstance(result, list) else result
 
-    return ScriptedServer(llama_routes() | {RAW: complete})
+    routes = llama_routes() | {RAW: complete}
+    routes["/props"]["default_generation_settings"]["n_ctx"] = context
+    return ScriptedServer(routes)
 
 
 def thinks_then_answers(thought, answer):
@@ -129,7 +131,8 @@ def leaning_model(values, confidence=0.99, kind="number", waits=None, failure=No
     for its probe, which a busy machine would otherwise let it outrun. With a `failure`, that
     is what every probe gets.
     """
-    words = [it for value in values for it in (*["step "] * 249, f"so {value}.\n\n")]
+    filler = ("".join(letters) + " " for letters in product("bcdfghjklmnp", repeat=4))  # No loop.
+    words = [it for value in values for it in ("step ", *islice(filler, 248), f"so {value}.\n\n")]
     words += ["Done.", "\n</think>\n\n", "Answer."]
     starts = list(accumulate(map(len, words), initial=0))
     probed = {end: threading.Event() for end in starts[250::250][: -1 if waits is None else waits]}

@@ -65,6 +65,12 @@ class Called(Record, frozen=True):
     call: ToolCall
 
 
+class Withheld(Record, frozen=True):
+    """Raw text that is held back, since it is or may be part of a tool call."""
+
+    text: str
+
+
 class Miscalled(Record, frozen=True):
     """The model began a tool call that has no reading, or two. `text` is what it wrote of it."""
 
@@ -95,7 +101,7 @@ class Finished(Record, frozen=True):
     tokens_per_s: float | None = None
 
 
-TextEvent = Reasoning | Closed | Answer | Called | Miscalled | Rethought
+TextEvent = Reasoning | Closed | Answer | Withheld | Called | Miscalled | Rethought
 Event = (
     Notice | Prompted | Waiting | Progress | Sampled | Transcribed | TextEvent | Counted | Finished
 )

@@ -106,6 +106,8 @@ def ending(message: Node) -> str | None:
     if not reply:
         return None
     where = "in the answer" if reply.closed else "inside the reasoning, before any answer"
+    if reply.finish == "length" and reply.looping:
+        return f"Cut off {where}."
     silent = "The model gave no answer." if message.unanswered else None
     return {
         "stop": silent if reply.closed else f"The model stopped {where}.",

@@ -14,6 +14,7 @@ from thinkchat.chat.window import fit_window
 from thinkchat.errors import ThinkchatError
 from thinkchat.generate.events import Ended, Event, Opened
 from thinkchat.generate.fold import Fold
+from thinkchat.generate.loops import EndLoops
 from thinkchat.generate.policies import Controls, policies_for
 from thinkchat.generate.run import run
 from thinkchat.node import Node
@@ -96,6 +97,12 @@ class LiveReply:
             raise ThinkchatError(self.fold.capabilities.no_prefill)
         self._controls.answer_now()
 
+    def let_go_on(self) -> None:
+        """Let it repeat itself for as long as it likes."""
+        for policy in self._policies:
+            if isinstance(policy, EndLoops):
+                policy.tolerated = True
+
     async def write(self, pool: Pool, interactive: bool) -> None:
         """`interactive`: keys are to be answered meanwhile."""
         self._writing = writing = asyncio.create_task(self._generate(pool, interactive))
@@ -120,7 +127,8 @@ class LiveReply:
 
     async def _follow_run(self, slot: Slot, interactive: bool) -> Ended:
         self._add(Opened(slot.capabilities))
-        request = self.request.replace(messages=self.request.messages[await self._fit(slot) :])
+        dropped = await self._fit(slot, interactive)
+        request = self.request.replace(messages=self.request.messages[dropped:])
         self._begun, paused, ending = True, time.perf_counter(), Ended("cancelled")
         async with contextlib.aclosing(run(slot.backend, request, self._policies)) as events:
             async for event in events:
@@ -141,12 +149,12 @@ class LiveReply:
                 )
         return ending
 
-    async def _fit(self, slot: Slot) -> int:
+    async def _fit(self, slot: Slot, interactive: bool) -> int:
         """How many of the oldest messages to leave out."""
         precedent, context = self._precedent, slot.capabilities.context
         before, dropped = await fit_window(slot.backend, context, precedent.largest, precedent.last)
         self.fold.note(dropped=dropped)
-        if dropped > before:
+        if dropped > before or (dropped and not interactive):  # A command has no earlier screen.
             self._add(
                 Notice(
                     f"The conversation outgrew the context: its oldest {dropped} messages are no "

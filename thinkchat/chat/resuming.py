@@ -116,11 +116,16 @@ def branched(node: Node, spot: Spot, token: str, closes: bool) -> Start:
     return Start(node, thought, Text(), closes, token)
 
 
-def reopened(node: Node) -> Start:
-    """With a line that asks for a second look, in place of any that closed the thought."""
+def unwrapped(node: Node) -> Start:
+    """With the thought open again, less any line of thinkchat's that closed it."""
     thought = node.message.thought
     closing = sum(span.length for span in thought.spans[-1:] if span.author == "thinkchat")
-    thought = thought.between(0, len(thought.text[: len(thought.text) - closing].rstrip()))
+    return cut_at(node, len(thought.text[: len(thought.text) - closing].rstrip()))
+
+
+def reopened(node: Node) -> Start:
+    """With a line that asks for a second look, in place of any that closed the thought."""
+    thought = unwrapped(node).thought
     line = Reasoning.by("thinkchat", THINK_MORE if thought.text else THINK_AFRESH)
     return Start(node, thought + line, Text(), closed=False)
 

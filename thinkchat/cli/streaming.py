@@ -11,7 +11,7 @@ from thinkchat.chat.live import LiveReply
 from thinkchat.chat.session import Session
 from thinkchat.chat.workspace import Workspace
 from thinkchat.cli import console
-from thinkchat.generate.events import Ended, Event, Looping, Opened, Spliced
+from thinkchat.generate.events import Ended, Event, Opened, Spliced
 from thinkchat.prefill import Prefill, Preset
 from thinkchat.prompt.dialect import Dialect
 
@@ -62,8 +62,6 @@ class _Printer:
                 self._note(*capabilities.notices)
             case events.Notice(text):
                 self._note(text)
-            case Looping():
-                self._note("The reasoning is repeating itself; --budget N would end it.")
             case Ended(_, error):
                 self._begun, self._doubtful = self._begun or not error, False
                 self.flush()

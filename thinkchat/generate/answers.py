@@ -10,7 +10,8 @@ from thinkchat.generate.verdicts import Policy, Restart, Stop, Verdict
 from thinkchat.request import Request
 from thinkchat.text import held_back
 
-_ANSWERING = events.Answer | events.Called
+_ANSWERING = events.Answer | events.Called | events.Miscalled
+_LONGEST_STRAY = 4  # Characters.
 _NOT_JSON = "The answer is not valid JSON, which only the embedded engine can enforce."
 
 
@@ -19,6 +20,10 @@ class Filter(Policy):
 
     def passing(self, event: events.Event) -> list[events.Event]:
         raise NotImplementedError
+
+    def leftover(self) -> list[events.Event]:
+        """What it still holds back when the last pass is over."""
+        return []
 
 
 class BindAnswer(Filter):
@@ -38,6 +43,47 @@ class BindAnswer(Filter):
             self._reasoning = not reply.closed and event.prompt.exact
         over, self._over = self._over, False
         return Restart() if over else None
+
+
+class RetryStrayEnding(Filter):
+    """Asks again for an answer that is at most a stray sign, straight after the closing marker.
+
+    SmolLM3 sometimes closes a formula there, and ends its turn. The next pass has the template's
+    own gap after the marker, which is where a model has learnt to answer.
+    """
+
+    def __init__(self) -> None:
+        self._closing = self._held = ""
+        self._has_thought = self._done = self._restart = False
+
+    async def prepare(self, backend: Backend, request: Request) -> None:
+        dialect = (await backend.open()).dialect
+        self._closing = dialect.closing.lstrip() if dialect and not dialect.header_end else ""
+        self._done = not self._closing
+
+    def passing(self, event: events.Event) -> list[events.Event]:
+        if self._done:
+            return [event]
+        if isinstance(event, events.Reasoning):
+            self._has_thought = True
+        elif isinstance(event, events.Answer) and self._has_thought:
+            text = self._held + event.text
+            if len(text) <= _LONGEST_STRAY and not any(map(str.isalnum, text)):
+                self._held = text
+                return []
+        if not isinstance(event, _ANSWERING | events.Finished):
+            return [event]
+        if isinstance(event, events.Finished) and event.reason == "stop" and event.transcript:
+            written = event.transcript.text
+            self._restart = self._closing.strip() in written and self._closing not in written
+        held, self._held = self._held, ""
+        self._done = self._restart or not isinstance(event, events.Finished)
+        self._has_thought = False
+        return [events.Answer(held), event] if held and not self._restart else [event]
+
+    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+        restart, self._restart = self._restart, False
+        return Restart() if restart and reply.closed else None
 
 
 class _Cut(Filter):
@@ -120,12 +166,6 @@ def json_filters(request: Request) -> list[Filter]:
     """An answer that the user has started as something else is left alone."""
     start = request.prefill.answer
     return [BindAnswer(), OneJsonValue(start)] if start.lstrip()[:1] in ("", "{", "[") else []
-
-
-def filters_for(request: Request) -> list[Filter]:
-    filters: list[Filter] = [BindAnswer()] if request.binds_answer else []
-    filters += [StopStrings(request.stops)] if request.stops else []
-    return [*filters, OneCall()] if request.tools and not request.tools.parallel else filters
 
 
 def filtered(event: events.Event, filters: list[Filter]) -> list[events.Event]:

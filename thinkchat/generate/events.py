@@ -21,7 +21,9 @@ class Spliced(Record, frozen=True):
 
 
 class Looping(Record, frozen=True):
-    """The reasoning is repeating itself."""
+    """The reply has begun to repeat itself, or with `now` false, no longer does."""
+
+    now: bool = True
 
 
 class Probed(Record, frozen=True):

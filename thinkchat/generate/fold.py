@@ -65,6 +65,11 @@ class Fold:
     def node(self) -> Node:
         return Node.of(self.message, self.reply)
 
+    @property
+    def can_splice(self) -> bool:
+        """Whether a line can still be added to the reasoning."""
+        return bool(not self.closed and self.capabilities and not self.capabilities.no_prefill)
+
     def note(self, **facts: object) -> None:
         self._facts = self._facts.replace(**facts)
 
@@ -119,8 +124,8 @@ class Fold:
             case Probed(probe, tokens, exact):
                 self._probed, self._probed_exactly = self._probed + tokens, exact
                 self.note(probes=(*self._facts.probes, *filter(None, [probe])))
-            case Looping():
-                self.note(looping=True)
+            case Looping(now):
+                self.note(looping=now)
             case Ended(finish, error):
                 self.done, self.progress = True, None
                 self._ended = self._ended or time.perf_counter()
@@ -145,6 +150,8 @@ class Fold:
         self._thought = thought + Reasoning.by("thinkchat", spliced.text)
         self._new_thought, self.closed = GrowingText(), True
         self.note(reasoning_end=spliced.cause)
+        if spliced.cause == "loop":
+            self.note(looping=True)
         if spliced.cause != "turn":
             self.note(wrap_up=(len(thought.text), len(self._thought.text)))
 

@@ -3,9 +3,10 @@
 from thinkchat.backends import events as backend_events
 from thinkchat.backends.protocol import Backend, CannotPrefill
 from thinkchat.generate.answers import json_filters
-from thinkchat.generate.events import Event, Looping, Spliced
+from thinkchat.generate.events import Event, Spliced
 from thinkchat.generate.fold import Fold
 from thinkchat.generate.leanings import ExitWhenSure, Probing
+from thinkchat.generate.loops import EndLoops, EndOverrun
 from thinkchat.generate.verdicts import Policy, Splice, Stop, Verdict
 from thinkchat.prefill import WRAP_UP
 from thinkchat.reply import Rules
@@ -17,12 +18,15 @@ TURN_CLOSING = (
 )
 ACTING = "That is enough thinking. I will call a tool if I need one, or else answer."
 ANSWER_ROOM = 512  # Tokens; in a small space, half of it.
-# A loop: the last passage stands so many times in the window. All but that count are characters.
-_PASSAGE, _REPEATS, _LOOP_WINDOW, _CHECK_EVERY = 100, 4, 6000, 200
+_WRAPPED_UP_EARLY = backend_events.Notice(
+    "The reasoning was wrapped up early, to leave room in the context for the answer."
+)
 
 
-def _can_splice(reply: Fold) -> bool:
-    return bool(not reply.closed and reply.capabilities and not reply.capabilities.no_prefill)
+def _room_to_think(free: int, wrap_up: str) -> int:
+    """The tokens of the free context that neither the wrap-up line nor the answer needs."""
+    room = max(0, free - len(wrap_up))  # At worst a token for each character.
+    return room - min(ANSWER_ROOM, room // 2)
 
 
 class Controls(Policy):
@@ -44,7 +48,7 @@ class Controls(Policy):
             self.alert()
 
     def watch(self, event: Event | None, reply: Fold) -> Verdict:
-        if isinstance(self._wish, Splice) and not _can_splice(reply):
+        if isinstance(self._wish, Splice) and not reply.can_splice:
             self._wish = None
         return self._wish
 
@@ -61,9 +65,11 @@ class Budget(Policy):
         if capabilities.no_prefill:
             raise CannotPrefill(capabilities.no_prefill)
         if capabilities.context and (prompt := await backend.measure(request)) is not None:
-            # At worst a token for each character.
-            room = max(0, capabilities.context - prompt - len(self._wrap_up))
-            self.reasoning_limit = min(self._budget, room - min(ANSWER_ROOM, room // 2))
+            free = capabilities.context - prompt
+            if free < 2 * len(self._wrap_up):  # The line would take the answer's room.
+                self._wrap_up = ""
+            room = _room_to_think(free, self._wrap_up) if self._wrap_up else 0
+            self.reasoning_limit = min(self._budget, room)
 
     def watch(self, event: Event | None, reply: Fold) -> Verdict:
         limit = self.reasoning_limit
@@ -72,8 +78,7 @@ class Budget(Policy):
         if isinstance(event, Spliced):
             self.reasoning_limit = None
             if self._spent and event.cause == "budget" and limit < self._budget:
-                why = "to leave room in the context for the answer"
-                return backend_events.Notice(f"The reasoning was wrapped up early, {why}.")
+                return _WRAPPED_UP_EARLY
         elif not reply.closed and (reply.usage.reasoning or 0) >= limit:
             self._spent = True
             return Splice(self._wrap_up, "budget")
@@ -88,38 +93,59 @@ class AnswerAfterAll(Policy):
 
     def watch(self, event: Event | None, reply: Fold) -> Verdict:
         ended = isinstance(event, backend_events.Finished) and event.reason == "stop"
-        if ended and _can_splice(reply) and not self._tried:
+        if ended and reply.can_splice and not self._tried:
             self._tried = True
             return Splice(self._line, "turn")
         return None
 
 
-class FlagLoops(Policy):
-    """Reports a reasoning that goes round in circles, and leaves the decision to the user."""
+class LeaveRoom(Policy):
+    """Wraps up a thought that nears the end of the context, so that there is still an answer."""
 
-    def __init__(self) -> None:
-        self._recent = self._unchecked = ""
-        self._flagged = False
+    def __init__(self, wrap_up: str, max_tokens: int | None) -> None:
+        self._wrap_up, self._max_tokens, self._spent = wrap_up, max_tokens, False
 
     def watch(self, event: Event | None, reply: Fold) -> Verdict:
-        if self._flagged or not isinstance(event, backend_events.Reasoning):
+        if isinstance(event, Spliced) and self._spent:
+            return _WRAPPED_UP_EARLY
+        if not (isinstance(event, backend_events.Reasoning) and reply.can_splice):
             return None
-        self._unchecked += event.text
-        if len(self._unchecked) < _CHECK_EVERY:
+        context = reply.capabilities.context if reply.capabilities else None
+        prompt, used = reply.usage.prompt, reply.context_used
+        if not (context and prompt and used):
             return None
-        self._recent, self._unchecked = (self._recent + self._unchecked)[-_LOOP_WINDOW:], ""
-        recent = " ".join(self._recent.split())
-        self._flagged = len(recent) > _PASSAGE and recent.count(recent[-_PASSAGE:]) >= _REPEATS
-        return Looping() if self._flagged else None
+        if self._max_tokens and prompt + self._max_tokens <= context:  # That limit comes first.
+            return None
+        self._spent = used - prompt >= _room_to_think(context - prompt, self._wrap_up) > 0
+        return Splice(self._wrap_up, "budget") if self._spent else None
+
+
+class OpenTheBlock(Policy):
+    """Has later prompts open the reasoning, once a model has left out its opening marker."""
+
+    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+        if not isinstance(event, backend_events.Rethought):
+            return None
+        notice = "The model left out its opening marker, so its reasoning first came as the answer."
+        builder = reply.capabilities.builder if reply.capabilities else None
+        if builder and builder.open_the_block():
+            notice += " From now on, the prompt opens the reasoning."
+        return backend_events.Notice(notice)
 
 
 def policies_for(rules: Rules, request: Request) -> list[Policy]:
     """What every reply with these rules gets."""
     closing = ACTING if request.tools else TURN_CLOSING
     wrap_up = ACTING if request.tools and rules.wrap_up == WRAP_UP else rules.wrap_up
-    policies: list[Policy] = [AnswerAfterAll(closing), FlagLoops()]
+    policies: list[Policy] = [AnswerAfterAll(closing), EndLoops(wrap_up)]
+    if not request.prefill.closed:
+        policies.append(OpenTheBlock())
+    if request.settings.sampling.max_tokens is None:
+        policies.append(EndOverrun())
     if rules.budget is not None:
         policies.append(Budget(rules.budget, wrap_up))
+    else:
+        policies.append(LeaveRoom(wrap_up, request.settings.sampling.max_tokens))
     if rules.json and not (request.tools or request.binds_answer):
         policies += json_filters(request)
     if rules.exit_when_sure is not None:

@@ -6,8 +6,16 @@ from contextlib import aclosing
 
 from thinkchat.backends import events
 from thinkchat.backends.protocol import CONTEXT_FULL, Backend, CannotPrefill
-from thinkchat.errors import ThinkchatError
-from thinkchat.generate.answers import Filter, filtered, filters_for
+from thinkchat.errors import Overflow, ThinkchatError
+from thinkchat.generate.answers import (
+    BindAnswer,
+    Filter,
+    OneCall,
+    RetryStrayEnding,
+    StopStrings,
+    filtered,
+)
+from thinkchat.generate.calls import CheckCalls
 from thinkchat.generate.events import Ended, Event, Opened, Probed, Spliced
 from thinkchat.generate.fold import Fold
 from thinkchat.generate.passes import Passes, count_own_tokens
@@ -19,6 +27,7 @@ from thinkchat.settings import SEEDS
 
 _NOT_APPLIED = "The prefill did not take effect: the model did not go on from it."
 _RANK: dict[type, int] = {type(None): 0, Pause: 1, Splice: 2, Restart: 3, Stop: 4}
+_ASKED_FOR = "budget", "user", "sure"  # Endings of a thought that the user has chosen.
 _CLOSING_TOKENS = 16  # More than the markers that close a reasoning take.
 
 
@@ -44,10 +53,23 @@ async def run(
             policy.alert = None  # Or the circle keeps the whole history until a full collection.
 
 
+def _filters_for(request: Request) -> Iterator[Filter]:
+    if request.binds_answer:
+        yield BindAnswer()
+    elif not request.prefill.closed:
+        yield RetryStrayEnding()
+    if request.tools:
+        yield CheckCalls(request.tools)
+    if request.stops:
+        yield StopStrings(request.stops)
+    if request.tools and not request.tools.parallel:
+        yield OneCall()
+
+
 class _Run:
     def __init__(self, backend: Backend, request: Request, policies: Sequence[Policy]) -> None:
         self._backend, self._request = backend, request
-        self._policies = [*policies, *filters_for(request)]
+        self._policies = [*policies, *_filters_for(request)]
         self._filters = [each for each in self._policies if isinstance(each, Filter)]
         self._reply = Fold(request, Reply())
         self._passes = Passes()
@@ -80,7 +102,7 @@ class _Run:
             self._verdict = self._verdict or Stop()
         for policy in self._policies:
             await policy.finish()
-        for event in self._news():
+        for event in self._last_events():
             yield event
         asked_for_logprobs = self._request.settings.logprobs is not None
         if asked_for_logprobs and self._reply.usage.generated and not self._reply.logprobs.tokens:
@@ -88,6 +110,16 @@ class _Run:
         if self._reply.reply.applied is False:
             yield events.Notice(_NOT_APPLIED)
         yield Ended(self._finish)
+
+    def _last_events(self) -> Iterator[Event]:
+        yield from self._news()
+        for at, holder in enumerate(self._filters, 1):
+            for held in holder.leftover():
+                for event in filtered(held, self._filters[at:]):
+                    yield from self._consult(event)
+        if isinstance(self._verdict, Stop) and self._verdict.finish and self._finish != "stop":
+            self._finish = self._verdict.finish
+            yield events.Notice(self._verdict.notice)
 
     def _alert(self) -> None:
         self._unreported = self._consult(None)
@@ -136,7 +168,7 @@ class _Run:
             self._verdict, self._interrupt = None, asyncio.Event()
             if splice and not reply.closed:  # The model may have got there first.
                 thought = reply.message.reasoning
-                gap = "\n\n" if thought.strip() and not thought.endswith("\n\n") else ""
+                gap = "\n\n" if _needs_gap(thought, splice.line) else ""
                 yield from self._consult(Spliced(gap + splice.line, splice.cause))
 
     def _tokens_left(self) -> int | None:
@@ -156,8 +188,8 @@ class _Run:
         if not self._passes.count and texts == (request.prefill.reasoning, request.prefill.answer):
             return request
         sampling = request.settings.sampling.replace(max_tokens=self._tokens_left())
-        if sampling.seed is not None and not self._reply.closed:
-            # Or each paragraph would be drawn with the same random numbers.
+        if sampling.seed is not None and (request.tools or not self._reply.closed):
+            # Or each paragraph, or a call's second try, would be drawn with the same numbers.
             sampling = sampling.replace(seed=(sampling.seed + self._passes.count) % SEEDS)
         return request.replace(
             prefill=Prefill(message.reasoning, self._reply.closed, message.content),
@@ -168,7 +200,7 @@ class _Run:
 
     async def _pass(self) -> AsyncGenerator[Event, None]:
         request, passes = self._next_request(), self._passes
-        first = not passes.count
+        first, generated = not passes.count, self._reply.usage.generated
         own = await count_own_tokens(self._backend, request) if first else None
         passes.begin(bool(request.prefill), own)
         try:
@@ -179,7 +211,17 @@ class _Run:
                             self._finish = passed.reason
                         for each in self._consult(passed):
                             yield each
-        except CannotPrefill as refusal:
-            if self._reply.reply.reasoning_end != "turn":
+        except (CannotPrefill, Overflow) as refusal:
+            overflow = isinstance(refusal, Overflow)
+            if overflow and (first or self._reply.usage.generated != generated):
                 raise
-            yield events.Notice(str(refusal))  # The user asked for no prefill that could fail.
+            if not overflow and (first or self._reply.reply.reasoning_end in _ASKED_FOR):
+                raise
+            # The request itself was sound: only thinkchat's own next step has failed.
+            if overflow or self._finish == "cancelled":
+                self._finish = "length"
+            yield events.Notice(CONTEXT_FULL if overflow else str(refusal))
+
+
+def _needs_gap(thought: str, line: str) -> bool:
+    return bool(line and thought.strip()) and not thought.endswith("\n\n")

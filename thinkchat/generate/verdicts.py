@@ -8,12 +8,15 @@ from thinkchat.backends.protocol import Backend
 from thinkchat.generate.events import Event, Looping, Probed
 from thinkchat.generate.fold import Fold
 from thinkchat.records import Record
-from thinkchat.reply import ReasoningEnd
+from thinkchat.reply import FinishReason, ReasoningEnd
 from thinkchat.request import Request
 
 
 class Stop(Record, frozen=True):
-    pass
+    """End the reply. With a `notice`, that is thinkchat's doing, and `finish` is its reason."""
+
+    finish: FinishReason | None = None
+    notice: str = ""
 
 
 class Splice(Record, frozen=True):
@@ -37,7 +40,10 @@ Verdict = Command | Looping | Probed | Notice | None
 
 
 class Policy:
-    """Calling `alert` has the run ask for a verdict now, with no event."""
+    """Watches a reply as it is written, and tells the run whether to go on.
+
+    Calling `alert` has the run ask for a verdict now, with no event.
+    """
 
     reasoning_limit: int | None = None  # It will end the reasoning after so many tokens.
     probes = False  # It will go back to the ends of paragraphs.

@@ -19,6 +19,7 @@ from thinkchat.prompt.exact import ExactHistory
 from thinkchat.prompt.frame import Frame, Head
 from thinkchat.prompt.markers import Markers, extract, markers_in, unused_characters
 from thinkchat.prompt.template import Template
+from thinkchat.prompt.trials import ASK
 from thinkchat.records import Record
 from thinkchat.request import Request
 from thinkchat.text import common_prefix
@@ -60,7 +61,7 @@ class PromptBuilder:
 
     def __init__(self, template: Template, special_tokens: Iterable[str] = ()) -> None:
         self.template = template
-        self.dialect = dialect = derive_dialect(template)
+        self.dialect = self._as_rendered = dialect = derive_dialect(template)
         own = {dialect.close, dialect.stop, template.bos, template.eos, *special_tokens}
         own |= markers_in(template.source + dialect.opening + dialect.closing + dialect.ending)
         self._known_markers = own | {dialect.open, "<think>", "</think>"}
@@ -76,6 +77,13 @@ class PromptBuilder:
     def _markers_with_calls(self) -> Markers:
         return Markers(self._known_markers | self.call_markers())
 
+    def open_the_block(self) -> bool:
+        """Have every later prompt end with the opening marker. False if there is none to add."""
+        if not self.dialect.reasons or self.dialect.opened or self.dialect.unproven:
+            return False
+        self.dialect = replace(self.dialect, opened=self.dialect.opening)
+        return True
+
     def call_markers(self) -> set[str]:
         """Empty for a template that cannot do tools. Blocks on first use."""
         try:
@@ -87,12 +95,15 @@ class PromptBuilder:
         """For one pass's answer. Blocks if no prompt with tools has been built yet."""
         if not (request.tools and request.tools.offered):
             return None
-        return CallReader(self.calling.form, request.tools.offered, self._forced_start(request))
+        tools, forced = request.tools, self._forced_start(request)
+        return CallReader(self.calling.form, tools.offered, forced, single=not tools.parallel)
 
     def variables(self, request: Request) -> dict[str, Any]:
         """For the template. Its own switch is left alone until the conversation has reasoning."""
         reasoned = request.prefill.reasoning or any(each.reasoning for each in request.messages)
-        return (self.dialect.thinking_on if reasoned else THINKING_ON) | self.template.variables
+        switches = self.dialect.thinking_on if reasoned else THINKING_ON
+        effort = self.template.effort_variables(request.effort)
+        return switches | self.template.variables | effort | request.template_args
 
     def build(self, request: Request) -> Prompt:
         """Blocks while the sandbox renders: call it off the event loop."""
@@ -107,29 +118,32 @@ class PromptBuilder:
         if has_calls:
             given = tuple(tidy_messages(given))
         texts = [self.template.source, settings.system, prefill.reasoning, prefill.answer]
-        texts += [json.dumps(tools, ensure_ascii=False), *_texts(given)]
+        texts += [json.dumps([tools, request.template_args], ensure_ascii=False)]
+        texts += _texts([*given, request.resumes] if request.resumes else given)
         sentinels = cut, edge, pinned = unused_characters(texts, 3)
 
         def mask(text: str) -> str:
             return markers.mask(text, cut)
 
         system, tools = mask(settings.system), map_strings(tools, mask)
-        variables = self.variables(request)
-        frame = Frame(
-            self.template, self.dialect, system, settings.day, variables, calling, tools, sentinels
-        )
+        variables = self.variables(request) | map_strings(request.template_args, mask)
+        rendered, day = self._as_rendered, settings.day
+        frame = Frame(self.template, rendered, system, day, variables, calling, tools, sentinels)
         messages = [_masked(each, mask, edge) for each in given]
         obstacle = settings.history == "exact" and self._exact.obstacle(frame, messages)
         if settings.history == "exact" and not obstacle:
             head, ids = self._exact.render(frame, messages, cut, pinned)
         else:
             head, ids = frame.head(frame.render(messages)), []
+        if not head.closed:
+            head = head._replace(tail=dialect.opened)
         inexact = (
             obstacle and f"Exact history is not possible ({obstacle}): using template history."
         )
 
         start = prefill or Prefill(closed=head.closed)
-        forced = self._forced_start(request) if start.closed or not self.dialect.reasons else ""
+        answering = start.closed or not self.dialect.reasons
+        forced = self._forced_start(request, cut) if answering else ""
         masked = Prefill(mask(prefill.reasoning), prefill.closed, mask(prefill.answer))
         history, offsets = extract(head.text, sentinels)
         turn, turn_offsets = extract(_spell(dialect, masked, head, bool(tools)) + forced, [cut])
@@ -139,13 +153,13 @@ class PromptBuilder:
             resumed = (pin for pin in earlier.pins if pin.offset < len(turn))
             all_pins += [Pin(len(history) + pin.offset, pin.ids) for pin in resumed]
         open_text = "" if request.picked else prefill.open_text
-        notices = self.dialect.unproven, inexact, self.template.unused_notice
+        notices = self.dialect.unproven, inexact, self.template.unused_notice(request.template_args)
         return Prompt(
             text=history + turn,
             start=start,
             turn_start=len(history),
             prefill_start=len(history) + common_prefix(turn, head.tail),
-            open_start=len(history) + len(turn) - len(forced or open_text),
+            open_start=len(history) + len(turn) - len(forced.replace(cut, "") or open_text),
             user_spans=tuple(offsets[edge]),
             cuts=(*offsets[cut], *(len(history) + offset for offset in turn_offsets[cut])),
             pins=tuple(all_pins),
@@ -171,11 +185,30 @@ class PromptBuilder:
                 return replace(known, opening=opening)
         return self.dialect
 
-    def _forced_start(self, request: Request) -> str:
-        if not (request.tools and request.tools.offered and request.tools.required):
+    def _forced_start(self, request: Request, cut: str = "") -> str:
+        """The markup that ends a closed prompt: the reply's calls so far, or the start of one."""
+        if not (request.tools and request.tools.offered):
             return ""
-        earlier_calls = sum(len(each.calls) for each in request.messages)
-        return self.calling.forced_start(request.tools, bool(request.prefill.answer), earlier_calls)
+        after_text = bool(request.prefill.answer)
+        if request.resumes and request.resumes.calls:
+            return self.calling.form.lead(after_text) + self._spell_calls(request.resumes, cut)
+        if not request.tools.required:
+            return ""
+        earlier_calls = sum(len(message.calls) for message in request.messages)
+        return self.calling.forced_start(request.tools, after_text, earlier_calls)
+
+    def _spell_calls(self, reply: Message, cut: str) -> str:
+        """A reply's calls without their opening and closing, so that another can follow."""
+        calls = next(tidy_messages([reply])).calls
+        reply = Message("assistant", calls)
+        if cut:
+            reply = _masked(reply, lambda text: self._markers_with_calls.mask(text, cut), "")
+        results = Message("tool", tuple(ToolResult(call.id, "") for call in calls))
+        calling, variables, sentinels = self.calling, THINKING_ON, [cut] if cut else []
+        frame = Frame(self.template, self._as_rendered, "", None, variables, calling, (), sentinels)
+        turn = frame.render([Message.user(ASK), reply, results]).partition(ASK)[2]
+        spelled = calling.cut_calls(turn).removeprefix(calling.form.opening)
+        return spelled.removesuffix(calling.form.closing.rstrip())
 
 
 def _spell(dialect: Dialect, prefill: Prefill, head: Head, may_call: bool) -> str:

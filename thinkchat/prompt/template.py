@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
@@ -15,10 +15,11 @@ from thinkchat.child import Child, Json, Sandbox
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import MB, read_text, user_path
 from thinkchat.settings import Source, template_args_table
-from thinkchat.text import size_label, well_formed
+from thinkchat.text import one_line, size_label, well_formed
 
 SIZE_LIMIT = MB
 RENDER_LIMIT_S = 3
+_EFFORTS = "minimal", "low", "medium", "high", "xhigh", "max"
 
 
 class TemplateRejects(ThinkchatError):
@@ -29,7 +30,7 @@ def fingerprint(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
 
-_sandbox = Sandbox("thinkchat.prompt.sandbox")
+_sandbox = Sandbox("thinkchat.prompt.sandbox", width=4)
 
 
 def _run(job: Json) -> Json:
@@ -77,11 +78,24 @@ class Template:
         return template_args_table(self.arguments)
 
     @cached_property
-    def unused_notice(self) -> str | None:
-        """Of arguments that it never names, which are most likely misspelt."""
-        names = set(re.findall(r"\w+", self.source)) if self.variables else ()
-        unused = " or ".join(name for name in self.variables if name not in names)
+    def _words(self) -> set[str]:
+        return set(re.findall(r"\w+", self.source))
+
+    def unused_notice(self, more: Iterable[str] = ()) -> str | None:
+        """Of the user's arguments, and `more`, that it never names: they are likely misspelt."""
+        given = dict.fromkeys([*self.variables, *more])
+        unused = one_line(" or ".join(name for name in given if name not in self._words), 200)
         return f"{self.name} has no variable named {unused}." if unused else None
+
+    def effort_variables(self, effort: str | None) -> dict[str, str]:
+        """The variable for a reasoning effort, at the nearest level that this template knows."""
+        if effort not in _EFFORTS or "reasoning_effort" not in self._words:
+            return {}
+        named = [level for level in _EFFORTS if re.search(f"[\"']{level}[\"']", self.source)]
+        known = named if len(named) > 1 else ["low", "medium", "high"]  # One is only its default.
+        wanted = _EFFORTS.index(effort)
+        nearest = min(reversed(known), key=lambda level: abs(_EFFORTS.index(level) - wanted))
+        return {"reasoning_effort": nearest}
 
     def switches(self) -> list[tuple[str, str | bool]]:
         """The variables that its conditions test, each with the values that may matter."""

@@ -234,15 +234,19 @@ class ReplyView(MessageView):
         if self.as_source:
             lines.append(safe("Shown as its source.", "$muted") + self._offers(("back", "source")))
         hurry = [] if reply.closed else [("answer now", "answer_now")]
-        if reply.looping and not reply.closed:
-            lines.append(
-                safe("The reasoning is repeating itself.", "$warning") + self._offers(*hurry)
-            )
+        go_on = "let it go on", "let_go_on"
+        if reply.reasoning_end == "loop" and not self.shown.live:
+            lines.append(self._offers(go_on, gap=""))
+        elif reply.looping and self.shown.live and reply.reasoning_end != "loop":
+            warning = "The reply is repeating itself, and will soon be ended."
+            lines.append(safe(warning, "$warning") + self._offers(*hurry, go_on))
         if not self.shown.live and (ending := figures.ending(self.node)):
             # Going on from a closed thought that got no answer would get none again.
             silent = reply.finish == "stop" and reply.closed
             wrote = (self.node.reasoning or self.node.content) and not silent
             offers = [("continue", "resume"), *hurry] if wrote else [("try again", "regenerate")]
+            if reply.looping and reply.finish == "length":
+                offers[0] = go_on
             lines.append(
                 safe(ending, "$error" if reply.error else "$warning")
                 + self._offers(*offers, gap="\n" if reply.error else " ")
