@@ -76,6 +76,7 @@ class _Run:
         self._verdict: Command | None = None
         self._unreported: list[Event] = []  # What policies said between events.
         self._interrupt = asyncio.Event()
+        self._spliced = False
         self._finish: FinishReason = "cancelled"
 
     async def events(self) -> AsyncGenerator[Event, None]:
@@ -169,6 +170,7 @@ class _Run:
             if splice and not reply.closed:  # The model may have got there first.
                 thought = reply.message.reasoning
                 gap = "\n\n" if _needs_gap(thought, splice.line) else ""
+                self._spliced = True
                 yield from self._consult(Spliced(gap + splice.line, splice.cause))
 
     def _tokens_left(self) -> int | None:
@@ -184,8 +186,7 @@ class _Run:
             probed=any(policy.probes for policy in self._policies),
             schema=next((each.schema for each in self._policies if each.schema), request.schema),
         )
-        texts = message.reasoning, message.content
-        if not self._passes.count and texts == (request.prefill.reasoning, request.prefill.answer):
+        if not (self._passes.count or self._spliced):
             return request
         sampling = request.settings.sampling.replace(max_tokens=self._tokens_left())
         if sampling.seed is not None and (request.tools or not self._reply.closed):
