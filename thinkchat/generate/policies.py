@@ -7,7 +7,7 @@ from thinkchat.generate.events import Event, Spliced
 from thinkchat.generate.fold import Fold
 from thinkchat.generate.leanings import ExitWhenSure, Probing
 from thinkchat.generate.loops import EndLoops, EndOverrun
-from thinkchat.generate.verdicts import Policy, Splice, Stop, Verdict
+from thinkchat.generate.verdicts import CLOSING_TOKENS, Policy, Splice, Stop, Verdict
 from thinkchat.prefill import WRAP_UP
 from thinkchat.reply import Rules
 from thinkchat.request import Request
@@ -57,7 +57,8 @@ class Budget(Policy):
     """Wraps the reasoning up after so many tokens, or sooner if the answer would have no room."""
 
     def __init__(self, tokens: int, wrap_up: str) -> None:
-        self.reasoning_limit = self._budget = tokens
+        self.reasoning_limit: int | None = tokens
+        self._budget = tokens
         self._wrap_up, self._spent = wrap_up, False
 
     async def prepare(self, backend: Backend, request: Request) -> None:
@@ -69,7 +70,8 @@ class Budget(Policy):
             if free < 2 * len(self._wrap_up):  # The line would take the answer's room.
                 self._wrap_up = ""
             room = _room_to_think(free, self._wrap_up) if self._wrap_up else 0
-            self.reasoning_limit = min(self._budget, room)
+            # Where not even the closing marker fits, the reply goes as far as it can.
+            self.reasoning_limit = min(self._budget, room) if free > CLOSING_TOKENS else None
 
     def watch(self, event: Event | None, reply: Fold) -> Verdict:
         limit = self.reasoning_limit

@@ -19,7 +19,15 @@ from thinkchat.generate.calls import CheckCalls
 from thinkchat.generate.events import Ended, Event, Opened, Probed, Spliced
 from thinkchat.generate.fold import Fold
 from thinkchat.generate.passes import Passes, count_own_tokens
-from thinkchat.generate.verdicts import Command, Pause, Policy, Restart, Splice, Stop
+from thinkchat.generate.verdicts import (
+    CLOSING_TOKENS,
+    Command,
+    Pause,
+    Policy,
+    Restart,
+    Splice,
+    Stop,
+)
 from thinkchat.prefill import Prefill
 from thinkchat.reply import FinishReason, Reply
 from thinkchat.request import Request
@@ -28,7 +36,6 @@ from thinkchat.settings import SEEDS
 _NOT_APPLIED = "The prefill did not take effect: the model did not go on from it."
 _RANK: dict[type, int] = {type(None): 0, Pause: 1, Splice: 2, Restart: 3, Stop: 4}
 _ASKED_FOR = "budget", "user", "sure"  # Endings of a thought that the user has chosen.
-_CLOSING_TOKENS = 16  # More than the markers that close a reasoning take.
 
 
 async def run(
@@ -158,7 +165,7 @@ class _Run:
             return
         context = reply.capabilities.context if reply.capabilities else None
         needed = (
-            (reply.context_used or 0) + len(splice.line if splice else "") // 3 + _CLOSING_TOKENS
+            (reply.context_used or 0) + len(splice.line if splice else "") // 3 + CLOSING_TOKENS
         )
         if self._tokens_left() == 0:
             self._finish = "length"

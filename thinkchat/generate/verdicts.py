@@ -11,6 +11,8 @@ from thinkchat.records import Record
 from thinkchat.reply import FinishReason, ReasoningEnd
 from thinkchat.request import Request
 
+CLOSING_TOKENS = 16  # More than the markers that close a reasoning take.
+
 
 class Stop(Record, frozen=True):
     """End the reply. With a `notice`, that is thinkchat's doing, and `finish` is its reason."""
