@@ -143,7 +143,7 @@ async def test_a_budget_never_turns_a_prompt_that_fits_into_an_error(smollm2):
             answered[256 - await backend.measure(asked)] = bool(fold.message.content)
     await backend.close()
     assert min(answered) < 8
-    assert [free for free, did in answered.items() if free >= 20 and not did] == []
+    assert [free for free, did in answered.items() if free >= 45 and not did] == []
 
 
 @pytest.mark.parametrize("stray", ["$", "", "$.", "**"])

@@ -67,7 +67,9 @@ class Budget(Policy):
             raise CannotPrefill(capabilities.no_prefill)
         if capabilities.context and (prompt := await backend.measure(request)) is not None:
             free = capabilities.context - prompt
-            if free < 2 * len(self._wrap_up):  # The line would take the answer's room.
+            if (
+                free < len(self._wrap_up) // 2 + CLOSING_TOKENS
+            ):  # The line would take the answer's room.
                 self._wrap_up = ""
             room = _room_to_think(free, self._wrap_up) if self._wrap_up else 0
             # Where not even the closing marker fits, the reply goes as far as it can.
