@@ -4,22 +4,27 @@ import asyncio
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
+import msgspec
+
 from thinkchat.backends import events
 from thinkchat.backends.pool import Pool, Slot
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.chat.misses import explain_miss
-from thinkchat.errors import ThinkchatError
+from thinkchat.errors import Overflow, ThinkchatError
 from thinkchat.generate.events import Ended, Event
 from thinkchat.generate.policies import policies_for
 from thinkchat.generate.run import run
 from thinkchat.openai import Json
 from thinkchat.reply import Miss
+from thinkchat.request import Request
 from thinkchat.serve.asking import Offer
 from thinkchat.serve.body import Body
 from thinkchat.serve.completion import Completion
 from thinkchat.serve.errors import ApiError, api_error
 from thinkchat.serve.log import Recording, describe, log
 from thinkchat.serve.memory import Memory, Recalled
+
+_MANY_CHARACTERS_A_TOKEN = 8  # A prompt with more seldom fits, so hardly any is counted twice.
 
 
 class Service:
@@ -51,6 +56,7 @@ class Service:
         fold = completion.fold
         try:
             recalled = await asyncio.to_thread(self._memory.recall, completion.asked)
+            await self._refuse_oversize(recalled.request)
             async with self.pool.slot(self._source, lambda: listener(events.Waiting())) as slot:
                 await self._follow_run(slot, recalled, completion, listener)
         except ThinkchatError as error:
@@ -66,6 +72,18 @@ class Service:
             # The earlier prompt may be another client's. Even where the two part tells of it.
             fold.note(miss=Miss(miss.cause, miss.explanation, 0, "", "", ""))
         return None
+
+    async def _refuse_oversize(self, request: Request) -> None:
+        """Before it takes a slot, for which others would wait while it is tokenised."""
+        if not (context := (await self.capabilities()).context):
+            return
+        pieces, characters = await asyncio.to_thread(_size, request)
+        if pieces > context:  # Each takes a token at least.
+            raise Overflow(f"It has {pieces:,} messages and calls, for {context:,} tokens.")
+        if characters > _MANY_CHARACTERS_A_TOKEN * context:
+            tokens = await self.pool.backend(self._source).measure(request)
+            if tokens and tokens > context:
+                raise Overflow(f"The prompt has {tokens:,} tokens, for a context of {context:,}.")
 
     async def _follow_run(
         self,
@@ -86,3 +104,11 @@ class Service:
             with suppress(ThinkchatError):  # The reply is whole without this.
                 facts = slot.capabilities.dialect, recalled.earlier, fold.reply, fold.prompt
                 fold.note(miss=await explain_miss(slot.backend, *facts))
+
+
+def _size(request: Request) -> tuple[int, int]:
+    """How many messages and calls it has, and roughly its characters."""
+    pieces = sum(max(1, len(message.calls)) for message in request.messages)
+    parts = [message.parts for message in request.messages]
+    texts = parts, request.settings.system, request.tools, request.prefill
+    return pieces, len(msgspec.json.encode(texts))
