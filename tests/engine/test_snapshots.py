@@ -64,5 +64,5 @@ def test_only_the_snapshots_of_stored_conversations_stay():
         snapshots.save(name, snapshot(), time.time())
     snapshots._path("a").with_suffix(".kv").write_text("of an earlier release")
     (snapshot_folder() / ".x1y2.part").write_text("left by a kill")
-    keep_only(["a"])
+    keep_only(lambda: ["a"])
     assert list(snapshot_folder().iterdir()) == [snapshots._path("a")]

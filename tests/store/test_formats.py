@@ -25,9 +25,15 @@ from thinkchat.tui.themes import read_theme
 FORMATS = Path(__file__).parent / "formats"
 
 
-@pytest.fixture(params=sorted(FORMATS.iterdir()), ids=lambda path: path.name)
+def versions_with(name):
+    """A version has a sample of each file whose format it changed."""
+    versions = sorted(path.parent.name for path in FORMATS.glob(f"*/{name}"))
+    return pytest.mark.parametrize("samples", versions, indirect=True)
+
+
+@pytest.fixture
 def samples(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "samples")
+    return shutil.copytree(FORMATS / request.param, tmp_path / "samples")
 
 
 def assert_holds(now, then):
@@ -59,6 +65,7 @@ def test_every_version_of_the_store_has_a_sample(tmp_path):
             assert connection.execute("PRAGMA user_version").fetchone() == (version,)
 
 
+@versions_with("conversations.db")
 def test_the_store(samples):
     with contextlib.closing(Store(samples / "conversations.db")) as store:
         assert_is_the_exported_conversation(store, samples)
@@ -67,12 +74,14 @@ def test_the_store(samples):
         assert search(store, "日本語")[-1].message == 1
 
 
+@versions_with("export.json")
 def test_an_export(samples, store):
     import_file(store, samples / "export.json")
     assert_is_the_exported_conversation(store, samples)
 
 
 @pytest.mark.parametrize("kind", ["compare", "sweep"])
+@versions_with("compare.jsonl")
 def test_an_experiment(samples, kind):
     path = samples / f"{kind}.jsonl"
     experiment = open_experiment(path)
@@ -81,6 +90,7 @@ def test_an_experiment(samples, kind):
     assert results_of(experiment)["done"] == 2
 
 
+@versions_with("config.toml")
 def test_the_files_that_users_write(samples):
     config_path().parent.mkdir(parents=True)
     shutil.copy(samples / "config.toml", config_path())

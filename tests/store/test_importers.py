@@ -311,9 +311,9 @@ def test_growth_there_and_here_both_survive(store, take):
 
 def test_a_deleted_conversation_can_be_imported_again(store, take):
     (first,) = take([gpt_chat("c", "a")]).conversations
-    store.change(first.id, deleted=T)
+    store.hide(first.id)
     assert take([gpt_chat("c", "a")]).added == 1
-    store.purge([first.id])
+    store.purge(own=True)
     assert take([gpt_chat("c", "a")]).added == 0
 
 

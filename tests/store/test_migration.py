@@ -71,7 +71,7 @@ def assert_opens_whole(path):
 
 
 def test_killed_before_any_statement_it_opens_whole(tmp_path):
-    copies = [shutil.copy(OLD / "long.db", tmp_path / f"{n}.db") for n in range(60)]
+    copies = [shutil.copy(OLD / "long.db", tmp_path / f"{n}.db") for n in range(75)]
     command = [sys.executable, "-c", KILLED, "-", *copies]
     statuses = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert statuses.count("9") > 40

@@ -80,9 +80,9 @@ def test_search_follows_updates_and_deletions(store):
     conversation, leaf = filled(store, "before")
     store.update(Node("assistant", "afterwards", reply=Reply(), id=leaf))
     assert (len(search(store, "before")), len(search(store, "afterwards"))) == (0, 1)
-    store.change(conversation, deleted=2e9)
+    store.hide(conversation)
     assert not search(store, "afterwards")
-    store.purge([conversation])
+    store.purge(own=True)
     assert not store.tree(conversation)
 
 
@@ -124,11 +124,12 @@ def test_a_full_disk_gives_a_message_and_loses_nothing(store):
 
 def test_a_migration_runs_once_and_a_failed_one_changes_nothing(store):
     _, leaf = filled(store, "kept")
+    statements = ["CREATE TABLE later (x)", "NOT SQL"]
     try:
-        schema.MIGRATIONS.append(["CREATE TABLE later (x)", "NOT SQL"])
+        schema.MIGRATIONS.append(lambda connection: list(map(connection.execute, statements)))
         with pytest.raises(ThinkchatError):
             Store()
-        schema.MIGRATIONS[-1].pop()
+        statements.pop()
         assert [Store().message(leaf).content for _ in range(2)] == ["kept", "kept"]
     finally:
         schema.MIGRATIONS.pop()

@@ -92,7 +92,7 @@ OWN = {"format": "thinkchat", "version": 1, "conversation": {}, "prompts": {}}
         ([], "no user or assistant"),
         ([{"role": "user", "content": "a"}, {"role": "cat"}], "message 2 has no known role"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "message 1 holds something other"),
-        (OWN | {"version": 3}, "newer"),
+        (OWN | {"version": 99}, "newer"),
         (
             OWN | {"messages": [{"role": "user", "content": "a", "id": 1, "parent": 1}]},
             "before its parent",

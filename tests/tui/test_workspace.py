@@ -66,7 +66,7 @@ async def test_reading_a_conversation_loads_no_model_until_a_key_is_typed(hybrid
         await ui.until(lambda: ui.workspace.capabilities)
         await ui.press("ctrl+l", "enter", "up", "up", "escape")
         await ui.see("An old question", "tiny-dense")
-        await asyncio.sleep(0.5)
+        await ui.pilot.pause()
         assert (ui.workspace.capabilities, ui.workspace.standby.working) == (None, False)
         await ui.press("x")
         await ui.until(lambda: ui.workspace.capabilities)

@@ -140,10 +140,7 @@ class Pool:
         return await self.backend(server).models()
 
     async def forget(self, conversation: str) -> None:
-        """Drop what the backends and the disk keep for a deleted conversation."""
-        from thinkchat.engine.snapshots import delete_snapshots
-
-        delete_snapshots(conversation)
+        """Drop what the backends hold for a conversation that is not stored, or no longer."""
         for member in list(self._members.values()):
             await member.backend.forget(conversation)
 

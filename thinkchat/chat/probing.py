@@ -26,7 +26,10 @@ async def probe_afterwards(
                 probes=(*reply.probes, *filter(None, [result.probe])),
                 usage=reply.usage.with_probed(result.tokens, result.exact),
             )
-            # Without a record the spans would be inferred from the new one.
-            node = node.replace(reply=reply, parts=Node.of(node.message).parts)
-            session.store.update(node)
+            with session.store.database.writing():
+                node = session.store.message(node.id)  # A deletion may have changed its record.
+                record = (node.reply or reply).replace(probes=reply.probes, usage=reply.usage)
+                # Without a record the spans would be inferred from the new one.
+                node = node.replace(reply=record, parts=Node.of(node.message).parts)
+                session.store.update(node)
             report(node)

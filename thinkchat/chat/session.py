@@ -1,11 +1,12 @@
 """One conversation that is open in a workspace: its branches, its draft and its live replies."""
 
 import asyncio
+import contextlib
 import random
 import threading
 import time
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -19,7 +20,7 @@ from thinkchat.reply import Reply, Rules, SentPrompt
 from thinkchat.request import Request
 from thinkchat.settings import Sampling, Settings, Source, overlay
 from thinkchat.store.conversations import Conversation, Draft, Store
-from thinkchat.store.pruning import Pruned, prune, restore
+from thinkchat.store.deleting import PROMPT_CHANGED, Pruned, prune, restore
 from thinkchat.text import one_line, well_formed
 
 # What only a reply needs is imported late, to keep the launch quick.
@@ -27,6 +28,11 @@ if TYPE_CHECKING:
     from thinkchat.chat.live import LiveReply
     from thinkchat.chat.misses import Earlier
     from thinkchat.chat.resuming import Start
+
+
+class Busy(ThinkchatError):
+    def __init__(self) -> None:
+        super().__init__("Another window or command is writing a reply here. Wait for it.")
 
 
 class Session:
@@ -55,16 +61,18 @@ class Session:
 
     @cached_property
     def draft(self) -> Draft:
-        if not self.saved:
-            self.store.adopt_draft(self.id)
-        self._kept_draft = self.store.draft(self.id)
+        """This window's own, which starts as whatever closed windows have left."""
+        try:
+            self._kept_draft = self.store.adopt_draft(self.id, new=not self.saved)
+        except ThinkchatError:  # On a full disk it stays in the store, for a later window.
+            self._kept_draft = Draft(budget=self.store.draft(self.id).budget)
         return self._kept_draft
 
     @property
     def budget(self) -> int | None:
         """For each reply that has none of its own."""
         # A command must not adopt the draft that a window has left.
-        return self.draft.budget if self.saved or "draft" in vars(self) else None
+        return (self.draft if "draft" in vars(self) else self.store.draft(self.id)).budget
 
     def set_draft(self, typed: Draft) -> bool:
         """Take what the editors hold, and say whether it is new. The queue stays as it is."""
@@ -75,9 +83,23 @@ class Session:
     def keep_draft(self) -> None:
         """Any thread may call this: an older draft never lands after a newer one."""
         with self._keeping_draft:
-            if (draft := self.draft) != self._kept_draft:
+            if (draft := vars(self).get("draft", self._kept_draft)) != self._kept_draft:
                 self.store.keep_draft(self.id, draft)
                 self._kept_draft = draft
+
+    def unsaved_texts(self) -> list[str]:
+        """All that was written here and that the store has refused."""
+        texts = [
+            text for reply in self.unsaved for text in (reply.node.reasoning, reply.node.content)
+        ]
+        if (draft := vars(self).get("draft", self._kept_draft)) != self._kept_draft:
+            texts += [message.typed.text for message in draft.queue]
+            texts += [draft.text, draft.prefill.reasoning, draft.prefill.answer]
+        return list(filter(None, texts))
+
+    @property
+    def is_deleted(self) -> bool:
+        return self.saved and not self.store.conversation(self.id)
 
     @property
     def busy(self) -> bool:
@@ -101,7 +123,7 @@ class Session:
     def catch_up(self) -> None:
         """Take over what another process has changed. Only a new turn moves the current branch."""
         if self.saved and not self.live and (stored := self.store.conversation(self.id)):
-            has_new_turn = stored.updated > self.conversation.updated
+            has_new_turn = stored.updated != self.conversation.updated
             self.conversation = stored if has_new_turn else stored.replace(leaf=self.leaf)
 
     def save_unsaved(self) -> str | None:
@@ -157,23 +179,35 @@ class Session:
 
     def delete(self, node: Node, whole_branch: bool) -> Pruned:
         """Without `whole_branch`, what follows the message stays."""
-        self._make_ready()
-        with self.store.database.writing():
+        with self._turn(alone=True):
             if not self.store.path(node.id, 1):
                 raise ThinkchatError("That message is already deleted.")
             pruned, leaf = prune(self.store, self.id, node, whole_branch), self.leaf
             if leaf in pruned.ids:
-                others = self.siblings(node)
-                leaf = self.store.newest_leaf(self.id, others[-1]) if others else node.parent
-            self.change(leaf=leaf, updated=time.time())
+                others = self.siblings(pruned.top)
+                leaf = self.store.newest_leaf(self.id, others[-1]) if others else pruned.top.parent
+            self.change(leaf=leaf, updated=time.time(), title=pruned.titles[1])
         return pruned
 
     def undo(self, pruned: Pruned) -> None:
-        self._make_ready()
-        with self.store.database.writing():
+        with self._turn(alone=True):
             restore(self.store, pruned)
             self.switch_to(pruned.top.id)
             self.change(updated=time.time())
+        self.catch_up()
+
+    def retract(self, reply: "LiveReply", before: Conversation | None) -> None:
+        """Take back a turn that was refused. `before` is the stored conversation without it."""
+        with self.store.database.writing():
+            self.catch_up()
+            untouched = self.leaf == reply.id  # Or another command has gone on since.
+            prune(self.store, self.id, reply.question, whole_branch=True)
+            if untouched and before:
+                self.change(leaf=before.leaf, updated=before.updated, settings=before.settings)
+                self.change(imported=before.imported)
+            elif untouched:
+                self.store.hide(self.id)
+                self.saved = False
 
     def question_of(self, node: Node) -> Node:
         """The user's message itself, or the one that a reply answers."""
@@ -195,63 +229,69 @@ class Session:
         self, text: str, presets: Sequence[Preset], editing: Node | None = None
     ) -> list["LiveReply"]:
         """Commit a message, and a reply for each preset."""
-        self._make_ready()
-        text, before = well_formed(text), self.conversation
-        parent = editing.parent if editing else self.next_parent()
-        try:
-            with self.store.database.writing():
-                if not self.saved:
-                    self.conversation = before.replace(title=before.title or one_line(text))
-                    self.store.create(self.conversation)
-                replies = self.answer(
-                    self.store.add(self.id, Node("user", text, parent=parent)), presets
-                )
-        except ThinkchatError:
-            self.conversation = before
-            raise
+        text = well_formed(text)
+        with self._turn():
+            parent = editing.parent if editing else self.next_parent()
+            if not self.conversation.title:
+                self.change(title=one_line(text))
+            if not self.saved:
+                self.store.create(self.conversation)
+            question = self.store.add(self.id, Node("user", text, parent=parent))
+            replies = self.answer(question, presets)
         self.saved = True
         return replies
 
     def answer(self, question: Node, presets: Sequence[Preset]) -> list["LiveReply"]:
         """New replies to a stored message, as branches. Several get one sampling and one seed."""
-        self._make_ready()
-        request = self.request_for(question)
-        if len(presets) > 1:
-            alike = overlay(Sampling(seed=random.randrange(2**31)), request.settings.sampling)
-            request = request.replace(settings=request.settings.replace(sampling=alike))
-            presets = [each.replace(sampling=Sampling()) for each in presets]
-        orders = [(request.replace(prefill=each.prefill), Reply.under(each)) for each in presets]
-        return self._commit(question, orders)
+        with self._turn():
+            request = self.request_for(question)
+            if len(presets) > 1:
+                alike = overlay(Sampling(seed=random.randrange(2**31)), request.settings.sampling)
+                request = request.replace(settings=request.settings.replace(sampling=alike))
+                presets = [each.replace(sampling=Sampling()) for each in presets]
+            orders = [(request.replace(prefill=one.prefill), Reply.under(one)) for one in presets]
+            return self._commit(question, orders)
 
     def resume(self, start: "Start") -> "LiveReply":
         """Go on from a reply, or from an edit of it, as a new branch."""
-        self._make_ready()
-        question = self.question_of(start.origin)
-        request = self.request_for(question).replace(
-            prefill=start.prefill, resumes=start.message, picked=start.picked
-        )
-        return self._commit(question, [(request, start.facts)])[0]
+        with self._turn():
+            question = self.question_of(start.origin)
+            request = self.request_for(question).replace(
+                prefill=start.prefill, resumes=start.message, picked=start.picked
+            )
+            return self._commit(question, [(request, start.facts)])[0]
 
     def rewrite(self, start: "Start") -> None:
         """Keep an edited reply as a new branch, without generating."""
-        self._make_ready()
         old, node = start.origin, start.as_finished
-        if (node.reasoning, node.content) != (old.reasoning, old.content):
-            self.change(leaf=self.store.add(self.id, node).id)
+        with self._turn():
+            if (node.reasoning, node.content) != (old.reasoning, old.content):
+                self.change(leaf=self.store.add(self.id, node).id)
 
-    def _make_ready(self) -> None:
+    @contextlib.contextmanager
+    def _turn(self, alone: bool = False) -> Iterator[None]:
+        """A transaction in which no other process writes on this branch; with `alone`, on any."""
         self.require_idle()
         if problem := self.save_unsaved():
             raise ThinkchatError(problem)
-        self.catch_up()
-        if self.busy:
-            raise ThinkchatError("Another window or command is writing a reply here. Wait for it.")
+        before = self.conversation
+        try:
+            with self.store.database.writing():
+                self.catch_up()
+                if self.busy or (alone and self.store.any_written_elsewhere(self.id)):
+                    raise Busy
+                yield
+        except ThinkchatError:
+            self.conversation = before
+            raise
 
     def _history(self, leaf: int | None) -> list[Node]:
         return self.store.path(leaf, replies=self.settings.history == "exact")
 
     def request_for(self, question: Node) -> Request:
-        messages = for_prompt(self._history(question.id))
+        if not (history := self._history(question.id)):
+            raise ThinkchatError("This message was deleted in another window.")
+        messages = for_prompt(history)
         return Request(messages, self.settings, conversation=self.id)
 
     def _commit(self, question: Node, orders: list[tuple[Request, Reply]]) -> list["LiveReply"]:
@@ -283,6 +323,8 @@ class Session:
         for candidate in [*replies, question.parent]:
             if candidate and (prompt := store.prompts.get(candidate)):
                 node = store.message(candidate)
+                if node.reply and PROMPT_CHANGED in node.reply.notices:
+                    return None  # It is no longer what the cache saw.
                 if node.reply and not node.failed_at_once:
                     return Earlier(
                         node.reply, prompt, candidate != question.parent, node.unanswered
@@ -294,7 +336,8 @@ class Session:
         parent = self.next_parent()
         messages = for_prompt([*self._history(parent), Node("user", well_formed(draft))])
         last = self.store.message(parent).reply if parent else None
-        return Request(messages, self.settings, conversation=self.id), last
+        owner = None if self.is_deleted else self.id  # An engine saves what has an owner.
+        return Request(messages, self.settings, conversation=owner), last
 
 
 def _prefill_size(request: Request) -> int:

@@ -2,29 +2,30 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from thinkchat.backends.pool import Pool
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.chat import changes
-from thinkchat.chat.session import Session
+from thinkchat.chat.erasing import erase
+from thinkchat.chat.session import Busy, Session
 from thinkchat.chat.standby import Standby
 from thinkchat.config import Config
+from thinkchat.engine.snapshots import delete_snapshots
 from thinkchat.errors import ThinkchatError
 from thinkchat.node import Node
 from thinkchat.prefill import Preset
 from thinkchat.settings import Settings
 from thinkchat.store.conversations import Conversation, Draft, Outgoing, Store
-from thinkchat.store.pruning import Pruned
+from thinkchat.store.deleting import Pruned
 
 if TYPE_CHECKING:
     from thinkchat.chat.live import LiveReply
     from thinkchat.chat.resuming import Start
     from thinkchat.logprobs import Spot
 
-_LOOK_EVERY_S = 0.5
+_LOOK_EVERY_S, _TRY_EVERY_S = 0.5, 0.2
 
 
 class Workspace:
@@ -42,6 +43,7 @@ class Workspace:
         self._deleted: list[str] = []
         self._pruned: list[Pruned] = []
         self._told: set[str] = set()
+        self._provisional: tuple[LiveReply, Conversation | None] | None = None
 
     def _tell(self, *news: changes.Change) -> None:
         for change in news:
@@ -121,7 +123,8 @@ class Workspace:
 
     async def delete(self, conversation: str) -> None:
         """It can be brought back until the workspace closes."""
-        self.store.change(conversation, deleted=time.time())
+        self.store.hide(conversation)
+        delete_snapshots(conversation)
         self._deleted.append(conversation)
         if session := self._sessions.get(conversation):
             self.stop(session)
@@ -139,7 +142,9 @@ class Workspace:
 
     def delete_message(self, node: Node, whole_branch: bool, select: bool = False) -> int:
         """Returns how many messages went. They can be brought back until the workspace closes."""
+        delete_snapshots(self.current.id)  # Before, in case of a kill; after, for other windows.
         self._pruned.append(pruned := self.current.delete(node, whole_branch))
+        delete_snapshots(self.current.id)
         path = [each.id for each in self.store.path(self.current.leaf, replies=False)]
         after = [each for each in path if each > node.id]
         self._branch_changed(self.current, next(iter(after or path[-1:]), None) if select else None)
@@ -188,12 +193,39 @@ class Workspace:
         self._behind_others.discard(session)
         if not (queue := session.draft.queue):
             return
-        if not session.busy:
+        if session.live:
+            return
+        try:
             replies = self._usable(session).send(queue[0].text, [queue[0].preset])
-            self._start(session, replies, queue[0])
-            session.draft = session.draft.replace(queue=queue[1:])
-        elif not session.live:
+        except Busy:
             self._behind_others.add(session)
+            return
+        self._start(session, replies, queue[0])
+        session.draft = session.draft.replace(queue=queue[1:])
+
+    async def send_in_turn(
+        self, text: str, preset: Preset, on_wait: Callable[[], None]
+    ) -> "LiveReply":
+        """Send for a command, once no other process writes here, with the settings it was given.
+
+        Those are stored with the turn, and `close` takes both back if the turn is refused.
+        """
+        session, waited = self.current, False
+        own, before = session.conversation, self.store.conversation(session.id)
+        adjusted = before is not None and own.settings != before.settings
+        while True:
+            with contextlib.suppress(Busy), self.store.database.writing():
+                before = self.store.conversation(session.id)
+                if adjusted:
+                    session.change(settings=own.settings, imported=False)
+                replies = self._usable(session).send(text, [preset])
+                break
+            if not waited:
+                on_wait()
+            waited = True
+            await asyncio.sleep(_TRY_EVERY_S)
+        self._provisional = replies[0], before
+        return self._start(session, replies)[0]
 
     def send(
         self, text: str, presets: Sequence[Preset], editing: Node | None = None
@@ -314,11 +346,23 @@ class Workspace:
                 if seen and seen != state and not self.current.live:
                     self.current.catch_up()
                     self._tell(changes.BranchChanged(self.current), changes.ListChanged())
+                    self.prepare()
+                if seen != state:
+                    await self._forget(lambda session: session.is_deleted)
                 seen = state
                 for session in list(self._behind_others):
                     session.catch_up()
                     self._go_on_with_queue(session)
             await asyncio.sleep(_LOOK_EVERY_S)
+
+    async def _forget(self, is_gone: Callable[[Session], bool]) -> None:
+        """Keep the engines from saving conversations that the store does not have."""
+        for session in list(filter(is_gone, self._sessions.values())):
+            await self.pool.forget(session.id)
+
+    def unsaved_texts(self) -> list[str]:
+        """What is lost when this process ends: the replies and drafts that the store refused."""
+        return [text for session in self._sessions.values() for text in session.unsaved_texts()]
 
     async def close(self) -> None:
         if self._watcher:
@@ -331,8 +375,12 @@ class Workspace:
         for session in self._sessions.values():
             await session.settle()
             session.save_unsaved()
-        await self.pool.close()
+            with contextlib.suppress(ThinkchatError):
+                session.keep_draft()
         with contextlib.suppress(ThinkchatError):
-            self.store.purge(self._deleted)
-        for conversation in self._deleted:
-            await self.pool.forget(conversation)
+            if self._provisional and self._provisional[0].node.failed_at_once:
+                self.current.retract(*self._provisional)
+                delete_snapshots(self.current.id)
+            await self._forget(lambda session: session.is_deleted or not session.saved)
+        await self.pool.close()
+        erase(self.store, closing=True)

@@ -38,7 +38,8 @@ def command(prompt: tuple[str, ...], as_json: bool, **values: Any) -> None:
         workspace.store.close()
     reply = live.fold.reply
     if as_json:
-        click.echo(json.dumps(figures.as_json(live.node, workspace.current.id)))
+        session = workspace.current
+        click.echo(json.dumps(figures.as_json(live.node, session.id if session.saved else None)))
     verbose = sys.stderr.isatty() and not as_json
     if reply.probes and not as_json:
         marks = (f"{it.answer} ({it.confidence}) at token {it.probe.at}" for it in marks_of(reply))

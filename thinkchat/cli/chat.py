@@ -3,6 +3,7 @@
 import gc
 import sys
 
+from thinkchat.cli import console
 from thinkchat.cli.options import Choices
 from thinkchat.errors import ThinkchatError
 
@@ -17,4 +18,8 @@ def open_chat(choices: Choices) -> None:
     app = ThinkchatApp(workspace, preset)
     app.run()
     workspace.store.close()
+    if unsaved := workspace.unsaved_texts():
+        console.write("\n\n".join(unsaved) + "\n")
+        console.note("The text above could not be saved. Copy it now if you need it.")
+        sys.exit(app.ending.status or 1)
     sys.exit(app.ending.status or app.return_code or 0)

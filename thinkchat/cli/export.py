@@ -19,11 +19,11 @@ def command(
 
     Markdown shows the current branch; JSON holds everything, and `import` reads it.
     """
+    from thinkchat.chat.erasing import open_store
     from thinkchat.files import write_text
-    from thinkchat.store.conversations import Store
     from thinkchat.store.export import as_json, as_markdown
 
-    store = Store()
+    store = open_store()
     kind = kind or ("json" if output and output.suffix.lower() == ".json" else "md")
     found = store.find(conversation)
     text = as_json(store, found, whole_prompts) if kind == "json" else as_markdown(store, found)

@@ -18,11 +18,11 @@ from thinkchat.cli import console
 def command(words: tuple[str, ...], query: str, limit: int, as_json: bool) -> None:
     """List conversations, or find the messages and reasoning that hold all WORDS."""
     from thinkchat import records
-    from thinkchat.store.conversations import Store
+    from thinkchat.chat.erasing import open_store
     from thinkchat.store.search import search
     from thinkchat.text import well_formed
 
-    store, query = Store(), well_formed(" ".join([*words, query])).strip()
+    store, query = open_store(), well_formed(" ".join([*words, query])).strip()
     if query:
         hits = search(store, query, limit)
         rows = records.dump(hits)

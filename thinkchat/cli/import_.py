@@ -24,10 +24,10 @@ def command(files: tuple[Path, ...]) -> None:
     LM Studio, llama.cpp's web page, SillyTavern and ShareGPT, also in a zip. Importing a file
     again adds only what is new in it.
     """
-    from thinkchat.store.conversations import Store
+    from thinkchat.chat.erasing import open_store
     from thinkchat.store.importing import import_file
 
-    store = Store()
+    store = open_store()
     for path in files:
         piped = str(path) == "-"
         name = "Standard input" if piped else str(path)

@@ -227,12 +227,12 @@ class Choices:
 
     def workspace(self, keep_settings: bool = True) -> "Workspace":
         """It has the conversation that the options name open, with their settings over its own."""
+        from thinkchat.chat.erasing import open_store
         from thinkchat.chat.workspace import Workspace
-        from thinkchat.store.conversations import Store
 
         if self._values.get("conversation") == "":
             raise click.UsageError("--conversation needs an id. `thinkchat history` lists them.")
-        workspace = Workspace(Store(), self.config, self.defaults)
+        workspace = Workspace(open_store(), self.config, self.defaults)
         if self.resumes:
             workspace.open(workspace.store.find(self._values.get("conversation")))
             session = workspace.current

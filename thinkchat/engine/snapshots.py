@@ -11,7 +11,7 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -87,10 +87,10 @@ def delete_snapshots(conversation: str) -> None:
         path.unlink(missing_ok=True)
 
 
-def keep_only(conversations: Iterable[str]) -> None:
+def keep_only(conversations: Callable[[], Iterable[str]]) -> None:
     """Delete the snapshots of all other conversations, and all that earlier releases wrote."""
     if paths := list(snapshot_folder().glob("*")):
-        wanted = set(map(_digest, conversations))
+        wanted = set(map(_digest, conversations()))
         for path in paths:
             owner = path.name.lstrip(".").partition("-")[0]
             if owner not in wanted or _SUFFIX not in path.suffixes:

@@ -4,10 +4,11 @@ import json
 import secrets
 import time
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
-from msgspec import field
+from msgspec import field, structs
 
 from thinkchat import records
 from thinkchat.config import folder
@@ -26,7 +27,6 @@ from thinkchat.text import well_formed
 T = TypeVar("T")
 _CONVERSATION = "id, title, settings, created, updated, leaf, pinned, imported"
 _MESSAGE = "role, content, reasoning, {reply}, id, parent, created, parts"
-_UNDO_S = 24 * 3600
 
 
 class Conversation(Record, frozen=True):
@@ -86,6 +86,21 @@ class Draft(Record, frozen=True):
     @property
     def typed(self) -> Typed:
         return Typed(self.text, self.pasted, self.detached, self.held)
+
+    def joined_with(self, later: "Draft") -> "Draft":
+        """All that was written in two windows, under the later one's choices."""
+        typed = later.typed if later.text == self.text else self.typed.followed_by(later.typed)
+        old, new = self.prefill, later.prefill
+        reasoning, answer = (
+            "\n\n".join(dict.fromkeys(filter(None, texts)))
+            for texts in ((old.reasoning, new.reasoning), (old.answer, new.answer))
+        )
+        return later.replace(
+            **structs.asdict(typed),
+            prefill=Prefill(reasoning, old.closed or new.closed, answer),
+            preset=later.preset or self.preset,
+            queue=self.queue + later.queue,
+        )
 
 
 def store_path() -> Path:
@@ -181,14 +196,33 @@ class Store:
             query = "SELECT 1 FROM conversations WHERE id = ?"
             return bool(connection.execute(query, (conversation,)).fetchone())
 
-    def purge(self, conversations: Sequence[str]) -> None:
-        """Erase these deleted conversations, and any that a crashed window left deleted."""
-        marks = ", ".join("?" * len(conversations))
-        doomed = f"FROM conversations WHERE deleted < ? OR (deleted AND id IN ({marks}))"
-        values = time.time() - _UNDO_S, *conversations
-        with self.database.writing():
-            self._write(f"DELETE FROM drafts WHERE conversation IN (SELECT id {doomed})", *values)
-            self._write(f"DELETE {doomed}", *values)
+    def ids(self) -> list[str]:
+        with self.database.reading() as connection:
+            query = "SELECT id FROM conversations WHERE deleted IS NULL"
+            return [row[0] for row in connection.execute(query)]
+
+    def hide(self, conversation: str) -> None:
+        """Delete a conversation, so that it can be brought back while this process lives."""
+        self.change(conversation, deleted=time.time(), deleter=self._mark())
+
+    def purge(self, own: bool) -> None:
+        """Drop the hidden conversations of processes that have ended; with `own`, ours too."""
+        with self.database.reading() as connection:
+            query = "SELECT id, deleter FROM conversations WHERE deleted IS NOT NULL"
+            hidden = connection.execute(query).fetchall()
+        for conversation, mark in hidden:
+            if self._is_other(mark) or (self._is_own(mark) and not own):
+                continue
+            with self.database.writing() as connection:
+                doomed = "DELETE FROM conversations WHERE id = ? AND deleted AND deleter IS ?"
+                if connection.execute(doomed, (conversation, mark)).rowcount:
+                    # What another window is typing there goes to its next new conversation.
+                    self._take_drafts(conversation)
+                    self.note_residue()
+
+    def note_residue(self) -> None:
+        """Note that the files hold deleted text, for `erase_deleted` in whichever process."""
+        self._write("INSERT INTO residue DEFAULT VALUES")
 
     def add(self, conversation: str, node: Node, live: bool = False) -> Node:
         """`live`: this process is going to write the reply."""
@@ -218,13 +252,26 @@ class Store:
             self._presence = self._presence or Presence(self._locks)
             return self._presence.mark
 
+    def _is_own(self, mark: str | None) -> bool:
+        return self._presence is not None and mark == self._presence.mark
+
+    def _is_other(self, mark: str | None) -> bool:
+        """Whether this is the mark of another window or command that is still running."""
+        return not self._is_own(mark) and is_present(self._locks, mark)
+
     def written_elsewhere(self, message: int | None) -> bool:
         """Whether another window or command is writing this reply at the moment."""
+        return self._any_other("SELECT writer FROM messages WHERE id = ?", message)
+
+    def any_written_elsewhere(self, conversation: str) -> bool:
+        query = "SELECT DISTINCT writer FROM messages WHERE conversation = ?"
+        return self._any_other(query, conversation)
+
+    def _any_other(self, query: str, key: object) -> bool:
         with self.database.reading() as connection:
-            query = "SELECT writer FROM messages WHERE id = ?"
-            row = connection.execute(query, (message,)).fetchone()
-        own = self._presence.mark if self._presence else None
-        return bool(row) and row[0] != own and is_present(self._locks, row[0])
+            return any(
+                self._is_other(mark) for (mark,) in connection.execute(query, [key]).fetchall()
+            )
 
     def path(self, leaf: int | None, limit: int = -1, replies: bool = True) -> list[Node]:
         """The last `limit` messages down to `leaf`. Leaving out `replies` is much quicker."""
@@ -259,27 +306,46 @@ class Store:
             message = children[-1]
         return message
 
-    def draft(self, conversation: str) -> Draft:
+    def _drafts(self, conversation: str) -> list[tuple[int, str | None, Draft]]:
+        """The row, the writer and the draft of each window, oldest first."""
+        query = "SELECT rowid, writer, draft FROM drafts WHERE conversation = ? ORDER BY rowid"
         with self.database.reading() as connection:
-            query = "SELECT draft FROM drafts WHERE conversation = ?"
-            row = connection.execute(query, (conversation,)).fetchone()
-            return _unpack(Draft, row[0]) if row else Draft()
+            rows = connection.execute(query, (conversation,)).fetchall()
+            return [(row, writer, _unpack(Draft, draft)) for row, writer, draft in rows]
+
+    def draft(self, conversation: str) -> Draft:
+        """The one that was changed last, in any window."""
+        return drafts[-1][2] if (drafts := self._drafts(conversation)) else Draft()
 
     def keep_draft(self, conversation: str, draft: Draft) -> None:
-        if draft == Draft():
-            self._write("DELETE FROM drafts WHERE conversation = ?", conversation)
-        else:
-            statement = "INSERT OR REPLACE INTO drafts VALUES (?, ?, ?)"
-            self._write(statement, conversation, _pack(draft), self._mark())
+        """Store this window's draft. Those of other windows stay."""
+        with self.database.writing():
+            own = conversation, self._mark()
+            self._write("DELETE FROM drafts WHERE conversation = ? AND writer = ?", *own)
+            if draft != Draft():
+                self._write("INSERT INTO drafts VALUES (?1, ?3, ?2)", *own, _pack(draft))
 
-    def adopt_draft(self, conversation: str) -> None:
-        """Give a new conversation the draft that a closed window never sent, if there is one."""
-        query = """SELECT rowid, writer FROM drafts
+    def _take_drafts(self, conversation: str) -> list[Draft]:
+        """Remove the drafts that no other window has open."""
+        free = [row for row in self._drafts(conversation) if not self._is_other(row[1])]
+        for row, _, _ in free:
+            self._write("DELETE FROM drafts WHERE rowid = ?", row)
+        return [draft for _, _, draft in free]
+
+    def adopt_draft(self, conversation: str, new: bool) -> Draft:
+        """Take over what closed windows left unsent here.
+
+        A `new` conversation gets the latest that belongs to no conversation.
+        """
+        query = """SELECT conversation, writer FROM drafts
             WHERE conversation NOT IN (SELECT id FROM conversations) ORDER BY rowid DESC"""
         with self.database.reading() as connection:
-            rows = connection.execute(query).fetchall()
-        if left := next((row for row in rows if not is_present(self._locks, row[1])), None):
-            statement = (
-                "UPDATE drafts SET conversation = ?, writer = ? WHERE rowid = ? AND writer IS ?"
-            )
-            self._write(statement, conversation, self._mark(), *left)
+            rows = connection.execute(query).fetchall() if new else []
+        left = (key for key, mark in rows if not is_present(self._locks, mark))
+        source = next(left, conversation)
+        if all(self._is_other(writer) for _, writer, _ in self._drafts(source)):
+            return Draft(budget=self.draft(conversation).budget)
+        with self.database.writing():
+            draft = reduce(Draft.joined_with, self._take_drafts(source) or [Draft()])
+            self.keep_draft(conversation, draft)
+        return draft

@@ -14,7 +14,8 @@ from thinkchat.files import private_folder
 from thinkchat.records import RecordError
 from thinkchat.store.schema import APPLICATION_ID, MIGRATIONS
 
-_BUSY_S = 10
+_BUSY_S = 60  # Another process may be rewriting a large store, after a deletion.
+_LOG_BUSY_S = 1
 
 
 class Database:
@@ -69,8 +70,7 @@ class Database:
     def _migrate(self) -> None:
         with self.writing() as connection:
             for migration in MIGRATIONS[self._version(connection) :]:
-                for statement in migration:
-                    connection.execute(statement)
+                migration(connection)
             connection.execute(f"PRAGMA application_id={APPLICATION_ID}")
             connection.execute(f"PRAGMA user_version={len(MIGRATIONS)}")
 
@@ -78,6 +78,17 @@ class Database:
     def reading(self) -> Iterator[sqlite3.Connection]:
         with self._lock, self._explained():
             yield self._connection
+
+    @contextlib.contextmanager
+    def steady(self) -> Iterator[None]:
+        """All that is read inside is of one moment, whatever others write meanwhile."""
+        with self.reading() as connection:
+            if connection.in_transaction:
+                yield
+                return
+            connection.execute("BEGIN")
+            with connection:
+                yield
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
@@ -113,11 +124,20 @@ class Database:
         with self.reading() as connection:
             return int(connection.execute("PRAGMA data_version").fetchone()[0])
 
-    def shrink(self) -> None:
-        """Give free pages back to the disk."""
+    def shrink(self) -> bool:
+        """Rewrite the file with only what it holds now. False if the log still has old pages."""
         with self.reading() as connection:
             connection.execute("VACUUM")
-            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        return self.empty_log()
+
+    def empty_log(self) -> bool:
+        """Empty the write-ahead log. False if another process is in the middle of using it."""
+        with self.reading() as connection:
+            connection.execute(f"PRAGMA busy_timeout={_LOG_BUSY_S * 1000}")
+            try:
+                return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+            finally:
+                connection.execute(f"PRAGMA busy_timeout={_BUSY_S * 1000}")
 
     def verify(self) -> None:
         with self.reading() as connection:

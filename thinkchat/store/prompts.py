@@ -8,6 +8,8 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator
 
+from cachetools import LRUCache
+
 from thinkchat import records
 from thinkchat.errors import ThinkchatError
 from thinkchat.reply import SentPrompt
@@ -16,6 +18,7 @@ from thinkchat.text import common_prefix
 
 _COMPACTED_AT_ONCE = 20
 _REMEMBERED = 4
+_Row = tuple[bytes, int | None, int | None]  # Compressed, its base, and what it keeps of that.
 
 
 class Difference(records.Record, frozen=True):
@@ -41,13 +44,14 @@ def assemble(chain: Iterable[Difference]) -> str:
     return "".join(reversed(pieces))
 
 
-class Prompts:
-    """A row's `kept` is NULL while it is as format 1 wrote it: whole, and not yet looked at."""
+class _Texts:
+    """Puts prompts together from the rows that `_row` gives."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._recent: dict[int, str] = {}  # Or each new prompt would walk the whole chain.
-        database.on_rollback = self._recent.clear  # Ids that are rolled back are given out again.
+    def __init__(self) -> None:
+        self._recent: LRUCache[int, str] = LRUCache(_REMEMBERED)  # Or each would walk the chain.
+
+    def _row(self, message: int) -> _Row | None:
+        raise NotImplementedError
 
     def get(self, message: int) -> SentPrompt | None:
         found = self.stored(message)
@@ -55,12 +59,10 @@ class Prompts:
 
     def stored(self, message: int) -> tuple[SentPrompt, Difference] | None:
         """The prompt without its text, and the difference that gives the text."""
-        with self._database.reading() as connection:
-            query = "SELECT compressed, base, kept FROM prompts WHERE message = ?"
-            if not (row := connection.execute(query, (message,)).fetchone()):
-                return None
-            prompt = _unpack(row[0])
-            return prompt.replace(text=""), Difference(row[1], row[2] or 0, prompt.text)
+        if not (row := self._row(message)):
+            return None
+        prompt = _unpack(row[0])
+        return prompt.replace(text=""), Difference(row[1], row[2] or 0, prompt.text)
 
     def text(self, message: int) -> str:
         def chain(at: int | None) -> Iterator[Difference]:
@@ -69,15 +71,63 @@ class Prompts:
                 at = found[1].base
             yield Difference(None, 0, self._recent.get(at or 0, ""))
 
-        with self._database.reading():
-            self._remember(message, text := assemble(chain(message)))
+        self._recent[message] = text = assemble(chain(message))
         return text
 
-    def _remember(self, message: int, text: str) -> None:
-        self._recent.pop(message, None)
-        self._recent[message] = text
-        if len(self._recent) > _REMEMBERED:
-            del self._recent[next(iter(self._recent))]
+
+class PromptCopy(_Texts):
+    """A conversation's prompts in memory, as they were before the stored ones changed."""
+
+    def __init__(self, rows: dict[int, _Row]) -> None:
+        super().__init__()
+        self._rows = rows
+
+    def _row(self, message: int) -> _Row | None:
+        return self._rows.get(message)
+
+
+class Prompts(_Texts):
+    """A row's `kept` is NULL while it is as format 1 wrote it: whole, and not yet looked at."""
+
+    def __init__(self, database: Database) -> None:
+        super().__init__()
+        self._database, self._revision = database, 0
+        database.on_rollback = self._recent.clear  # Ids that are rolled back are given out again.
+
+    def _row(self, message: int) -> _Row | None:
+        with self._database.reading() as connection:
+            query = "SELECT compressed, base, kept FROM prompts WHERE message = ?"
+            row: _Row | None = connection.execute(query, (message,)).fetchone()
+        return row
+
+    def stored(self, message: int) -> tuple[SentPrompt, Difference] | None:
+        with self._database.reading():  # It reports a row that is damaged.
+            return super().stored(message)
+
+    def text(self, message: int) -> str:
+        with self._database.steady():
+            if (revision := self._database.revision()) != self._revision:
+                self._recent.clear()  # Another window may have cut a deleted message out of them.
+                self._revision = revision
+            return super().text(message)
+
+    def copy(self, conversation: str) -> PromptCopy:
+        query = """SELECT message, compressed, base, kept FROM prompts
+            JOIN messages ON id = message WHERE conversation = ?"""
+        with self._database.reading() as connection:
+            return PromptCopy(
+                {row[0]: row[1:] for row in connection.execute(query, [conversation])}
+            )
+
+    def drop(self, conversation: str, first: int) -> None:
+        """Delete the prompts from this message on, so that they can be kept again, in order."""
+        with self._database.writing() as connection:
+            connection.execute(
+                "DELETE FROM prompts WHERE message IN "
+                "(SELECT id FROM messages WHERE conversation = ? AND id >= ?)",
+                (conversation, first),
+            )
+            self._recent.clear()
 
     def keep(self, message: int, prompt: SentPrompt) -> None:
         """Its text must not change once it is kept, since later prompts build on it."""
@@ -93,19 +143,6 @@ class Prompts:
                 "ON CONFLICT DO UPDATE SET compressed = ?2, base = ?3, kept = ?4",
                 (message, zlib.compress(data.encode(), 1), base if kept else None, kept),
             )
-
-    @contextlib.contextmanager
-    def losing(self, messages: list[int]) -> Iterator[None]:
-        """While these messages are deleted, the prompts that build on theirs get other bases."""
-        with self._database.writing() as connection:
-            query = "SELECT message FROM prompts WHERE base = ?"
-            built = {row[0] for each in messages for row in connection.execute(query, (each,))}
-            orphans = {at: found for at in sorted(built - {*messages}) if (found := self.get(at))}
-            for message, prompt in orphans.items():
-                self._write(message, prompt, 0, 0)
-            yield
-            for message, prompt in orphans.items():
-                self.keep(message, prompt)
 
     def _near(self, message: int) -> set[int]:
         """The earlier prompts to compare with: the last one above it, and the last one beside."""

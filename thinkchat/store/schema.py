@@ -1,10 +1,22 @@
-"""The database's format. A released migration never changes: add a new one after it."""
+"""The database's format. A released migration never changes: add a new one after it.
+
+Those that are due run in one transaction, so each should write only a few pages.
+"""
+
+from collections.abc import Callable
+from sqlite3 import Connection
 
 APPLICATION_ID = 0x74686368
 
-# The store's version is the number of migrations that have run; each is a list of statements.
-MIGRATIONS: list[list[str]] = [
-    [
+
+def _execute(connection: Connection, *statements: str) -> None:
+    for statement in statements:
+        connection.execute(statement)
+
+
+def _create(connection: Connection) -> None:
+    _execute(
+        connection,
         """CREATE TABLE conversations (
             id TEXT PRIMARY KEY,
             title TEXT NOT NULL,
@@ -50,9 +62,12 @@ MIGRATIONS: list[list[str]] = [
             INSERT INTO search (search, rowid, content, reasoning)
             VALUES ('delete', old.id, old.content, old.reasoning);
         END""",
-    ],
-    # A row of format 1 is a valid row of format 2, so this writes only a few pages.
-    [
+    )
+
+
+def _add_parts_and_differences(connection: Connection) -> None:
+    _execute(
+        connection,
         "ALTER TABLE messages ADD COLUMN parts TEXT",
         # The mark of the process that is writing the reply, or that has the draft open.
         "ALTER TABLE messages ADD COLUMN writer TEXT",
@@ -64,5 +79,32 @@ MIGRATIONS: list[list[str]] = [
         # What an imported conversation is known by when it is imported again.
         "ALTER TABLE conversations ADD COLUMN origin TEXT",
         "CREATE INDEX conversations_by_origin ON conversations (origin) WHERE origin IS NOT NULL",
-    ],
-]
+    )
+
+
+def _add_erasing(connection: Connection) -> None:
+    _execute(
+        connection,
+        # The mark of the process that can bring a deleted conversation back.
+        "ALTER TABLE conversations ADD COLUMN deleter TEXT",
+        "CREATE INDEX deleted_conversations ON conversations (deleter) WHERE deleted IS NOT NULL",
+        # Each window has its own draft of a conversation.
+        """CREATE TABLE own_drafts (
+            conversation TEXT NOT NULL, draft TEXT NOT NULL, writer TEXT,
+            UNIQUE (conversation, writer)
+        )""",
+        "INSERT INTO own_drafts SELECT * FROM drafts ORDER BY rowid",
+        "DROP TABLE drafts",
+        "ALTER TABLE own_drafts RENAME TO drafts",
+        # A row says that the files may still hold deleted text. If it names a conversation, so
+        # may that one's prompts: earlier formats left it there.
+        "CREATE TABLE residue (id INTEGER PRIMARY KEY AUTOINCREMENT, conversation TEXT)",
+    )
+    counts = "SELECT seq, (SELECT count(*) FROM messages) FROM sqlite_sequence WHERE name = ?"
+    if any(made > left for made, left in connection.execute(counts, ["messages"]).fetchall()):
+        connection.execute("INSERT INTO residue (conversation) SELECT id FROM conversations")
+        connection.execute("INSERT INTO residue DEFAULT VALUES")
+
+
+# The store's version is the number of migrations that have run.
+MIGRATIONS: list[Callable[[Connection], None]] = [_create, _add_parts_and_differences, _add_erasing]

@@ -43,7 +43,6 @@ class Saver:
         self._turn_s, self._rest_s = (GENTLE_TURN_S, GENTLE_REST_S) if gently else (TURN_S, REST_S)
         self._met: set[str] = set()
         self._held_s = 0.0
-        self._begun: list[str] = []
 
     def save(self, arrivals: Iterable[Arrival]) -> None:
         """Reading happens between batches, while the store is free."""
@@ -66,7 +65,7 @@ class Saver:
     def _write(self, batch: list[Arrival]) -> None:
         done: list[Conversation] = []
         steps = (step for arrival in batch for step in self._steps(arrival, done))
-        self._begun, more = [], bool(batch)
+        more = bool(batch)
         try:
             while more:
                 if self._held_s >= self._turn_s:
@@ -79,7 +78,7 @@ class Saver:
                 self.conversations |= {each.id: each for each in done}
         except BaseException:
             with contextlib.suppress(ThinkchatError):
-                self._store.purge(self._begun)
+                self._store.purge(own=True)
             raise
 
     def _steps(self, arrival: Arrival, done: list[Conversation]) -> Iterator[None]:
@@ -114,8 +113,8 @@ class Saver:
     def _create(self, new: Conversation, arrival: Arrival) -> Iterator[None]:
         # It counts as deleted until it is whole, so nobody sees half of it, even after a crash.
         self._store.create(new)
-        self._store.change(new.id, deleted=time.time(), origin=arrival.origin)
-        self._begun.append(new.id)
+        self._store.change(new.id, origin=arrival.origin)
+        self._store.hide(new.id)
         ids: _Ids = {}
         yield from self._add_missing(new.id, arrival.archive, ids)
         self._store.change(new.id, deleted=None, leaf=ids.get(arrival.archive.conversation.leaf))

@@ -67,4 +67,4 @@ class Sidebar(Vertical):
 
 def _row(conversation: Conversation, current: bool, writing: bool) -> Content:
     marks = safe("◆ " * conversation.pinned, "$accent") + safe("● " * writing, "$evaluated")
-    return marks + safe(one_line(conversation.title), "$primary" * current)
+    return marks + safe(one_line(conversation.title) or "Untitled", "$primary" * current)

@@ -1,0 +1,242 @@
+"""Deleting messages so that it can be undone, and erasing what deletions leave in the files.
+
+A deleted message leaves the tables at once, with every copy that later turns kept of it: its undo
+is in the window's memory. A deleted conversation is only hidden while its window lives.
+"""
+
+import contextlib
+import sqlite3
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from typing import Any
+
+from thinkchat.errors import ThinkchatError
+from thinkchat.node import Node
+from thinkchat.records import Record
+from thinkchat.reply import Reply, SentPrompt
+from thinkchat.store import redaction
+from thinkchat.store.conversations import Store
+from thinkchat.store.prompts import PromptCopy
+from thinkchat.text import one_line
+
+PROMPT_CHANGED = "Its stored prompt was changed: a message that it held has been deleted."
+_BRANCH = """
+    WITH RECURSIVE below(step) AS (
+        SELECT ?2 UNION ALL
+        SELECT id FROM messages JOIN below ON conversation = ?1 AND parent = step
+    )
+    SELECT step FROM below ORDER BY step"""
+_Tree = dict[int, Node]
+
+
+class Pruned(Record, frozen=True):
+    """What an undo needs. `moved` are the children of a message that was deleted alone.
+
+    `tree` and `prompts` are the conversation as it was, and `titles` its old and its new title.
+    """
+
+    conversation: str
+    top: Node
+    ids: list[int]
+    moved: list[int]
+    rows: list[Sequence[Any]]
+    tree: _Tree
+    prompts: PromptCopy
+    titles: tuple[str, str]
+
+
+def prune(store: Store, conversation: str, top: Node, whole_branch: bool) -> Pruned:
+    with store.database.writing() as connection:
+        tree, ids = _tree(store, conversation), [top.id]
+        top, prompts = tree[top.id], store.prompts.copy(conversation)
+        if whole_branch:
+            ids = [row[0] for row in connection.execute(_BRANCH, (conversation, top.id))]
+        moved = [] if whole_branch else store.children(conversation, top.id)
+        query = "SELECT * FROM messages WHERE id = ?"
+        rows = [connection.execute(query, (message,)).fetchone() for message in ids]
+        store.prompts.drop(conversation, top.id)
+        _move(connection, moved, top.parent)
+        connection.executemany("DELETE FROM messages WHERE id = ?", zip(ids))
+        for message in sorted(key for key in tree.keys() - ids if key > top.id):
+            node = tree[message]
+            prompt = kept = prompts.get(message)
+            line = _history(tree, node) if prompt and moved else []
+            place = bisect_left(line, top.id, key=lambda above: above.id)
+            if prompt and line[place : place + 1] == [top]:
+                kept = redaction.without(prompt, *_sides(line, place, node, 1), top)
+            if kept:
+                store.prompts.keep(message, kept)
+            _clean_record(store, tree, node, ids, kept != prompt)
+        title = _title(store, conversation)
+        if any(_starts(tree[message].content, title) for message in ids):
+            _retitle(store, conversation)
+        store.note_residue()
+        titles = title, _title(store, conversation)
+    return Pruned(conversation, top, ids, moved, rows, tree, prompts, titles)
+
+
+def restore(store: Store, pruned: Pruned) -> None:
+    """Undo a deletion. The ids are still free, as SQLite never gives one out twice."""
+    conversation, old = pruned.conversation, pruned.tree
+    with store.database.writing() as connection:
+        if pruned.top.parent:
+            store.message(pruned.top.parent)  # Another window may have deleted it.
+        for row in pruned.rows:
+            connection.execute(f"INSERT INTO messages VALUES ({','.join('?' * len(row))})", row)
+        _move(connection, pruned.moved, pruned.top.id)
+        tree, prompts = _tree(store, conversation), store.prompts.copy(conversation)
+        gone = sorted(old.keys() - tree.keys())  # What another window has deleted since stays so.
+        store.prompts.drop(conversation, pruned.top.id)
+        for node in (node for node in tree.values() if node.id >= pruned.top.id):
+            prompt, was = prompts.get(node.id), old.get(node.id)
+            if was and not gone:
+                prompt = pruned.prompts.get(node.id)
+                if node.reply and was.reply and node.reply != was.reply:
+                    since = {"probes": node.reply.probes, "usage": node.reply.usage}
+                    store.update(node.replace(reply=was.reply.replace(**since)))
+            elif node.id in pruned.ids:
+                if prompt := pruned.prompts.get(node.id):
+                    prompt = redaction.cut(prompt, 0, prompt.prefill_start)
+                _clean_record(store, old, node, gone, bool(prompt))
+            if prompt:
+                store.prompts.keep(node.id, prompt)
+        if _title(store, conversation) == pruned.titles[1]:
+            store.change(conversation, title=pruned.titles[0])
+
+
+def erase_deleted(store: Store, closing: bool = False) -> None:
+    """Erase from the files all that no living window can bring back.
+
+    `closing`: this window gives up its undo. What a full disk or a busy store keeps from being
+    done is done the next time.
+    """
+    database = store.database
+    with contextlib.suppress(ThinkchatError):
+        store.purge(own=closing)
+        with database.reading() as connection:
+            residue = connection.execute("SELECT id, conversation FROM residue").fetchall()
+        for key, conversation in residue:
+            if conversation:
+                with database.writing() as connection:
+                    _clean_after_old_release(store, conversation)
+                    connection.execute("UPDATE residue SET conversation = NULL WHERE id = ?", [key])
+        if residue:
+            with database.writing() as connection:
+                # The index only notes a deletion beside the words, until it is merged.
+                connection.execute("INSERT INTO search (search) VALUES ('optimize')")
+            if database.shrink():
+                with database.writing() as connection:
+                    connection.execute("DELETE FROM residue WHERE id <= ?", [max(residue)[0]])
+    with contextlib.suppress(ThinkchatError):
+        database.empty_log()  # It also holds every draft, as it was typed.
+
+
+def _tree(store: Store, conversation: str) -> _Tree:
+    return {node.id: node for node in store.tree(conversation)}
+
+
+def _history(tree: _Tree, reply: Node) -> list[Node]:
+    """The messages above a reply, from the first."""
+    line, node = [], reply
+    while node.parent in tree:
+        line.append(node := tree[node.parent])
+    return line[::-1]
+
+
+def _sides(line: list[Node], place: int, reply: Node, skip: int) -> tuple[list[Node], list[Node]]:
+    """What the reply's prompt held before a place in its history, and after `skip` more."""
+    dropped = reply.reply.dropped if reply.reply else 0
+    return line[dropped:place], line[max(dropped, place + skip) :]
+
+
+def _move(connection: sqlite3.Connection, messages: list[int], parent: int | None) -> None:
+    statement = "UPDATE messages SET parent = ? WHERE id = ?"
+    connection.executemany(statement, ((parent, message) for message in messages))
+
+
+def _any_between(ids: Sequence[int], low: int | None, high: int) -> bool:
+    return bisect_right(ids, low or 0) < bisect_right(ids, high)
+
+
+def _clean_record(store: Store, tree: _Tree, node: Node, gone: Sequence[int], cut: bool) -> None:
+    """Take out of a reply's record what it may quote of the messages `gone`.
+
+    `cut`: its prompt held one of them.
+    """
+    if not (reply := node.reply):
+        return
+    previous = tree[node.parent].parent if node.parent in tree else None
+    if cut:
+        notices = tuple(dict.fromkeys([*reply.notices, PROMPT_CHANGED]))
+        reply = reply.replace(notices=notices, fingerprint=None)
+    # A miss quotes the turn before, or another try at this one.
+    if reply.miss and (cut or _any_between(gone, (previous or 1) - 1, node.id)):
+        reply = reply.replace(miss=reply.miss.replace(before="", was="", now=""))
+    if _any_between(gone, node.parent, node.id):
+        reply = _with_own_pins(reply)
+    if reply != node.reply:
+        store.update(node.replace(reply=reply))
+
+
+def _with_own_pins(reply: Reply) -> Reply:
+    """A reply that goes on from a part of another has the token ids of all of it."""
+    if not reply.transcript:
+        return reply
+    own = reply.transcript.pins[-1:] if (reply.usage.generated or 0) > 1 else ()
+    return reply.replace(transcript=reply.transcript.replace(pins=own))
+
+
+def _title(store: Store, conversation: str) -> str:
+    with store.database.reading() as connection:
+        query = "SELECT title FROM conversations WHERE id = ?"
+        row = connection.execute(query, (conversation,)).fetchone()
+    return row[0] if row else ""
+
+
+def _starts(text: str, title: str) -> bool:
+    return bool(title) and one_line(text, len(title) + 60).startswith(title.removesuffix("…"))
+
+
+def _retitle(store: Store, conversation: str) -> None:
+    questions = (node.content for node in store.tree(conversation) if node.role == "user")
+    store.change(conversation, title=one_line(next(questions, "")))
+
+
+def _clean_after_old_release(store: Store, conversation: str) -> None:
+    """Formats 1 and 2 deleted only a message's row. An id that is missing shows where."""
+    tree, title = _tree(store, conversation), _title(store, conversation)
+    if tree and not (gone := _missing_ids(store, tree)):
+        return
+    prompts = store.prompts.copy(conversation)
+    store.prompts.drop(conversation, 0)
+    quoted = not tree or title.endswith("…")  # Whether the title was a message's start.
+    for node in tree.values():
+        prompt = kept = prompts.get(node.id)
+        if prompt:
+            store.prompts.keep(node.id, kept := _without_strays(prompt, tree, node, gone))
+            if kept != prompt:
+                was, now = (" ".join(version.text.split()) for version in (prompt, kept))
+                quoted |= title in was and title not in now
+        if miss := node.reply and node.reply.miss:
+            quoted |= title[:30] in " ".join((miss.before + miss.was).split())
+        _clean_record(store, tree, node, gone, kept != prompt)
+    if quoted and not any(_starts(node.content, title) for node in tree.values()):
+        _retitle(store, conversation)
+
+
+def _without_strays(prompt: SentPrompt, tree: _Tree, reply: Node, gone: list[int]) -> SentPrompt:
+    line, settings = _history(tree, reply), reply.reply and reply.reply.settings
+    system = settings.system if settings else ""
+    for place, child in enumerate([*line, reply]):
+        if _any_between(gone, child.parent, child.id):
+            prompt = redaction.without_strays(prompt, *_sides(line, place, reply, 0), system)
+    return prompt
+
+
+def _missing_ids(store: Store, tree: _Tree) -> list[int]:
+    """The last id of each gap that may have opened among these messages, or before them."""
+    query = """SELECT id - 1 FROM messages AS next WHERE id BETWEEN max(?, 2) AND ?
+        AND NOT EXISTS (SELECT 1 FROM messages WHERE id = next.id - 1) ORDER BY id"""
+    with store.database.reading() as connection:
+        span = min(tree, default=0), max(tree, default=0)
+        return [row[0] for row in connection.execute(query, span)]
