@@ -34,6 +34,7 @@ class Writing:
             "send": self.send,
             "take_back": self.take_back,
             "answer_now": self.answer_now,
+            "let_go_on": self.let_go_on,
             "resume": lambda: self._resume(resuming.continued(messages.chosen_reply)),
             "think_more": lambda: self._resume(resuming.reopened(messages.chosen_reply)),
             "regenerate": self.regenerate,
@@ -109,6 +110,16 @@ class Writing:
             raise ThinkchatError("This reply's reasoning is already over.")
         else:
             self._resume(resuming.hurried(reply)).answer_now()
+
+    def let_go_on(self) -> None:
+        if live := self._workspace.current.live:
+            live[0].let_go_on()
+            return
+        node = self._messages.chosen_reply
+        reply = node.reply
+        wrapped_up = reply and reply.reasoning_end == "loop" and reply.finish != "length"
+        start = resuming.unwrapped(node) if wrapped_up else resuming.continued(node)
+        self._resume(start).let_go_on()
 
     def _resume(self, start: resuming.Start) -> LiveReply:
         reply = self._workspace.resume(start)
