@@ -27,6 +27,7 @@ KILLED = """
 import itertools, os, sqlite3, sys
 from pathlib import Path
 from thinkchat.store.conversations import Store
+from thinkchat.store.deleting import erase_deleted
 connect = sqlite3.connect
 for fatal, path in enumerate(sys.argv[2:]):
     if os.fork():
@@ -36,12 +37,12 @@ for fatal, path in enumerate(sys.argv[2:]):
     def tracing(*arguments, **options):
         connection = connect(*arguments, **options)
         connection.set_trace_callback(
-            lambda sql: sql.lstrip().startswith(("SELECT", "WITH"))
+            lambda sql: sql.lstrip().startswith(("SELECT", "WITH", "--", "PRAGMA data_version"))
             or next(count) < fatal or os.kill(os.getpid(), 9)
         )
         return connection
     sqlite3.connect = tracing
-    Store(Path(path))
+    erase_deleted(Store(Path(path)))
     os._exit(0)
 """
 # Opens the store while no file may grow beyond a size.

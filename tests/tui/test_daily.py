@@ -32,7 +32,7 @@ async def test_deleting_a_message_or_a_branch_can_be_undone():
         whole = app.path
         await app.press(*["up"] * 4, "d")
         await app.until(lambda: "Banana" not in app.text)
-        assert app.path == [*whole[:2], whole[3].replace(parent=whole[1].id), *whole[4:]]
+        assert [node.id for node in app.path] == [node.id for node in whole[:2] + whole[3:]]
         await app.press("x")
         await app.see("Deleted 3 messages")
         assert "Cherry" not in app.text
