@@ -167,3 +167,9 @@ def test_a_signal_tells_the_clients_that_wait(letters):
 def test_thinkchat_takes_the_one_model_of_its_own_server(served):
     reply = as_json("ask", "Hello", "--url", served.url, "--max-tokens", 2)
     assert reply["usage"]["generated"] == 2 and "@" not in reply["model"]
+
+
+def test_a_json_schema_without_a_schema_is_any_object(served):
+    form = {"type": "json_schema", "json_schema": {"name": "it"}}
+    reply = served.ask(model="any@skip", response_format=form, max_tokens=8)
+    assert reply.choices[0].message.content.lstrip().startswith("{")

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.backends.remote.support import RAW
+from tests.backends.remote.support import RAW, llama_routes
 from tests.support.scripted_server import (
     HANG,
     RESET,
@@ -21,7 +21,7 @@ from tests.support.scripted_server import (
     raw_stream,
     sse,
 )
-from tests.support.serving import WEATHER, assistant, prompts, serving, system, user
+from tests.support.serving import TOOLS_TEMPLATE, WEATHER, assistant, prompts, serving, system, user
 from thinkchat.generate.policies import ACTING
 from thinkchat.prefill import WRAP_UP
 
@@ -409,3 +409,29 @@ def test_counts_that_a_cut_stream_never_gave_are_integers_and_named_as_estimates
     if how == "ask":
         assert cut.thinkchat["estimated"] == ["cached", "generated", "prompt"]
         assert whole.thinkchat["estimated"] == ["cached"]
+
+
+def test_the_effort_and_other_arguments_reach_the_template():
+    head = "{{ reasoning_effort | default('medium') }} for {{ reader | default('all') }}\n"
+    routes = llama_routes(head + TOOLS_TEMPLATE.read_text())
+    with ScriptedServer(routes) as upstream, serving("--url", upstream.url) as served:
+        served.ask(reasoning_effort="high")
+        served.ask(extra={"chat_template_kwargs": {"reasoning_effort": "low", "reader": "cats"}})
+        served.ask(extra={"reasoning": {"effort": "high"}})
+        served.ask(reasoning_effort="none")
+        misspelt = served.ask(extra={"chat_template_kwargs": {"raeder": "cats"}})
+    assert [prompt.partition("<|im_start|>")[0].strip() for prompt in prompts(upstream)] == [
+        *("high for all", "low for cats", "high for all", "medium for all", "medium for all")
+    ]
+    assert "raeder" in misspelt.thinkchat["notices"][0]
+
+
+def test_allowed_tools_all_stay_in_the_prompt_and_no_other_is_called(served, upstream):
+    clock = {"type": "function", "function": {"name": "get_time"}}
+    upstream.routes[RAW] = raw_stream(CLOSING, CALL % "Oslo")
+    for name, calls in ("get_weather", 1), ("get_time", 0):
+        reply = served.ask(tools=[WEATHER, clock], tool_choice=allowed("auto", name))
+        assert len(reply.choices[0].message.tool_calls or ()) == calls
+    assert prompts(upstream)[0] == prompts(upstream)[1]
+    served.ask(tools=[WEATHER, clock], tool_choice=allowed("required", "get_time"))
+    assert "get_time" in turn(upstream, -1)

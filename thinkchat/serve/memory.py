@@ -47,7 +47,7 @@ class _Written:
 
     `previous` names the last reply that its prompt had restored. `sources` is all that its thought
     may draw on and the visible history does not show; its `prefill` is one of them. `thought` is
-    kept only on a chat route, where no transcript holds it.
+    kept only where no transcript holds it, as on a chat route.
     """
 
     name: str
@@ -149,6 +149,7 @@ class Memory:
 
     def keep(self, recalled: Recalled, fold: Fold) -> None:
         request, message, reply = recalled.request, fold.message, fold.reply
+        transcribed = reply.transcript and reply.route != "chat"
         written = _Written(
             name=os.urandom(8).hex(),
             position=len(request.messages),
@@ -159,7 +160,7 @@ class Memory:
             reasoning=_reasoning_digest(message),
             call_ids=_ids_digest(message),
             transcript=reply.transcript,
-            thought=message.thought if message.reasoning and reply.route == "chat" else None,
+            thought=message.thought if message.reasoning and not transcribed else None,
         )
         key = _extended(recalled.history, message)
         with self._lock:
