@@ -1,6 +1,6 @@
 """What the tests of the prompt layer share."""
 
-from tests.support.templates import EXPECTED, OWN, corpus_template
+from tests.support.templates import EXPECTED, FURTHER, OWN, corpus_template
 from thinkchat.messages import Message
 from thinkchat.prefill import Prefill
 from thinkchat.prompt.parser import Parser
@@ -39,7 +39,7 @@ WITHOUT_REASONING = [name for name in FACTS if not FACTS[name]["reasoning"]]
 
 
 def template(name):
-    if name in EXPECTED:
+    if name in EXPECTED or name in FURTHER:
         return corpus_template(name)
     return Template.from_file(OWN / name, "<BOS>", "<EOS>")
 

@@ -34,6 +34,11 @@ from thinkchat.prompt.template import Template
 NAME_COMES_FIRST = "meetkai-functionary-medium-v3.2.jinja"
 
 
+def unnumbered(text):
+    """A forced call has a plain number for its id."""
+    return text.replace("call00001", "0")
+
+
 def exactly(calls):
     """In Python, True == 1."""
     return json.dumps(calls, sort_keys=True)
@@ -48,7 +53,7 @@ def test_rendered_calls_parse_back_however_the_stream_is_cut(name):
     for calls in ([ALLOCATE, WRITE] if several else [ALLOCATE], [WRITE], [("write_file", {})]):
         text = thought(builder, prompt) + spelled(builder, *calls)
         reasoning, answer, found = read_at_every_cut(builder, request, text)
-        assert (reasoning, answer) == ("Hm." * builder.dialect.reasons, "")
+        assert (reasoning, answer) == ("Hm." if thought(builder, prompt) else "", "")
         assert exactly(found) == exactly(calls)
 
 
@@ -113,6 +118,7 @@ def test_loose_schemas_are_rendered(name, history):
         "maybe": {"type": ["integer", "null"]},
         "rows": {"type": "array", "items": {"$ref": "#/$defs/Row"}},
         "choice": {"enum": ["a", "b"]},
+        "level": {"type": "integer", "enum": [1, 2], "default": 1},
     }
     offered = [
         {"type": "function", "function": {"name": "bare_tool"}},
@@ -138,10 +144,16 @@ def test_a_required_call_is_begun_in_the_prompt(name, named):
     prompt, free = builder.build(request), builder.build(request_for(prefill=prefill))
     whole = spelled(builder, WRITE)
     begun = whole[: whole.index("write_file")] + (named or "")
-    assert prompt.text == free.text + begun
+    assert unnumbered(prompt.text) == unnumbered(free.text + begun)
     rest = whole[len(begun) :]
     assert read_at_every_cut(builder, request, rest) == ("", "", [WRITE])
-    assert prompt.transcript(rest).text.endswith(whole)
+    assert unnumbered(prompt.transcript(rest).text).endswith(unnumbered(whole))
+
+
+def test_the_only_function_that_is_allowed_is_named_in_the_prompt():
+    request = request_for(required=True, prefill=Prefill(closed=True))
+    request = request.replace(tools=request.tools.replace(allowed=("allocate-2",)))
+    assert builder_for("tools.jinja").build(request).text.endswith('{"name": "allocate-2')
 
 
 def test_an_open_prefill_begins_no_call():

@@ -4,7 +4,7 @@ import json
 from functools import cache
 
 from tests.prompt.support import template
-from tests.support.templates import EXPECTED
+from tests.support.templates import EXPECTED, FURTHER
 from thinkchat.backends import events
 from thinkchat.backends.reading import Reading
 from thinkchat.messages import Message, Reasoning, Text, ToolCall, ToolResult
@@ -14,6 +14,7 @@ from thinkchat.request import Request, Tools
 from thinkchat.settings import Settings
 
 FAMILIES = ["tagged", "named", "bare", "addressed", "quoted", "numbered", "in_prose"]
+FAMILIES += ["elements", "keywords", "typed", "verbatim", "identified"]
 OWN_WITH_TOOLS = ["tools.jinja", *(f"calls_{family}.jinja" for family in FAMILIES)]
 REFUSED = {
     "plain.jinja": "renders neither tools nor calls",
@@ -23,6 +24,7 @@ REFUSED = {
     "LFM2.5-Instruct.jinja": "shows nowhere how a call is written",
     "ibm-granite-granite-3.3-2B-Instruct.jinja": "shows nowhere how a call is written",
     "HuggingFaceTB-SmolLM3-3B.jinja": "renders neither tools nor calls",
+    "MiroThinker.jinja": "renders neither tools nor calls",
     "google-gemma-2-2b-it.jinja": "renders neither tools nor calls",
     "llama-cpp-rwkv-world.jinja": "renders neither tools nor calls",
     "microsoft-Phi-3.5-mini-instruct.jinja": "renders neither tools nor calls",
@@ -30,7 +32,7 @@ REFUSED = {
 WITH_TOOLS = [
     *OWN_WITH_TOOLS,
     "compound.jinja",
-    *(name for name in EXPECTED if name not in REFUSED),
+    *(name for name in (*EXPECTED, *FURTHER) if name not in REFUSED),
 ]
 
 
@@ -51,7 +53,7 @@ WRITE = (
 )
 ALLOCATE = (
     "allocate-2",
-    {"sizes": [1, "2"], "limits": {"a": {"b": True}}, "share": 0.25, "note": "true"},
+    {"sizes": [1, "two"], "limits": {"a": {"b": True}}, "share": 0.25, "note": "true"},
 )
 
 

@@ -18,7 +18,9 @@ needs_corpus = pytest.mark.skipif(
 )
 EXPECTED = json.loads((CORPUS / "expected.json").read_text()) if CORPUS.is_dir() else {}
 REASONING = [name for name, facts in EXPECTED.items() if facts["reasoning"]]
+# Those that expected.json does not describe.
+FURTHER = {path.name: path for path in sorted(CORPUS.parent.glob("inputs/*/*.jinja"))}
 
 
 def corpus_template(name):
-    return Template.from_file(CORPUS / name, "<BOS>", "<EOS>")
+    return Template.from_file(FURTHER.get(name, CORPUS / name), "<BOS>", "<EOS>")

@@ -11,15 +11,18 @@ from thinkchat.backends.events import (
     Reasoning,
     Rethought,
     TextEvent,
+    Withheld,
 )
 from thinkchat.prefill import Prefill
+from thinkchat.prompt.calls.bodies import UNCLEAR_END
 from thinkchat.prompt.calls.reader import Attempt, CallReader, Found, Place
 from thinkchat.prompt.dialect import Dialect
 from thinkchat.prompt.parser import Parser, Piece
 from thinkchat.prompt.quoting import Code
 
 _SLICE = 1024  # Text is handed to and fro, so a long chunk would be copied again and again.
-_MOST_REREAD = 100_000
+_MOST_REREAD = 100_000  # Past this, no call is looked for within a failed attempt at another.
+_Verdict = Literal["calls", "text", "broken"]
 
 
 class Reading:
@@ -35,8 +38,8 @@ class Reading:
     ) -> None:
         forced = calls.forced if calls and (start.closed or not dialect.reasons) else ""
         begun = start.replace(answer=start.answer + forced) if forced else start
-        self._parser = Parser(dialect, begun, stop, unseen_prompt, calls and calls.leads)
-        self._calls = calls and _Calls(calls, self._parser, start, stop, forced)
+        self._parser = Parser(dialect, begun, stop, unseen_prompt, calls.leads if calls else None)
+        self._calls = _Calls(calls, self._parser, start, stop, forced) if calls else None
         self._stop = stop
         self._chunks: list[str] = []
 
@@ -117,7 +120,10 @@ class _Calls:
     def feed(self, text: str) -> list[TextEvent]:
         self._queue.extend(_slices(text))
         self._read()
-        return self.finish(True) if self.stopped else self._out.take()
+        if self.stopped:
+            return self.finish(True)
+        events = self._out.take()
+        return [*events, Withheld(text)] if text and (self._attempt or self._held) else events
 
     def finish(self, complete: bool) -> list[TextEvent]:
         self._read()
@@ -127,22 +133,17 @@ class _Calls:
             elif not self._on_pieces(self._parser.finish()):
                 break
             self._read()
-        if held := self._held:
-            self._code.add("\n")
-            complete = complete or self.stopped
-            if (
-                held.in_span
-                and self._code.closed is not False
-                and (self._code.closed or not complete)
-            ):
-                self._release("text")
-            elif held.in_thought:
-                self._release("calls" if complete else "text")
-            else:
-                self._release(
-                    "broken" if held.runs_on(self._reader.form.value_end, complete) else "calls"
-                )
+        if self._held:
+            self._release(self._verdict(self._held, complete or self.stopped))
         return self._out.finish()
+
+    def _verdict(self, held: "_Held", complete: bool) -> _Verdict:
+        """At the end of the turn."""
+        self._code.add(" ")  # No more backticks will join the last.
+        span_closes = not complete if self._code.closed is None else self._code.closed
+        if (held.in_span and span_closes) or (held.in_thought and not complete):
+            return "text"
+        return "broken" if held.runs_on(self._reader.form.value_end, complete) else "calls"
 
     def _read(self) -> None:
         while self._queue and not self.stopped:
@@ -186,7 +187,7 @@ class _Calls:
         self._queue.extendleft(reversed(_slices(attempt.rest)))
         if attempt.looked or not self._found_any:
             self._reread += attempt.looked
-            self._parser.overlook(max(1, attempt.looked if self._reread > _MOST_REREAD else 1))
+            self._parser.overlook(max(1, attempt.looked) if self._reread > _MOST_REREAD else 1)
 
     def _on_call(self) -> None:
         """Hold it back if what follows can still show that it is none, or that it is not whole."""
@@ -217,21 +218,19 @@ class _Calls:
         ):
             self._release("text")
 
-    def _release(self, reading: Literal["calls", "text", "broken"]) -> None:
+    def _release(self, verdict: _Verdict) -> None:
         held, self._held = self._held, None
         assert held
-        if reading == "broken":
-            problems = [item.problem for item in held.items if isinstance(item, Found)]
-            problem = max(problems) or "it is unclear where one of its values ends"
-            self._out.add(Found(held.text, problem=problem))
+        if verdict == "broken":
+            self._out.add(Found(held.text, problem=UNCLEAR_END))
             return
-        if reading == "calls" and held.in_thought:
+        if verdict == "calls" and held.in_thought:
             self.ended_thought = True
             self._out.add(Closed())
         for item in held.items:
-            if reading == "text" and isinstance(item, Found):
+            if verdict == "text" and isinstance(item, Found):
                 self._out.add(Reasoning(item.text) if held.in_thought else Answer(item.text))
-            elif not (reading == "calls" and isinstance(item, Reasoning)):
+            elif not (verdict == "calls" and isinstance(item, Reasoning)):
                 self._out.add(item)
 
 
@@ -247,13 +246,10 @@ class _Held:
         return "".join(item.text for item in self.items if isinstance(item, Found | Answer))
 
     def runs_on(self, value_end: str, complete: bool) -> bool:
-        """Whether a value ends outside the calls: then one of theirs only quoted its end."""
-        outside = (
-            item.text
-            for item in self.items
-            if isinstance(item, Answer) or (isinstance(item, Found) and item.problem and complete)
-        )
-        return bool(value_end) and value_end in "".join(outside)
+        """Whether what follows the calls reads as the rest of a value that quoted their end."""
+        text = "".join(item.text for item in self.items if isinstance(item, Answer))
+        scraps = any(isinstance(item, Found) and item.is_scrap for item in self.items)
+        return bool(value_end) and (value_end in text or (scraps and complete))
 
 
 class _Output:

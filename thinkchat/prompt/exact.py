@@ -33,7 +33,6 @@ class ExactHistory:
     def __init__(self, template: Template, dialect: Dialect) -> None:
         self._template, self._dialect = template, dialect
         self._memo = Memo()
-        self._appendable: dict[tuple[bool, bool], bool] = {}
 
     def obstacle(self, frame: Frame, messages: Sequence[Message]) -> str:
         """Why these messages cannot be given exactly, if they cannot."""
@@ -42,10 +41,10 @@ class ExactHistory:
         roles = "".join("c" if each.calls else each.role[0] for each in messages)
         if not _ALTERNATING.fullmatch(roles):
             return "turns do not alternate"
-        key = bool(frame.system), bool(frame.tools)
-        if key not in self._appendable:
-            self._appendable[key] = _is_appendable(_small(frame))
-        return "" if self._appendable[key] else "this template rewrites earlier turns"
+        return self._memo.get(
+            (bool(frame.system), bool(frame.tools), frame.variables),
+            lambda: "" if _is_appendable(_small(frame)) else "this template rewrites earlier turns",
+        )
 
     def render(
         self, frame: Frame, messages: Sequence[Message], cut: str, pinned: str

@@ -295,9 +295,9 @@ class Parser:
             held = 0 if self._final else held_back(self._text, markers)
             hits = [(self._text.find(each), each) for each in markers if each in self._text]
             start, marker = min(hits, default=(len(self._text) - held, ""))
-            if (lead := self._find_lead()) <= start:
+            if (lead := self._find_lead()) <= start and lead < len(self._text):
                 self._pass_on(side, lead)
-                if self._text:
+                if self._text.startswith(tuple(self._leads or ())):
                     self._hand_back("lead")
                 return ""
             self._pass_on(side, start)
@@ -318,7 +318,8 @@ class Parser:
         skipped = min(max(0, self._leads_from - self._fed + len(self._text)), len(self._text))
         text = self._text[skipped:]
         starts = [start for lead in self._leads if (start := text.find(lead)) >= 0]
-        return skipped + min(starts, default=len(text) - held_back(text, self._leads))
+        held = 0 if self._final else held_back(text, self._leads)
+        return skipped + min([*starts, len(text) - held])
 
     def _is_text(self, side: _Side, marker: str) -> bool | None:
         """Whether the marker at the start of the text is only text. None: too early to say."""

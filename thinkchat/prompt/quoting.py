@@ -54,9 +54,9 @@ class Code:
         self._fence: re.Match[str] | None = None
         self._spans: list[int] = []  # The lengths of the paragraph's unmatched backtick runs.
         self._watched: set[int] = set()
-        self._run = self._last_run = 0
+        self._run = self._last_run = self._quoting_span = 0
         self._line = self._tail = ""
-        self._in_paragraph = self._has_text = False
+        self._in_paragraph = self._in_quote = self._has_text = False
         self.add(start)
 
     def add(self, text: str) -> None:
@@ -82,12 +82,19 @@ class Code:
         self.add(".")
 
     def quotes(self) -> bool:
-        """Whether it is sure: in a code block or block quote, or just after an opening backtick."""
+        """Whether markup that starts here is surely quoted. So is then the rest of that markup.
+
+        It is in a code block or a block quote, or directly after an opening backtick.
+        """
         self._end_run()
         if self._fence or self._next_fence():
             return bool(self._next_fence())
         indented = self._has_text and not self._in_paragraph and self._is_indented()
-        return indented or self._line.lstrip().startswith("> ") or self._opens_span()
+        if indented or self._line.lstrip().startswith("> "):
+            self._in_quote = True
+        elif self._last_run and self._spans[-1:] == [self._last_run]:
+            self._quoting_span = self._quoting_span or self._last_run
+        return self._in_quote or bool(self._quoting_span)
 
     def mentions(self) -> bool:
         """Whether a sentence or a span is under way, which may only be talking about markup."""
@@ -100,9 +107,6 @@ class Code:
         self.closed = None
         return bool(self._watched)
 
-    def _opens_span(self) -> bool:
-        return bool(self._last_run) and self._spans[-1:] == [self._last_run]
-
     def _is_indented(self) -> bool:
         return self._line.expandtabs(4).startswith("    ") and not self._line.strip()
 
@@ -111,6 +115,8 @@ class Code:
         if not run or self._fence:
             return
         self._last_run = run
+        if run == self._quoting_span:
+            self._quoting_span = 0
         if run in self._watched:
             self._watched, self.closed = set(), True
         if run in self._spans:
@@ -134,7 +140,8 @@ class Code:
         if was_fenced or self._fence or not has_text:
             if self._watched:
                 self._watched, self.closed = set(), False
-            self._spans, self._in_paragraph = [], False
+            self._spans, self._quoting_span = [], 0
+            self._in_paragraph = self._in_quote = False
         elif not self._line.expandtabs(4).startswith("    "):
             self._in_paragraph = True
         self._line, self._tail, self._has_text = "", "", self._has_text or has_text

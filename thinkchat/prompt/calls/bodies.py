@@ -27,7 +27,7 @@ _KEYWORD = re.compile(r"[\w.$-]{0,256}")
 _GAP = re.compile(r"\s{0,200}")
 _CLOSING_TAG = re.compile(r"</[^<>\s]*>?\s*\Z")
 _MOST_CLOSERS = 8
-_UNCLEAR_END = "it is unclear where one of its values ends"
+UNCLEAR_END = "it is unclear where one of its values ends"
 
 
 class Bodies:
@@ -37,12 +37,13 @@ class Bodies:
         self, cursor: Cursor, form: CallFormat, schemas: Mapping[str, Any], stops: Collection[str]
     ) -> None:
         self._cursor, self._form, self._schemas, self._stops = cursor, form, schemas, stops
+        self.in_arguments = False  # The call that is being read has a well-formed head.
         self._keys: set[str] = set()  # Those of the function that is being called.
         self._closers = tags(form.call_end)
 
     def read(self) -> Step[tuple[str, Json]]:
         """Up to the end of what closes the call."""
-        body = self._form.body
+        body, self.in_arguments = self._form.body, False
         if isinstance(body, Envelope):
             name, arguments = yield from self._read_envelope(body)
         else:
@@ -51,6 +52,7 @@ class Bodies:
                 raise self._cursor.fault("it names no function")
             yield from self._cursor.expect((yield from self._after_name()))
             self._keys = keys_of(self._schemas.get(name))
+            self.in_arguments = not isinstance(body, Tags)
             if isinstance(body, Braces):
                 arguments = yield from self.read_object(body.quote)
             elif isinstance(body, Keywords):
@@ -80,10 +82,10 @@ class Bodies:
         yield from literals.close("}")
         return members
 
-    def turn_ends(self) -> Step[bool]:
-        """Whether the model has ended its turn here."""
+    def _turn_ends(self, stops_count: bool) -> Step[bool]:
+        """Whether the model has ended its turn here. A value may only be quoting a stop."""
         cursor = self._cursor
-        if (yield from cursor.peek(cursor.skip_any(self._stops))):
+        if stops_count and (yield from cursor.peek(cursor.skip_any(self._stops))):
             return True
         return not (yield from cursor.peek(self._next_visible())) and cursor.complete
 
@@ -115,9 +117,9 @@ class Bodies:
                 return True
         if not (self._closers or form.closing.strip()):  # Its own brace is all that closes it.
             return (yield from cursor.peek(self._next_visible())) not in (",", '"', "]", ":")
-        return (yield from self._more_markup())
+        return (yield from self._more_markup(stops_count=not form.value_end))
 
-    def _more_markup(self) -> Step[bool]:
+    def _more_markup(self, stops_count: bool) -> Step[bool]:
         """Whether another call, the end of the calls, or the end of the turn is next."""
         cursor, form = self._cursor, self._form
         between = form.between or ""
@@ -127,7 +129,7 @@ class Bodies:
             between += atoms(form.before_name)[0] if form.before_name else ""
         markups = [between, *tags(form.closing), *form.openings]
         return bool((yield from cursor.peek(cursor.skip_any(markups)))) or (
-            yield from self.turn_ends()
+            yield from self._turn_ends(stops_count)
         )
 
     def _read_envelope(self, envelope: Envelope) -> Step[tuple[str, Json]]:
@@ -167,12 +169,12 @@ class Bodies:
                     parts.append((yield from read_quoted(cursor, quote)))
                 text, mended = quote.join(parts), mended or len(parts) > 1
                 if len(parts) > 1 and self._keys & set(re.findall(r"\b(\w+) ?=", text)):
-                    raise Malformed(_UNCLEAR_END)
+                    raise Malformed(UNCLEAR_END)
                 put(arguments, key, text if "\n" in text else unescaped(text, python=True))
             if not (yield from cursor.skip(",")):
                 break
         if mended and arguments.keys() - self._keys:
-            raise Malformed(_UNCLEAR_END)
+            raise Malformed(UNCLEAR_END)
         return arguments
 
     def _read_keyword(self) -> Step[str]:
@@ -191,7 +193,7 @@ class Bodies:
         if (yield from cursor.skip(self._form.closing)):
             return True
         yield from cursor.skip_any(tags(self._form.closing))
-        return (yield from self.turn_ends()) or not (yield from cursor.next_character())
+        return (yield from self._turn_ends(True)) or not (yield from cursor.next_character())
 
     def _read_elements(self, body: Elements, parent: str = "", depth: int = 0) -> Step[Any]:
         cursor, children = self._cursor, list[tuple[str, Any]]()
@@ -206,7 +208,7 @@ class Bodies:
             else:
                 value = Untyped((yield from cursor.until(end)))
                 if body.prefix and re.search(rf"{re.escape(body.prefix)}<", value):
-                    raise Malformed(_UNCLEAR_END)
+                    raise Malformed(UNCLEAR_END)
             children.append((key, value))
         if parent and all(key == body.item for key, _ in children):
             items = Items(value for _, value in children)
@@ -230,11 +232,12 @@ class Bodies:
             key, is_string = yield from self._read_key(body)
             if not key:
                 raise self._cursor.fault("one of its arguments has no name")
+            self.in_arguments = True
             text = yield from self._read_verbatim(body)
             if text is None:
                 text = yield from self._read_value(body)
                 text = text if is_string else Untyped(text)
-            put(arguments, key, text)
+            put(arguments, key, text, once=True)
         return arguments
 
     def _read_key(self, body: Tags) -> Step[tuple[str, bool]]:
@@ -257,7 +260,7 @@ class Bodies:
         while not (yield from cursor.skip(body.value_end)):
             parts.append((yield from cursor.until(end)))
         if any(body.value_end.strip() + body.key_start in part for part in parts):
-            raise Malformed(_UNCLEAR_END)
+            raise Malformed(UNCLEAR_END)
         return end.join(parts)
 
     def _read_value(self, body: Tags) -> Step[str]:
@@ -274,7 +277,7 @@ class Bodies:
                 text = "".join(parts).removeprefix(before).removesuffix(padding)
                 doubled = text.rstrip().endswith(padding + end) and body.key_start not in text
                 if doubled or text.strip() == end:
-                    raise Malformed(_UNCLEAR_END)
+                    raise Malformed(UNCLEAR_END)
                 # Only the template's own padding goes: a file keeps its indent and last newline.
                 return text
             if (yield from cursor.peek(self._starts_call(body))):
@@ -283,8 +286,9 @@ class Bodies:
             key, _ = yield from cursor.peek(self._read_key(body))
             if (key and parts[-1].endswith(padding)) or (yield from self._lacks_closer()):
                 text = "".join(parts)
-                if (key and key not in self._keys) or end in text or _CLOSING_TAG.search(text):
-                    raise Malformed(_UNCLEAR_END)
+                cut = text.lstrip().startswith(("[", "{")) and type(literal(text)) is str
+                if cut or end in text or _CLOSING_TAG.search(text) or key not in {"", *self._keys}:
+                    raise Malformed(UNCLEAR_END)
                 return text.removeprefix(before).removesuffix(padding or self._gap_before_closers())
             parts.append((yield from cursor.take()))
 
@@ -305,7 +309,7 @@ class Bodies:
 
         def ends() -> Step[bool]:
             closed = self._closers and (yield from self._cursor.skip(self._form.call_end))
-            return bool(closed) and (yield from self._more_markup())
+            return bool(closed) and (yield from self._more_markup(stops_count=True))
 
         return (yield from self._cursor.peek(ends()))
 

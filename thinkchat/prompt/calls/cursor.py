@@ -31,16 +31,15 @@ class Cursor:
         self.at = 0
         self.final = False
         self.complete = True  # False: the text ended at a limit, and not by the model's choice.
-        self._peeks = 0
+        self._peeks: list[int] = []  # The places to come back to.
         self._passed: list[str] = []
         self._kept = 0  # Up to here, `text` is in `_passed` or has been drained.
 
     def add(self, chunk: str) -> None:
-        if self._peeks:
-            self.text += chunk
-            return
-        self._passed.append(self.text[self._kept : self.at])
-        self.text, self.at, self._kept = self.text[self.at :] + chunk, 0, 0
+        done = self._peeks[0] if self._peeks else self.at
+        self._passed.append(self.text[self._kept : done])
+        self.text, self.at, self._kept = self.text[done:] + chunk, self.at - done, 0
+        self._peeks = [start - done for start in self._peeks]
 
     def drain(self) -> str:
         """All that was passed since the last time."""
@@ -54,12 +53,11 @@ class Cursor:
 
     def peek(self, step: Step[_Result]) -> Step[_Result]:
         """Take a step of bounded length, and come back."""
-        start = self.at
-        self._peeks += 1
+        self._peeks.append(self.at)
         try:
             return (yield from step)
         finally:
-            self.at, self._peeks = start, self._peeks - 1
+            self.at = self._peeks.pop()
 
     def fault(self, problem: str) -> Malformed:
         return Malformed(CUT_OFF if self.final and self.at == len(self.text) else problem)

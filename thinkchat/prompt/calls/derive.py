@@ -223,6 +223,7 @@ class _Probe:
         for calls in trials:
             attempt = CallReader(calling.form, TOOLS).attempt(Place(at_start=True))
             found = attempt.feed(calling.cut_calls(self.step(calls))) + attempt.finish(True)
-            read = [(call.name, json.loads(call.arguments)) for _, call, _ in found if call]
+            made = [stretch.call for stretch in found if stretch.call]
+            read = [(call.name, json.loads(call.arguments)) for call in made]
             if read != calls or (attempt.rest or "").strip():
                 raise _Refusal("writes calls that do not parse back to the same arguments")

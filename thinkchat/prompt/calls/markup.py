@@ -5,7 +5,7 @@ from functools import lru_cache
 
 ID = "\0"  # Stands in markup for a call's id or number.
 KIND = "\1"  # And for the name of a value's JSON type.
-MARKER = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]")
+MARKER = re.compile(r"<[^<>\s]{1,60}(?: \w{1,30})?>|\[/?[A-Z_]{2,40}\]")
 _ATOM = re.compile(rf"{MARKER.pattern}|\w+|\S")
 _TAG = re.compile(
     rf"(?:{MARKER.pattern})[\w:.-]{{1,30}}(?:{MARKER.pattern})"  # <|close|>call<|sep|>

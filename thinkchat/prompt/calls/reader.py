@@ -36,6 +36,7 @@ class Found(NamedTuple):
     text: str
     call: ToolCall | None = None
     problem: str = ""
+    is_scrap: bool = False  # The problem came before any argument.
 
 
 class CallReader:
@@ -97,7 +98,8 @@ class Attempt:
             if self._begun and not self._place.doubtful:
                 # Where a broken call ends is unknown, and it may quote another.
                 yield from cursor.up_to(self._stops)
-                self._found.append(Found(cursor.drain(), problem=str(error)))
+                is_scrap = not self._bodies.in_arguments
+                self._found.append(Found(cursor.drain(), None, str(error), is_scrap))
                 self.stopped = cursor.at < len(cursor.text)
         passed = cursor.drain()
         self.rest, self.looked = passed + cursor.text[cursor.at :], len(passed)
@@ -114,7 +116,7 @@ class Attempt:
             if needs_closer and not cursor.has_passed(form.call_end.strip()):
                 raise Malformed
             self._accept(name, arguments)
-            self._begun = needs_closer = False
+            self._begun = needs_closer = self._bodies.in_arguments = False
             if not (yield from self._read_between()):
                 break
             self._begun = form.marked
@@ -143,9 +145,9 @@ class Attempt:
                 return False
             if self._place.at_start:
                 return False
-        if form.call_end and isinstance(form.body, Envelope) and not self._begun:
-            if (yield from cursor.peek(self._opens(""))):
-                return True
+        has_closer = form.call_end and isinstance(form.body, Envelope)
+        if has_closer and not self._begun and (yield from cursor.peek(self._opens(""))):
+            return True
         raise Malformed("its opening is broken or cut off")
 
     def _sees_first_tag(self) -> Step[bool]:

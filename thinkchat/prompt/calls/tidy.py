@@ -1,6 +1,7 @@
 """Making what a client sent fit for any template: tools, ids and arguments."""
 
 import json
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count
@@ -67,7 +68,7 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
 def tidy_messages(messages: Sequence[Message]) -> Iterator[Message]:
     """Ids count the calls, so that a client's own cannot change the prompt."""
     numbers = count(1)
-    waiting: list[tuple[str, str]] = []  # The client's id, and ours.
+    waiting: dict[str, deque[str]] = {}  # Our ids, by the client's.
     for message in messages:
         if message.role == "tool":
             yield Message("tool", _paired(results_of(message), waiting, numbers))
@@ -76,25 +77,29 @@ def tidy_messages(messages: Sequence[Message]) -> Iterator[Message]:
             ToolCall(call_id(next(numbers)), call.name, _as_object(call.arguments))
             for call in message.calls
         ]
-        waiting = [(old.id, new.id) for old, new in zip(message.calls, calls, strict=True)]
+        waiting = {}
+        for old, new in zip(message.calls, calls, strict=True):
+            waiting.setdefault(old.id, deque()).append(new.id)
         said = (part for part in message.parts if not isinstance(part, ToolCall))
         yield message.replace(parts=(*said, *calls))
 
 
 def _paired(
-    results: list[ToolResult], waiting: list[tuple[str, str]], numbers: Iterator[int]
+    results: list[ToolResult], waiting: dict[str, deque[str]], numbers: Iterator[int]
 ) -> tuple[ToolResult, ...]:
     """In the order of the calls: most templates show no ids."""
     paired, strays = [], []
     for result in results:
-        if pair := next((pair for pair in waiting if pair[0] == result.call), None):
-            waiting.remove(pair)
-            paired.append(result.replace(call=pair[1]))
+        if own_ids := waiting.get(result.call):
+            paired.append(result.replace(call=own_ids.popleft()))
         else:
             strays.append(result)
-    for result in strays:
-        own = waiting.pop(0)[1] if waiting else call_id(next(numbers))
-        paired.append(result.replace(call=own))
+    if strays:
+        unanswered = sorted((own, theirs) for theirs, own_ids in waiting.items() for own in own_ids)
+        own_ids = deque(waiting[theirs].popleft() for _, theirs in unanswered[: len(strays)])
+        for result in strays:
+            own = own_ids.popleft() if own_ids else call_id(next(numbers))
+            paired.append(result.replace(call=own))
     return tuple(sorted(paired, key=lambda result: result.call))
 
 

@@ -46,8 +46,9 @@ class Items(list[Any]):
     name = ""
 
 
-def put(members: Json, key: str, value: Any) -> None:
-    if key in members and (members[key] != value or type(members[key]) is not type(value)):
+def put(members: Json, key: str, value: Any, once: bool = False) -> None:
+    """A key may be repeated with the same value, unless `once` says that a value could quote it."""
+    if key in members and (once or (members[key], type(members[key])) != (value, type(value))):
         raise Malformed(f"it gives {key[:40]} twice")
     members[key] = value
 
