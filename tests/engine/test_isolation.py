@@ -52,7 +52,7 @@ async def test_a_schema_that_cannot_be_enforced_is_refused(engine):
     assert "cannot be enforced" in turn.error
     properties = {f"key{number}": {"type": "string"} for number in range(10_000)}
     turn = await run(engine, with_schema({"type": "object", "properties": properties}))
-    assert "10,000 properties. At most 5,000" in turn.error
+    assert "10,000 properties, and the limit is 5,000" in turn.error
 
 
 async def test_a_panic_fails_only_its_own_request(engine):

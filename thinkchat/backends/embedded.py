@@ -21,9 +21,10 @@ from thinkchat.messages import Pin, Transcript
 from thinkchat.models import catalogue
 from thinkchat.models.header import Header, read_header
 from thinkchat.prompt.builder import Prompt, PromptBuilder
+from thinkchat.prompt.calls.grammar import breaks_schema, call_grammar
 from thinkchat.prompt.template import Template
 from thinkchat.reply import SentPrompt, Usage
-from thinkchat.request import Request
+from thinkchat.request import Request, Tools
 from thinkchat.settings import Sampling, Source, overlay
 
 ROUTE = "embedded"
@@ -158,6 +159,12 @@ class EmbeddedBackend:
         stop_token = dialect.stop if dialect.stop in self._special_tokens else ""
         calls = builder.call_reader(request)
         reading = Reading(dialect, prompt.start, "" if stop_token else dialect.stop, calls)
+        grammar = None
+        if calls and request.tools:
+            forced = calls.forced if prompt.start.closed or not dialect.reasons else ""
+            grammar = await asyncio.to_thread(
+                call_grammar, calls.form, dialect, request.tools, forced
+            )
         order = packets.Order(
             prompt,
             overlay(self._defaults, request.settings.sampling),
@@ -166,6 +173,7 @@ class EmbeddedBackend:
             closing=dialect.close if reading.thinking else "",
             hold_after=request.reasoning_limit,
             schema=request.schema,
+            calls=grammar,
             logprobs=request.settings.logprobs,
             probed=request.probed and reading.thinking,
             aside=request.aside,
@@ -176,7 +184,7 @@ class EmbeddedBackend:
             try:
                 while not reports.finished:
                     for event in reports.take(await call.next()):
-                        yield event
+                        yield await _checked(event, request.tools)
             finally:
                 watcher.cancel()
 
@@ -217,6 +225,15 @@ class EmbeddedBackend:
             await process.close()
         elif process:
             process.child.close()
+
+
+async def _checked(event: events.Event, tools: Tools | None) -> events.Event:
+    """No grammar has bound a call that stood in the thought, or that lacked its opener."""
+    if not (isinstance(event, events.Called) and tools):
+        return event
+    if not await asyncio.to_thread(breaks_schema, call := event.call, tools):
+        return event
+    return events.Miscalled(f"{call.name}({call.arguments})", "it does not match its strict schema")
 
 
 async def _cancel_on(stop: asyncio.Event, call: Call) -> None:
@@ -295,11 +312,11 @@ class _Reports:
 
     def _done(self, done: packets.Done) -> Iterator[events.Event]:
         reading, self.finished = self._reading, True
-        yield from reading.feed(done.rest) + reading.finish()
+        reason = "stop" if self._turn_over else done.reason
+        yield from reading.feed(done.rest) + reading.finish(complete=reason == "stop")
         yield self._counted()
         if self._sent:
             yield events.Prompted(self._sent.replace(generated=reading.written), ROUTE)
-        reason = "stop" if self._turn_over else done.reason
         if reason == "context":
             reason = "length"
             yield events.Notice(CONTEXT_FULL)

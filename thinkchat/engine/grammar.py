@@ -11,43 +11,11 @@ from numpy.typing import NDArray
 
 from thinkchat.engine.tokenizer import Tokenizer
 from thinkchat.errors import Unsupported
+from thinkchat.prompt.calls.rules import Unenforceable, compilable
 from thinkchat.text import one_line
 
 # Unbounded whitespace would let a small model fill its token limit with it.
 _WHITESPACE = r"[ \n\t]{1,32}"
-_MOST_PROPERTIES = 5000  # As in OpenAI's API. Compiling them takes quadratic time.
-# llguidance reads bounds as floats, and then needs them to fit in 64 bits, or a length in 32.
-_WIDEST = 2**63 - 1024
-_LONGEST = 2**31 - 1
-
-
-def _narrowed(schema: Any) -> Any:
-    """With bounds that llguidance can take. Whatever keeps to them keeps to the wider ones."""
-    if isinstance(schema, list):
-        return list(map(_narrowed, schema))
-    if not isinstance(schema, dict):
-        return schema
-    narrow = {}
-    for key, value in schema.items():
-        if not isinstance(value, int | float):
-            value = value if key in ("const", "enum") else _narrowed(value)
-        elif key in ("maximum", "exclusiveMaximum"):
-            value = min(value, _WIDEST)
-        elif key in ("minimum", "exclusiveMinimum"):
-            value = max(value, -_WIDEST)
-        elif key in ("maxLength", "maxItems"):
-            value = min(value, _LONGEST)
-        narrow[key] = value
-    return narrow
-
-
-def _count_properties(schema: Any) -> int:
-    if isinstance(schema, list):
-        return sum(map(_count_properties, schema))
-    if not isinstance(schema, dict):
-        return 0
-    own = schema.get("properties")
-    return (len(own) if isinstance(own, dict) else 0) + _count_properties(list(schema.values()))
 
 
 @cache
@@ -59,14 +27,13 @@ class Grammar:
     """`start` is the part of the answer that the prompt already holds."""
 
     def __init__(self, tokenizer: Tokenizer, schema: dict[str, Any], start: str) -> None:
-        if (count := _count_properties(schema)) > _MOST_PROPERTIES:
-            raise Unsupported(
-                f"This JSON schema has {count:,} properties. At most {_MOST_PROPERTIES:,} can be "
-                "enforced."
-            )
+        try:
+            schema = compilable(schema)
+        except Unenforceable as reason:
+            raise Unsupported(f"This JSON schema cannot be enforced: it {reason}.") from None
         vocabulary = _vocabulary(tokenizer)
         grammar = LLMatcher.grammar_from_json_schema(
-            json.dumps(_narrowed(schema)),
+            json.dumps(schema),
             overrides={"whitespace_pattern": _WHITESPACE, "lenient": False},
         )
         self._matcher = LLMatcher(vocabulary, grammar, log_level=0)

@@ -43,10 +43,12 @@ class Healing:
             return None
         return [self._removed[0], *self._tokenizer.longer_than(self._owed)]
 
-    def accept(self, token: int) -> int:
+    def known(self, token: int) -> int:
         """How many of the token's bytes the prompt already holds."""
+        return min(len(self._owed), len(self._tokenizer.piece(token)))
+
+    def accept(self, token: int) -> None:
         if self._removed and token == self._removed[0]:
-            return len(self._tokenizer.piece(self._removed.popleft()))
-        owed = len(self._owed)
-        self._removed.clear()
-        return owed
+            self._removed.popleft()
+        else:
+            self._removed.clear()

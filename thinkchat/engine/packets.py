@@ -7,6 +7,7 @@ from thinkchat.engine.devices import Memory
 from thinkchat.engine.fit import Placement
 from thinkchat.errors import Unsupported
 from thinkchat.prompt.builder import Prompt
+from thinkchat.prompt.calls.grammar import CallGrammar
 from thinkchat.records import Record
 from thinkchat.settings import CacheType, Sampling
 from thinkchat.text import one_line
@@ -37,7 +38,8 @@ class Order(Packet, frozen=True):
     `stop` is a token that ends the turn, besides the vocabulary's own. `closing` is one that does
     not the first time, since it also closes the reasoning. After `hold_after` tokens the engine
     waits for Proceed or Cancel. A `schema` binds what follows a closed reasoning; with an open one
-    it is only checked. `probed` and `aside` are as in a Request.
+    it is only checked. `calls` binds each tool call from its start. `probed` and `aside` are as in
+    a Request.
     """
 
     prompt: Prompt
@@ -48,6 +50,7 @@ class Order(Packet, frozen=True):
     closing: str = ""
     hold_after: int | None = None
     schema: dict[str, Any] | None = None
+    calls: CallGrammar | None = None
     logprobs: int | None = None
     probed: bool = False
     aside: bool = False

@@ -10,9 +10,11 @@ from thinkchat.engine.native import Model
 from thinkchat.engine.packets import Began, Done, EndReason, Order, Token
 from thinkchat.engine.sampler import Sampler, Softmax
 from thinkchat.engine.tokenizer import Tokenizer
+from thinkchat.errors import Unsupported
 from thinkchat.text import utf8_decoder
 
 if TYPE_CHECKING:
+    from thinkchat.engine.calls import CallBinding
     from thinkchat.engine.grammar import Grammar
 
 _MOST_BOUNDARIES = 32
@@ -28,6 +30,14 @@ def _grammar_for(order: Order, tokenizer: Tokenizer) -> "Grammar | None":
     return None if order.closing else grammar
 
 
+def _binding_for(order: Order, tokenizer: Tokenizer) -> "CallBinding | None":
+    if order.calls is None:
+        return None
+    from thinkchat.engine.calls import CallBinding
+
+    return CallBinding(tokenizer, order.calls, order.prompt)
+
+
 class Sequence:
     """It runs while it has a lane, and waits while it has none."""
 
@@ -36,6 +46,7 @@ class Sequence:
         self.call, self.order, self._tokenizer = call, order, tokenizer
         self.tokens = tokens = tokenizer.tokenize(prompt)
         self._grammar = _grammar_for(order, tokenizer)
+        self._calls = None if self._grammar else _binding_for(order, tokenizer)
         # A grammar goes on from the prompt's last character, and leaves nothing to heal.
         healed = prompt.replace(open_start=len(prompt.text)) if self._grammar else prompt
         self._healing = Healing(tokenizer, healed, tokens)
@@ -104,7 +115,7 @@ class Sequence:
             self._sampler = Sampler(model, self.order.sampling, self.ids, reply_start)
         alternatives, piece = self.order.logprobs, self._tokenizer.piece
         softmax = None if alternatives is None else Softmax(model.logits(row), alternatives)
-        token = self._sampler.sample(row, (self._grammar or self._healing).allowed())
+        token = self._draw(self._sampler, row)
         self._sampler.accept(token)
         packet, reason = self._accept(token, model.context)
         if softmax and not packet.retyped:
@@ -113,17 +124,41 @@ class Sequence:
             packet = packet.replace(odds=logprobs.Token(raw, softmax.logprob(token), top))
         return packet, reason
 
+    def _draw(self, sampler: Sampler, row: int) -> int:
+        allowed = (self._grammar or self._healing).allowed()
+        token = sampler.sample(row, allowed)
+        while self._calls and not self._calls.takes(self._added_by(token), self._ends(token)):
+            if allowed is None:
+                allowed = self._calls.allowed()
+            if isinstance(allowed, list):  # Healing's first token adds nothing, and so stays.
+                allowed.remove(token)
+            else:
+                allowed[token] = False
+                if not allowed.any():
+                    raise Unsupported("No token of this model can go on with the tool call.")
+            token = sampler.sample(row, allowed)
+        return token
+
+    def _added_by(self, token: int) -> bytes:
+        return self._tokenizer.piece(token)[self._healing.known(token) :]
+
+    def _ends(self, token: int) -> bool:
+        """Whether the token ends the turn, or would if it did not close the reasoning."""
+        stop = self.order.stop.encode()
+        return self._tokenizer.ends_turn(token) or self._tokenizer.piece(token) == (stop or None)
+
     def _accept(self, token: int, context: int) -> tuple[Token, EndReason | None]:
         if self._grammar:
             self._grammar.accept(token)
-        piece, known = self._tokenizer.piece(token), self._healing.accept(token)
+        piece, known = self._tokenizer.piece(token), self._healing.known(token)
+        self._healing.accept(token)
         self.ids.append(token)
         if known and known == len(piece):
             return Token(token, "", retyped=True), None
         self._last_at = time.perf_counter()
         self._first_at = self._first_at or self._last_at
         self.generated += 1
-        ends = self._tokenizer.ends_turn(token) or piece == (self.order.stop.encode() or None)
+        ends = self._ends(token)
         if ends and piece != (self._closing or None):
             return Token(token, "", ends_turn=True), "stop"
         self._closing = b"" if ends else self._closing

@@ -37,7 +37,7 @@ class Tokens:
 class Tokenizer:
     def __init__(self, model: Model) -> None:
         self.vocab = model.vocab
-        self._size, self._context = model.vocabulary_size, model.context
+        self.size, self._context = model.vocabulary_size, model.context
         self.piece = lru_cache(maxsize=None)(self._piece)
         self._adds_space = b"".join(map(self.piece, self.encode("a"))).startswith(b" ")
 
@@ -65,13 +65,13 @@ class Tokenizer:
 
     @cached_property
     def turn_ends(self) -> list[int]:
-        return list(filter(self.ends_turn, range(self._size)))
+        return list(filter(self.ends_turn, range(self.size)))
 
     @cached_property
     def _special(self) -> list[int]:
         """What the tokenizer matches whole. User-defined tokens count: some are think tags."""
         special = api.LLAMA_TOKEN_ATTR_CONTROL | api.LLAMA_TOKEN_ATTR_USER_DEFINED
-        kinds = (api.llama_vocab_get_attr(self.vocab, token) for token in range(self._size))
+        kinds = (api.llama_vocab_get_attr(self.vocab, token) for token in range(self.size))
         return [token for token, kind in enumerate(kinds) if kind & special]
 
     def special_tokens(self) -> list[str]:
@@ -81,7 +81,7 @@ class Tokenizer:
     def _spellings(self) -> tuple[bytes, list[int]]:
         """Every ordinary token's bytes after a NUL, in one searchable text, and where each is."""
         room, special, pieces = ctypes.create_string_buffer(256), set(self._special), []
-        for token in range(self._size):
+        for token in range(self.size):
             length = api.llama_token_to_piece(self.vocab, token, room, len(room), 0, True)
             piece = b"" if token in special else room.raw[: max(0, length)]
             pieces.append(b"\0" if b"\0" in piece else b"\0" + piece)
@@ -129,7 +129,7 @@ class Tokenizer:
         decoder, position, whole = utf8_decoder(), pin.offset, 0
         ends: list[int] = []
         for token in pin.ids:
-            if not 0 <= token < self._size:
+            if not 0 <= token < self.size:
                 break
             chars = decoder.decode(self.piece(token))
             if not text.startswith(chars, position):

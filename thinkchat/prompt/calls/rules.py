@@ -1,0 +1,402 @@
+"""From a JSON schema to rules in llguidance's Lark, for values as models spell them.
+
+llguidance's own compiler knows only JSON, with keys in the schema's order. So it gets the bounded
+numbers and strings, and the structure is built here. Its lexer is greedy and never goes back:
+optional whitespace is part of the terminal next to it, and free text of the one that ends it.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import product
+from typing import Any, NamedTuple
+
+from thinkchat.openai import Json
+
+GAP = r"[ \t\r\n]{0,64}"  # Unbounded, a small model would fill its token limit with it.
+_MOST_PROPERTIES = 5000  # As in OpenAI's API. Compiling them takes quadratic time.
+_DEEPEST, _MOST_STEPS = 32, 100_000  # References can run in a circle, or double at each step.
+_BITS = 64  # A rule's parameter has one for each key that was given.
+# llguidance reads bounds as floats, and then needs them to fit in 64 bits, or a length in 32.
+_WIDEST, _LONGEST = 2**63 - 1024, 2**31 - 1
+
+_INTEGER = r"-?(0|[1-9][0-9]{0,39})"
+_NUMBERS = {"integer": _INTEGER, "number": rf"{_INTEGER}(\.[0-9]{{1,40}})?([eE][+-]?[0-9]{{1,3}})?"}
+_ESCAPED = "'\\"
+_KINDS = {
+    str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null",
+    list: "array", dict: "object",
+}  # fmt: skip
+_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_TEXT_LIMITS = {"minLength", "maxLength", "pattern", "format"}
+_KEPT = _BOUNDS | _TEXT_LIMITS | {
+    "type", "enum", "properties", "required", "additionalProperties", "items", "minItems",
+    "maxItems",
+}  # fmt: skip
+_BEYOND = {
+    "oneOf", "not", "if", "uniqueItems", "contains", "prefixItems", "patternProperties",
+    "propertyNames", "minProperties", "maxProperties", "dependentRequired", "dependentSchemas",
+    "dependencies", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef",
+}  # fmt: skip
+
+
+class Unenforceable(Exception):
+    """Its text goes on from "it"."""
+
+
+def compilable(schema: Any) -> Any:
+    """With bounds that llguidance can take. Whatever keeps to them keeps to the wider ones."""
+    if (count := _count_properties(schema)) > _MOST_PROPERTIES:
+        raise Unenforceable(f"has {count:,} properties, and the limit is {_MOST_PROPERTIES:,}")
+    return _narrowed(schema)
+
+
+def _count_properties(schema: Any) -> int:
+    if isinstance(schema, list):
+        return sum(map(_count_properties, schema))
+    if not isinstance(schema, dict):
+        return 0
+    own = schema.get("properties")
+    return (len(own) if isinstance(own, dict) else 0) + _count_properties(list(schema.values()))
+
+
+def _narrowed(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(_narrowed, schema))
+    if not isinstance(schema, dict):
+        return schema
+    narrow = {}
+    for key, value in schema.items():
+        if not isinstance(value, int | float):
+            value = value if key in ("const", "enum") else _narrowed(value)
+        elif key in ("maximum", "exclusiveMaximum"):
+            value = min(value, _WIDEST)
+        elif key in ("minimum", "exclusiveMinimum"):
+            value = max(value, -_WIDEST)
+        elif key in ("maxLength", "maxItems"):
+            value = min(value, _LONGEST)
+        narrow[key] = value
+    return narrow
+
+
+def exactly(*texts: str) -> str:
+    """A pattern for any of the texts, which Python and llguidance read alike."""
+    escaped = (
+        "".join(char if char.isalnum() or char > "\x7f" else rf"\x{ord(char):02x}" for char in text)
+        for text in texts
+    )
+    return f"(?:{'|'.join(escaped)})"
+
+
+def without(*patterns: str) -> str:
+    """A terminal for any text in which none of the patterns occurs."""
+    return f"(/(?s:.*)/ & ~/(?s:.*)(?:{'|'.join(patterns)})(?s:.*)/)"
+
+
+def _punctuation(mark: str) -> str:
+    return f"/{'' if mark in '{[' else GAP}{exactly(mark)}{'' if mark in '}]' else GAP}/"
+
+
+class Member(NamedTuple):
+    """A key of an object, with the schema of its value. `key` is None for all unlisted keys."""
+
+    key: str | None
+    schema: Any
+    bit: int | None = None
+
+    def leading_to(self, spelled: str, state: str) -> str:
+        """An alternative that is open while the key has not been given, and notes that it has."""
+        if self.bit is None:
+            return f"{spelled} {state}::_"
+        return f"{spelled} {state}::set_bit({self.bit}) %if bit_clear({self.bit})"
+
+
+class Members(NamedTuple):
+    """An object's keys, in any order. The conditions are on the bits of those given so far."""
+
+    members: list[Member]
+    required: int
+    may_end: str
+    may_go_on: str
+
+    @property
+    def keys(self) -> list[str]:
+        return [member.key for member in self.members if member.key is not None]
+
+
+class Rules:
+    """The rules of one tool, whose names start with `prefix`.
+
+    Unless it is `strict`, a keyword that cannot be enforced is passed over. Values are JSON; with
+    `python` they may be Python's too, and with a `quote` strings stand between two of those.
+    """
+
+    def __init__(self, prefix: str, root: Any, strict: bool, python: bool, quote: str) -> None:
+        self.root, self.strict = compilable(root), strict
+        self._prefix, self._python, self._quote = prefix, python, quote
+        self._names: dict[str, str] = {}
+        self._lines: list[str] = []
+        self._steps = 0
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines)
+
+    def name(self, meaning: Any) -> tuple[str, bool]:
+        """A rule's name, and whether it is yet to be defined."""
+        key = json.dumps(meaning)
+        is_new = key not in self._names
+        return self._names.setdefault(key, f"{self._prefix}_{len(self._names)}"), is_new
+
+    def define(self, name: str, alternatives: Iterable[str]) -> None:
+        if not (body := "\n | ".join(alternatives)):
+            raise Unenforceable("has a part that no value matches")
+        self._lines.append(f"{name}: {body}")
+
+    def terminal(self, body: str) -> str:
+        name, is_new = self.name(["terminal", body])
+        if is_new:
+            self.define(name.upper(), [body])
+        return name.upper()
+
+    def forms(self, schema: Any, depth: int = 0) -> list[Json]:
+        """The schema's alternatives, each with one type and no reference or choice of its own."""
+        if schema is False:
+            return []
+        if depth > _DEEPEST:
+            raise Unenforceable("refers to itself in a circle")
+        schema = schema if isinstance(schema, dict) else {}
+        groups = [self._own_forms(schema)]
+        self._spend(1 + len(schema.get("enum", ())))
+        parts = list(schema.get("allOf", []))
+        if "$ref" in schema:
+            parts.append(self._referred(schema["$ref"]))
+        groups += [self.forms(part, depth + 1) for part in parts]
+        for choices in filter(None, map(schema.get, ("anyOf", "oneOf"))):
+            groups.append([form for choice in choices for form in self.forms(choice, depth + 1)])
+        forms = groups.pop()
+        for group in groups:
+            self._spend(len(group) * len(forms))
+            forms = [form for pair in product(group, forms) if (form := _both(*pair))]
+        return [*forms, {"type": "null"}] if schema.get("nullable") is True else forms
+
+    def _spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > _MOST_STEPS:
+            raise Unenforceable("has too many alternatives")
+
+    def _own_forms(self, schema: Json) -> list[Json]:
+        form = {key: value for key, value in schema.items() if key in _KEPT}
+        beyond = [
+            key
+            for key, value in schema.items()
+            if key in _BEYOND and value and (key, value) != ("propertyNames", {"type": "string"})
+        ]
+        if beyond and self.strict:
+            raise Unenforceable(f"uses {beyond[0]}")
+        for widening, widened in (
+            ("patternProperties", "additionalProperties"),
+            ("prefixItems", "items"),
+        ):
+            if widening in beyond:
+                form.pop(widened, None)
+        if not self.strict:
+            form.pop("format", None)
+        if "const" in schema:
+            form["enum"] = [schema["const"]]
+        kinds = form.get("type") or [kind for kind in _KINDS.values() if kind != "integer"]
+        kinds = [kinds] if isinstance(kinds, str) else kinds
+        if unknown := set(kinds) - set(_KINDS.values()):
+            raise Unenforceable(f"has the unknown type {unknown.pop()}")
+        return [typed for kind in kinds if (typed := _both(form | {"type": kind}, {"type": kind}))]
+
+    def _referred(self, reference: str) -> Any:
+        start, *keys = reference.split("/")
+        schema = None if start != "#" else self.root
+        for key in keys:
+            if isinstance(schema, list):
+                schema = {str(index): item for index, item in enumerate(schema)}
+            key = key.replace("~1", "/").replace("~0", "~")
+            schema = schema.get(key) if isinstance(schema, dict) else None
+        if schema is None:
+            raise Unenforceable(f"refers to {reference}, which it does not hold")
+        return schema
+
+    def members(self, form: Json) -> Members:
+        if "enum" in form:
+            raise Unenforceable("lists whole objects in enum or const")
+        properties, required = form.get("properties", {}), dict.fromkeys(form.get("required", []))
+        others = form.get("additionalProperties", not (self.strict and "properties" in form))
+        schemas = {key: properties.get(key, others) for key in (*required, *properties)}
+        if len(required) > _BITS or (self.strict and len(schemas) > _BITS):
+            raise Unenforceable(f"has an object with more than {_BITS} properties")
+        members = [
+            Member(key, schema, bit if bit < _BITS else None)
+            for bit, (key, schema) in enumerate(schemas.items())
+            if schema is not False or key in required
+        ]
+        if others is not False:
+            members.append(Member(None, others))
+        bounded = members and all(member.bit == bit for bit, member in enumerate(members))
+        may_end = f"is_ones([0:{len(required)}])" if required else "true"
+        may_go_on = f"not(is_ones([0:{len(members)}]))" if bounded else "true"
+        return Members(members, len(required), may_end, may_go_on)
+
+    def listed(self, listed: Members, spelled: list[str], separator: str) -> str:
+        """The members as `spelled`, with a separator between them."""
+        if not listed.keys:  # A repetition costs the parser less than a recursion.
+            return f"({spelled[0]} ({separator} {spelled[0]})*)?" if spelled else ""
+        name, is_new = self.name(
+            [listed.may_end, listed.may_go_on, listed.keys, spelled, separator]
+        )
+        if is_new:
+            pairs = zip(listed.members, spelled, strict=True)
+            self.define(f"{name}::_", [one.leading_to(text, f"{name}_on") for one, text in pairs])
+            self.define(
+                f"{name}_on::_",
+                [f'"" %if {listed.may_end}', f"{separator} {name}::_ %if {listed.may_go_on}"],
+            )
+        return f"{name}::0x0" if listed.required else f"({name}::0x0)?"
+
+    def repeated(self, form: Json, item: str, separator: str) -> str:
+        if "enum" in form:
+            raise Unenforceable("lists whole arrays in enum or const")
+        fewest, most = int(form.get("minItems", 0)), form.get("maxItems")
+        if most == 0:
+            return ""
+        count = f"{{{max(0, fewest - 1)},{'' if most is None else int(most) - 1}}}"
+        items = item if most == 1 else f"{item} ({separator} {item}){count}"
+        return items if fewest else f"({items})?"
+
+    def text(self, form: Json) -> str | None:
+        """A terminal for the strings of this form, unescaped. None if any will do."""
+        from llguidance import regex_to_lark
+
+        limits = [f"/{exactly(*form['enum'])}/"] if "enum" in form else []
+        if "format" in form:
+            raise Unenforceable("uses format, on a model that does not write strings as JSON")
+        if form.get("minLength") or "maxLength" in form:
+            limits.append(f"/(?s:.{{{form.get('minLength', 0)},{form.get('maxLength', '')}}})/")
+        if pattern := form.get("pattern"):
+            before = "" if pattern.startswith("^") else "(?s:.*)"
+            anchored = pattern.endswith("$") and not pattern.endswith(r"\$")
+            inner = regex_to_lark(pattern[: len(pattern) - anchored].removeprefix("^"), "dw")
+            limits.append(f"/{before}(?:{inner}){'' if anchored else '(?s:.*)'}/")
+        return f"({' & '.join(limits)})" if limits else None
+
+    def value(self, schema: Any) -> str:
+        name, is_new = self.name(["value", schema])
+        if is_new:
+            try:
+                alternatives = [self.literal(form) for form in self.forms(schema)]
+            except Unenforceable:
+                if not self.strict or self._quote:
+                    raise
+                alternatives = [self._delegated(schema)]
+            self.define(name, alternatives)
+        return name
+
+    def literal(self, form: Json) -> str:
+        kind = form["type"]
+        if kind == "object":
+            listed = self.members(form)
+            colon = _punctuation(":")
+            spelled = [
+                f"{self._key(member.key, listed.keys)} {colon} {self.value(member.schema)}"
+                for member in listed.members
+            ]
+            members = self.listed(listed, spelled, _punctuation(","))
+            return f"{_punctuation('{')} {members} {_punctuation('}')}"
+        if kind == "array":
+            items = self.repeated(form, self.value(form.get("items")), _punctuation(","))
+            return f"{_punctuation('[')} {items} {_punctuation(']')}"
+        if kind == "string":
+            return self._string(form)
+        if kind in _NUMBERS and form.keys() & _BOUNDS:
+            return self._delegated(
+                {key: form[key] for key in form if key in {"type", "enum"} | _BOUNDS}
+            )
+        if kind in _NUMBERS and "enum" not in form:
+            return f"/{_NUMBERS[kind]}/"
+        values = form.get("enum", [None] if kind == "null" else [True, False])
+        return f"/{exactly(*(text for value in values for text in self._spellings(value)))}/"
+
+    def _string(self, form: Json) -> str:
+        if self._quote:
+            quote, limits = exactly(self._quote), self.text(form)
+            inside = f"({without(quote)} & {limits})" if limits else without(quote)
+            return self.terminal(f"/{quote}/ {inside} /{quote}/")
+        if form.keys() & _TEXT_LIMITS:
+            if not self._python or "format" in form or not (limits := self.text(form)):
+                return self._delegated(form)
+            single_quoted = self.terminal(f"/'/ ({limits} & {without(exactly(*_ESCAPED))}) /'/")
+            return f"({self._delegated(form)} | {single_quoted})"
+        if "enum" in form:
+            return (
+                f"/{exactly(*(text for value in form['enum'] for text in self._spellings(value)))}/"
+            )
+        # Models write raw newlines and tabs. To forbid those would end the string there.
+        escape = r"\\[\x22\\\x2fbfnrt]|\\u[0-9a-fA-F]{4}"
+        if self._python:
+            escape += r"|\\'|\\x[0-9a-fA-F]{2}"
+        strings = (
+            rf"{quote}(?:[^{quote}\\\x00-\x08\x0b\x0c\x0e-\x1f]|{escape})*{quote}"
+            for quote in ("\"'" if self._python else '"')
+        )
+        return f"/{'|'.join(strings)}/"
+
+    def _spellings(self, value: Any) -> Iterator[str]:
+        yield json.dumps(value, ensure_ascii=False)
+        yield json.dumps(value)
+        if self._python:
+            yield repr(value)
+
+    def _key(self, key: str | None, listed: list[str]) -> str:
+        def spellings(*keys: str) -> str:
+            if self._quote:
+                return exactly(*keys, *(self._quote + key + self._quote for key in keys))
+            return exactly(*(text for key in keys for text in self._spellings(key)))
+
+        if key is not None:
+            return f"/{spellings(key)}/"
+        other = self._string({})
+        if self._quote:
+            other = rf"({other} | /[^\s:,<>{{}}\[\]\x22\x27][^\n:,<>{{}}\[\]\x22\x27]{{0,63}}/)"
+        return self.terminal(f"{other} & ~/{spellings(*listed)}/")
+
+    def _delegated(self, schema: Json) -> str:
+        """To llguidance. With no whitespace of its own, it shares the lexer of these rules."""
+        separators = {"item_separator": f",{GAP}", "key_separator": f":{GAP}"}
+        options = {"x-guidance": separators | {"whitespace_flexible": False, "lenient": False}}
+        if schema is not self.root and '"$ref"' in json.dumps(schema):
+            if '"$ref": "#"' in json.dumps(self.root):
+                raise Unenforceable("refers to its own root beside keywords that are not supported")
+            schema = schema | {
+                key: self.root[key] for key in self.root.keys() & {"$defs", "definitions"}
+            }
+        name, is_new = self.name(["delegated", schema])
+        if is_new:
+            self.define(name, [f"%json {json.dumps(schema | options)}"])
+        return name
+
+
+def _both(first: Json, second: Json) -> Json | None:
+    """The form of the values that have both forms. None if there are none."""
+    kinds = {first["type"], second["type"]}
+    if len(kinds) > 1 and kinds != set(_NUMBERS):
+        return None
+    both = first | second | {"type": min(kinds)}
+    shared = [key for key in first if key in second and first[key] != second[key] and key != "type"]
+    for key in shared:
+        if key == "required":
+            both[key] = [*first[key], *second[key]]
+        elif key == "enum":
+            both[key] = [value for value in first[key] if value in second[key]]
+        elif key == "properties" and "additionalProperties" not in both:
+            common = first[key].keys() & second[key].keys()
+            joined = {name: {"allOf": [first[key][name], second[key][name]]} for name in common}
+            both[key] = first[key] | second[key] | joined
+        else:
+            raise Unenforceable(f"sets {key} twice for one value")
+    if "enum" in both:
+        fitting = {both["type"], "integer" if both["type"] == "number" else ""}
+        both["enum"] = [value for value in both["enum"] if _KINDS[type(value)] in fitting]
+    return both if both.get("enum", True) else None
