@@ -8,14 +8,13 @@ from typing import TextIO
 
 from thinkchat.backends import events
 from thinkchat.chat.live import LiveReply
-from thinkchat.chat.session import Session
 from thinkchat.chat.workspace import Workspace
 from thinkchat.cli import console
 from thinkchat.generate.events import Ended, Event, Opened, Spliced
 from thinkchat.prefill import Prefill, Preset
 from thinkchat.prompt.dialect import Dialect
 
-_PRINT_EVERY_S, _LOOK_EVERY_S = 0.03, 0.2
+_PRINT_EVERY_S = 0.03
 _CLOSED_FOR_IT = "The model ended its turn inside the reasoning, so thinkchat closed it."
 _WAS_REASONING = "The text so far was reasoning, which only its closing marker showed."
 
@@ -121,19 +120,11 @@ class _Printer:
             console.note(text)
 
 
-async def _wait_for_others(session: Session) -> None:
-    """Or the new turn would follow half a reply."""
-    if session.busy:
-        console.note("Waiting for the reply that another window or command is writing here.")
-    while session.busy:
-        await asyncio.sleep(_LOOK_EVERY_S)
-        session.catch_up()
-
-
 async def run_turn(workspace: Workspace, text: str, preset: Preset, quiet: bool) -> LiveReply:
     """Ctrl+C stops the reply, and keeps what was written."""
-    await _wait_for_others(workspace.current)
-    printer, (reply,) = _Printer(preset.prefill, quiet), workspace.send(text, [preset])
+    waiting = "Waiting for the reply that another window or command is writing here."
+    reply = await workspace.send_in_turn(text, preset, lambda: console.note(waiting))
+    printer = _Printer(preset.prefill, quiet)
     failures: list[OSError] = []
 
     def hear(event: Event) -> None:
