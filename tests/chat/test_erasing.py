@@ -114,14 +114,17 @@ async def test_a_window_that_stays_open_keeps_its_undo_and_hides_nothing(server,
         assert staying.undelete().title == "Mine."
 
 
-@pytest.mark.parametrize("keys", ["/delete\r", "\x0cd"], ids=["message", "conversation"])
+@pytest.mark.parametrize("keys", [("/delete", "/delete", "\r"), ("\x0c", "rename", "d")], ids=["message", "conversation"])
 def test_what_a_killed_window_deleted_is_gone_at_the_next_start(home, store, keys):
     """The `store` stands for a window that stays open."""
     with scripted_model(thinks_then_answers("Hm.", SECRET)) as server:
         thinkchat("ask", "Hello", "--url", server.url)
         with Terminal("--continue") as terminal:
             terminal.expect("My key")
-            terminal.type(keys)
+            first, awaited, second = keys
+            terminal.type(first)
+            terminal.expect(awaited)
+            terminal.type(second)
             terminal.expect("Deleted")
         assert traces(home)
     thinkchat("history")

@@ -20,6 +20,7 @@ from tests.support.chatting import (
     scripted_model,
     thinkchat,
     thinks_then_answers,
+    until,
     workspace_on,
 )
 from tests.support.terminal import Terminal
@@ -68,6 +69,20 @@ async def test_a_draft_outlives_its_conversation_if_another_window_deletes_that(
             await second.delete(first.current.id)
     async with workspace_on(server) as later:
         assert later.current.draft.text == "Mine"
+
+
+async def test_a_window_whose_conversation_was_erased_goes_on_with_a_new_one(server, home):
+    async with workspace_on(server) as first:
+        first.wake()
+        await say(first, LETTER)
+        write(first, Draft("Mine"))
+        async with workspace_on(server) as second:
+            await second.delete(first.current.id)
+        await until(lambda: not first.current.saved)
+        assert (first.current.page(9), first.current.draft.text) == ([], "Mine")
+        await say(first, "Mine")
+        assert first.store.find().title == "Mine"
+    assert traces(home) == []
 
 
 def test_commands_that_continue_at_once_run_each_in_turn(store):

@@ -345,6 +345,7 @@ class Workspace:
                 state = self.store.database.revision(), self.current.busy
                 if seen and seen != state and not self.current.live:
                     self.current.catch_up()
+                    self._start_afresh_if_erased(self.current)
                     self._tell(changes.BranchChanged(self.current), changes.ListChanged())
                     self.prepare()
                 if seen != state:
@@ -354,6 +355,15 @@ class Workspace:
                     session.catch_up()
                     self._go_on_with_queue(session)
             await asyncio.sleep(_LOOK_EVERY_S)
+
+    def _start_afresh_if_erased(self, session: Session) -> None:
+        """A conversation that can no longer be brought back leaves the screen. Its draft stays."""
+        if session.saved and not session.unsaved and not self.store.exists(session.id):
+            session.saved = False
+            session.conversation = Conversation(session.id, settings=session.settings)
+            self._pruned = [pruned for pruned in self._pruned if pruned.conversation != session.id]
+            delete_snapshots(session.id)
+            self._tell(changes.Problem("This conversation was deleted in another window."))
 
     async def _forget(self, is_gone: Callable[[Session], bool]) -> None:
         """Keep the engines from saving conversations that the store does not have."""

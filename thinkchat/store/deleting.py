@@ -138,7 +138,7 @@ def _tree(store: Store, conversation: str) -> _Tree:
 def _history(tree: _Tree, reply: Node) -> list[Node]:
     """The messages above a reply, from the first."""
     line, node = [], reply
-    while node.parent in tree:
+    while node.parent and node.parent in tree:
         line.append(node := tree[node.parent])
     return line[::-1]
 
@@ -165,7 +165,7 @@ def _clean_record(store: Store, tree: _Tree, node: Node, gone: Sequence[int], cu
     """
     if not (reply := node.reply):
         return
-    previous = tree[node.parent].parent if node.parent in tree else None
+    previous = tree[node.parent].parent if node.parent and node.parent in tree else None
     if cut:
         notices = tuple(dict.fromkeys([*reply.notices, PROMPT_CHANGED]))
         reply = reply.replace(notices=notices, fingerprint=None)
