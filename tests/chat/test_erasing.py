@@ -15,6 +15,7 @@ from tests.support.chatting import (
     until,
     workspace_on,
 )
+from tests.support.scripted_server import json_response
 from tests.support.terminal import Terminal
 from tests.support.traces import LETTER, snapshot_texts, traces
 from thinkchat.chat import resuming
@@ -87,6 +88,27 @@ async def test_the_miss_of_an_edited_question_quotes_the_old_one_no_longer(serve
     assert traces(home) == []
 
 
+async def test_the_miss_of_a_turn_quotes_nothing_that_had_left_the_context(server, home):
+    async with workspace_on(server.replace(ctx=600)) as workspace:
+        path = await talk(workspace, SECRET, "words " * 20, "more " * 30, "again " * 30)
+        quoting = next(node.reply for node in path[1::2] if node.reply.dropped)
+        assert LETTER in quoting.miss.was
+        workspace.delete_message(path[0], whole_branch=False)
+    assert traces(home) == []
+
+
+async def test_an_error_that_repeats_the_request(home):
+    def model(prompt):
+        return json_response({"error": {"message": prompt}}, 400) if "Two" in prompt else ["Yes."]
+
+    with scripted_model(model) as server:
+        async with workspace_on(Source(url=server.url)) as workspace:
+            path = await talk(workspace, SECRET, "Two")
+            assert LETTER in path[-1].reply.error
+            workspace.delete_message(path[0], whole_branch=False)
+    assert traces(home) == []
+
+
 async def test_a_reply_that_went_on_from_a_deleted_one_keeps_none_of_its_tokens(smollm2):
     counting = Preset(prefill=Prefill("1, 2, 3, 4, 5, 6, 7,"))
     async with workspace_on(embedded(smollm2), temperature=0, max_tokens=12) as workspace:
@@ -114,7 +136,9 @@ async def test_a_window_that_stays_open_keeps_its_undo_and_hides_nothing(server,
         assert staying.undelete().title == "Mine."
 
 
-@pytest.mark.parametrize("keys", [("/delete", "/delete", "\r"), ("\x0c", "rename", "d")], ids=["message", "conversation"])
+@pytest.mark.parametrize(
+    "keys", [("/delete", "/delete", "\r"), ("\x0c", "rename", "d")], ids=["message", "conversation"]
+)
 def test_what_a_killed_window_deleted_is_gone_at_the_next_start(home, store, keys):
     """The `store` stands for a window that stays open."""
     with scripted_model(thinks_then_answers("Hm.", SECRET)) as server:

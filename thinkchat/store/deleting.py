@@ -20,6 +20,7 @@ from thinkchat.store.prompts import PromptCopy
 from thinkchat.text import one_line
 
 PROMPT_CHANGED = "Its stored prompt was changed: a message that it held has been deleted."
+_FAILED = "This reply failed."
 _BRANCH = """
     WITH RECURSIVE below(step) AS (
         SELECT ?2 UNION ALL
@@ -60,13 +61,15 @@ def prune(store: Store, conversation: str, top: Node, whole_branch: bool) -> Pru
         for message in sorted(key for key in tree.keys() - ids if key > top.id):
             node = tree[message]
             prompt = kept = prompts.get(message)
-            line = _history(tree, node) if prompt and moved else []
+            line = _history(tree, node) if moved and node.role == "assistant" else []
             place = bisect_left(line, top.id, key=lambda above: above.id)
-            if prompt and line[place : place + 1] == [top]:
+            below = line[place : place + 1] == [top]
+            if prompt and below:
                 kept = redaction.without(prompt, *_sides(line, place, node, 1), top)
             if kept:
                 store.prompts.keep(message, kept)
-            _clean_record(store, tree, node, ids, kept != prompt)
+            failed = below and node.reply is not None and node.reply.error is not None
+            _clean_record(store, tree, node, ids, kept != prompt or failed)
         title = _title(store, conversation)
         if any(_starts(tree[message].content, title) for message in ids):
             _retitle(store, conversation)
@@ -168,9 +171,10 @@ def _clean_record(store: Store, tree: _Tree, node: Node, gone: Sequence[int], cu
     previous = tree[node.parent].parent if node.parent and node.parent in tree else None
     if cut:
         notices = tuple(dict.fromkeys([*reply.notices, PROMPT_CHANGED]))
-        reply = reply.replace(notices=notices, fingerprint=None)
-    # A miss quotes the turn before, or another try at this one.
-    if reply.miss and (cut or _any_between(gone, (previous or 1) - 1, node.id)):
+        error = reply.error and _FAILED  # A server's error may repeat the request.
+        reply = reply.replace(notices=notices, fingerprint=None, error=error)
+    # A miss quotes the turn before, another try at this one, or what has left the context.
+    if reply.miss and (cut or reply.dropped or _any_between(gone, (previous or 1) - 1, node.id)):
         reply = reply.replace(miss=reply.miss.replace(before="", was="", now=""))
     if _any_between(gone, node.parent, node.id):
         reply = _with_own_pins(reply)
