@@ -95,18 +95,18 @@ def llama_server(build, gguf, template=None, *extra_args):
 
 
 @contextmanager
-def llama_cpp_python_server(gguf):
+def llama_cpp_python_server(gguf, ctx=512):
     if not importlib.util.find_spec("uvicorn"):
         _missing("llama-cpp-python[server], from the dev extra,")
     port = free_port()
-    command = [sys.executable, "-m", "llama_cpp.server", "--model", gguf, "--n_ctx", 512]
+    command = [sys.executable, "-m", "llama_cpp.server", "--model", gguf, "--n_ctx", ctx]
     command += ["--n_threads", 1, "--n_threads_batch", 1, "--logits_all", "false"]
     with running(command, port, "/v1/models", HOST="127.0.0.1", PORT=str(port)) as url:
         yield url
 
 
 @contextmanager
-def ollama_server(gguf, store=None, **go_templates):
+def ollama_server(gguf, store=None, ctx=512, **go_templates):
     """Serves the GGUF under each keyword's name, with that Go template, or None for its own."""
     program, port = _program("ollama", "ollama"), free_port()
     with tempfile.TemporaryDirectory() as home:
@@ -117,7 +117,8 @@ def ollama_server(gguf, store=None, **go_templates):
                 recipe = Path(home) / "Modelfile"
                 given = "" if template is None else f'TEMPLATE """{template}"""\n'
                 recipe.write_text(
-                    f"FROM {gguf}\n{given}PARAMETER num_thread 1\nPARAMETER num_ctx 512\n"
+                    f"FROM {gguf}\n{given}PARAMETER num_thread 1\nPARAMETER num_ctx {ctx}\n"
+                    'PARAMETER stop "<|im_end|>"\n'  # As the models of its library have.
                 )
                 command = [program, "create", name, "--file", recipe]
                 subprocess.run(command, env=os.environ | variables, check=True, capture_output=True)

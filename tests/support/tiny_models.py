@@ -53,13 +53,16 @@ def add_recurrent_shape(writer: gguf.GGUFWriter) -> None:
     writer.add_ssm_inner_size(VALUE)
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, phrases: Sequence[str] = ()) -> list[str]:
+def add_vocabulary(
+    writer: gguf.GGUFWriter, phrases: Sequence[str] = (), controls: Sequence[str] = ()
+) -> list[str]:
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     spare = iter(range(256, 512))
     plain = [chr(b if b in printable else next(spare)) for b in range(256)] + ["th", "the"]
     kinds = dict.fromkeys(plain, gguf.TokenType.NORMAL)
     kinds |= dict.fromkeys(["<|im_start|>", "<|im_end|>"], gguf.TokenType.CONTROL)
     kinds |= dict.fromkeys(["<think>", "</think>", *phrases], gguf.TokenType.USER_DEFINED)
+    kinds |= dict.fromkeys(controls, gguf.TokenType.CONTROL)
     tokens = list(kinds)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
@@ -171,11 +174,18 @@ def write_sliding(path: str, template: str) -> None:
     _finish(writer, template)
 
 
-def write_dense(path: str, template: str) -> None:
-    """Llama's architecture, whose cache can be cut back anywhere."""
+def write_dense(
+    path: str, template: str, recites: Sequence[str] = (), controls: Sequence[str] = ()
+) -> None:
+    """Llama's architecture, whose cache can be cut back anywhere, and which every server loads.
+
+    It `recites` as the hybrid does. The phrases in `controls` are control tokens.
+    """
     writer = gguf.GGUFWriter(path, "llama")
     add_shape(writer, 2)
-    weights = _Weights(writer, len(add_vocabulary(writer)))
+    tokens = add_vocabulary(writer, recites, controls)
+    chain = [ord("\n"), *map(tokens.index, [*recites, "<|im_end|>"])] if recites else []
+    weights = _Weights(writer, len(tokens), chain=chain)
     for block in (f"blk.{layer}." for layer in range(2)):
         weights.noise(block, EVERY_LAYER | ATTENTION | {"attn_q": (HEAD * HEADS, EMBD)})
         weights.constant(block + "attn_norm.weight", EMBD, 0.5)

@@ -10,7 +10,7 @@ from thinkchat.backends.remote.continuations import Continuation
 from thinkchat.prefill import Prefill
 from thinkchat.reply import SentPrompt
 
-FIELDS, TEXT = Continuation({}, may_echo=True), Continuation({}, as_text=True)
+FIELDS, TEXT = Continuation({}, echoes=True), Continuation({}, as_text=True)
 NONE = Prefill()
 
 
@@ -19,7 +19,8 @@ def cuts(text):
 
 
 def read(prefill, sent, thoughts, texts, complete=True):
-    reader, turn = ChatReader(SentPrompt("", 0), None, prefill, sent), Turn()
+    echoed = prefill if sent is FIELDS else None
+    reader, turn = ChatReader(SentPrompt("", 0), None, prefill, sent, echoed), Turn()
     chunks = [Chunk(reasoning=part) for part in thoughts] + [Chunk(text=part) for part in texts]
     for event in [event for chunk in chunks for event in reader.feed(chunk)]:
         turn.add(event)

@@ -100,7 +100,7 @@ async def test_continuation_fields(scripted, kind, prefill, last, fields, applie
     turn = await run(backend, request(prefill))
     assert turn.texts == ("" if prefill.closed else " ab", "c")
     assert turn.finished.applied is applied
-    (body,) = server.bodies(path)
+    body = server.bodies(path)[-1]
     assert body["messages"][-1] == {"role": "assistant", **last}
     assert fields.items() <= body.items()
 

@@ -33,7 +33,6 @@ from thinkchat.backends.remote.kinds import hosted_kind
 from thinkchat.messages import Message, ToolCall, ToolResult
 from thinkchat.prefill import Prefill
 from thinkchat.prompt.template import Template
-from thinkchat.request import Tools
 
 WITH_EOS = THINKING.read_text().replace("'<|im_end|>\\n'", "eos_token + '\\n'")
 # The model opens the block itself, as Gemma 4 and Qwen3 do.
@@ -110,8 +109,8 @@ async def test_ollama_chats_without_a_prefill_where_raw_would_drop_the_markers(s
     plain, skip, steer = [await run(backend, request(each)) for each in (None, SKIP, STEER)]
     assert (plain.prompted.route, plain.texts, plain.notices) == ("chat", ("a", "c"), "")
     assert (skip.prompted.route, skip.notices) == ("raw", "")
-    assert "may drop this model's reasoning markers" in steer.notices
-    assert "may drop" in (await run(scripted(ollama(CHANNELS), route="raw")[1])).notices
+    assert "drops this model's reasoning markers" in steer.error
+    assert "drops this" in (await run(scripted(ollama(CHANNELS), route="raw")[1])).error
     assert (await run(scripted(ollama(SELF_OPENED))[1])).prompted.route == "raw"
 
 
@@ -147,7 +146,7 @@ async def test_ollama_takes_the_arguments_of_a_past_call_as_an_object(scripted, 
     server, backend = scripted(ollama(SELF_OPENED), route="chat")
     assert (await run(backend, request(history=history))).texts == ("a", "c")
     (call,) = server.bodies("/api/chat")[-1]["messages"][1]["tool_calls"]
-    assert call["function"]["arguments"] == ({"a": 1} if readable else arguments)
+    assert call["function"]["arguments"] == ({"a": 1} if readable else {"arguments": arguments})
 
 
 async def test_koboldcpp_is_never_left_to_cut_a_prompt(scripted):
@@ -273,20 +272,6 @@ async def test_a_model_that_refuses_the_switch_gets_the_prefix(scripted):
 async def test_dashscope_cannot_steer(scripted):
     turn = await run(scripted(HOSTED, model="m", kind="dashscope")[1], request(STEER))
     assert "cannot leave the reasoning open" in turn.error
-
-
-@pytest.mark.parametrize(("kind", "kept"), [("deepseek", "Look"), ("openai", None)])
-async def test_past_tool_calls_and_a_single_call(scripted, kind, kept):
-    thought = Message.plain("assistant", "", "Look")
-    called = thought.replace(parts=(*thought.parts, ToolCall("1", "f", "{}")))
-    result = Message("tool", (ToolResult(call="1", content="Sun"),))
-    history = Message.user("One"), called, result, Message.plain("assistant", "Two", "Hmm")
-    tools = Tools(({"type": "function", "function": {"name": "f"}},), parallel=False)
-    server, backend = scripted(HOSTED, model="m", kind=kind)
-    await run(backend, request(history=history).replace(tools=tools))
-    (body,) = server.bodies(CHAT)
-    assert [each.get("reasoning_content") for each in body["messages"][1:4]] == [kept, None, None]
-    assert body["parallel_tool_calls"] is False
 
 
 def test_regional_hosts_are_recognised():

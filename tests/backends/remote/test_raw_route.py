@@ -41,16 +41,18 @@ MARKED = "Say <|im_end|>"
 HISTORY = Message.user("One"), Message.plain("assistant", "Two")
 
 
-def python_server(owner, **more):
+def python_server(owner, template=WITH_BOS, **more):
     """vLLM and SGLang: the tokenizer also applies the template to messages."""
 
     def tokenize(got):
         if "messages" not in got.body:
             return {"tokens": encode(got.body["prompt"], got.body["add_special_tokens"])}
-        text = Template(WITH_BOS, bos="<s>").render(
+        if "tools" in got.body["chat_template_kwargs"]:  # SGLang passes its own beside these.
+            return error(500, "got multiple values for keyword argument 'tools'")
+        text = Template(template, bos="<s>").render(
             got.body["messages"],
             generate=got.body["add_generation_prompt"],
-            variables=got.body["chat_template_kwargs"],
+            variables=dict(tools=got.body.get("tools"), **got.body["chat_template_kwargs"]),
         )
         return {"tokens": encode(text)}
 
@@ -72,7 +74,7 @@ async def test_llama_server(scripted):
     server, backend = scripted(llama_routes() | {RAW: stream})
     turn = await run(backend, request(STEER))
     body = server.bodies(RAW)[0]
-    assert (body["prompt"], body["stop"]) == (STEERED, ["<|im_end|>"])
+    assert (body["prompt"], "stop" in body) == (STEERED, False)
     assert {"<think>", "</think>"} <= set(body["preserved_tokens"])
     assert turn.all(Progress) == [Progress(12, 34)]
     assert [each.usage.generated for each in turn.all(Counted)] == [0, 1, 2, 4, 4]
@@ -146,7 +148,7 @@ async def test_ollama_with_a_jinja_template_and_an_error_line(scripted):
     assert (turn.reasoning, "runner died" in turn.error) == ("ab", True)
     body = server.bodies("/api/generate")[0]
     assert (body["prompt"], body["raw"], body["think"]) == (STEERED, True, False)
-    assert body["options"] == {"num_predict": 5, "num_ctx": 900, "stop": ["<|im_end|>"]}
+    assert body["options"] == {"num_predict": 5, "num_ctx": 900, "stop": []}
 
 
 @pytest.mark.parametrize("route", ["raw", "auto"])
@@ -173,6 +175,17 @@ async def test_a_template_that_needs_an_unknown_eos_is_flagged(scripted, tmp_pat
     assert (await scripted({}, model="m", template=str(path))[1].open()).notices == ()
 
 
+async def test_no_prompt_is_sent_without_the_eos_that_it_needs(scripted, tmp_path):
+    path = tmp_path / "eos.jinja"
+    ending = "(eos_token if turn.role == 'assistant' else '<|im_end|>')"
+    path.write_text(THINKING.read_text().replace("'<|im_end|>\\n'", ending))
+    server, backend = scripted({RAW: REPLY, CHAT: chat_stream("c")}, model="m", template=str(path))
+    assert (await run(backend, request(STEER))).prompted.route == "raw"
+    assert "eos_token" in (await run(backend, request(STEER, history=HISTORY))).error
+    assert (await run(backend, request(history=HISTORY))).prompted.route == "chat"
+    assert len(server.bodies(RAW)) == 1
+
+
 async def test_markers_stay_text_or_are_warned_of_where_ids_are_refused(scripted):
     server, backend = scripted(llama_routes())
     assert (await run(backend, request(text=MARKED))).notices == ""
@@ -188,9 +201,12 @@ async def test_thinking_again_after_a_skip_is_reported(scripted):
     assert (turn.texts, turn.finished.applied) == (("\nHmm", "c"), False)
 
 
-async def test_a_server_that_ignores_the_stop_marker_is_cut_off(scripted):
-    stream = sse(*map(completion, ["c<|im", "_end|>", *"\nuser\nMore"]), HANG)
-    _, backend = scripted(llama_routes() | {RAW: stream})
+@pytest.mark.parametrize(
+    ("kind", "chunks"), [("generic", ["c<|im", "_end|>"]), ("lmstudio", ["c", "<|im_end|>"])]
+)
+async def test_a_server_that_ignores_the_stop_marker_is_cut_off(scripted, kind, chunks):
+    stream = sse(*map(completion, [*chunks, *"\nuser\nMore"]), HANG)
+    _, backend = scripted({RAW: stream}, model="m", template=TEMPLATE, kind=kind, stall_s=5)
     turn = await run(backend, request(SKIP))
     assert (turn.answer, turn.finished.reason) == ("c", "stop")
     assert turn.finished.transcript.text.endswith("</think>\n\nc")
@@ -212,7 +228,7 @@ async def test_a_refusal_moves_to_a_route_that_keeps_the_prefill(scripted):
     for _ in range(2):
         turn = await run(backend, request(STEER))
         assert (turn.texts, turn.prompted.route) == ((" ab", "c"), "chat")
-    assert server.bodies(CHAT)[0]["messages"][-1]["reasoning_content"] == "Step 1:"
+    assert server.bodies(CHAT)[-1]["messages"][-1]["reasoning_content"] == "Step 1:"
     assert (len(server.bodies(RAW)), (await backend.open()).route) == (1, "chat")
 
 

@@ -16,7 +16,8 @@ from tests.backends.remote.support import (
     run,
 )
 from tests.support.servers import LLAMA_BUILDS, llama_server
-from tests.support.templates import OWN
+from tests.support.templates import OWN, THINKING
+from tests.support.tiny_models import write_dense
 from thinkchat.backends.embedded import EmbeddedBackend
 from thinkchat.backends.events import Progress
 from thinkchat.config import Config
@@ -156,3 +157,27 @@ async def test_stop_frees_the_server(url, connect):
 async def test_overflow(url, connect):
     turn = await run(connect(url), short(text="word " * 1100))
     assert "too small a context" in turn.error
+
+
+async def test_an_answer_that_goes_on_as_it_began_keeps_its_start(tmp_path, connect):
+    model = tmp_path / "lists.gguf"
+    write_dense(str(model), THINKING.read_text(), recites=["Q:[", "[1, 2], ", "[3, 4]]"])
+    with llama_server(9222, model) as url:
+        backend = connect(url, route="chat")
+        turn = await run(backend, short(Prefill(answer="Q:[")))
+        assert (turn.answer, turn.finished.applied) == ("[1, 2], [3, 4]]", True)
+
+
+async def test_effort_and_a_requests_arguments_reach_the_template(tmp_path, smollm2, connect):
+    template = tmp_path / "effort.jinja"
+    template.write_text("{{ reasoning_effort }}{{ mood }}" + THINKING.read_text())
+    with llama_server(9222, smollm2, template) as url:
+        for route in "chat", "raw":
+            backend, plain = connect(url, route=route), short(max_tokens=1)
+            requests = (
+                plain,
+                plain.replace(effort="high"),
+                plain.replace(template_args={"mood": "a b"}),
+            )
+            sizes = [(await run(backend, asked)).usage.prompt for asked in requests]
+            assert [size - sizes[0] for size in sizes] == [0, 1, 2], route

@@ -45,9 +45,9 @@ async def overflow(backend):
 
 async def test_a_model_for_which_ollama_has_no_template(smollm2, connect):
     with ollama_server(smollm2, bare="{{ .Prompt }}") as url:
-        for template, told in (None, True), (TEMPLATE, False):
-            turn = await run(connect(url, template=template), request(max_tokens=1))
-            assert ("no chat template" in str(turn.notices)) == told
+        assert "no chat template" in (await run(connect(url), request(max_tokens=1))).error
+        for choice in {"template": TEMPLATE}, {"route": "chat"}:
+            assert (await run(connect(url, **choice), request(max_tokens=1))).finished
 
 
 class TestOllama:

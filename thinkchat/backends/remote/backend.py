@@ -139,7 +139,7 @@ class RemoteBackend:
     ) -> AsyncGenerator[Event, None]:
         """A refusal moves on to the next route, but never to one that would lose the prefill."""
         refusals: list[ServerFault | Unsupported] = []
-        for route in routing.routes_for(request):
+        for route in await unless_stopped(routing.routes_for(request), stop):
             try:
                 async with aclosing(self._by(routing, route, request, warmed, stop)) as events:
                     async for event in events:

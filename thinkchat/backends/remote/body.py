@@ -6,12 +6,15 @@ from typing import Any
 from thinkchat.backends.remote.data import Json, at, merged
 from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.backends.remote.probe import Server
+from thinkchat.errors import Overflow
 from thinkchat.request import Request
 from thinkchat.settings import Sampling, given
 
 _LOGPROBS = "logprobs", "top_logprobs"
 # A reply is the same without these, or is kept right here.
 _DISPENSABLE = "stream_options", "return_progress", "timings_per_token", "parallel_tool_calls"
+UNSENT_ARGUMENTS = "Not sent, as {} takes no template arguments: {}."
+UNSENT_EFFORT = 'Not sent, as {} does not take it for this model: the reasoning effort "{}".'
 _NEWER_LIMIT = "max_completion_tokens"
 # Not for a value that is out of range, which the user should correct.
 _UNSUPPORTED = (
@@ -87,3 +90,10 @@ def is_set(server: Server, sampling: Sampling, name: str) -> bool:
     """By the user, for this turn or in the profile."""
     extra = server.connection.endpoint.profile.extra_body
     return name in given(sampling) or at(extra, server.kind.sampling[name]) is not None
+
+
+def too_long(server: Server, size: str, context: int) -> Overflow:
+    return Overflow(
+        f"The prompt has {size} tokens, and {server.kind.label} has a context of {context:,}. "
+        "Shorten the prompt, start a new conversation, or enlarge the server's context."
+    )

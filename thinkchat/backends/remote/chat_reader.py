@@ -2,21 +2,23 @@
 
 from dataclasses import replace
 
-from thinkchat.backends.events import Answer, Called, Closed, Reasoning, Rethought, TextEvent
+from thinkchat.backends.events import Answer, Closed, Reasoning, Rethought, TextEvent
 from thinkchat.backends.reading import Reading
-from thinkchat.backends.remote.chat_calls import CallPieces
+from thinkchat.backends.remote.chat_calls import CallPieces, Details
 from thinkchat.backends.remote.chunks import Chunk
 from thinkchat.backends.remote.continuations import Continuation
 from thinkchat.backends.remote.echo import Echo
 from thinkchat.backends.remote.mirror import Mirror, Repeat
+from thinkchat.messages import Transcript
 from thinkchat.prefill import Prefill
 from thinkchat.prompt import quoting
 from thinkchat.prompt.dialect import KNOWN, THINK_TAGS, Dialect
 from thinkchat.reply import SentPrompt
+from thinkchat.request import Tools
 
 
 class ChatReader:
-    """`sent` is how the prefill travelled; None if there is none."""
+    """`sent` is how the prefill travelled, if there is one, and `echoed` what of it comes back."""
 
     overrun = False
 
@@ -26,6 +28,9 @@ class ChatReader:
         dialect: Dialect | None,
         prefill: Prefill,
         sent: Continuation | None,
+        echoed: Prefill | None = None,
+        tools: Tools | None = None,
+        model: str = "",
     ) -> None:
         self._prompt, self._prefill, self._sent = prompt, prefill, sent
         opened = bool(dialect and dialect.opened and not dialect.off)
@@ -38,7 +43,7 @@ class ChatReader:
         self._openers = (dialect.open, *(each.open for each in KNOWN))
         self._mirror, self._repeat = Mirror(), Repeat(dialect.close)
         self._as_text = bool(sent and sent.as_text)
-        echoed = prefill if sent and sent.may_echo else Prefill()
+        echoed = echoed or Prefill()
         self._thought_echo, self._answer_echo = Echo(echoed.reasoning), Echo(echoed.answer)
         self._reading: Reading | None = None
         self._held = ""
@@ -47,7 +52,8 @@ class ChatReader:
         self._misfiled = False  # Text labelled as reasoning has been passed on as the answer.
         self._rethought = False
         self._events: list[TextEvent] = []
-        self._calls = CallPieces()
+        self._calls, self._details = CallPieces(tools), Details(model)
+        self._answered, self._has_tools = [prefill.answer], bool(tools)
 
     @property
     def thinking(self) -> bool:
@@ -67,29 +73,37 @@ class ChatReader:
             self._field(chunk.reasoning)
         if chunk.text:
             self._content(chunk.text)
+        for piece in chunk.details or ():
+            self._details.add(piece)
         for piece in chunk.calls or ():
+            if not self._calls:
+                self._flush_start()
             self._close()
-            self._calls.add(piece)
+            self._calls.add(piece, self._answered)
         events, self._events = self._events, []
         return events
 
-    def finish(self, complete: bool) -> list[TextEvent]:
-        if (self._held if self._prefill.answer else self._held.strip()) and not self._reading:
-            self._content("", final=True)
+    def finish(self, complete: bool, at_limit: bool = False) -> list[TextEvent]:
+        self._flush_start()
         if self._reading:
             self._take(self._reading.finish())
         if complete:  # Otherwise what is held is most likely an echo that was cut short.
             self._emit_reasoning(self._thought_echo.release())
             self._emit_answer(self._answer_echo.release())
-            self._events += map(Called, self._calls.whole())
+            self._events += self._calls.whole(at_limit)
         events, self._events = self._events, []
         return events
 
-    def transcript(self) -> None:
-        return None
+    def transcript(self) -> Transcript | None:
+        return self._details.transcript() if self._has_tools else None
 
     async def account(self, cached: int | None) -> SentPrompt:
         return self._prompt
+
+    def _flush_start(self) -> None:
+        """Content that was held in case it began a marker, or repeated the thought."""
+        if (self._held if self._prefill.answer else self._held.strip()) and not self._reading:
+            self._content("", final=True)
 
     def _field(self, text: str) -> None:
         self._field_used = True
@@ -141,7 +155,7 @@ class ChatReader:
                     self._close()
                 case Rethought():
                     self._rethought, self._closed = self._prefill.closed, False
-                    self._guessing = False
+                    self._guessing, self._answered = False, []
                     self._events.append(event)
 
     def _reasoning(self, stream: str, text: str) -> None:
@@ -169,4 +183,5 @@ class ChatReader:
 
     def _emit_answer(self, text: str) -> None:
         if text:
+            self._answered.append(text)
             self._events.append(Answer(text))

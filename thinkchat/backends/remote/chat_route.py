@@ -1,38 +1,55 @@
 """The chat route: the server renders the prompt, and is asked to continue the last message."""
 
+import asyncio
+import json
+import re
+from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from thinkchat.backends.protocol import CannotPrefill
 from thinkchat.backends.remote.body import (
+    UNSENT_ARGUMENTS,
+    UNSENT_EFFORT,
     drop_refused_field,
     logprob_fields,
+    nested,
     request_body,
     sampling_notices,
+    too_long,
 )
-from thinkchat.backends.remote.chat_calls import parse_arguments, tool_fields
+from thinkchat.backends.remote.chat_calls import Details, as_ollama_takes_them, tool_fields
 from thinkchat.backends.remote.chat_reader import ChatReader
 from thinkchat.backends.remote.continuations import Continuation
-from thinkchat.backends.remote.data import Json, merged, text_at
+from thinkchat.backends.remote.data import Json, at, merged, text_at
+from thinkchat.backends.remote.exchange import read_chunks
 from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.backends.remote.probe import Server
-from thinkchat.backends.remote.route import HttpCall, marker_notices
+from thinkchat.backends.remote.quoted import marker_notices, unused_joiner
+from thinkchat.backends.remote.route import HttpCall
+from thinkchat.backends.remote.tokenizer import ServerTokenizer
 from thinkchat.messages import Message
-from thinkchat.openai import write_messages
+from thinkchat.openai import reasoning_of, write_messages
 from thinkchat.prefill import Prefill
+from thinkchat.prompt.calls.tidy import map_strings
 from thinkchat.prompt.dialect import THINK_TAGS, between
 from thinkchat.prompt.markers import Markers
 from thinkchat.prompt.trials import ANSWER, ASK, THOUGHT
 from thinkchat.prompt.words import squashed
 from thinkchat.reply import SentPrompt, Usage
 from thinkchat.request import Request
-from thinkchat.settings import template_args_table
+from thinkchat.settings import Sampling, Settings, template_args_table
 from thinkchat.text import estimate_tokens
 
 if TYPE_CHECKING:
     from thinkchat.prompt.builder import PromptBuilder
 
-UNSENT_ARGUMENTS = "Not sent, as {} takes no template arguments: {}."
+# A prefill of fewer different characters may well be how the model itself goes on, as "[" is.
+_DISTINCTIVE = 8
+_SURELY_OWN = 3  # So few count as the model's own even where the server cannot be tried.
+_TOKENS_AROUND_A_MESSAGE = 16
+_ABOUT_EFFORT = r"(?i)effort|think value|does not support thinking"
 _SWITCHED_OFF = "{} was told not to think, so the text of the skip was not sent."
 
 
@@ -44,8 +61,15 @@ class ChatRoute:
 
     name = "chat"
 
-    def __init__(self, server: Server, builder: "PromptBuilder | None", caveats: list[str]) -> None:
-        self._caveats = caveats
+    def __init__(
+        self,
+        server: Server,
+        builder: "PromptBuilder | None",
+        caveats: list[str],
+        tokenizer: ServerTokenizer | None,
+        context: int | None,
+    ) -> None:
+        self._caveats, self._tokenizer, self._context = caveats, tokenizer, context
         self._unproven = bool(builder and builder.dialect.unproven)
         builder = None if self._unproven else builder
         self._server, self._how = server, server.kind.chat
@@ -60,6 +84,8 @@ class ChatRoute:
         self._arguments = template_args_table(profile.template_args)
         self._thinking_off = self._how.thinking_off
         self._previews: dict[Prefill, str | ServerFault] = {}
+        self._echoes: dict[Prefill, str | None] = {}
+        self._reasoning_field, self._refused_efforts = self._how.reasoning_field, set[str]()
 
     async def no_prefill(self) -> str | None:
         """Why no kind of prefill can work here."""
@@ -68,8 +94,9 @@ class ChatRoute:
         return reasons[0] if all(reasons) else None
 
     async def prepare(self, request: Request) -> HttpCall:
+        request, messages, joiner, notices = await asyncio.to_thread(self._written, request)
+        sent = None
         prefill, settings = request.prefill, request.settings
-        sent, notices = None, []
         switched_off = bool(self._thinking_off) and _is_skip(request)
         if self._thinking_off and switched_off:
             sent = self._continuation(Prefill(answer=prefill.answer)) if prefill.answer else None
@@ -82,26 +109,26 @@ class ChatRoute:
             sent = self._continuation(await self._spaced(prefill))
         thinking = not switched_off and not self._always_off()
         notices += sampling_notices(self._server, settings.sampling, thinking)
-        if self._arguments and not self._how.takes_arguments:
-            notices.append(
-                UNSENT_ARGUMENTS.format(self._server.kind.label, ", ".join(self._arguments))
-            )
-        notices += marker_notices(self._markers, request)
-        notices += self._caveats
+        request = request if thinking else request.replace(effort=None)
+        notices += self._unsent(request) + self._caveats
         if settings.history == "exact":
             notices.append("Exact history needs a raw route: using template history.")
-        messages = self._messages(request)
-        history = "".join(map(_listed, messages)) + "[assistant]\n"
+        history = await asyncio.to_thread("".join, map(_listed, messages)) + "[assistant]\n"
         prompt = SentPrompt(history + _listed_prefill(prefill), len(history), exact=False)
         size = estimate_tokens(prefill.reasoning + prefill.answer)
+        request = await self._fitted(request, prompt)
+        travels = Prefill(answer=prefill.answer) if switched_off else prefill
+        echoed = await self._echoed(travels, sent)
+        tools, model = request.tools, self._server.model
         return HttpCall(
-            self._server.path((sent and sent.message and self._how.prefill_path) or self._how.path),
+            self._path(sent),
             self._body(request, messages, sent),
             prompt,
-            ChatReader(prompt, self._dialect, prefill, sent),
+            ChatReader(prompt, self._dialect, prefill, sent, echoed, tools, model),
             Usage(prefill=size, estimated=("prefill",) if prefill else ()),
             tuple(notices),
-            alternatives=settings.logprobs,
+            settings.logprobs,
+            joiner,
         )
 
     def adapt(self, call: HttpCall, fault: ServerFault) -> bool:
@@ -110,7 +137,107 @@ class ChatRoute:
         if any(name in call.body and name in fault.said for name in self._thinking_off or ()):
             self._thinking_off = None  # This model always thinks.
             return True
+        effort = self._how.effort_field and at(call.body, self._how.effort_field)
+        untried = isinstance(effort, str) and effort not in self._refused_efforts
+        if untried and re.search(_ABOUT_EFFORT, fault.said):
+            self._refused_efforts.add(str(effort))
+            return True
+        field = None if self._how.needs_reasoning else self._reasoning_field
+        was_sent = any(field in message for message in call.body["messages"])
+        if was_sent and re.search(rf"\b{field}\b", fault.said):  # A strict server names it.
+            self._reasoning_field = None
+            return True
         return drop_refused_field(self._server, call.body, fault)
+
+    def _path(self, sent: Continuation | None) -> str:
+        return self._server.path(
+            (sent and sent.message and self._how.prefill_path) or self._how.path
+        )
+
+    def _written(self, request: Request) -> tuple[Request, list[Json], str, list[str]]:
+        """The request and its messages with a joiner in each marker, that joiner, and a notice."""
+        messages, prefill, tools = self._messages(request), request.prefill, request.tools
+        offered = tools.offered if tools else ()
+        text = json.dumps(
+            [messages, offered, prefill.reasoning, prefill.answer], ensure_ascii=False
+        )
+        if not (self._server.kind.plain_tokenizer and self._markers.find(text)):
+            return request, messages, "", marker_notices(self._markers, request, "")
+        joiner = unused_joiner(text)
+        mask = partial(self._markers.mask, sentinel=joiner)
+        masked = request.replace(
+            prefill=Prefill(mask(prefill.reasoning), prefill.closed, mask(prefill.answer)),
+            tools=tools and tools.replace(offered=tuple(map_strings(offered, mask))),
+        )
+        notices = marker_notices(self._markers, request, joiner)
+        return masked, map_strings(messages, mask), joiner, notices
+
+    def _effort_field(self, request: Request) -> str | None:
+        taken = request.effort and request.effort not in self._refused_efforts
+        return self._how.effort_field if taken else None
+
+    def _unsent(self, request: Request) -> list[str]:
+        label, notices = self._server.kind.label, []
+        if not self._how.takes_arguments and (names := self._arguments | request.template_args):
+            notices.append(UNSENT_ARGUMENTS.format(label, ", ".join(names)))
+        if request.effort and not self._effort_field(request):
+            notices.append(UNSENT_EFFORT.format(label, request.effort))
+        return notices
+
+    async def _fitted(self, request: Request, prompt: SentPrompt) -> Request:
+        """With a limit that fits, for a server that would make room by cutting the prompt."""
+        raw, tokenizer = self._server.kind.raw, self._tokenizer
+        if not (raw and raw.cuts_prompt and tokenizer and self._context):
+            return request
+        tools = json.dumps(request.tools.offered) if request.tools else ""
+        size = await tokenizer.count(prompt.text + tools) or estimate_tokens(prompt.text + tools)
+        size += _TOKENS_AROUND_A_MESSAGE * (len(request.messages) + 2)
+        if (room := self._context - size) <= 0:
+            raise too_long(self._server, f"about {size:,}", self._context)
+        sampling = request.settings.sampling
+        sampling = sampling.replace(max_tokens=min(room, sampling.max_tokens or room))
+        return request.replace(settings=request.settings.replace(sampling=sampling))
+
+    async def _echoed(self, prefill: Prefill, sent: Continuation | None) -> Prefill:
+        """What of the prefill the reply may begin with.
+
+        A distinctive prefill shows its own echo. For any other, the server is tried.
+        """
+        if not sent or sent.echoes is not None:
+            return prefill if sent and sent.echoes else Prefill()
+        sample, texts = _sample(prefill), (prefill.reasoning, prefill.answer)
+        doubtful = any(0 < len(set(squashed(text))) < _DISTINCTIVE for text in texts)
+        if doubtful and sample not in self._echoes:
+            self._echoes[sample] = await self._first_token(sample)
+        if (written := self._echoes.get(sample)) is None:
+            thought, answer = (
+                text if len(set(squashed(text))) > _SURELY_OWN else "" for text in texts
+            )
+            return Prefill(thought, prefill.closed, answer)
+        return Prefill(
+            prefill.reasoning if THOUGHT in written else "",
+            prefill.closed,
+            prefill.answer if ANSWER in written else "",
+        )
+
+    async def _first_token(self, sample: Prefill) -> str | None:
+        """All that comes back for this prefill and a limit of one token. None if that fails."""
+        request = Request((Message.user(ASK),), Settings(sampling=Sampling(max_tokens=1)))
+        sent = self._continuation(sample)
+        if self._thinking_off and sent and not sample.reasoning:
+            sent = sent.replace(fields=merged(sent.fields, self._thinking_off))
+        body = self._body(request, self._messages(request), sent)
+        try:
+            stream = read_chunks(self._server, self._path(sent), body, asyncio.Event())
+            async with aclosing(stream):
+                chunks = [chunk async for chunk in stream]
+        except ServerFault as fault:
+            if fault.cause not in ("refused", "busy"):
+                raise
+            return None
+        written = "".join(chunk.reasoning + chunk.text for chunk in chunks)
+        as_asked = any(chunk.finish == "length" for chunk in chunks) or not written
+        return written if as_asked or THOUGHT in written or ANSWER in written else None
 
     def _always_off(self) -> bool:
         off = self._how.thinking_off
@@ -120,29 +247,32 @@ class ChatRoute:
         return self._how.continuer(prefill, self._dialect) if self._how.continuer else None
 
     def _messages(self, request: Request) -> list[Json]:
-        how = self._how
-        field = "reasoning_content" if how.templated or how.calls_need_reasoning else None
-        messages = write_messages(request.settings.system, request.messages, field)
-        for message in messages:
-            if not (how.templated or "tool_calls" in message):
-                message.pop("reasoning_content", None)
-        if self._how.native_calls:
-            parse_arguments(messages)
-        return [
-            {key: value for key, value in each.items() if value or key == "content"}
-            for each in messages
-        ]
+        """A model thinks across the steps of a tool loop, so there it gets its thoughts back."""
+        how, model = self._how, self._server.model
+        in_loop = bool(request.tools) or any(message.calls for message in request.messages)
+        field = self._reasoning_field if in_loop or how.templated or how.native_calls else None
+        written = write_messages(request.settings.system, request.messages, field)
+        replies = (message for message in request.messages if message.role == "assistant")
+        for message in (message for message in written if message["role"] == "assistant"):
+            details = Details.of(next(replies), model) if in_loop else None
+            if field and (details or not (message[field] or how.needs_reasoning)):
+                del message[field]
+            if details:
+                message["reasoning_details"] = details
+        return as_ollama_takes_them(written) if how.native_calls else written
 
     def _body(self, request: Request, messages: list[Json], sent: Continuation | None) -> Json:
         essentials: Json = {"messages": messages}
         defaults = dict(self._how.fields) | logprob_fields(request, self._how.logprobs)
         if self._how.templated and (not self._dialect or self._dialect.reasons):
             defaults["chat_template_kwargs"] = (self._dialect or THINK_TAGS).thinking_on
-        if self._arguments and self._how.takes_arguments:
-            essentials["chat_template_kwargs"] = self._arguments
+        if self._how.takes_arguments and (arguments := self._arguments | request.template_args):
+            essentials["chat_template_kwargs"] = arguments
+        if path := self._effort_field(request):
+            essentials = merged(essentials, nested(path, request.effort))
         if sent and sent.message:
             essentials["messages"] = [*messages, {"role": "assistant"} | sent.message]
-        tools = tool_fields(request.tools, self._how.native_calls)
+        tools = tool_fields(request.tools, self._how)
         fields = merged(essentials, tools, sent.fields if sent else {})
         return request_body(self._server, defaults, request.settings.sampling, fields)
 
@@ -217,7 +347,7 @@ def _sample(prefill: Prefill) -> Prefill:
 
 def _listed(message: Json) -> str:
     calls = "".join(f"\n[call] {each['function']}" for each in message.get("tool_calls", ()))
-    turn = Prefill(message.get("reasoning_content", ""), True, message["content"] + calls)
+    turn = Prefill(reasoning_of(message) or "", True, message["content"] + calls)
     return f"[{message['role']}]\n{_listed_prefill(turn)}\n\n"
 
 

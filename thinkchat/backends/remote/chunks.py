@@ -20,6 +20,7 @@ class Chunk(Struct):
     reasoning: str = ""
     text: str = ""
     calls: list[Json] | None = None  # Pieces of tool calls.
+    details: list[Json] | None = None  # Pieces of `reasoning_details`.
     logprobs: Any = None
     finish: str = ""
     progress: Progress | None = None
@@ -64,8 +65,9 @@ def _read_message(chunk: Chunk, message: Any) -> None:
         return
     if not message.keys().isdisjoint(REASONING_KEYS):
         chunk.reasoning = text_at(message, *REASONING_KEYS)
-    if not chunk.reasoning and "reasoning_details" in message:
-        chunk.reasoning = _joined(message, "reasoning_details")
+    if "reasoning_details" in message:
+        chunk.details = records_at(message, "reasoning_details")
+        chunk.reasoning = chunk.reasoning or _joined(message, "reasoning_details")
     if "tool_calls" in message:
         chunk.calls = records_at(message, "tool_calls")
     content = message.get("content") or message.get("refusal")

@@ -17,13 +17,14 @@ class Continuation(Record, frozen=True):
 
     `certain`: the server documents the effect. `as_text`: the tags travel in the text, so the
     server's reasoning parser does not know where the model stands, and its labels can be wrong.
+    `echoes`: whether the reply begins with the prefill again; None where that has to be learnt.
     """
 
     message: Json | None
     fields: Json = field(default_factory=dict)
     certain: bool = True
     as_text: bool = False
-    may_echo: bool = False
+    echoes: bool | None = False
 
 
 # Given the model's dialect where it is known. None: this server cannot take this prefill.
@@ -36,7 +37,7 @@ def llama(prefill: Prefill, dialect: Dialect | None) -> Continuation:
     message = {"content": prefill.answer} | ({"reasoning_content": reasoning} if reasoning else {})
     closes = prefill.closed and not prefill.answer
     fields = _CONTINUE | {"continue_final_message": "content"} if closes else {}
-    return Continuation(message, fields, may_echo=True)
+    return Continuation(message, fields, echoes=None)
 
 
 def vllm(prefill: Prefill, dialect: Dialect | None) -> Continuation | None:
@@ -68,20 +69,20 @@ def _after_generation_prompt(prefill: Prefill, dialect: Dialect | None) -> str:
     return dialect.spell(prefill).removeprefix(dialect.opened)
 
 
-def _flagged(flag: str, prefill: Prefill, may_echo: bool) -> Continuation:
+def _flagged(flag: str, prefill: Prefill, echoes: bool | None) -> Continuation:
     # These APIs have no field that closes the reasoning; an answer that has begun implies it.
     message: Json = {"content": prefill.answer or ("\n" if prefill.closed else ""), flag: True}
     if prefill.reasoning:
         message["reasoning_content"] = prefill.reasoning
-    return Continuation(message, certain=_only_answer(prefill), may_echo=may_echo)
+    return Continuation(message, certain=_only_answer(prefill), echoes=echoes)
 
 
 def deepseek(prefill: Prefill, dialect: Dialect | None) -> Continuation:
-    return _flagged("prefix", prefill, may_echo=True)
+    return _flagged("prefix", prefill, echoes=None)
 
 
 def kimi(prefill: Prefill, dialect: Dialect | None) -> Continuation:
-    return _flagged("partial", prefill, may_echo=bool(prefill.reasoning))
+    return _flagged("partial", prefill, echoes=None if prefill.reasoning else False)
 
 
 def mistral(prefill: Prefill, dialect: Dialect | None) -> Continuation:
@@ -89,17 +90,18 @@ def mistral(prefill: Prefill, dialect: Dialect | None) -> Continuation:
     parts: list[Json] = [{"type": "thinking", "thinking": thinking, "closed": prefill.closed}]
     parts += [{"type": "text", "text": prefill.answer}] if prefill.answer else []
     message = {"content": prefill.answer if _only_answer(prefill) else parts, "prefix": True}
-    return Continuation(message, certain=_only_answer(prefill), may_echo=True)
+    return Continuation(message, certain=_only_answer(prefill), echoes=True)
 
 
 def openrouter(prefill: Prefill, dialect: Dialect | None) -> Continuation:
     # What becomes of the message is up to the provider that it is passed to.
-    return Continuation({"content": _as_content(prefill, dialect)}, certain=False, may_echo=True)
+    return Continuation({"content": _as_content(prefill, dialect)}, certain=False, echoes=None)
 
 
 def groq(prefill: Prefill, dialect: Dialect | None) -> Continuation:
     message = {"content": _as_content(prefill, dialect)}
-    return Continuation(message, certain=_only_answer(prefill), may_echo=not _only_answer(prefill))
+    certain = _only_answer(prefill)
+    return Continuation(message, certain=certain, echoes=False if certain else None)
 
 
 def dashscope(prefill: Prefill, dialect: Dialect | None) -> Continuation | None:

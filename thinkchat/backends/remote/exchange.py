@@ -23,6 +23,7 @@ from thinkchat.backends.remote.connection import BrokenStream, Patience, Stopped
 from thinkchat.backends.remote.faults import quoted, stream_fault
 from thinkchat.backends.remote.logprobs import read_logprobs, respelled
 from thinkchat.backends.remote.probe import Server
+from thinkchat.backends.remote.quoted import without_joiner
 from thinkchat.backends.remote.route import HttpCall
 from thinkchat.backends.remote.tally import Tally
 from thinkchat.errors import ThinkchatError
@@ -121,13 +122,12 @@ class Exchange:
             failure = error
         for event in self._end_burst():
             yield event
-        for event in self._note(reader.finish(complete=not failure and reason != "cancelled")):
+        complete = not failure and reason != "cancelled"
+        for event in self._note(reader.finish(complete, at_limit=reason == "length")):
             yield event
         yield Counted(tally.usage())
         if failure:
             raise failure
-        if reason == "stop" and reader.thinking and call.unclosed:
-            yield Notice(call.unclosed)
         try:
             prompt = await unless_stopped(reader.account(tally.cached), stop)
         except Stopped:
@@ -139,8 +139,10 @@ class Exchange:
 
     def _joins_burst(self, chunk: Chunk) -> bool:
         """Plain pieces of the answer that arrive together are read as one, which is far cheaper."""
-        more = chunk.reasoning or chunk.calls or chunk.logprobs or chunk.finish or chunk.progress
-        plain = chunk.text and not more and _MARKER_STARTS.isdisjoint(chunk.text)
+        more = chunk.reasoning or chunk.calls or chunk.details or chunk.logprobs or chunk.finish
+        plain = (
+            chunk.text and not (more or chunk.progress) and _MARKER_STARTS.isdisjoint(chunk.text)
+        )
         return bool(plain and self._flowing and not self._watched)
 
     def _end_burst(self) -> list[Event]:
@@ -161,7 +163,7 @@ class Exchange:
         if chunk.logprobs and (alternatives := self._call.alternatives) is not None:
             tokens = tuple(read_logprobs(chunk.logprobs, alternatives))
             events.append(Sampled(respelled(tokens, chunk.reasoning + chunk.text)))
-        if chunk.text or chunk.reasoning or chunk.calls:
+        if chunk.text or chunk.reasoning or chunk.calls or chunk.details:
             events += self._read(chunk)
         due = self._watched or chunk.generated or time.monotonic() >= self._count_due
         if chunk.prompt or (due and (chunk.text or chunk.reasoning)):
@@ -177,4 +179,4 @@ class Exchange:
             self._tally.thought()
         if not self._call.reader.thinking:
             self._tally.answered()
-        return events
+        return without_joiner(events, self._call.joiner) if self._call.joiner else events

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
-from thinkchat.backends.remote.data import count_at, text_at
+from thinkchat.backends.remote.data import at, count_at, text_at
 from thinkchat.backends.remote.endpoint import Endpoint
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import parse_json
@@ -23,6 +23,7 @@ _OVERFLOW = (
     r"(?i)exceed\w*_context|context_length_exceeded|maximum context length|prompt (is )?too long"
     r"|(exceed|longer than|greater than|overflow).{0,40}context|context.{0,30}(exceed|overflow)"
     r"|exceeded model token limit|range of input length|maximum model length"
+    r"|input token count.{0,40}exceeds the maximum"
 )
 _CONTEXT_SIZE = r"context length (?:of |is |\()(\d{2,9})\b"
 _PROMPT_SIZE = (
@@ -107,18 +108,30 @@ def _words(value: Any) -> str:
     value = value[0] if isinstance(value, list) and value else value
     paths = "error.message error message detail detail.msg detail.0.msg x_groq.error"
     said = text_at(value, *paths.split())
+    if providers := _providers_words(at(value, "error.metadata.raw")):
+        return f"{said}: {providers}" if said else providers
     # Validation errors name the field apart from the complaint.
     detail = value.get("detail") if isinstance(value, dict) else None
     place = detail[0].get("loc") if said and text_at(detail, "0.msg") and detail else None
     return f"{said} ({place[-1]})" if isinstance(place, list) and place else said
 
 
+def _providers_words(raw: Any) -> str:
+    """OpenRouter passes on its provider's error: as JSON, as JSON text or as plain text."""
+    if not isinstance(raw, str):
+        return _words(raw) if raw else ""
+    try:
+        return _words(parse_json(raw, "The error")) or raw
+    except ThinkchatError:
+        return raw
+
+
 def _fault(
     endpoint: Endpoint, label: str, status: int, text: str, value: Any, wait_s: float | None
 ) -> ServerFault:
     said = quoted(endpoint, text).rstrip(".")
-    paths = ("error.type", "error.code", "code", "error.metadata.error_type")
-    evidence = " ".join([said, *(text_at(value, path)[:100] for path in paths)])
+    paths = "error.type", "error.code", "code", "error.metadata.error_type", "error.metadata.raw"
+    evidence = " ".join([said, *(text_at(value, path)[:1000] for path in paths)])
     cause: Cause
     if status == 407 and endpoint.proxy:
         cause, lead = "key", f"is behind {endpoint.proxy.label}, which denied access"

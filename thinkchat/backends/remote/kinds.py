@@ -40,6 +40,7 @@ class Tokenizing(Record, frozen=True):
     special_field: str | None  # Turns BOS on or off; None where it is always on.
     decode_path: str | None = None  # Set only where the raw route takes token ids.
     ids_field: str = "tokens"
+    output_path: str | None = None  # Spells ids as the raw route's output would.
 
 
 class Raw(Record, frozen=True):
@@ -50,6 +51,8 @@ class Raw(Record, frozen=True):
     no_limit: int | Literal["room"] | None = "room"
     no_bos: Fields | None = None  # Keeps the server from adding a BOS of its own.
     stop_field: str = "stop"
+    stop_ids_field: str | None = None
+    own_stops: bool = False  # A model has stop strings, which only a list of ours replaces.
     markers_field: str | None = None  # Lists the control tokens to keep in the output.
     drops_control_tokens: bool = False
     drops_own_block: bool = False  # Leaves out a reasoning block that the model opens itself.
@@ -70,10 +73,17 @@ class Chat(Record, frozen=True):
     templated: bool = False
     takes_arguments: bool = True  # For the template, as `chat_template_kwargs`.
     keeps_markers: bool = True  # Unlike its raw route, where that drops them.
-    calls_need_reasoning: bool = False  # Refuses a past tool call that comes without its thought.
+    # Where past reasoning goes, in a conversation with tools. A template always gets it.
+    reasoning_field: str | None = "reasoning_content"
+    needs_reasoning: bool = False  # Then it refuses a past reply without that field, even empty.
+    effort_field: str | None = "reasoning_effort"
+    # The most that `tool_choice` can say: a list of functions, one of them, any, or nothing.
+    tool_choice: Literal["listed", "named", "required"] | None = "named"
     thinking_off: Fields | None = None
     logprobs: Literal["switch"] | None = "switch"
-    native_calls: bool = False  # Ollama's own: arguments are objects, and no call can be forced.
+    native_calls: bool = (
+        False  # Ollama's own: arguments are objects, and results name their function.
+    )
 
 
 class Kind(Record, frozen=True):
@@ -98,21 +108,26 @@ class Kind(Record, frozen=True):
     loaded_path: str | None = None  # Gives the card of the model that is loaded.
     loaded_alias: str | None = None  # Stands for that model, where its name cannot be had.
     refuses_last_newline: bool = False
+    # Its tokenizer is known to take a marker in any text for the token, and it stops at EOS.
+    plain_tokenizer: bool = True
     exclusive: bool = False  # Any request ends the stream in progress.
     empty_stream_hint: str = ""
 
 
 def _hosted(label: str, *hosts: str, **differences: Any) -> Kind:
-    hosted = Kind(label, hosts=hosts, raw=None, sampling=_SEEDED).replace(**differences)
+    hosted = Kind(label, hosts=hosts, raw=None, sampling=_SEEDED, plain_tokenizer=False)
+    hosted = hosted.replace(**differences)
     return hosted.replace(chat=hosted.chat.replace(takes_arguments=False))
 
 
 _OVERFLOW_HINT = " It does this when the prompt is longer than its context."
+_TEMPLATES_EFFORT = "chat_template_kwargs.reasoning_effort"
+_KEEP_SPECIAL = Raw(fields={"skip_special_tokens": False}, stop_ids_field="stop_token_ids")
 _VLLM = Kind(
     "vLLM",
     owners=("vllm",),
     survey="tokenizer",
-    raw=Raw(fields={"skip_special_tokens": False}, no_bos={"add_special_tokens": False}),
+    raw=_KEEP_SPECIAL.replace(no_bos={"add_special_tokens": False}),
     chat=Chat(continuer=continuations.vllm, templated=True),
     tokenizing=Tokenizing("{root}/tokenize", "prompt", "add_special_tokens", "{root}/detokenize"),
     sampling=_HUGGING_FACE,
@@ -125,6 +140,7 @@ KINDS = {
         "OpenAI-compatible server",
         second_spellings={"repeat_penalty": "repetition_penalty"},
         ignored=Ignored(_BEYOND_OPENAI, "Not in OpenAI's API, so this server may ignore it"),
+        plain_tokenizer=False,
     ),
     "llama-server": Kind(
         "llama-server",
@@ -132,7 +148,11 @@ KINDS = {
         survey="props",
         raw=Raw(no_limit=None, markers_field="preserved_tokens", counts_prompt=True),
         chat=Chat(
-            continuer=continuations.llama, preview_path="{root}/apply-template", templated=True
+            continuer=continuations.llama,
+            preview_path="{root}/apply-template",
+            templated=True,
+            effort_field=_TEMPLATES_EFFORT,
+            tool_choice="required",
         ),
         tokenizing=Tokenizing("{root}/tokenize", "content", "add_special", "{root}/detokenize"),
         fields=_USAGE | {"return_progress": True, "timings_per_token": True},
@@ -144,8 +164,10 @@ KINDS = {
         owners=("me",),
         # It refuses `logprobs` unless it keeps the logits of every prompt token too.
         raw=Raw(no_limit=0, drops_control_tokens=True, logprobs=None),
-        chat=Chat(takes_arguments=False, keeps_markers=False),
-        tokenizing=Tokenizing("{root}/extras/tokenize", "input", None),
+        chat=Chat(takes_arguments=False, keeps_markers=False, effort_field=None),
+        tokenizing=Tokenizing(
+            "{root}/extras/tokenize", "input", None, output_path="{root}/extras/detokenize"
+        ),
         lanes=1,
         ignores_model=True,
         exclusive=True,
@@ -155,7 +177,7 @@ KINDS = {
     "sglang": _VLLM.replace(
         label="SGLang",
         owners=("sglang",),
-        raw=Raw(fields={"skip_special_tokens": False}, fixed_temperature=1),
+        raw=_KEEP_SPECIAL.replace(fixed_temperature=1),
         chat=Chat(continuer=continuations.sglang, templated=True),
     ),
     "ollama": Kind(
@@ -166,10 +188,18 @@ KINDS = {
             {"raw": True, "think": False},
             no_limit=None,
             stop_field="options.stop",
+            own_stops=True,
             drops_control_tokens=True,
             logprobs="switch",
         ),
-        chat=Chat("{root}/api/chat", takes_arguments=False, native_calls=True),
+        chat=Chat(
+            "{root}/api/chat",
+            takes_arguments=False,
+            reasoning_field="thinking",
+            effort_field="think",
+            tool_choice=None,
+            native_calls=True,
+        ),
         # Or it drops the start of a long prompt in silence. Only its own routes take these.
         fields={"truncate": False, "shift": False},
         sampling=_OLLAMA,
@@ -177,14 +207,18 @@ KINDS = {
         lanes=1,
     ),
     "lmstudio": Kind(
-        "LM Studio", survey="lmstudio", raw=Raw(no_limit=-1), empty_stream_hint=_OVERFLOW_HINT
+        "LM Studio",
+        survey="lmstudio",
+        raw=Raw(no_limit=-1),
+        chat=Chat(tool_choice="required"),
+        empty_stream_hint=_OVERFLOW_HINT,
     ),
     "tabbyapi": Kind(
         "TabbyAPI",
         owners=("tabbyAPI",),
         survey="props",
         raw=Raw(no_limit=None, no_bos={"add_bos_token": False}),
-        chat=Chat(continuer=continuations.tabby),
+        chat=Chat(continuer=continuations.tabby, effort_field=_TEMPLATES_EFFORT),
         tokenizing=Tokenizing("{api}/token/encode", "text", "add_bos_token"),
         sampling=_without(_HUGGING_FACE, "seed"),
         loaded_path="{api}/model",
@@ -194,7 +228,7 @@ KINDS = {
         owners=("koboldcpp",),
         survey="props",
         raw=Raw(fields={"render_special": True}, cuts_prompt=True),
-        chat=Chat(templated=True),
+        chat=Chat(templated=True, effort_field=_TEMPLATES_EFFORT),
         tokenizing=Tokenizing("{root}/api/extra/tokencount", "prompt", "special", ids_field="ids"),
         sampling=_without(_LLAMA, "frequency_penalty"),  # It would take that for presence_penalty.
         lanes=1,
@@ -203,7 +237,7 @@ KINDS = {
         "oMLX",
         owners=("omlx",),
         raw=Raw(no_limit=None, logprobs=None),
-        chat=Chat(continuer=continuations.omlx, templated=True),
+        chat=Chat(continuer=continuations.omlx, templated=True, effort_field=_TEMPLATES_EFFORT),
         fields=_USAGE | {"return_progress": True},
         sampling=_HUGGING_FACE,
     ),
@@ -211,7 +245,7 @@ KINDS = {
         "mlx-lm",
         # Its streams carry no probabilities, and it hangs up on a request for many.
         raw=Raw(no_limit=None, drops_own_block=True, logprobs=None),
-        chat=Chat(templated=True, logprobs=None),
+        chat=Chat(templated=True, effort_field=_TEMPLATES_EFFORT, logprobs=None),
         fields=_USAGE | {"max_tokens": 32768},
         sampling=_HUGGING_FACE,
         loaded_alias="default_model",
@@ -222,7 +256,7 @@ KINDS = {
         chat=Chat(
             prefill_path="{root}/beta/chat/completions",
             continuer=continuations.deepseek,
-            calls_need_reasoning=True,
+            needs_reasoning=True,
             thinking_off=_THINKING_DISABLED,
         ),
         sampling=_BASIC,
@@ -231,7 +265,7 @@ KINDS = {
     "mistral": _hosted(
         "Mistral",
         "api.mistral.ai",
-        chat=Chat(continuer=continuations.mistral),
+        chat=Chat(continuer=continuations.mistral, reasoning_field=None),
         fields={},  # It refuses fields that it does not know.
         sampling=_BASIC | {"seed": "random_seed"},
     ),
@@ -242,7 +276,7 @@ KINDS = {
         "api.kimi.com",
         chat=Chat(
             continuer=continuations.kimi,
-            calls_need_reasoning=True,
+            needs_reasoning=True,
             thinking_off=_THINKING_DISABLED,
         ),
         sampling=_BASIC,
@@ -254,17 +288,22 @@ KINDS = {
             # Or it cuts the middle out of a prompt that is too long. The first is the older form.
             fields={"transforms": [], "plugins": [{"id": "context-compression", "enabled": False}]},
             continuer=continuations.openrouter,
+            reasoning_field="reasoning",
+            effort_field="reasoning.effort",
         ),
         refuses_last_newline=True,  # Anthropic's models take no whitespace at a prefill's end.
         sampling=_HUGGING_FACE,
     ),
     "openai": _hosted(
-        "OpenAI", "api.openai.com", sampling=_SEEDED | {"max_tokens": "max_completion_tokens"}
+        "OpenAI",
+        "api.openai.com",
+        chat=Chat(reasoning_field=None, tool_choice="listed"),
+        sampling=_SEEDED | {"max_tokens": "max_completion_tokens"},
     ),
     "groq": _hosted(
         "Groq",
         "api.groq.com",
-        chat=Chat(continuer=continuations.groq),
+        chat=Chat(continuer=continuations.groq, reasoning_field="reasoning"),
         sampling=_PLAIN | {"seed": "seed"},
     ),
     "dashscope": _hosted(
@@ -272,7 +311,11 @@ KINDS = {
         "dashscope.aliyuncs.com",
         "dashscope-intl.aliyuncs.com",
         "dashscope-us.aliyuncs.com",
-        chat=Chat(continuer=continuations.dashscope, thinking_off={"enable_thinking": False}),
+        chat=Chat(
+            continuer=continuations.dashscope,
+            effort_field=None,
+            thinking_off={"enable_thinking": False},
+        ),
     ),
 }
 

@@ -13,17 +13,19 @@ from thinkchat.backends.remote.body import (
     nested,
     request_body,
     sampling_notices,
+    too_long,
 )
 from thinkchat.backends.remote.chunks import Chunk
 from thinkchat.backends.remote.data import Json, merged
 from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.backends.remote.kinds import Raw
 from thinkchat.backends.remote.probe import Server
-from thinkchat.backends.remote.route import HttpCall, Unrenderable, marker_notices
-from thinkchat.backends.remote.tokenizer import ServerTokenizer
-from thinkchat.errors import Overflow, ThinkchatError, Unsupported
+from thinkchat.backends.remote.quoted import joined_at, marker_notices, unused_joiner, with_cuts
+from thinkchat.backends.remote.route import HttpCall, Unrenderable
+from thinkchat.backends.remote.survey import unsent_by_renderer, writes_unknown_eos
+from thinkchat.backends.remote.tokenizer import ServerTokenizer, Vocabulary
+from thinkchat.errors import ThinkchatError, Unsupported
 from thinkchat.messages import Transcript
-from thinkchat.prefill import Prefill
 from thinkchat.prompt.builder import Prompt, PromptBuilder
 from thinkchat.prompt.dialect import THINK_TAGS
 from thinkchat.prompt.markers import markers_in
@@ -40,6 +42,10 @@ _KNOWN_BOS = (
 LIMIT_WITHOUT_CONTEXT = 4096
 _CONTEXT_MARGIN = 2
 _CHUNKS_AFTER_THE_END = 4  # Left to the server, which may be about to stop and send its counts.
+NO_EOS = (
+    "The template writes eos_token, which this server does not reveal. Start the template with "
+    "{% set eos_token = '…' %}."
+)
 
 
 class RawRoute:
@@ -51,10 +57,12 @@ class RawRoute:
         builder: PromptBuilder,
         tokenizer: ServerTokenizer | None,
         context: int | None,
+        lacks_eos: bool,
     ) -> None:
         self._server, self._builder, self._tokenizer = server, builder, tokenizer
         self._how = server.kind.raw or Raw()
-        self.context = context
+        self._vocabulary = Vocabulary(server, tokenizer)
+        self.context, self._lacks_eos = context, lacks_eos
         self._reserved = 0  # What the server counts beyond our own figure for a prompt.
         self._takes_ids = bool(server.kind.tokenizing and server.kind.tokenizing.decode_path)
 
@@ -69,23 +77,55 @@ class RawRoute:
 
     async def _build(self, request: Request) -> Prompt:
         try:
-            return await asyncio.to_thread(self._builder.build, request)
+            return await asyncio.to_thread(self._prompt, request)
         except (ServerFault, Unsupported):
             raise
         except ThinkchatError as error:
             raise Unrenderable(str(error)) from None
 
-    def loses_reasoning(self, prefill: Prefill) -> bool:
-        """Whether the server may leave out what tells the reasoning from the answer."""
-        dialect = self._builder.dialect
+    def _prompt(self, request: Request) -> Prompt:
+        """Blocks while the sandbox renders."""
+        builder, messages = self._builder, request.messages
+        replied = any(message.role == "assistant" for message in messages)
+        if self._lacks_eos and (replied or writes_unknown_eos(builder.template, first_turn=True)):
+            raise ThinkchatError(NO_EOS)
+        if request.settings.history == "exact":
+            messages = tuple(with_cuts(message, builder.markers) for message in messages)
+        return builder.build(request.replace(messages=messages))
+
+    async def loses_reasoning(self, request: Request) -> bool:
+        """Whether the server leaves out what tells the reasoning from the answer."""
+        dialect, prefill = self._builder.dialect, request.prefill
         if self._how.drops_own_block:
             return dialect.reasons and not (prefill or dialect.opened)
-        # Think tags are seldom control tokens, and other markers mostly are.
-        exposed = self._how.drops_control_tokens and dialect.close not in ("", THINK_TAGS.close)
-        return exposed and not prefill.closed
+        if prefill.closed or not dialect.reasons:
+            return False
+        return await self._drops(markers_in(dialect.close) or {dialect.close})
+
+    async def _drops(self, markers: set[str]) -> bool:
+        if not self._how.drops_control_tokens:
+            return False
+        specials = await self._vocabulary.specials(markers)
+        if specials is None:  # Think tags are seldom control tokens, and other markers mostly are.
+            return bool(markers - {THINK_TAGS.close})
+        return any(specials[marker].control for marker in markers & specials.keys())
+
+    async def _check_markers_survive(self, request: Request) -> None:
+        builder, lead = self._builder, f"{self._server.kind.label}'s raw route drops"
+        if request.tools and request.tools.offered:
+            ends = {builder.dialect.stop, builder.calling.form.stop}
+            if await self._drops(builder.call_markers() - ends):
+                raise Unsupported(f"{lead} the markers of this model's calls.")
+        # The names of its channels still tell the messages of a whole reply apart.
+        readable = builder.dialect.header_end and not request.prefill
+        if not readable and await self.loses_reasoning(request):
+            raise Unsupported(
+                f"{lead} this model's reasoning markers, so the thought could not be told from "
+                "the answer. A skip works, and llama-server keeps the markers."
+            )
 
     async def _ids_of(self, prompt: Prompt) -> list[int] | None:
-        return (await self._encode(prompt.text, prompt.cuts, counted=True))[1]
+        return (await self._encode(prompt, counted=True))[1]
 
     async def _spell_start(self, prompt: Prompt, ids: list[int] | None, count: int) -> str | None:
         """The text of the prompt's first tokens."""
@@ -93,43 +133,38 @@ class RawRoute:
         return await self._tokenizer.decode(ids[:count]) if ids and self._tokenizer else None
 
     async def prepare(self, request: Request) -> HttpCall:
-        if request.tools and self._how.drops_control_tokens:
-            raise Unsupported(f"{self._server.kind.label}'s raw route drops the markers of calls.")
         prompt = await self._build(request)
-        essentials, ids = await self._encode(prompt.text, prompt.cuts, not self._how.counts_prompt)
+        await self._check_markers_survive(request)
+        essentials, ids = await self._encode(prompt, not self._how.counts_prompt)
         sampling = request.settings.sampling
         notices = [*prompt.notices, *self._caveats(request)]
+        joiner = ""
         if prompt.cuts and isinstance(essentials["prompt"], str):
-            notices += marker_notices(self._builder.markers, request)
-
+            joiner = self._joiner(prompt)
+            markers = self._builder.markers
+            notices += await asyncio.to_thread(marker_notices, markers, request, joiner)
         if (
             self._how.cuts_prompt
             and ids
             and self.context
             and len(ids) >= self.context - _CONTEXT_MARGIN
         ):
-            raise Overflow(
-                f"The prompt has {len(ids):,} tokens, and {self._server.kind.label} has a context "
-                f"of {self.context:,}. Shorten the prompt, start a new conversation, or enlarge "
-                "the server's context."
-            )
+            raise too_long(self._server, f"{len(ids):,}", self.context)
         room = self._room(prompt.text, ids)
         if self._how.no_limit == "room" and room and ids and (sampling.max_tokens or 0) > room:
             sampling = sampling.replace(max_tokens=room)  # These refuse a limit that cannot fit.
-        reader = _RawReader(self._builder, prompt, partial(self._spell_start, prompt, ids), request)
-        unclosed = (
-            f"The reasoning never closed. If this model's closing marker is a control token, "
-            f"{self._server.kind.label} has dropped it, and the answer is in the reasoning."
-        )
+        stop_is_token, stops = await self._stopping()
+        defaults = merged(self._defaults(room, request), stops)
+        spell_start = partial(self._spell_start, prompt, ids)
         return HttpCall(
             self._server.path(self._how.path),
-            request_body(self._server, self._defaults(room, request), sampling, essentials),
+            request_body(self._server, defaults, sampling, essentials),
             SentPrompt(prompt.text, prompt.prefill_start),
-            reader,
+            _RawReader(self._builder, prompt, spell_start, request, stop_is_token, joiner),
             await self._usage(prompt, ids),
             tuple(notices),
-            unclosed if self._how.drops_control_tokens else "",
             request.settings.logprobs,
+            joiner,
         )
 
     def _caveats(self, request: Request) -> list[str]:
@@ -141,12 +176,7 @@ class RawRoute:
                 f"{label}'s raw route samples at temperature {fixed:g}, whatever the model "
                 "recommends. Set the temperature to change that."
             )
-        if self.loses_reasoning(request.prefill):
-            notices.append(
-                f"{label}'s raw route may drop this model's reasoning markers, and then the "
-                "reasoning cannot be told from the answer. A skip is not affected."
-            )
-        return notices
+        return notices + unsent_by_renderer(self._server, self._builder.template, request)
 
     async def history_call(self, request: Request) -> tuple[str, Json] | None:
         """The path and body that make the server read the settled part of the prompt."""
@@ -154,10 +184,9 @@ class RawRoute:
             prompt = await self._build(request)
         except Unrenderable:
             return None
-        if not (end := prompt.history_end):
+        if not prompt.history_end:
             return None
-        cuts = [cut for cut in prompt.cuts if cut < end]
-        essentials, _ = await self._encode(prompt.text[:end], cuts, counted=False)
+        essentials, _ = await self._encode(prompt, counted=False, end=prompt.history_end)
         body = request_body(self._server, {}, Sampling(max_tokens=1), essentials)
         return self._server.path(self._how.path), body
 
@@ -183,23 +212,48 @@ class RawRoute:
         return fits and self._how.no_limit == "room" and known != (self.context, self._reserved)
 
     async def _encode(
-        self, text: str, cuts: tuple[int, ...] | list[int], counted: bool
+        self, prompt: Prompt, counted: bool, end: int | None = None
     ) -> tuple[Json, list[int] | None]:
         """The fields that carry the prompt, with one BOS at most, and the ids that it makes.
 
         Those cost a request, so they are fetched only to be `counted` or to be sent.
         """
         template, tokenizer = self._builder.template, self._tokenizer
+        text = prompt.text[:end]
+        cuts = [cut for cut in prompt.cuts if cut < len(text)]
         own = next((bos for bos in (template.bos, *_KNOWN_BOS) if bos and text.startswith(bos)), "")
         lacks_bos = not own and not template.bos and "bos_token" in template.source
         switch = {} if lacks_bos else dict(self._how.no_bos or {})
         if own and not switch and (not tokenizer or await tokenizer.bos_count() != 0):
             text, cuts = text[len(own) :], [cut - len(own) for cut in cuts]
-        cuts = cuts if self._takes_ids else []
-        ids = None
-        if tokenizer and (counted or cuts):
-            ids = await tokenizer.encode(text, cuts, bos=not switch)
-        return switch | {"prompt": ids if cuts and ids else text}, ids
+        by_ids = bool(cuts) and self._takes_ids
+        if by_ids and tokenizer and (ids := await tokenizer.encode(text, cuts, bos=not switch)):
+            return switch | {"prompt": ids}, ids
+        text = joined_at(text, cuts, self._joiner(prompt)) if cuts else text
+        ids = await tokenizer.encode(text, (), bos=not switch) if tokenizer and counted else None
+        return switch | {"prompt": text}, ids
+
+    def _joiner(self, prompt: Prompt) -> str:
+        return unused_joiner(prompt.text) if self._server.kind.plain_tokenizer else ""
+
+    async def _stopping(self) -> tuple[bool, Json]:
+        """Whether the turn ends with a token, and the fields that make the server stop there.
+
+        As a stop string, that marker would also end a reply that only quotes it.
+        """
+        how, dialect = self._how, self._builder.dialect
+        stop, fields = dialect.stop, nested(how.stop_field, []) if how.own_stops else {}
+        # A server that stops at the marker which also closes the reasoning would lose the answer.
+        if not stop.strip() or stop in dialect.opening + dialect.closing:
+            return False, fields
+        if stop == self._builder.template.eos:
+            return True, fields
+        specials = await self._vocabulary.specials([stop])
+        if specials is None and stop in markers_in(stop):
+            return self._server.kind.plain_tokenizer, fields
+        if not (specials and stop in specials):
+            return False, nested(how.stop_field, [stop])
+        return True, {how.stop_ids_field: [specials[stop].id]} if how.stop_ids_field else fields
 
     def _room(self, text: str, ids: list[int] | None) -> int | None:
         if not self.context:
@@ -213,9 +267,6 @@ class RawRoute:
         limit = (room or LIMIT_WITHOUT_CONTEXT) if how.no_limit == "room" else how.no_limit
         if limit is not None:
             layers.append(nested(self._server.kind.sampling["max_tokens"], limit))
-        # A server that stops at the marker which also closes the reasoning would lose the answer.
-        if dialect.stop.strip() and dialect.stop not in dialect.opening + dialect.closing:
-            layers.append(nested(how.stop_field, [dialect.stop]))
         if how.markers_field:
             spelled = dialect.opening + dialect.closing + dialect.direct + dialect.ending
             markers = markers_in(spelled) | {dialect.open, dialect.close, dialect.stop}
@@ -245,12 +296,17 @@ class _RawReader:
         prompt: Prompt,
         spell_start: Callable[[int], Awaitable[str | None]],
         request: Request,
+        stop_is_token: bool,
+        joiner: str,
     ) -> None:
-        self._prompt, self._spell_start = prompt, spell_start
+        self._prompt, self._spell_start, self._joiner = prompt, spell_start, joiner
         self._prefilled = bool(request.prefill)
         dialect = builder.dialect
         stop = dialect.stop if dialect.stop.strip() else ""
+        self._stop_token = stop if stop_is_token else None
+        stop = "" if stop_is_token else stop
         self._reading = Reading(dialect, prompt.start, stop, builder.call_reader(request))
+        self._ended = False
         self._surplus = 0
 
     @property
@@ -266,15 +322,18 @@ class _RawReader:
         return not self._reading.rethought if self._prefilled else None
 
     def feed(self, chunk: Chunk) -> list[TextEvent]:
-        if self._reading.stopped:
+        if self._ended or self._reading.stopped:
             self._surplus += bool(chunk.text)
-        return self._reading.feed(chunk.text)
+            return []
+        # A token comes as one chunk, and text that spells it as several.
+        self._ended = chunk.text == self._stop_token
+        return [] if self._ended else self._reading.feed(chunk.text)
 
-    def finish(self, complete: bool) -> list[TextEvent]:
-        return self._reading.finish()
+    def finish(self, complete: bool, at_limit: bool = False) -> list[TextEvent]:
+        return self._reading.finish(self._ended or (complete and not at_limit))
 
     def transcript(self) -> Transcript:
-        return self._prompt.transcript(self._reading.written)
+        return self._prompt.transcript(self._reading.written.replace(self._joiner, ""))
 
     async def account(self, cached: int | None) -> SentPrompt:
         text, end = self._prompt.text, 0 if cached == 0 else None

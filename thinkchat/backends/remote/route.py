@@ -8,11 +8,9 @@ from thinkchat.backends.remote.data import Json
 from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.errors import Unsupported
 from thinkchat.messages import Transcript
-from thinkchat.prompt.markers import Markers
 from thinkchat.records import Record
 from thinkchat.reply import SentPrompt, Usage
 from thinkchat.request import Request
-from thinkchat.text import one_line, visible
 
 
 class Unrenderable(Unsupported):
@@ -34,7 +32,7 @@ class Reader(Protocol):
 
     def feed(self, chunk: Chunk) -> list[TextEvent]: ...
 
-    def finish(self, complete: bool) -> list[TextEvent]:
+    def finish(self, complete: bool, at_limit: bool = False) -> list[TextEvent]:
         """Give up the text that was held back."""
 
     def transcript(self) -> Transcript | None: ...
@@ -44,7 +42,7 @@ class Reader(Protocol):
 
 
 class HttpCall(Record, frozen=True):
-    """A request that is ready to be sent. `unclosed` is said if the turn ends in mid-thought."""
+    """A request that is ready to be sent. `joiner` stands inside the markers that it quotes."""
 
     path: str
     body: Json
@@ -52,8 +50,8 @@ class HttpCall(Record, frozen=True):
     reader: Reader
     usage: Usage
     notices: tuple[str, ...]
-    unclosed: str = ""
     alternatives: int | None = None
+    joiner: str = ""
 
 
 class Route(Protocol):
@@ -64,15 +62,3 @@ class Route(Protocol):
 
     def adapt(self, call: HttpCall, fault: ServerFault) -> bool:
         """Learn from a refusal. True if the same request is now worth preparing again."""
-
-
-def marker_notices(markers: Markers, request: Request) -> list[str]:
-    texts = [each.content for each in request.messages if each.role == "user"]
-    texts += [request.settings.system, request.prefill.reasoning, request.prefill.answer]
-    for text in texts:
-        if found := markers.find(text):
-            return [
-                f"The text holds {visible(one_line(found[0]))}, which the server may read as a "
-                "chat marker: this route cannot keep it as text."
-            ]
-    return []

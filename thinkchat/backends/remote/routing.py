@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from thinkchat.backends.protocol import Capabilities
-from thinkchat.backends.remote.chat_route import UNSENT_ARGUMENTS, ChatRoute
+from thinkchat.backends.remote.chat_route import ChatRoute
 from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.backends.remote.probe import Server
 from thinkchat.backends.remote.route import HttpCall, Route
@@ -21,14 +21,10 @@ if TYPE_CHECKING:  # Slow to load, and of no use without a template.
     from thinkchat.backends.remote.raw_route import RawRoute
     from thinkchat.prompt.builder import PromptBuilder
 
-_NO_EOS = (
-    "The template writes eos_token, which this server does not reveal, so past replies have no "
-    "end marker. Start the template with {% set eos_token = '…' %}."
-)
 _OWN_TEMPLATE = "On the chat route the server uses its own template, not --template."
 _UNTEMPLATED = (
-    "The server has no chat template for this model, and runs your messages together as bare text. "
-    "Give the model's template with --template FILE."
+    "The server has no chat template for this model, and would run your messages together as bare "
+    "text. Give the model's template with --template FILE, or send them so with --route chat."
 )
 _PAID = (
     "{} charges for the whole prompt at each probe. To allow that, set paid_probes = true in its "
@@ -47,11 +43,10 @@ class Routing(Struct):
     had_raw: bool = False
     unproven: str | None = None  # Why the template's dialect is not used, with the remedy.
 
-    def routes_for(self, request: Request) -> list[Route]:
-        """Without a prefill, a raw route that would lose the reasoning comes last."""
-        lossy = self.raw and self.raw.loses_reasoning(request.prefill)
-        if lossy and not request.prefill and self.server.kind.chat.keeps_markers:
-            return self.routes[::-1]
+    async def routes_for(self, request: Request) -> list[Route]:
+        """Without a prefill, a raw route that would lose the reasoning gives way, if any can do."""
+        if self.raw and not request.prefill and await self.raw.loses_reasoning(request):
+            return self.routes[::-1] if self.server.kind.chat.keeps_markers else self.routes[:1]
         return self.routes
 
     def adapt(self, route: Route, call: HttpCall, fault: ServerFault) -> bool:
@@ -97,8 +92,7 @@ async def choose_routes(server: Server, may_load: bool) -> Routing:
     kind, endpoint = server.kind, server.connection.endpoint
     profile = endpoint.profile
     found = await survey(server, may_load)
-    if found.ignored:
-        server = server.replace(kind=kind.replace(ignored=found.ignored))
+    server = server.replace(kind=found.kind or kind)
     notices = list(endpoint.notices)
     if profile.model and profile.model != server.model:
         notices.append(f"The server has no model {profile.model}: it runs only {server.model}.")
@@ -114,16 +108,21 @@ async def choose_routes(server: Server, may_load: bool) -> Routing:
     if found.incomplete:
         return Routing(server, capabilities, [])
 
-    builder, raw_works = await _builder(server, found, notices)
+    builder, raw_works, lacks_eos = await _builder(server, found, notices)
     tokenizer = ServerTokenizer(server, kind.tokenizing) if kind.tokenizing else None
     routing = Routing(server, replace(capabilities, notices=tuple(notices)), [], tokenizer)
     if builder and raw_works:
-        from thinkchat.backends.remote.raw_route import RawRoute
+        from thinkchat.backends.remote.raw_route import NO_EOS, RawRoute
 
-        routing.raw = RawRoute(server, builder, tokenizer, capabilities.context)
+        routing.raw = RawRoute(server, builder, tokenizer, capabilities.context, lacks_eos)
         routing.routes.append(routing.raw)
         routing.had_raw = True
-        routing.capabilities = replace(routing.capabilities, builder=builder, warms=kind.warms)
+        routing.capabilities = replace(
+            capabilities,
+            builder=builder,
+            warms=kind.warms,
+            notices=(*notices, *([NO_EOS] if lacks_eos else [])),
+        )
     elif profile.route == "raw":
         raise ThinkchatError(
             f"The raw route needs the model's chat template, which {capabilities.place} does not "
@@ -132,7 +131,7 @@ async def choose_routes(server: Server, may_load: bool) -> Routing:
     if profile.route != "raw":
         routing.unproven = builder.dialect.unproven if builder else None
         caveats = [_OWN_TEMPLATE] if routing.raw and profile.template else []
-        chat = ChatRoute(server, builder, caveats)
+        chat = ChatRoute(server, builder, caveats, tokenizer, capabilities.context)
         routing.routes.append(chat)
         if not routing.raw:
             await routing.describe_chat(chat)
@@ -141,8 +140,8 @@ async def choose_routes(server: Server, may_load: bool) -> Routing:
 
 async def _builder(
     server: Server, found: Survey, notices: list[str]
-) -> tuple["PromptBuilder | None", bool]:
-    """The builder for the best template, and whether the raw route is to use it."""
+) -> tuple["PromptBuilder | None", bool, bool]:
+    """The best template's builder, whether the raw route is to use it, and whether it lacks EOS."""
     endpoint = server.connection.endpoint
     profile = endpoint.profile
     forced = profile.route == "raw"
@@ -152,10 +151,11 @@ async def _builder(
         if not wanted:
             notices.append(_OWN_TEMPLATE)
     elif found.template:
+        if found.untemplated:
+            raise ThinkchatError(_UNTEMPLATED)
         template = found.template
-        notices += [_UNTEMPLATED] if found.untemplated else []
     else:
-        return None, False
+        return None, False, False
     from thinkchat.prompt.builder import PromptBuilder
 
     try:
@@ -167,18 +167,14 @@ async def _builder(
         if profile.template or forced:
             raise
         notices.append(f"{error} Using the chat route.")
-        return None, False
+        return None, False, False
     if builder.dialect.unproven and not forced:
         notices += [f"{builder.dialect.unproven} Using the chat route."] if wanted else []
-        return builder, False
+        return builder, False, lacks_eos
     # Without the template's text, a reasoning block can go unnoticed, and would leak as answer.
     unsure = isinstance(template, ServerTemplate) and found.may_reason
     if unsure and not (builder.dialect.reasons or forced):
-        return None, False
+        return None, False, False
     if lacks_eos and not (profile.template or forced):
-        return builder, False
-    notices += [_NO_EOS] if lacks_eos else []
-    if isinstance(template, ServerTemplate) and not server.kind.chat.takes_arguments:
-        names = ", ".join(name for name in builder.template.variables if name != "enable_thinking")
-        notices += [UNSENT_ARGUMENTS.format(server.kind.label, names)] if names else []
-    return builder, wanted
+        return builder, False, lacks_eos
+    return builder, wanted, lacks_eos

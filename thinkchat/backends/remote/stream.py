@@ -5,6 +5,8 @@ server-sent events, to JSON lines or to one plain JSON reply.
 """
 
 import codecs
+import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +20,7 @@ from thinkchat.text import size_label
 LINE_LIMIT = 8 * MB
 _NOT_JSON = object()
 _PLAIN_TYPES = b"", b"message"
+_ARGUMENTS_OBJECT = re.compile(r'(?<!\\)"arguments"\s*:\s*(?=\{)')
 
 
 class Unreadable(Exception):
@@ -31,6 +34,22 @@ def read_json(data: bytes) -> Any:
 
 
 def _parse(data: bytes) -> Any:
+    value = _decode(data)
+    has_calls = isinstance(value, dict) and b'"tool_calls"' in data
+    return _decode(_quote_arguments(data)) if has_calls else value
+
+
+def _quote_arguments(data: bytes) -> bytes:
+    """Arguments that come as an object become its text: decoding would respell their numbers."""
+    text, done, parts = data.decode(errors="replace"), 0, []
+    while match := _ARGUMENTS_OBJECT.search(text, done):
+        end = json.JSONDecoder().raw_decode(text, match.end())[1]
+        parts += [text[done : match.end()], json.dumps(text[match.end() : end])]
+        done = end
+    return "".join([*parts, text[done:]]).encode()
+
+
+def _decode(data: bytes) -> Any:
     shallow = data.count(b"[") + data.count(b"{") <= NESTING_LIMIT
     try:
         if shallow:

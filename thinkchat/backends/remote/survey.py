@@ -2,20 +2,23 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any
 
+from thinkchat.backends.remote.body import UNSENT_ARGUMENTS, UNSENT_EFFORT
+from thinkchat.backends.remote.chat_calls import as_ollama_takes_them
 from thinkchat.backends.remote.data import Json, at, count_at, records_at, text_at
 from thinkchat.backends.remote.faults import ServerFault
-from thinkchat.backends.remote.kinds import Ignored
+from thinkchat.backends.remote.kinds import Ignored, Kind, Raw
 from thinkchat.backends.remote.probe import Server
 from thinkchat.errors import ThinkchatError
 from thinkchat.prompt.dialect import THINKING_ON
 from thinkchat.prompt.template import Template, TemplateRejects
 from thinkchat.prompt.trials import ANSWER, ASK
 from thinkchat.records import Record
+from thinkchat.request import Request
 from thinkchat.settings import template_args_table
 
 _NAME = "The server's chat template"
@@ -26,8 +29,9 @@ _SAMPLE: list[Json] = [
     {"role": "assistant", "content": ANSWER},
     {"role": "user", "content": ASK},
 ]
-# Until then, many models ran on a sampler of its own that has no penalties.
-_OLLAMA_WITH_PENALTIES = (0, 30)
+# Until then it had runners of its own, which keep control tokens. One has no penalties.
+_OLLAMA_ON_LLAMA_SERVER = (0, 30)
+_OLLAMA_EFFORTS = "low", "medium", "high"
 
 
 class Survey(Record, frozen=True):
@@ -40,7 +44,7 @@ class Survey(Record, frozen=True):
     lanes: int | None = None
     incomplete: bool = False
     may_reason: bool = True
-    ignored: Ignored | None = None
+    kind: Kind | None = None  # Where this version of the server differs from its kind.
     untemplated: bool = False  # The server has no chat template for the model.
 
 
@@ -53,6 +57,13 @@ class ServerTemplate(Template):
 
     renderer: _Renderer = field(repr=False)
     loop: asyncio.AbstractEventLoop = field(repr=False)
+    efforts: tuple[str, ...] = ()  # Those that Ollama takes, in place of arguments.
+
+    def unused_notice(self, more: Iterable[str] = ()) -> None:
+        """A sample does not show which variables the template reads."""
+
+    def effort_variables(self, effort: str | None) -> dict[str, str]:
+        return {"reasoning_effort": effort} if effort else {}
 
     def render(
         self,
@@ -115,8 +126,10 @@ async def _tokenizer(server: Server, may_load: bool) -> Survey:
             "messages": messages,
             "add_generation_prompt": messages[-1]["role"] == "user",
             "add_special_tokens": False,
-            "chat_template_kwargs": arguments,
+            "chat_template_kwargs": {key: arguments[key] for key in arguments if key != "tools"},
         }
+        # A field of their own: SGLang passes that to the template beside the other arguments.
+        body |= {"tools": arguments["tools"]} if "tools" in arguments else {}
         if not (ids := at(await probe(server.path("{root}/tokenize"), body), "tokens")):
             return ""
         body = {"model": server.model, "tokens": ids, "skip_special_tokens": False}
@@ -124,7 +137,7 @@ async def _tokenizer(server: Server, may_load: bool) -> Survey:
 
     info = await probe(server.path("{root}/tokenizer_info"))
     bos, eos = (text_at(info, key, f"{key}.content") for key in ("bos_token", "eos_token"))
-    template = None
+    template: Template | None = None
     if source := text_at(info, "chat_template"):
         template = Template(source, _NAME, bos, eos)
     elif _wants_template(server):
@@ -141,11 +154,15 @@ async def _ollama(server: Server, may_load: bool) -> Survey:
             raise
         shown = None
     thinks = "thinking" in str(at(shown, "capabilities"))
+    efforts: tuple[str, ...] = ()
 
     async def render(messages: list[Json], arguments: Json) -> str:
-        body: Json = {"model": server.model, "messages": messages, "stream": False}
-        body |= {"_debug_render_only": True, "truncate": False, "shift": False}
-        body |= {"think": bool(arguments.get("enable_thinking", True))} if thinks else {}
+        body: Json = {"model": server.model, "messages": as_ollama_takes_them(messages)}
+        body |= {"tools": arguments["tools"]} if "tools" in arguments else {}
+        body |= {"_debug_render_only": True, "stream": False, "truncate": False, "shift": False}
+        if thinks:
+            effort, on = arguments.get("reasoning_effort"), bool(arguments["enable_thinking"])
+            body["think"] = effort if on and effort in efforts else on
         # The options of the real request, or the model would be loaded twice. A version that
         # cannot render generates instead, and is held to one token.
         options = profile.extra_body.get("options")
@@ -166,6 +183,12 @@ async def _ollama(server: Server, may_load: bool) -> Survey:
             eos = await asyncio.to_thread(_eos_in, rendering.source, template)
             template = replace(template, eos=eos) if eos else rendering
         template = template or rendering
+    if isinstance(template, ServerTemplate) and thinks:
+        # Only some models have levels. For the others a level is refused, or changes nothing.
+        efforts = _OLLAMA_EFFORTS
+        low = await render(_SAMPLE, THINKING_ON | {"reasoning_effort": "low"})
+        efforts = efforts if low not in ("", template.source) else ()
+        template = replace(template, efforts=efforts)
     own = re.search(r"^num_ctx\s+(\d{1,10})$", text_at(shown, "parameters"), re.M)
     context = count_at(profile.extra_body, "options.num_ctx") or (int(own[1]) if own else None)
     for running in records_at(await connection.probe(server.path("{root}/api/ps")), "models"):
@@ -176,7 +199,7 @@ async def _ollama(server: Server, may_load: bool) -> Survey:
         context=profile.ctx or context,
         incomplete=renders and not may_load,
         may_reason=thinks,
-        ignored=await _ollama_ignores(server),
+        kind=await _older_ollama(server),
         untemplated=isinstance(template, ServerTemplate) and _is_bare(template.source),
     )
 
@@ -187,15 +210,17 @@ def _is_bare(rendered: str) -> bool:
     return not re.sub(said, "", rendered).strip()
 
 
-async def _ollama_ignores(server: Server) -> Ignored | None:
+async def _older_ollama(server: Server) -> Kind | None:
     version = text_at(await server.connection.probe(server.path("{root}/api/version")), "version")
     match = re.match(r"(\d{1,4})\.(\d{1,4})", version)
-    if not match or (int(match[1]), int(match[2])) >= _OLLAMA_WITH_PENALTIES:
+    if not match or (int(match[1]), int(match[2])) >= _OLLAMA_ON_LLAMA_SERVER:
         return None
-    return Ignored(
+    ignored = Ignored(
         ("repeat_penalty", "presence_penalty", "frequency_penalty"),
         f"Ollama {match[0]} ignores this for newer models, such as Gemma 4",
     )
+    raw = (server.kind.raw or Raw()).replace(drops_control_tokens=False)
+    return server.kind.replace(ignored=ignored, raw=raw)
 
 
 async def _lmstudio(server: Server, may_load: bool) -> Survey:
@@ -207,12 +232,24 @@ async def _lmstudio(server: Server, may_load: bool) -> Survey:
     return Survey()
 
 
-def writes_unknown_eos(template: Template) -> bool:
+def unsent_by_renderer(server: Server, template: Template, request: Request) -> list[str]:
+    """Notices of what a server that renders the raw route's prompt cannot be told."""
+    if not isinstance(template, ServerTemplate) or server.kind.chat.takes_arguments:
+        return []
+    arguments = template.variables | request.template_args
+    effort, label = arguments.pop("reasoning_effort", request.effort), server.kind.label
+    names = ", ".join(name for name in arguments if name != "enable_thinking")
+    notices = [UNSENT_ARGUMENTS.format(label, names)] if names else []
+    unsent = effort and effort not in template.efforts
+    return [*notices, UNSENT_EFFORT.format(label, effort)] if unsent else notices
+
+
+def writes_unknown_eos(template: Template, first_turn: bool = False) -> bool:
     """Blocks while the sandbox renders."""
     if template.eos or isinstance(template, ServerTemplate) or "eos_token" not in template.source:
         return False
     try:
-        return _EOS in replace(template, eos=_EOS).render(_SAMPLE)
+        return _EOS in replace(template, eos=_EOS).render(_SAMPLE[:1] if first_turn else _SAMPLE)
     except ThinkchatError:
         return False
 
@@ -228,7 +265,7 @@ def _eos_in(rendered: str, template: Template) -> str:
     return match[1] if match and match.lastindex else ""
 
 
-async def _server_template(server: Server, render: _Renderer) -> Template | None:
+async def _server_template(server: Server, render: _Renderer) -> ServerTemplate | None:
     arguments = template_args_table(server.connection.endpoint.profile.template_args)
     sample = await render(_SAMPLE, THINKING_ON | arguments)
     loop = asyncio.get_running_loop()

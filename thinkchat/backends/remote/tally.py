@@ -1,6 +1,7 @@
 """A request's token counts: the server's where it gives them, else marked estimates."""
 
 from thinkchat.backends.remote.chunks import Chunk
+from thinkchat.backends.remote.data import text_at
 from thinkchat.reply import Usage
 from thinkchat.text import estimate_tokens
 
@@ -25,7 +26,10 @@ class Tally:
         self._answered = False
 
     def add(self, chunk: Chunk) -> None:
-        if text := chunk.reasoning + chunk.text:
+        text = chunk.reasoning + chunk.text
+        for piece in chunk.calls or ():
+            text += text_at(piece, "function.name") + text_at(piece, "function.arguments")
+        if text:
             size = 1 if len(text) <= _LONGEST_TOKEN else estimate_tokens(text)
             self._seen += size
             self._unreported += size

@@ -1,4 +1,4 @@
-"""The server's tokenizer, where it lends one."""
+"""The server's tokenizer, where it lends one, and what it makes of a template's markers."""
 
 import asyncio
 from collections.abc import Iterable
@@ -7,8 +7,17 @@ from itertools import pairwise
 from thinkchat.backends.remote.data import Json, at, text_at
 from thinkchat.backends.remote.kinds import Tokenizing
 from thinkchat.backends.remote.probe import Server
+from thinkchat.records import Record
 
 _AT_ONCE = 4
+_CONTROL, _USER_DEFINED = 3, 4  # GGUF's types of token.
+
+
+class Special(Record, frozen=True):
+    """A marker that is one token."""
+
+    id: int
+    control: bool = False
 
 
 class ServerTokenizer:
@@ -42,10 +51,29 @@ class ServerTokenizer:
         return [token for part in parts for token in known[part]]
 
     async def count(self, text: str) -> int | None:
+        ids = await self._without_bos(text)
+        return None if ids is None else len(ids)
+
+    async def specials(self, markers: Iterable[str]) -> dict[str, Special] | None:
+        """Those of the markers that are one token."""
+        found = {}
+        for marker in markers:
+            if (ids := await self._without_bos(marker)) is None:
+                return None
+            if len(ids) == 1:
+                found[marker] = Special(ids[0], await self._spells_nothing(ids))
+        return found
+
+    async def _spells_nothing(self, ids: list[int]) -> bool:
+        if not self._how.output_path:
+            return False
+        body = {"model": self._server.model, "tokens": ids}
+        path = self._server.path(self._how.output_path)
+        return not text_at(await self._server.connection.probe(path, body, slow=True), "text")
+
+    async def _without_bos(self, text: str) -> list[int] | None:
         ids = await self._encode(text, False)
-        if ids is None:
-            return None
-        return len(ids) - (0 if self._how.special_field else await self.bos_count() or 0)
+        return ids and ids[0 if self._how.special_field else await self.bos_count() or 0 :]
 
     async def decode(self, ids: list[int]) -> str | None:
         if not self._how.decode_path:
@@ -65,3 +93,36 @@ class ServerTokenizer:
                 await self._server.connection.probe(path, body, slow=True), self._how.ids_field
             )
         return ids if isinstance(ids, list) and all(type(each) is int for each in ids) else None
+
+
+class Vocabulary:
+    """Which markers are tokens of the server's model. It is asked once, when that first matters."""
+
+    def __init__(self, server: Server, tokenizer: ServerTokenizer | None) -> None:
+        self._server, self._tokenizer = server, tokenizer
+        self._answers: dict[frozenset[str], dict[str, Special] | None] = {}
+
+    async def specials(self, markers: Iterable[str]) -> dict[str, Special] | None:
+        """At least those of the markers that are tokens. None if the server cannot say."""
+        asked = frozenset(markers if self._tokenizer else ())
+        if asked not in self._answers:
+            if self._tokenizer:
+                self._answers[asked] = await self._tokenizer.specials(sorted(asked))
+            elif self._server.kind.survey == "ollama":
+                self._answers[asked] = await ollama_specials(self._server)
+        return self._answers.get(asked)
+
+
+async def ollama_specials(server: Server) -> dict[str, Special] | None:
+    """Ollama lends no tokenizer, but lists the whole vocabulary of a GGUF."""
+    body = {"model": server.model, "verbose": True}
+    shown = at(await server.connection.probe(server.path("{root}/api/show"), body), "model_info")
+    table = shown if isinstance(shown, dict) else {}
+    tokens, types = table.get("tokenizer.ggml.tokens"), table.get("tokenizer.ggml.token_type")
+    if not (tokens and isinstance(tokens, list) and types and isinstance(types, list)):
+        return None
+    return {
+        str(text): Special(number, kind == _CONTROL)
+        for number, (text, kind) in enumerate(zip(tokens, types, strict=False))
+        if kind in (_CONTROL, _USER_DEFINED)
+    }

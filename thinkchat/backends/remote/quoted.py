@@ -1,0 +1,94 @@
+"""Keeping a marker that a message only quotes from reaching the model as a real one.
+
+A server that takes token ids gets them cut inside the marker. One that takes only text gets an
+invisible character there, which is taken out of the reply again.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from itertools import pairwise
+
+from thinkchat.backends.events import Answer, Called, Miscalled, Reasoning, TextEvent
+from thinkchat.messages import Message, ToolCall, ToolResult
+from thinkchat.prompt.markers import Markers
+from thinkchat.request import Request
+from thinkchat.text import one_line, visible
+
+_INVISIBLE = "\u2060\u2061\u2062\u2063\u2064\u200b"
+_ESCAPED_IN_JSON = re.compile(r'\\.|["\n\t]')
+
+
+def _texts(message: Message) -> list[str]:
+    texts = []
+    for part in message.parts:
+        if isinstance(part, ToolCall):
+            texts += [part.name, part.arguments]
+        else:
+            texts.append(part.content if isinstance(part, ToolResult) else part.text)
+    return texts
+
+
+def with_cuts(reply: Message, markers: Markers) -> Message:
+    """The reply, whose transcript is cut inside each marker that its parts hold as text.
+
+    A transcript does not say which markers were tokens: a server gives no ids, and takes no pins.
+    """
+    transcript, said = reply.transcript, "\n".join(_texts(reply))
+    if not (transcript and (found := set(markers.find(said)))):
+        return reply
+    written = transcript.text
+    spans = [(0, len(written), {name for name in found if written.count(name) <= said.count(name)})]
+    # The others also stand there as real markers, so the text is followed through the transcript.
+    position = 0
+    for piece in _ESCAPED_IN_JSON.split(said):
+        # Bare punctuation may be JSON's own, which not every format of calls has.
+        if re.search(r"[\w`]", piece) and (start := written.find(piece, position)) >= 0:
+            position = start + len(piece)
+            spans.append((start, position, set(markers.find(piece))))
+    cuts = set(transcript.cuts)
+    for start, end, names in spans:
+        for name in names:
+            inside = markers.mask(name, "\0").index("\0")
+            matches = re.compile(re.escape(name)).finditer(written, start, end)
+            cuts |= {match.start() + inside for match in matches}
+    return reply.replace(transcript=transcript.replace(cuts=tuple(sorted(cuts))))
+
+
+def unused_joiner(text: str) -> str:
+    """An invisible character that the text does not hold, so any in the reply is a copy of ours."""
+    unused = (char for char in _INVISIBLE if char not in text and _escape(char) not in text)
+    return next(unused, "\U000e0001")
+
+
+def joined_at(text: str, cuts: Iterable[int], joiner: str) -> str:
+    return joiner.join(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+
+
+def without_joiner(events: list[TextEvent], joiner: str) -> list[TextEvent]:
+    kept: list[TextEvent] = []
+    for event in events:
+        if isinstance(event, Called):
+            arguments = event.call.arguments.replace(joiner, "").replace(_escape(joiner), "")
+            kept.append(event.replace(call=event.call.replace(arguments=arguments)))
+        elif not isinstance(event, Reasoning | Answer | Miscalled):
+            kept.append(event)
+        elif (text := event.text.replace(joiner, "")) or isinstance(event, Miscalled):
+            kept.append(event.replace(text=text))
+    return kept
+
+
+def _escape(character: str) -> str:
+    return json.dumps(character)[1:-1]
+
+
+def marker_notices(markers: Markers, request: Request, joiner: str) -> list[str]:
+    texts = [request.settings.system, request.prefill.reasoning, request.prefill.answer]
+    texts += [text for message in request.messages for text in _texts(message)]
+    if not (found := markers.find("\n".join(texts))):
+        return []
+    outcome = "it went with an invisible character inside" if joiner else "it went as it is"
+    return [
+        f"The text holds {visible(one_line(found[0]))}, which the server may read as a chat "
+        f"marker: {outcome}."
+    ]
