@@ -78,6 +78,7 @@ def events_of(text, name="tools.jinja", request=SKIPPING, complete=True):
         ("Press the ` key.@", "Press the ` key.", 1),
         ("A lone `.\n@\n\nThen `ls`.", "A lone `.\n\n\nThen `ls`.", 1),
         ("An escaped \\`@", "An escaped \\`", 1),
+        ('I open "a"@', 'I open "a"', 1),
         ("Run `ls`@", "Run `ls`", 1),
         ("```\nls\n```\n@", "```\nls\n```", 1),
         ("```\nls\n````@@", "```\nls\n````", 2),
@@ -106,6 +107,7 @@ def test_text_around_calls_is_the_answer(name, call, text, answer, count):
         "So:\n\n    @",
         "Like `@`, say.",
         "Like `@",
+        'Like "@", say.',
         "Like `` a ` @ ``.",
         "Like ```so: @ @```.",
         "A lone ` and then `@`.",
@@ -206,6 +208,16 @@ def test_a_call_with_two_readings_or_none_is_reported_whole(name, text):
     assert answer_and_calls(text, name) == ("", [text])
 
 
+@pytest.mark.parametrize("text", ["I will write it", "Press the ` key."])
+def test_a_broken_call_is_reported_even_where_markup_could_be_mentioned(text):
+    broken = " " + in_json('{"mode": }')
+    assert answer_and_calls(text + broken) == (text, [broken])
+
+
+def test_an_element_may_close_itself():
+    assert answer_and_calls('<use tool="write_file"/>', "verbatim") == ("", [("write_file", {})])
+
+
 def test_a_broken_tagged_call_keeps_the_one_before_it_too():
     broken = in_tags("<value=path>\na\n</value>\n<value=path>\nb\n</value>")
     assert answer_and_calls(TAGGED + broken, "tagged") == ("", [MADE, broken])
@@ -232,6 +244,7 @@ def test_a_broken_call_says_what_is_wrong_and_keeps_the_calls_before_it():
         ("bare", 'Write {"name": "write_file", "parameters": {}}'),
         ("tools", '{"name": "write_file", "arguments": {"mode": 1}}'),
         ("tools", 'Write <tool_call>{"name": NAME}</tool_call> to call.'),
+        ("tools", "Like `so: " + in_json("{...}") + "`."),
         ("tagged", "<tool=unknown>\n</tool>"),
         ("addressed", "Write for=tools.write_file<|body|>{} to call."),
     ],
@@ -277,6 +290,7 @@ def test_calls_that_the_prompt_holds_are_not_reported_again(name):
         (f"So.\n{CALL}\n{CALL}\n", ("So.\n", "", [MADE, MADE])),
         (f"{CALL}\nNo, rather:\n{CALL}<|im_end|>", (f"{CALL}\nNo, rather:\n", "", [MADE])),
         (f"So.\n```\n{CALL}", (f"So.\n```\n{CALL}", "", [])),
+        (f"So:\n```\n</think>\n\n{CALL}\n```", ("So:\n```", f"{CALL}\n```", [])),
         (f"So `{CALL}", (f"So `{CALL}", "", [])),
         (f"A ``` fence\n```\n</think>\n\n{CALL}", ("A ``` fence\n```", "", [MADE])),
         (f'<tool_call>{{"name": "a\n</think>\n\n{CALL}', ('<tool_call>{"name": "a', "", [MADE])),

@@ -96,6 +96,25 @@ def spells_other_calls(builder, calls, made, written):
     )
 
 
+def cut(chance, text):
+    cuts = sorted(chance.choices(range(len(text) + 1), k=chance.choice([1, 8, 200])))
+    return [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_any_jumble_of_markup_reads_the_same_however_it_is_cut(name):
+    builder, chance = builder_for(name), random.Random(name)
+    request, dialect = request_for(offered=OFFERED), builder.dialect
+    prompt = builder.build(request)
+    pieces = [*PLAIN, *markup_of(builder) * 2, dialect.opening, dialect.closing, dialect.direct]
+    for number in range(ROUNDS):
+        text = "".join(chance.choices(pieces, k=chance.randrange(9)))
+        text = thought(builder, prompt) + text if number % 2 else text
+        chunks, complete = cut(chance, text), number % 3 > 0
+        whole, in_chunks = (reading_for(builder, request, prompt) for _ in range(2))
+        assert read(whole, [text], complete) == read(in_chunks, chunks, complete), chunks
+
+
 @pytest.mark.parametrize("name", WITH_TOOLS)
 def test_random_calls_come_back_or_are_reported_as_unreadable(name):
     builder, chance = builder_for(name), random.Random(name)
@@ -112,8 +131,7 @@ def test_random_calls_come_back_or_are_reported_as_unreadable(name):
         calls = [random_call(chance, pieces) for _ in range(count)]
         written = render(builder, calls)
         text = thought(builder, prompt) + written
-        cuts = sorted(chance.choices(range(len(text)), k=chance.choice([1, 8, 200])))
-        chunks = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
+        chunks = cut(chance, text)
         found = read(reading_for(builder, request, prompt), chunks)
         assert found == read(reading_for(builder, request, prompt), [text]), chunks
         _, answer, made = found

@@ -78,6 +78,10 @@ def test_a_block_that_the_prompt_opened():
     assert split(OPENED, ["plan</think>ls"]) == ("plan", "ls", 1)
 
 
+def test_an_answer_may_open_where_the_prompt_opened_a_block():
+    assert split(replace(DIALECTS["wrapped"], opened="[T]"), "[A]Hi[/A]") == ("", "Hi", 1)
+
+
 def test_markers_cut_across_chunks():
     assert split(THINK_TAGS, ["<th", "ink>a", "b</think>c"]) == ("ab", "c", 1)
 

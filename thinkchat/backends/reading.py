@@ -164,8 +164,8 @@ class _Calls:
         if self._code.quotes():
             self._parser.overlook(1)
         else:
-            thinking = self._parser.thinking
-            place = Place(kind == "start", thinking or self._code.mentions(), thinking)
+            code = self._code
+            place = Place(kind == "start", code.mentions(), code.in_span, self._parser.thinking)
             self._attempt, self._found_any = self._reader.attempt(place, self._stop), False
         return True
 
@@ -205,7 +205,7 @@ class _Calls:
         if isinstance(event, Answer | Reasoning):
             self._code.add(event.text)
         else:
-            self._code = Code()
+            self._code = self._code.after_thought()
         if not held:
             self._out.add(event)
             return

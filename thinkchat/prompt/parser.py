@@ -8,7 +8,7 @@ from typing import Literal
 from thinkchat.prefill import Prefill
 from thinkchat.prompt import quoting
 from thinkchat.prompt.dialect import KNOWN, Dialect
-from thinkchat.prompt.words import BRACKETED
+from thinkchat.prompt.words import BRACKETED, is_marker
 from thinkchat.text import GrowingText, held_back
 
 # Two carry no text. "closed": the reasoning is over, or there will be none. "rethought": the
@@ -176,9 +176,13 @@ class Parser:
         self._emit("reasoning", gap)
 
     def _opening(self) -> bool:
-        """The prompt opened the block, but a model may repeat the marker."""
-        marker = self._leading(self._dialect.open)
-        if marker is not None:
+        """The prompt opened the block, but a model may repeat the marker, or open its answer."""
+        dialect = self._dialect
+        opener = dialect.answer_opener if is_marker(dialect.answer_opener) else ""
+        marker = self._leading(dialect.open, opener)
+        if marker and marker != dialect.open:
+            self._close()
+        elif marker is not None:
             self._state = self._after_open if marker else self._reasoning
         return marker is not None
 

@@ -4,6 +4,7 @@ import re
 
 _QUOTES = ("`", '"', "'")
 _SENTENCE_ENDS = (".", "!", "?")
+_QUOTE_MARKS = {'"': '"', "'": "'", "“": "”"}
 _PIECE = re.compile(r"`+|\n|[^`\n]+")
 _FENCE = re.compile(r"((?:[ \t>]|(?:[-*+]|\d+[.)])[ \t])*)(`{3,}(?=[^`]*$)|~{3,})(.*)")
 _NEW_BLOCK = re.compile(r"\s*(?:[-*+]|\d+[.)]|#+)\s[^`]*$")
@@ -55,11 +56,18 @@ class Code:
         self._spans: list[int] = []  # The lengths of the paragraph's unmatched backtick runs.
         self._watched: set[int] = set()
         self._run = self._last_run = self._quoting_span = 0
-        self._line = self._tail = ""
+        self._line = self._tail = self._quote_mark = ""
         self._in_paragraph = self._in_quote = self._has_text = False
         self.add(start)
 
+    @property
+    def in_span(self) -> bool:
+        """Whether a backtick of this paragraph is still unmatched."""
+        return bool(self._spans)
+
     def add(self, text: str) -> None:
+        if self._quote_mark and text:
+            self.closed, self._quote_mark = text.startswith(self._quote_mark) or None, ""
         for piece in _PIECE.findall(text):
             if piece[0] != "`":
                 self._end_run()
@@ -79,7 +87,15 @@ class Code:
         """Pass something that is not Markdown."""
         if self._fence and not self._next_fence():
             self._end_line()
+        quote_mark, self._quote_mark = self._quote_mark, ""
         self.add(".")
+        self._quote_mark = quote_mark
+
+    def after_thought(self) -> "Code":
+        """For the answer. If a fence is open, the thought may only have quoted its own end."""
+        code = Code()
+        code._spans = [len(self._fence[2])] if self._fence else []
+        return code
 
     def quotes(self) -> bool:
         """Whether markup that starts here is surely quoted. So is then the rest of that markup.
@@ -99,13 +115,16 @@ class Code:
     def mentions(self) -> bool:
         """Whether a sentence or a span is under way, which may only be talking about markup."""
         in_sentence = _in_sentence(self._tail) and not self._tail.startswith(":")
-        return in_sentence or self._tail.endswith(tuple("\"'(*")) or bool(self._spans)
+        return in_sentence or self._tail.endswith(tuple("\"'(*")) or self.in_span
 
     def watch(self) -> bool:
-        """Whether a span may be open. A stray backtick can make its start look like an end."""
+        """Whether a span or a quotation may be open.
+
+        A stray backtick can make the start of a span look like an end.
+        """
         self._watched = set() if self._fence else {*self._spans, self._last_run} - {0}
-        self.closed = None
-        return bool(self._watched)
+        self.closed, self._quote_mark = None, _QUOTE_MARKS.get(self._tail[-1:], "")
+        return bool(self._watched or self._quote_mark)
 
     def _is_indented(self) -> bool:
         return self._line.expandtabs(4).startswith("    ") and not self._line.strip()

@@ -50,6 +50,9 @@ class Bodies:
             name = self._known((yield from self.read_name()))
             if not name:
                 raise self._cursor.fault("it names no function")
+            after_name = self._form.after_name.strip()
+            if after_name.endswith('">') and (yield from self._cursor.skip(after_name[:-1] + "/>")):
+                return name, {}  # An XML element that closes itself.
             yield from self._cursor.expect((yield from self._after_name()))
             self._keys = keys_of(self._schemas.get(name))
             self.in_arguments = not isinstance(body, Tags)

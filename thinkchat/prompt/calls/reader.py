@@ -22,10 +22,14 @@ _NAMESPACE = re.compile(r"\w+ ?[.:]\s*\Z")
 
 
 class Place(NamedTuple):
-    """Where a call may start. If it is `doubtful`, what cannot be read there is only text."""
+    """Where a call may start. What cannot be read in a thought or a span is only text.
+
+    Where markup may just be `mentioned`, so is what does not go on to the name of a tool.
+    """
 
     at_start: bool = False
-    doubtful: bool = False
+    mentioned: bool = False
+    in_span: bool = False
     in_thought: bool = False
     forced: bool = False
 
@@ -89,28 +93,30 @@ class Attempt:
         return self.feed("")
 
     def _read(self) -> Step[None]:
-        cursor = self._cursor
+        cursor, passed = self._cursor, ""
         try:
             if not self._place.in_thought:
                 yield from cursor.skip(self._form.text_end)
             yield from self._read_message() if self._form.header_end else self._read_calls()
         except Malformed as error:
-            if self._begun and not self._place.doubtful:
+            if self._begun and not self._place.in_thought:
                 # Where a broken call ends is unknown, and it may quote another.
                 yield from cursor.up_to(self._stops)
-                is_scrap = not self._bodies.in_arguments
-                self._found.append(Found(cursor.drain(), None, str(error), is_scrap))
-                self.stopped = cursor.at < len(cursor.text)
-        passed = cursor.drain()
+                passed = cursor.drain()
+                if not (self._place.in_span and "`" in passed):
+                    is_scrap = not self._bodies.in_arguments
+                    self._found.append(Found(passed, None, str(error), is_scrap))
+                    passed, self.stopped = "", cursor.at < len(cursor.text)
+        passed += cursor.drain()
         self.rest, self.looked = passed + cursor.text[cursor.at :], len(passed)
 
     def _read_calls(self) -> Step[None]:
         cursor, form = self._cursor, self._form
         needs_closer = yield from self._read_opening()
         while True:
-            if not (form.marked or self._begun or needs_closer):
+            if not (self._begun or needs_closer):
                 self._begun = (yield from cursor.peek(self._bodies.read_name())) in self._schemas
-                if not (self._begun or isinstance(form.body, Envelope)):
+                if not (self._begun or form.marked or isinstance(form.body, Envelope)):
                     raise Malformed
             name, arguments = yield from self._bodies.read()
             if needs_closer and not cursor.has_passed(form.call_end.strip()):
@@ -125,12 +131,11 @@ class Attempt:
     def _read_opening(self) -> Step[bool]:
         """Returns whether all of it is missing, so that only the closer marks the call."""
         cursor, form = self._cursor, self._form
-        if form.marked and (yield from cursor.peek(self._sees_first_tag())):
-            self._begun = True
+        if form.marked and not (self._begun or self._place.mentioned):
+            self._begun = yield from cursor.peek(self._sees_first_tag())
         for opening in form.openings:
             if (yield from cursor.peek(self._opens(opening))):
                 yield from cursor.skip(opening)
-                self._begun = self._begun or (form.marked and opening != form.openings[0])
                 return False
         for opening in form.openings:
             if (short := _NAMESPACE.sub("", opening)) != opening and (
