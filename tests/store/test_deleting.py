@@ -7,11 +7,15 @@ import pytest
 
 from tests.store.test_formats import FORMATS
 from tests.support.chatting import say, scripted_model, thinkchat, thinks_then_answers, workspace_on
+from tests.support.templates import CORPUS, THINKING
 from tests.support.traces import LETTER, traces
 from thinkchat.chat.window import for_prompt
 from thinkchat.errors import ThinkchatError
 from thinkchat.node import Node
+from thinkchat.prompt.builder import PromptBuilder
+from thinkchat.prompt.template import Template
 from thinkchat.reply import SentPrompt
+from thinkchat.request import Request
 from thinkchat.settings import Source
 from thinkchat.store import redaction
 from thinkchat.store.conversations import Store, store_path
@@ -138,6 +142,23 @@ def test_a_message_is_cut_out_however_the_template_spelled_it(secret, spelled):
     cut = redaction.without(prompt, before, after, Node("assistant", secret))
     assert cut.text == "<|user|>One.\n[deleted]\nTwo.<|assistant|>ok<|user|>ok<|assistant|>So"
     assert (cut.text[cut.prefill_start :], cut.text[cut.cached_end :]) == ("So", ">So")
+
+
+@pytest.mark.parametrize(
+    "path", [THINKING, *sorted(CORPUS.glob("*.jinja"))], ids=lambda path: path.stem
+)
+def test_any_message_is_cut_out_of_any_templates_prompt(path):
+    builder = PromptBuilder(Template.from_file(path))
+    turns = [
+        Node(role, f"No. {at}.") for at, role in enumerate(["user", "assistant"] * 2 + ["user"])
+    ]
+    for place, node in enumerate(turns):
+        secret = node.replace(content=f'A "{LETTER}"\n<think>{LETTER}</think>', reasoning=LETTER)
+        before, after = turns[:place], turns[place + 1 :]
+        built = builder.build(Request(for_prompt([*before, secret, *after])))
+        cut = redaction.without(SentPrompt(built.text, built.prefill_start), before, after, secret)
+        assert (LETTER in built.text, LETTER in cut.text) == (True, False)
+        assert all(node.content in cut.text for node in before + after)
 
 
 def test_what_an_earlier_release_left_behind_is_erased_at_the_first_start(home):
