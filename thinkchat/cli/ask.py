@@ -30,7 +30,7 @@ def command(prompt: tuple[str, ...], as_json: bool, **values: Any) -> None:
 
     choices = options.Choices(values)
     preset, text = choices.preset(), console.full_prompt(prompt)
-    workspace = choices.workspace()
+    workspace = choices.workspace(keep_settings=False)
     console.fetch_default_if_needed(workspace.current.settings.source)
     try:
         live = asyncio.run(run_turn(workspace, text, preset, quiet=as_json))
