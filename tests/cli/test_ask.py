@@ -9,9 +9,11 @@ from tests.support.chatting import (
     COMMAND,
     as_json,
     flags,
+    say,
     scripted_model,
     thinkchat,
     thinks_then_answers,
+    workspace_on,
 )
 from tests.support.scripted_server import (
     HANG,
@@ -27,6 +29,7 @@ from tests.support.terminal import Terminal
 from thinkchat.config import config_path
 from thinkchat.files import write_text
 from thinkchat.prompt.template import fingerprint
+from thinkchat.settings import Source
 
 
 def test_a_real_turn_and_its_follow_up_in_a_new_process(smollm2):
@@ -127,7 +130,7 @@ def test_thinking_again_after_a_skip_is_said():
     assert "did not take effect" in done.stderr
 
 
-def test_a_key_reaches_neither_the_store_nor_an_error(home, monkeypatch):
+async def test_a_key_reaches_neither_the_store_nor_an_error(home, monkeypatch):
     monkeypatch.setenv("MY_KEY", "sk-very-secret")
     with ScriptedServer({"/v1/chat/completions": error(401, "bad key sk-very-secret")}) as server:
         write_text(
@@ -136,6 +139,8 @@ def test_a_key_reaches_neither_the_store_nor_an_error(home, monkeypatch):
         )
         done = thinkchat("ask", "Hi", "--profile", "p", status=1)
         assert server.received[-1].headers["authorization"] == "Bearer sk-very-secret"
+        async with workspace_on(Source(profile="p")) as chat:  # Which keeps a turn that failed.
+            assert "bad key" in (await say(chat, "Hi")).reply.error
     thinkchat("ask", "Hi", "--url", "http://me:sk-very-secret@127.0.0.1:1", status=1)
     assert "very-secret" not in done.stderr + thinkchat("export", "--format", "json").stdout
     stored = [path for path in (home / "data").rglob("*") if path.is_file()]
