@@ -94,7 +94,7 @@ class Code:
     def after_thought(self) -> "Code":
         """For the answer. If a fence is open, the thought may only have quoted its own end."""
         code = Code()
-        code._spans = [len(self._fence[2])] if self._fence else []
+        code._spans = [len(fence[2])] if (fence := self._next_fence()) else []
         return code
 
     def quotes(self) -> bool:
