@@ -173,3 +173,11 @@ def test_a_json_schema_without_a_schema_is_any_object(served):
     form = {"type": "json_schema", "json_schema": {"name": "it"}}
     reply = served.ask(model="any@skip", response_format=form, max_tokens=8)
     assert reply.choices[0].message.content.lstrip().startswith("{")
+
+
+def test_a_strict_tool_is_held_to_its_schema(served):
+    tool = {"type": "function", "function": {"name": "rank", "parameters": CITY, "strict": True}}
+    reply = served.ask(model="any@skip", tools=[tool], tool_choice="required", max_tokens=60)
+    value = json.loads(reply.choices[0].message.tool_calls[0].function.arguments)
+    assert value["city"] in ("Paris", "Rome") and 70 <= value["rank"] <= 79 and len(value) == 2
+    assert "`strict`" not in str(reply.thinkchat["notices"])

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.backends.remote.support import CHAT, RAW
-from tests.support.scripted_server import chat_stream, delta, raw_stream
+from tests.support.scripted_server import ScriptedServer, chat_stream, delta, raw_stream
 from tests.support.serving import (
     WEATHER,
     as_an_agent_returns,
@@ -166,3 +166,28 @@ def test_a_chat_route_gets_back_the_reasoning_that_this_client_dropped(upstream,
             served.ask(user(), *as_an_agent_returns(message, "Dry"), tools=tools)
             sent = upstream.bodies(CHAT)[-1]["messages"][1]
             assert (sent.get("reasoning_content") or None) == thought
+
+
+@pytest.mark.parametrize("kind", ["deepseek", "openrouter"])
+def test_a_hosted_api_gets_its_own_form_of_the_reasoning_back_from_this_client_alone(kind, home):
+    details = [{"type": "reasoning.encrypted", "data": "SECRET", "index": 0}]
+    thought = (
+        {"reasoning_content": "SECRET"} if kind == "deepseek" else {"reasoning_details": details}
+    )
+    function = {"name": "get_weather", "arguments": '{"city": "Oslo"}'}
+    call = delta(tool_calls=[{"index": 0, "id": f"call_00_{'x' * 24}", "function": function}])
+    with ScriptedServer({CHAT: chat_stream(delta(**thought), call)}) as api:
+        (home / "config").mkdir(parents=True)
+        (home / "config" / "config.toml").write_text(
+            f'[profiles.api]\nurl = "{api.url}"\nkind = "{kind}"\nmodel = "m"\n'
+        )
+        with serving("--profile", "api", home=home) as served:
+            message = served.ask(user(), tools=[WEATHER, SECRET_TOOL]).choices[0].message
+            step = as_an_agent_returns(message, "Dry")
+            served.ask(user(), *step, tools=[WEATHER], reasoning_effort="high")
+            served.ask(
+                user(), assistant(tool_calls=[{"function": function}]), step[1], tools=[WEATHER]
+            )
+    own, other = api.bodies(CHAT)[1:]
+    assert thought.items() <= own["messages"][1].items() and "SECRET" not in str(other)
+    assert "high" in (own.get("reasoning_effort"), own.get("reasoning", {}).get("effort"))
