@@ -59,7 +59,7 @@ _ACTIONS: dict[str, list[tuple[str, ...]]] = {
         ("cycle_preset", "ctrl+t", "Next preset"),
         ("presets", "f2", "Presets: pick, search and edit", "/preset [NAME]"),
         ("answer_now", "ctrl+g", "Answer now: wrap the reasoning up"),
-        ("let_go_on", "", "Let a reply that repeats itself go on", "/go-on"),
+        ("let_go_on", "", "Let a reply that repeats itself go on", "/proceed"),
         ("compare", "ctrl+s", "Compare: send as baseline and primed, side by side"),
         ("regenerate", "ctrl+r", "Regenerate the reply with the current prefill", "/retry"),
         ("take_back", "ctrl+b", "Take the last queued message back"),
