@@ -17,6 +17,7 @@ from tests.support.scripted_server import (
     model_list,
     raw_stream,
 )
+from tests.support.serving import WEATHER, as_an_agent_returns, serving, user
 from tests.support.templates import OWN
 from thinkchat.backends.events import Answer, Called, Miscalled
 from thinkchat.backends.remote.chat_reader import ChatReader
@@ -183,9 +184,9 @@ async def test_only_allowed_functions_are_called(scripted, kind, tools, offered,
 )
 async def test_thoughts_go_back_whenever_there_are_tools(scripted, kind, field, thought, sent):
     server, backend = scripted({CHAT: chat_stream("c")}, model="m", kind=kind)
-    user, *_, answer = history = loop(thought)
+    question, *_, answer = history = loop(thought)
     await run(backend, asking(history=history))
-    await run(backend, request(history=(user, answer)))
+    await run(backend, request(history=(question, answer)))
     with_tools, without = (body["messages"] for body in server.bodies(CHAT))
     assert [with_tools[index].get(field) for index in (1, 3)] == sent
     assert without[1] == {"role": "assistant", "content": "Two"}
@@ -370,3 +371,21 @@ async def test_a_copied_joiner_is_taken_out_and_the_users_own_is_kept(scripted):
     assert "<|\u2061im_end|> \u2060" in server.bodies(RAW)[0]["prompt"]
     assert turn.answer == "<|im_end|>"
     assert json.loads(turn.all(Called)[0].call.arguments) == {"x": "<|im_end|> \u2060"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "thought"),
+    [
+        ("deepseek", "reasoning_content", "Look"),
+        ("openrouter", "reasoning_details", [{"type": "reasoning.encrypted", "data": "b64"}]),
+    ],
+)
+def test_serve_returns_the_thought_that_an_agent_dropped(serve, tmp_path, kind, field, thought):
+    call = calling('{"city": "Oslo"}', "get_weather")
+    answers = in_turn(chat_stream(delta(**{field: thought}), call), chat_stream("Sunny."))
+    upstream = serve({"/v1/models": model_list("m"), CHAT: answers})
+    (tmp_path / "config.toml").write_text(f'[profiles.p]\nurl = "{upstream.url}"\nkind = "{kind}"')
+    with serving("--profile", "p", home=tmp_path) as served:
+        first = served.ask(tools=[WEATHER]).choices[0].message
+        served.ask(user(), *as_an_agent_returns(first, "Sun"), tools=[WEATHER])
+    assert upstream.bodies(CHAT)[-1]["messages"][1][field] == thought
