@@ -384,7 +384,9 @@ def test_serve_returns_the_thought_that_an_agent_dropped(serve, tmp_path, kind, 
     call = calling('{"city": "Oslo"}', "get_weather")
     answers = in_turn(chat_stream(delta(**{field: thought}), call), chat_stream("Sunny."))
     upstream = serve({"/v1/models": model_list("m"), CHAT: answers})
-    (tmp_path / "config.toml").write_text(f'[profiles.p]\nurl = "{upstream.url}"\nkind = "{kind}"')
+    config = tmp_path / "config" / "config.toml"
+    config.parent.mkdir()
+    config.write_text(f'[profiles.p]\nurl = "{upstream.url}"\nkind = "{kind}"')
     with serving("--profile", "p", home=tmp_path) as served:
         first = served.ask(tools=[WEATHER]).choices[0].message
         served.ask(user(), *as_an_agent_returns(first, "Sun"), tools=[WEATHER])
