@@ -89,7 +89,7 @@ async def test_an_api_that_refuses_all_trailing_whitespace(typed, sent):
     with ScriptedServer({"/v1/models": model_list("m"), CHAT: chat_stream(typed, "Yes")}) as server:
         config = Config(profiles={"p": Profile(server.url, kind="openrouter")})
         fold = await fold_of(Source(profile="p"), request(Prefill(answer=typed)), config=config)
-        replies = [each["content"] for each in server.bodies(CHAT)[0]["messages"][1:]]
+        replies = [each["content"] for each in server.bodies(CHAT)[-1]["messages"][1:]]
     assert ("".join(replies), fold.message.content) == (sent, typed + "Yes")
 
 

@@ -87,15 +87,21 @@ class RetryStrayEnding(Filter):
 
 
 class _Cut(Filter):
-    """Ends an answer early. Its transcript then holds more than was passed on, and is dropped."""
+    """Ends an answer early. Its transcript then holds more than was passed on, and is dropped.
 
-    _cut = False
+    That of a chat route stays, since it holds only what the server wants back.
+    """
+
+    _cut = _renders_prompt = False
 
     def passing(self, event: events.Event) -> list[events.Event]:
+        if isinstance(event, events.Prompted):
+            self._renders_prompt = event.prompt.exact
         if not self._cut:
             return self._before_cut(event)
         if isinstance(event, events.Finished):
-            return [event.replace(reason="stop", transcript=None)]
+            transcript = None if self._renders_prompt else event.transcript
+            return [event.replace(reason="stop", transcript=transcript)]
         return [] if isinstance(event, _ANSWERING) else [event]
 
     def _before_cut(self, event: events.Event) -> list[events.Event]:

@@ -47,7 +47,7 @@ class CheckCalls(Filter):
         if first_try_held and (event.reason == "stop" or self._restarting):
             self._restart = self._retrying = True
             self._restarting = False
-        elif self._differs or (self._held and self._retrying):
+        elif self._renders_prompt and (self._differs or (self._held and self._retrying)):
             return event.replace(transcript=None)
         return event
 
