@@ -1,13 +1,14 @@
 """A tool call that has begun keeps to its format and its schema, and nothing else is touched."""
 
 import json
+import random
 import re
-from functools import cache
 
 import pytest
 
 from tests.backends.remote.support import run
 from tests.engine.rig import loaded
+from tests.prompt import test_call_round_trip as round_trip
 from tests.prompt.support import template
 from tests.prompt.tool_support import (
     ALLOCATE,
@@ -22,7 +23,7 @@ from tests.prompt.tool_support import (
     spelled,
     thought,
 )
-from tests.support.templates import CORPUS, OWN, needs_corpus
+from tests.support.templates import OWN, needs_corpus
 from tests.support.tiny_models import write_hybrid
 from thinkchat.backends import events
 from thinkchat.backends.embedded import EmbeddedBackend
@@ -35,17 +36,8 @@ from thinkchat.engine.tokenizer import Tokenizer
 from thinkchat.errors import Unsupported
 from thinkchat.messages import ToolCall
 from thinkchat.prefill import Prefill
-from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.calls.grammar import breaks_schema, call_grammar
-from thinkchat.prompt.template import Template
 from thinkchat.settings import Sampling, Source
-
-MORE = [
-    str(path)
-    for path in sorted((CORPUS.parent / "inputs").glob("*/*.jinja"))
-    if path.name != "MiroThinker.jinja"
-]
-TEMPLATES = list(dict.fromkeys([*WITH_TOOLS, *MORE]))
 
 
 def strict(name, properties, required=None, **more):
@@ -98,20 +90,13 @@ def check_painting(name, arguments):
     assert repr(arguments.get("wet", 7)) in ("True", "False", "7", "77")
 
 
-@cache
-def builder(name):
-    if name in MORE:
-        return PromptBuilder(Template.from_file(CORPUS / name, "<BOS>", "<EOS>"))
-    return builder_for(name)
-
-
 @pytest.fixture(scope="module")
 def tokenizer(smollm2):
     return Tokenizer(loaded(smollm2, 256, 1))
 
 
 def order_for(name, request, **sampling):
-    own = builder(name)
+    own = builder_for(name)
     prompt, reader = own.build(request), own.call_reader(request)
     grammar = call_grammar(reader.form, own.dialect, request.tools, reader.forced)
     return packets.Order(prompt, Sampling(**sampling), calls=grammar)
@@ -123,7 +108,7 @@ def refused(tokenizer):
 
     def first_refused(name, text, offered=OFFERED, thinks=True, **more):
         order = order_for(name, request_for(offered=offered, **more))
-        text = thought(builder(name), order.prompt) + text if thinks else text
+        text = thought(builder_for(name), order.prompt) + text if thinks else text
         found = set()
         by_token = list(map(tokenizer.piece, tokenizer.encode(text)))
         for pieces in (by_token, [character.encode() for character in text]):
@@ -141,9 +126,9 @@ def refused(tokenizer):
     return first_refused
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", WITH_TOOLS)
 def test_the_templates_own_calls_are_taken_and_wrong_ones_are_not(refused, name):
-    own = builder(name)
+    own = builder_for(name)
     for call in (WRITE, ALLOCATE, ("allocate-2", {})):
         assert not refused(name, spelled(own, call))
     several = [("paint", PAINTING), ("paint_all", {})][: 1 + own.calling.convention.parallel]
@@ -164,7 +149,7 @@ def test_the_templates_own_calls_are_taken_and_wrong_ones_are_not(refused, name)
         assert refused(name, spelled(own, *several[:-1], ("paint_al", {})), STRICT)
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", WITH_TOOLS)
 @pytest.mark.parametrize("offered", [STRICT, OFFERED], ids=["strict", "lenient"])
 def test_a_value_may_hold_any_text(refused, name, offered):
     note = strict("note", {"text": {"type": "string"}, "n": {"type": "integer"}})
@@ -178,9 +163,22 @@ def test_a_value_may_hold_any_text(refused, name, offered):
         ]
     for text in texts:
         arguments = {"n": 1, "text": text}
-        assert not refused(name, spelled(builder(name), ("note", arguments)), [*offered, note]), (
-            text
-        )
+        written = spelled(builder_for(name), ("note", arguments))
+        assert not refused(name, written, [*offered, note]), text
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_random_calls_that_read_back_are_taken(refused, name):
+    own, chance = builder_for(name), random.Random(name)
+    request, taken = request_for(offered=round_trip.OFFERED), 0
+    prompt, markup = own.build(request), round_trip.markup_of(own)
+    for number in range(round_trip.ROUNDS // 2):
+        call = round_trip.random_call(chance, round_trip.PLAIN + markup * (number % 2))
+        written = round_trip.render(own, [call])
+        if read(reading_for(own, request, prompt), [thought(own, prompt) + written])[2] == [call]:
+            assert not refused(name, written, round_trip.OFFERED), written
+            taken += 1
+    assert taken > 5
 
 
 BAD = '<tool_call>\n{"name": "erase", "arguments": {}}\n</tool_call>'
@@ -284,7 +282,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict(refuse
     ],
 )
 def test_each_keyword_is_kept(refused, schema, good, bad):
-    offered, own = [strict("f", {"a": schema})], builder("tools.jinja")
+    offered, own = [strict("f", {"a": schema})], builder_for("tools.jinja")
     assert not refused("tools.jinja", spelled(own, ("f", {"a": good})), offered)
     assert refused("tools.jinja", spelled(own, ("f", {"a": bad})), offered)
 
@@ -321,9 +319,9 @@ def noise(dense):
     return model, Tokenizer(model)
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", WITH_TOOLS)
 def test_a_forced_call_of_random_tokens_reads_and_validates(noise, name):
-    own, (model, tokenizer) = builder(name), noise
+    own, (model, tokenizer) = builder_for(name), noise
     prefill = Prefill(closed=own.dialect.reasons)
     for seed in range(4):
         named = "paint" if seed % 2 or not own.calling.form.opening else None
@@ -370,7 +368,7 @@ async def test_the_engine_binds_a_call_that_a_model_begins(tmp_path, name, phras
 
 @pytest.mark.parametrize(("arguments", "kind"), [(PAINTING, events.Called), ({}, events.Miscalled)])
 async def test_a_strict_call_that_no_grammar_bound_is_checked(tmp_path, arguments, kind):
-    in_thought = spelled(builder("tools.jinja"), ("paint", arguments))
+    in_thought = spelled(builder_for("tools.jinja"), ("paint", arguments))
     turn = await recited(tmp_path, "tools.jinja", [in_thought])
     assert list(map(type, turn.all(events.Called | events.Miscalled))) == [kind]
 

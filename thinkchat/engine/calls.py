@@ -19,6 +19,7 @@ from thinkchat.text import one_line
 _LONGEST_OPENER = 512  # Bytes, with the name. A header is no longer.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
 _NOTHING_YET = re.compile(r"\s*(<\|\w+\|>)?\s*")  # Some put a control token before a bare call.
+_IN_GRAMMAR = re.compile(r"\Aat \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)
 _BYTES = 256
 
 
@@ -46,6 +47,11 @@ def _vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)))
 
 
+def _reason(error: str) -> str:
+    """Without the place in the grammar and its lines, which the user has never seen."""
+    return one_line(_IN_GRAMMAR.sub("", error), 200)
+
+
 @lru_cache(maxsize=16)
 def _compiled(tokenizer: Tokenizer, calls: str, tools: tuple[ToolRules, ...]) -> LLMatcher:
     """Never advanced: each call gets a copy."""
@@ -60,13 +66,13 @@ def _compiled(tokenizer: Tokenizer, calls: str, tools: tuple[ToolRules, ...]) ->
         for tool in tools:
             if error := matcher({tool.rule: tool.with_schema}).get_error():
                 if not tool.format_alone:
-                    raise refusal(tool.name, one_line(error, 200))
+                    raise refusal(tool.name, _reason(error))
                 rules[tool.rule] = tool.format_alone
         whole = matcher(rules)
     if whole.is_error():  # Together they are too large.
         whole = matcher({tool.rule: tool.format_alone or tool.with_schema for tool in tools})
     if whole.is_error():
-        raise Unsupported(f"These tools cannot be enforced: {one_line(whole.get_error(), 200)}")
+        raise Unsupported(f"These tools cannot be enforced: {_reason(whole.get_error())}")
     return whole
 
 
@@ -86,6 +92,7 @@ class CallBinding:
             _pattern, (grammar.opener, grammar.named, grammar.bare)
         )
         self._quoted, self._unescaped = _pattern(grammar.quoted), _pattern(grammar.unescaped)
+        self._is_strict = not all(tool.format_alone for tool in grammar.tools)
         self._turn = prompt.text[prompt.turn_start :]
         self._text = bytearray()  # Since the prefill, or since a call began or ended.
         self._matcher: LLMatcher | None = None
@@ -108,9 +115,9 @@ class CallBinding:
         if taken == len(piece) and not ends_turn:
             matcher.consume_tokens(list(piece))
             self._text += piece
-            if quoted := self._quoted.search(self._text, max(1, len(self._text) - _LONGEST_OPENER)):
-                self._gave_up = bool(self._opener.match(quoted[0]))
-                self._release(b"")
+            quoted = self._quoted.search(self._text, max(1, len(self._text) - _LONGEST_OPENER))
+            if quoted and not (self._is_strict or matcher.is_accepting()):
+                self._matcher, self._gave_up = None, True
             return True
         ahead = matcher.deep_copy()
         ahead.consume_tokens(list(piece[:taken]))
@@ -121,7 +128,10 @@ class CallBinding:
         if opener and is_subject(text[opener.end() :].decode(errors="replace")):
             self._release(bytes(text))  # A sentence about the marker.
             return True
-        if not ends_turn and self._unescaped.search(self._text[-_LONGEST_OPENER:] + piece[:taken]):
+        passed = self._text[-_LONGEST_OPENER:] + piece[: taken + 1]
+        if not self._is_strict and (
+            matcher.is_error() or (taken < len(piece) and self._unescaped.search(passed))
+        ):
             self._matcher, self._gave_up = None, True
             return True
         self._refusing = matcher
@@ -132,7 +142,7 @@ class CallBinding:
         assert self._refusing
         mask = np.frombuffer(self._refusing.compute_logit_bias(), np.uint8)[_BYTES:-1] > 0
         if error := self._refusing.get_error():
-            raise Unsupported(f"A tool's schema could not be enforced: {one_line(error, 200)}")
+            raise Unsupported(f"A tool's schema could not be enforced: {_reason(error)}")
         return mask
 
     def _release(self, text: bytes) -> None:
@@ -188,5 +198,4 @@ class CallBinding:
         if pattern is self._bare:
             return bool(_NOTHING_YET.fullmatch(self._start.answer + answer))
         # In mid-sentence it is a call only if it turns out whole, which strict cannot wait for.
-        is_strict = not all(tool.format_alone for tool in self._grammar.tools)
-        return not code.mentions() or (is_strict and pattern is self._named)
+        return not code.mentions() or (self._is_strict and pattern is self._named)

@@ -25,9 +25,9 @@ from thinkchat.request import Tools
 from thinkchat.text import common_prefix
 
 _ID = r"[0-9A-Za-z_\-]{1,64}"
-_KEY = r"[0-9A-Za-z_.$\-]{1,64}"
+_KEYWORD, _KEY = r"[0-9A-Za-z_.$\-]{1,64}", r'[^\s<>"\x2f][^\n<>"]{0,63}'
 # Templates escape nothing in Python's strings: a quote that opens no value, or a backslash.
-_UNESCAPED = r"""(?s)\A(?!.*[(,]\s*\w+=['"]\w*\Z).*(['"][\s,)\]]*|\\)\w*\Z"""
+_UNESCAPED = r"""(?s)\A(?!.*[(,]\s*\w+=['"]\w*.\Z).*(['"][\s,)\]]*|\\)\w*.\Z"""
 _JSON_PUNCTUATION = re.compile(r"\s*([{:,])\s*")
 
 
@@ -45,8 +45,8 @@ class CallGrammar(Record, frozen=True):
 
     It binds from a match of `opener`, or of `named` where that alone leaves doubt, or of `bare` at
     the start of an answer. `header_end` is set where openers count only in a message's header.
-    Where the grammar cannot tell a value from markup, it leaves the call to the reader: after a
-    match of `quoted`, and if it would refuse what follows one of `unescaped`.
+    Where the grammar cannot tell a value from markup, it leaves the call to the reader, unless a
+    tool is strict: after a match of `quoted`, and if what it would refuse ends one of `unescaped`.
     `forced` is the start of the calls, which the prompt ends with.
     """
 
@@ -130,19 +130,17 @@ def _grammar(form: CallFormat, dialect: Dialect, wanted: str, parallel: bool) ->
     if isinstance(form.body, Keywords):
         unescaped = _UNESCAPED
     elif isinstance(form.body, Tags):
-        unescaped = (
-            rf"{_markup(form.body.value_end.strip())}{GAP}{_markup(form.body.key_start[:-1])}\Z"
-        )
+        key_start, end = _markup(form.body.key_start), _markup(form.body.value_end.strip())
+        unescaped = rf'(?:{end}{GAP}{key_start}|{key_start}[\s<>"])\Z'
         quoted = _any(form.openings[0].strip(), *([] if goes_on else tags(form.call_end)[-1:]))
-    is_strict = not all(tool.format_alone for tool in tools)
     return CallGrammar(
         calls=f"start: {calls}",
         tools=tools,
         opener=_any(*firsts),
         named=f"{opening}{named}" if opening else "",
         bare="" if form.opening.strip() else named,
-        quoted="" if is_strict else quoted,
-        unescaped="" if is_strict else unescaped,
+        quoted=quoted,
+        unescaped=unescaped,
         header_end=form.header_end,
         dialect=dialect,
     )
@@ -247,7 +245,8 @@ class _Call:
     def _key(self, member: Member, listed: Members) -> str:
         if member.key is not None:
             return f"/{exactly(member.key)}/"
-        return self._rules.terminal(f"/{_KEY}/ & ~/{exactly(*listed.keys)}/")
+        other = _KEYWORD if isinstance(self._form.body, Keywords) else _KEY
+        return self._rules.terminal(f"/{other}/ & ~/{exactly(*listed.keys)}/")
 
     def _keywords(self, listed: Members) -> str:
         spelled = [
@@ -276,10 +275,9 @@ class _Call:
 
     def _content(self, body: Elements, form: Json) -> str:
         rules, closing = self._rules, body.prefix + "</"
+        tag = body.prefix + "<" if body.prefix else closing
         if form["type"] == "string":
-            text = " & ".join(
-                filter(None, [without(exactly(body.prefix or closing)), rules.text(form)])
-            )
+            text = " & ".join(filter(None, [without(exactly(tag)), rules.text(form)]))
             return rules.terminal(f"({text}) /{exactly(closing)}/")
         if form["type"] == "object":
             content = self._elements(body, rules.members(form))
