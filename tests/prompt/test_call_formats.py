@@ -23,7 +23,7 @@ from tests.prompt.tool_support import (
     thought,
     tool,
 )
-from tests.support.templates import EXPECTED, needs_corpus
+from tests.support.templates import EXPECTED, FURTHER, needs_corpus
 from thinkchat.errors import Unsupported
 from thinkchat.messages import Message
 from thinkchat.prefill import Prefill
@@ -58,11 +58,11 @@ def test_rendered_calls_parse_back_however_the_stream_is_cut(name):
 
 
 @needs_corpus
-def test_forty_of_the_publishers_templates_do_tools():
-    assert sum(bool(builder_for(name).call_markers()) for name in EXPECTED) == 40
+def test_forty_eight_of_the_publishers_templates_do_tools():
+    assert sum(bool(builder_for(name).call_markers()) for name in (*EXPECTED, *FURTHER)) == 48
 
 
-@pytest.mark.parametrize("name", [name for name in ALL if name in REFUSED])
+@pytest.mark.parametrize("name", [name for name in (*ALL, *FURTHER) if name in REFUSED])
 def test_the_others_refuse_with_the_reason(name):
     with pytest.raises(Unsupported, match=re.escape(REFUSED[name])):
         builder_for(name).build(request_for())
