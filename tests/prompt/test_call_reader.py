@@ -150,6 +150,7 @@ def test_a_span_that_a_limit_kept_from_closing_holds_no_call():
         ("tools", CALL.removeprefix("<tool_call>\n")),
         ("tools", CALL.removesuffix("</tool_call>")),
         ("tools", f"{CALL}\n</tool_call>"),
+        ("tools", CALL.replace("}}", "}")),
         ("tagged", "<use><tool=write_file><value=mode>1</value></tool></use>"),
         ("tagged", "<use>\n\n<tool= write_file >\n <value=mode>\n 1 \n</value> </tool></use>"),
         *(
@@ -177,6 +178,7 @@ def test_a_slip_with_one_reading_is_mended(name, text):
     ("name", "text"),
     [
         ("tools", in_json("[1]")),
+        ("tools", in_json('{"a": {"b": 1, "c": 2}')),
         ("tools", '<tool_call>{"name": "write_file", "args": {"mode": 1}}</tool_call>'),
         ("tools", in_json('{}, "mode": 1')),
         ("tools", in_json('{"mode": NaN}')),

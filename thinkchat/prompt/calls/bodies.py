@@ -30,6 +30,12 @@ _MOST_CLOSERS = 8
 UNCLEAR_END = "it is unclear where one of its values ends"
 
 
+def _is_flat(call: Json) -> bool:
+    """Whether its arguments come last and hold no object, so a missing brace has only one place."""
+    last = next(reversed(call.values()), None)
+    return isinstance(last, dict) and not any(isinstance(value, dict) for value in last.values())
+
+
 class Bodies:
     """`schemas` are the offered tools' parameters, by name. The `stops` end the turn."""
 
@@ -136,7 +142,13 @@ class Bodies:
         )
 
     def _read_envelope(self, envelope: Envelope) -> Step[tuple[str, Json]]:
-        call = yield from self.read_object()
+        literals = Literals(self._cursor)
+        yield from literals.close("{")
+        call = yield from literals.read_members()
+        if not (
+            _is_flat(call) and self._closers and (yield from self._cursor.sees(self._closers[0]))
+        ):
+            yield from literals.close("}")
         if envelope.name_key is None:
             name, arguments = next(iter(call.items())) if len(call) == 1 else (None, None)
             call = {}
