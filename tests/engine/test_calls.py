@@ -144,6 +144,8 @@ def test_the_templates_own_calls_are_taken_and_wrong_ones_are_not(refused, name)
     ):
         assert refused(name, spelled(own, ("paint", PAINTING | wrong)), STRICT), wrong
     assert refused(name, spelled(own, ("paint", {"colour": "red"})), STRICT)
+    late = {"text": "a", "path": "b", "mode": "c"}
+    assert refused(name, spelled(own, ("write_file", late)))
     if own.calling.form.marked:
         assert refused(name, spelled(own, ("erase", {})), STRICT)
         assert refused(name, spelled(own, *several[:-1], ("paint_al", {})), STRICT)
@@ -179,6 +181,14 @@ def test_random_calls_that_read_back_are_taken(refused, name):
             assert not refused(name, written, round_trip.OFFERED), written
             taken += 1
     assert taken > 5
+
+
+def test_a_value_that_is_xml_may_close_its_elements_before_a_required_key(refused):
+    offered = [lenient(strict("note", {"text": {"type": "string"}, "path": {"type": "string"}}))]
+    own, xml = builder_for("calls_tagged.jinja"), '<a>\n<value id="1">2</value>\n</a>'
+    whole = spelled(own, ("note", {"text": xml, "path": "a.xml"}))
+    assert not refused("calls_tagged.jinja", whole, offered)
+    assert refused("calls_tagged.jinja", spelled(own, ("note", {"text": "2"})), offered)
 
 
 BAD = '<tool_call>\n{"name": "erase", "arguments": {}}\n</tool_call>'

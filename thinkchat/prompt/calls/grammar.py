@@ -132,7 +132,8 @@ def _grammar(form: CallFormat, dialect: Dialect, wanted: str, parallel: bool) ->
     elif isinstance(form.body, Tags):
         key_start, end = _markup(form.body.key_start), _markup(form.body.value_end.strip())
         unescaped = rf'(?:{end}{GAP}{key_start}|{key_start}[\s<>"])\Z'
-        quoted = _any(form.openings[0].strip(), *([] if goes_on else tags(form.call_end)[-1:]))
+        ending = () if goes_on else tags(form.call_end)[-1:]
+        quoted = "|".join([_any(form.openings[0].strip(), *ending), *_namesakes(form.body)])
     return CallGrammar(
         calls=f"start: {calls}",
         tools=tools,
@@ -148,7 +149,7 @@ def _grammar(form: CallFormat, dialect: Dialect, wanted: str, parallel: bool) ->
 
 def _markup(text: str) -> str:
     """A pattern for the template's markup, with any id, and any whitespace where it has some."""
-    stand_ins = {ID: _ID, KIND: "[a-z]{4,7}"}
+    stand_ins = {ID: _ID, KIND: "(?:number|integer|boolean|null|array|object)"}
     return "".join(
         GAP if part.isspace() else stand_ins.get(part) or exactly(part)
         for part in re.split(rf"(\s+|{ID}|{KIND})", text)
@@ -165,6 +166,13 @@ def _any(*texts: str) -> str:
 def _after_gap(text: str) -> str:
     """A terminal for markup that whitespace may lead to."""
     return f"/{GAP}{_markup(text.lstrip())}/" if text.strip() else ""
+
+
+def _namesakes(body: Tags) -> list[str]:
+    """How a value that is XML opens an element, which it then closes as values are closed."""
+    closed = re.fullmatch(r"\s*</([^<>]+)>", body.value_end)
+    starts = [f"<{closed[1]}{following}" for following in " >\n"] if closed else []
+    return [exactly(start) for start in starts if start not in body.key_start + body.key_end]
 
 
 def _first_tag(form: CallFormat, opening: str) -> str:
