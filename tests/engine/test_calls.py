@@ -1,8 +1,10 @@
 """A tool call that has begun keeps to its format and its schema, and nothing else is touched."""
 
+import asyncio
 import json
 import random
 import re
+from contextlib import aclosing
 
 import pytest
 
@@ -227,6 +229,7 @@ def test_a_thought_is_free(refused):
     assert not refused("tools.jinja", f"I could write\n{BAD}\n</think>\n\nNo.", thinks=False)
     assert not refused("tools.jinja", f"\n{BAD}", thinks=False, prefill=Prefill("Step 1:"))
     assert not refused("tools.jinja", BAD, thinks=False, prefill=Prefill("", True, "```\n"))
+    assert not refused("tools.jinja", f"Like so:\n```\n</think>\n{BAD}\n```", thinks=False)
 
 
 def test_a_call_cannot_repeat_a_key_or_end_the_turn(refused):
@@ -390,11 +393,12 @@ async def test_a_small_real_model_makes_only_an_allowed_call(smollm2):
         offered=[*OFFERED, *STRICT],
         required=True,
         prefill=Prefill(closed=True),
-        sampling=Sampling(temperature=0, max_tokens=80),
+        sampling=Sampling(temperature=0),
     )
     request = request.replace(tools=request.tools.replace(allowed=("paint", "paint_all")))
     try:
-        call = (await run(backend, request)).all(events.Called)[0].call
+        async with aclosing(backend.generate(request, asyncio.Event())) as stream:
+            call = await anext(event.call async for event in stream if type(event) is events.Called)
     finally:
         await backend.close()
     check_painting(call.name, json.loads(call.arguments))

@@ -186,14 +186,17 @@ class CallBinding:
             _, closed, header = (self._turn + before).rpartition(dialect.close or header_end)
             starts = header.lstrip().startswith(dialect.restart) or not closed
             return starts and header_end not in header and "\n" not in header.strip()
-        parser, code, answer = Parser(dialect, self._start), Code(self._start.answer), ""
-        for kind, text in parser.feed(before) + parser.feed("\0"):  # This ends all doubt.
-            if kind == "answer":
-                answer += text.removesuffix("\0")
-            elif kind != "closed":
-                answer = ""
-        code.add(answer)
-        if parser.thinking or code.quotes():
+        parser, code, answer = Parser(dialect, self._start), Code(self._start.open_text), ""
+        pieces = parser.feed(before) + parser.feed("\0")  # This makes it give up what it holds.
+        if parser.thinking:
+            return False
+        for kind, text in pieces:
+            if kind in ("closed", "rethought"):
+                code, answer = code.after_thought(), ""
+            else:
+                code.add(text := text.removesuffix("\0"))
+                answer += text
+        if code.quotes():
             return False
         if pattern is self._bare:
             return bool(_NOTHING_YET.fullmatch(self._start.answer + answer))
