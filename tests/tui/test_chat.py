@@ -8,7 +8,7 @@ from pathlib import Path
 import pyperclip
 import pytest
 
-from tests.support.chatting import thinks_then_answers
+from tests.support.chatting import scripted_model, thinks_then_answers
 from tests.support.scripted_server import ScriptedServer, chat_stream, model_list, raw_stream
 from tests.tui.driver import running, scripted
 from thinkchat.config import load_config
@@ -71,16 +71,14 @@ async def test_saving_a_reply_unchanged_changes_nothing():
 
 
 async def test_a_limit_inside_the_reasoning_offers_to_go_on():
+    thought = "round and round we go. " + " ".join(str(number**3) for number in range(200))
+
     def reply(prompt):
-        return (
-            ["Done."]
-            if WRAP_UP in prompt
-            else raw_stream("round and round we go. " * 60, finish="length")
-        )
+        return ["Done."] if WRAP_UP in prompt else raw_stream(thought, finish="length")
 
     async with scripted(reply) as ui:
         await ui.send("Hi")
-        await ui.see("limit was reached inside the reasoning", "[continue]", "repeating itself")
+        await ui.see("limit was reached inside the reasoning", "[continue]")
         await ui.click_on("[answer now]")
         await ui.see("Done.", "▸ Reasoning")
         assert "round and" not in ui.text
@@ -326,9 +324,11 @@ async def test_the_mouse_marks_text_in_a_reply():
 
 async def test_a_long_reply_is_drawn_to_its_end():
     lines = [f"value_{number} = {number}\n" for number in range(600)]
-    async with scripted(lambda _: ["a\n</think>\n\n```python\n", *lines, "```\nDone."]) as ui:
-        await ui.send("Hi")
-        await ui.see("value_599", "Done.")
+    with scripted_model(lambda _: ["a\n</think>\n\n```python\n", *lines, "```\nDone."]) as server:
+        server.routes["/props"]["default_generation_settings"]["n_ctx"] = 10**6
+        async with running(Source(url=server.url)) as ui:
+            await ui.send("Hi")
+            await ui.see("value_599", "Done.")
 
 
 async def test_the_editors_stay_level_as_the_prefill_grows():

@@ -140,9 +140,10 @@ def _tree(store: Store, conversation: str) -> _Tree:
 
 def _history(tree: _Tree, reply: Node) -> list[Node]:
     """The messages above a reply, from the first."""
-    line, node = [], reply
-    while node.parent and node.parent in tree:
-        line.append(node := tree[node.parent])
+    line, parent = [], reply.parent
+    while parent and (node := tree.get(parent)):
+        line.append(node)
+        parent = node.parent
     return line[::-1]
 
 
