@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test check bench bench-engine screenshots setup setup-light setup-dev
+.PHONY: run test test-quick check bench bench-engine screenshots setup setup-light setup-quick setup-dev
 
 run: setup-light
 	@$(BIN)/thinkchat $(ARGS)
 
 test: setup-dev
 	$(BIN)/pytest $(ARGS)
+
+test-quick: setup-quick
+	$(BIN)/pytest --quick --numprocesses auto --dist loadfile $(ARGS)
 
 check: setup-dev
 	$(BIN)/ruff check .
@@ -29,6 +32,9 @@ setup:
 
 setup-light:
 	@$(PYTHON) scripts/setup_env.py --light
+
+setup-quick:
+	@$(PYTHON) scripts/setup_env.py --quick
 
 setup-dev:
 	@$(PYTHON) scripts/setup_env.py --dev

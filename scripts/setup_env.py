@@ -1,8 +1,8 @@
 """Creates .venv for the Makefile. Quick when up to date.
 
 With no option it installs the engine too. --light leaves that until thinkchat needs it, and --dev
-adds the tools for working on thinkchat. --here makes a light install in the environment of the
-Python that runs this, instead of in .venv.
+adds the tools for working on thinkchat. --quick is --light with those tools. --here makes a light
+install in the environment of the Python that runs this, instead of in .venv.
 
 Runs on whatever `python3` is, so it needs only the standard library and checks the version itself.
 """
@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 sys.path.insert(0, str(ROOT))
 
-from thinkchat.engine.variant import REQUIREMENT, Stamps  # noqa: E402
+from thinkchat.engine.variant import PACKAGE, REQUIREMENT, Stamps  # noqa: E402
 from thinkchat.errors import ThinkchatError  # noqa: E402
 
 
@@ -66,17 +66,29 @@ def set_up_venv(project, light, dev):
         stamp.write_text(digest + " dev" * dev)
 
 
+def add_tools(project):
+    """The development tools, less the one that would compile the engine."""
+    stamp, wanted = VENV / "tools.stamp", tomllib.loads(project)["project"]["optional-dependencies"]
+    tools = [tool for tool in wanted["dev"] if not tool.startswith(PACKAGE)]
+    if not stamp.exists() or stamp.read_text().splitlines() != tools:
+        print("Installing the development tools.", file=sys.stderr, flush=True)
+        pip_install(VENV / "bin" / "python", "--no-warn-conflicts", *tools)
+        stamp.write_text("\n".join(tools))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.rpartition("\n\n")[0])
     kinds = parser.add_mutually_exclusive_group()
-    for name in ("--light", "--dev", "--here"):
+    for name in ("--light", "--quick", "--dev", "--here"):
         kinds.add_argument(name, action="store_true")
     options, project = parser.parse_args(), (ROOT / "pyproject.toml").read_text()
     try:
         if options.here:
             install_light(sys.executable, project, ".")
         else:
-            set_up_venv(project, options.light, options.dev)
+            set_up_venv(project, options.light or options.quick, options.dev)
+        if options.quick:
+            add_tools(project)
     except ThinkchatError as error:
         sys.exit(str(error))
     except KeyboardInterrupt:

@@ -39,10 +39,12 @@ def make(tmp_path, monkeypatch):
     (tmp_path / "bin/pip").touch()
     monkeypatch.setattr(setup_env, "VENV", tmp_path)
 
-    def set_up(light=False, dev=False):
+    def set_up(light=False, dev=False, tools=False):
         commands = []
         monkeypatch.setattr(setup_env, "run", lambda words, _: commands.append(" ".join(words)))
         setup_env.set_up_venv(PROJECT, light, dev)
+        if tools:
+            setup_env.add_tools(PROJECT)
         return commands
 
     return set_up
@@ -61,8 +63,15 @@ def test_make_run_leaves_the_engine_out_and_make_setup_adds_it(make):
     assert engine.endswith("-m thinkchat.cli.preparing") and tools.endswith(".[dev]")
 
 
+def test_the_quick_tests_get_their_tools_and_nothing_that_compiles(make):
+    commands = make(light=True, tools=True)
+    assert "pytest" in commands[-1]
+    assert not any("llama" in command or "preparing" in command for command in commands)
+    assert make(light=True, tools=True) == make(light=True) == []
+
+
 @pytest.mark.parametrize("flags", ["", "-DGGML_VULKAN=ON -DGGML_NATIVE=OFF"])
-def test_an_environment_from_the_first_release_keeps_its_engine(make, tmp_path, flags):
+def test_an_update_of_the_project_keeps_the_engine(make, tmp_path, flags):
     put_engine(tmp_path)
     (tmp_path / "engine.stamp").write_text(f"{REQUIREMENT} {flags}")
     (tmp_path / "project.stamp").write_text("0123 dev")
@@ -112,6 +121,7 @@ def test_an_unknown_kind_of_wheel_is_refused(tmp_path, monkeypatch):
         Stamps(tmp_path).choose()
 
 
+@pytest.mark.engine
 def test_doctor_notices_a_gpu_that_the_build_does_not_use(tools):
     if "none found" not in thinkchat("doctor").stdout:
         pytest.skip("this machine has a GPU")

@@ -1,8 +1,9 @@
 import random
-import time
+from unittest import mock
 
 import pytest
 
+from thinkchat.drift import lineage
 from thinkchat.drift.lineage import Lineage
 from thinkchat.drift.requestlog import LoggedRequest
 
@@ -79,6 +80,6 @@ def test_thousands_of_shuffled_requests_with_a_clock_in_the_system_text():
         expected.append(latest.get(number))
         latest[number] = line
         turns[number] += [rng.choice(["ls", "cat"]), "Done"]  # Agents repeat each other's steps.
-    start = time.process_time()
-    assert parents(*chats) == expected
-    assert time.process_time() - start < 15  # Weighing every pair would take minutes.
+    with mock.patch.object(lineage, "_rank", wraps=lineage._rank) as weighed:
+        assert parents(*chats) == expected
+    assert 0 < weighed.call_count < 20 * len(chats)  # There are 12 million pairs.

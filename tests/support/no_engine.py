@@ -13,6 +13,7 @@ import tarfile
 import threading
 import venv
 import zipfile
+from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from importlib.metadata import distribution
@@ -127,9 +128,15 @@ class NoEngine:
     def has_engine(self):
         return any(self.prefix.glob("lib/*/site-packages/llama_cpp/lib/libllama.*"))
 
+    @contextmanager
     def start(self, *arguments):
+        """A command that outlives the block is killed, or a failed test would wait for it."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen([*self.command, *map(str, arguments)], text=True, **pipes)
+        with subprocess.Popen([*self.command, *map(str, arguments)], text=True, **pipes) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
 
     def run(self, *arguments, status=0):
         """Returns standard output and standard error."""
