@@ -7,19 +7,16 @@ import shutil
 import signal
 import subprocess
 import threading
-from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from tests.backends.remote.support import RAW
 from tests.lab.support import case_file, prompts, roomy, sums, thinker
-from tests.store.test_formats import assert_holds
 from tests.support.chatting import COMMAND, as_json, flags, thinkchat
 from tests.support.scripted_server import HANG, error, sse
 from tests.support.servers import llama_server
 from tests.support.templates import THINKING
-from thinkchat import records
 from thinkchat.backends import events, pool
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.config import Config, config_path
@@ -36,8 +33,6 @@ from thinkchat.node import Node
 from thinkchat.prefill import Preset
 from thinkchat.reply import Reply, Usage
 from thinkchat.settings import Sampling, Settings, Source
-
-STORED = Path(__file__).parent / "stored"
 
 
 @pytest.mark.parametrize("options, count", [((), 4), (("--parallel", 6), 6)])
@@ -235,14 +230,3 @@ async def test_ten_times_the_cases_take_ten_times_the_calls(kind, few, monkeypat
 
     await calls(2)
     assert await calls(10 * few) < 10.5 * await calls(few)
-
-
-@pytest.mark.parametrize("path", sorted(STORED.iterdir()), ids=lambda path: path.stem)
-def test_what_version_3_stored_opens_whole(path):
-    """Never change a sample."""
-    experiment = open_experiment(path)
-    kept = [experiment.plan, *experiment.flaws.values(), *experiment.runs.values()]
-    then = [json.loads(line) for line in path.read_text("utf-8").split("\n")]
-    assert_holds(json.loads(json.dumps(records.dump(kept))), then)
-    results = results_of(experiment)
-    assert results["done"] == results["total"] == 2

@@ -2,11 +2,12 @@
 
 import json
 import os
+import threading
 import time
 from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import structs
 
@@ -14,6 +15,7 @@ from thinkchat import records
 from thinkchat.config import folder
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import parse_json, write_text
+from thinkchat.lab import migrations
 from thinkchat.lab.cases import Case
 from thinkchat.lab.checks import Judgement, judgement
 from thinkchat.node import Node
@@ -22,10 +24,11 @@ from thinkchat.records import Record
 from thinkchat.reply import ReasoningEnd, Reply
 from thinkchat.settings import SEEDS, Settings
 
-VERSION, FIRST_SEED = 3, 1
+FIRST_SEED = 1
 Kind = Literal["compare", "sweep", "budgets", "lock-in", "tune"]
 Origin = Literal["thought", "solution"]
 Key = tuple[int, int, int]  # A run's case, repeat and arm, each counted from 0.
+_SAVING = threading.Lock()  # Flaws are added from a thread.
 
 
 class Basis(Record, frozen=True):
@@ -50,8 +53,8 @@ class Plan(Record, frozen=True):
     cases: tuple[Case, ...]
     presets: tuple[Preset, ...] = ()
     repeats: int = 1
-    version: int = VERSION
-    basis: Basis = Basis()
+    version: int = migrations.VERSION
+    fingerprints: Basis = Basis()
     budgets: tuple[int | None, ...] = ()
     origin: Origin | None = None
     depth: int = 0
@@ -69,7 +72,7 @@ class Plan(Record, frozen=True):
         """What was asked for: the same on another day, device or release."""
         source = self.settings.source.replace(threads=None, gpu_layers=None)
         settings = self.settings.replace(day=date.min, source=source)
-        return self.replace(title="", model="", settings=settings, version=0, basis=Basis())
+        return self.replace(title="", model="", settings=settings, version=0, fingerprints=Basis())
 
 
 class Cut(Record, frozen=True):
@@ -88,7 +91,7 @@ class Cut(Record, frozen=True):
     seconds: float = 0.0
 
 
-class Run(Record, frozen=True):
+class Run(Record, frozen=True, tag="run"):
     """`reused` counts the tokens of its reply that were generated for another run."""
 
     case: int
@@ -96,7 +99,7 @@ class Run(Record, frozen=True):
     arm: int
     message: Node
     leaked: bool = False
-    cuts: tuple[Cut, ...] = ()
+    fork_points: tuple[Cut, ...] = ()
     reused: int = 0
 
     @property
@@ -118,7 +121,7 @@ class Run(Record, frozen=True):
         return None if usage.generated is None else usage.generated + usage.probed * exits
 
 
-class Flaw(Record, frozen=True):
+class Flaw(Record, frozen=True, tag="flaw"):
     """The prefills of a case, by the steps past the flaw. There are none if it has no flaw."""
 
     case: int
@@ -130,10 +133,17 @@ class Flaw(Record, frozen=True):
 
 @dataclass
 class Experiment:
+    """A plan with the results so far. `add` also saves each to the file.
+
+    `needs_rewrite`: the file is of an older version or ends in a torn line, so that nothing can be
+    appended to it. Opening an experiment never writes.
+    """
+
     path: Path
     plan: Plan
     runs: dict[Key, Run] = field(default_factory=dict)
     flaws: dict[tuple[int, int], Flaw] = field(default_factory=dict)
+    needs_rewrite: bool = False
 
     def has(self, key: Key) -> bool:
         """A run that failed is tried again on resuming."""
@@ -147,20 +157,17 @@ class Experiment:
         """Blocks while the judge reads an answer for the first time."""
         return judgement(self.plan.cases[run.case], run.message)
 
-    def as_it_stands(self) -> "Experiment":
-        """A copy that a thread can read while runs are being added."""
+    def copy(self) -> "Experiment":
+        """For a thread to read while runs are being added."""
         return replace(self, runs=dict(self.runs), flaws=dict(self.flaws))
 
     def add(self, result: Run | Flaw) -> None:
-        self._remember(result)
-        try:
-            with self.path.open("a", encoding="utf-8") as file:
-                # The newline comes first, so that a line torn by a crash cannot spoil this one.
-                file.write("\n" + json.dumps(records.dump(result)))
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise ThinkchatError(f"Cannot write {self.path}: {error.strerror}.") from None
+        with _SAVING:
+            self._remember(result)
+            if self.needs_rewrite:
+                self._rewrite()
+            else:
+                self._append(result)
 
     def _remember(self, result: Run | Flaw) -> None:
         if isinstance(result, Run):
@@ -168,12 +175,28 @@ class Experiment:
         else:
             self.flaws[result.case, result.repeat] = result
 
+    def _append(self, result: Run | Flaw) -> None:
+        try:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write("\n" + json.dumps(records.dump(result)))
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            self.needs_rewrite = True
+            raise ThinkchatError(f"Cannot write {self.path}: {error.strerror}.") from None
+
+    def _rewrite(self) -> None:
+        """The old file stays until the new one is whole."""
+        lines = records.dump([self.plan, *self.flaws.values(), *self.runs.values()])
+        write_text(self.path, "\n".join(map(json.dumps, lines)))
+        self.needs_rewrite = False
+
     @classmethod
     def create(cls, plan: Plan) -> "Experiment":
         stamp = time.strftime("%Y%m%d-%H%M%S") + f".{time.time_ns() // 1000 % 10**6:06}"
-        path = folder("data") / "experiments" / f"{stamp}-{plan.kind}.jsonl"
-        write_text(path, json.dumps(records.dump(plan)))
-        return cls(path, plan)
+        experiment = cls(folder("data") / "experiments" / f"{stamp}-{plan.kind}.jsonl", plan)
+        experiment._rewrite()
+        return experiment
 
 
 def saved_experiments() -> list[Path]:
@@ -182,23 +205,57 @@ def saved_experiments() -> list[Path]:
 
 
 def read_plan(path: Path) -> Plan:
+    return _plan_and_version(path)[0]
+
+
+def _plan_and_version(path: Path) -> tuple[Plan, int]:
     try:
-        with path.open(encoding="utf-8", errors="replace") as file:
-            return records.load(Plan, parse_json(file.readline(), str(path)))
-    except (records.RecordError, OSError) as error:
-        raise ThinkchatError(f"{path} is not an experiment that can be read: {error}.") from None
+        with path.open("rb") as file:
+            data = _parsed(file.readline())
+        version = migrations.version_of(data)
+        plan = records.load(Plan, migrations.migrated(data, version))
+    except OSError as error:
+        raise ThinkchatError(f"Cannot read {path}: {error.strerror}.") from None
+    except ThinkchatError as error:
+        raise ThinkchatError(f"The experiment {path} cannot be read: {error}.") from None
+    return plan.replace(version=migrations.VERSION), version
+
+
+class _NotJson(ThinkchatError):
+    """A line that is no JSON at all."""
+
+
+def _parsed(line: bytes) -> Any:
+    try:
+        return parse_json(line.decode(), "")
+    except (ThinkchatError, UnicodeDecodeError):
+        raise _NotJson("it is not valid JSON") from None
+
+
+def _result(line: bytes, plan: Plan, version: int) -> Run | Flaw:
+    data = migrations.migrated(_parsed(line), version)
+    is_flaw = isinstance(data, dict) and data.pop("type", None) == "flaw"
+    result = records.load(Flaw, data) if is_flaw else records.load(Run, data)
+    if not (0 <= result.case < len(plan.cases) and 0 <= result.repeat < plan.repeats):
+        raise ThinkchatError("the plan has no such case or repeat")
+    return result
 
 
 def open_experiment(path: Path) -> Experiment:
-    experiment = Experiment(path, read_plan(path))
-    for line in path.read_text(encoding="utf-8", errors="replace").split("\n")[1:]:
-        result: Run | Flaw
+    """Raises if a run cannot be read. Only one that a kill cut short is left out, and run again."""
+    plan, version = _plan_and_version(path)
+    experiment = Experiment(path, plan, needs_rewrite=version < migrations.VERSION)
+    lines = path.read_bytes().rstrip().split(b"\n")
+    for number, line in enumerate(lines[1:], 2):
         try:
-            data = parse_json(line, str(path))
-            is_flaw = isinstance(data, dict) and "flawed" in data
-            result = records.load(Flaw, data) if is_flaw else records.load(Run, data)
-        except ThinkchatError:
-            continue  # Torn by a crash: that run is done again.
-        if 0 <= result.case < len(experiment.plan.cases):
-            experiment._remember(result)
+            if line.strip():
+                experiment._remember(_result(line, plan, version))
+        except ThinkchatError as error:
+            at_a_kill = number == len(lines) or migrations.is_old_tear(line, version)
+            if not (isinstance(error, _NotJson) and at_a_kill):
+                raise ThinkchatError(
+                    f"{path}, line {number}: this run cannot be read: {error}. Mend the line, or "
+                    "delete it to have the run done again."
+                ) from None
+            experiment.needs_rewrite = True
     return experiment

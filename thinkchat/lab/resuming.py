@@ -54,18 +54,18 @@ def basis_of(source: Source, config: Config, capabilities: Capabilities) -> Basi
 
 def changes(then: Plan, now: Plan) -> str:
     """What differs behind the same settings, in words; empty if nothing does."""
-    names = [_NAMES[name] for name in then.basis.changes(now.basis)]
+    names = [_NAMES[name] for name in then.fingerprints.changes(now.fingerprints)]
     return " and the ".join(names or ["model"] * (then.model != now.model))
 
 
-def _same_designs(plan: Plan) -> Iterator[tuple[Path, Plan]]:
+def _same_designs(plan: Plan, note: Callable[[str], None]) -> Iterator[tuple[Path, Plan]]:
     design = plan.design
     for path in saved_experiments():
         try:
             if f"-{plan.kind}" in path.name and (stored := read_plan(path)).design == design:
                 yield path, stored
-        except ThinkchatError:
-            continue
+        except ThinkchatError as error:
+            note(str(error))
 
 
 def start_or_resume(
@@ -73,7 +73,7 @@ def start_or_resume(
 ) -> Experiment:
     """Blocks. A finished experiment is run again, unless `even_finished` asks for it."""
     changed = ""
-    for path, stored in () if fresh else _same_designs(plan):
+    for path, stored in () if fresh else _same_designs(plan, note):
         experiment = open_experiment(path)
         finished = agenda_of(experiment).finished
         if difference := changes(stored, plan):

@@ -28,7 +28,7 @@ async def grounded(pool: Pool, plan: Plan, parallel: int | None = None) -> Plan:
         for prefill in [preset.prefill for preset in plan.presets] or [Prefill("A step.")]:
             dialect.spell(prefill)
     basis = await asyncio.to_thread(basis_of, plan.settings.source, pool.config, capabilities)
-    return plan.replace(model=capabilities.model, basis=basis)
+    return plan.replace(model=capabilities.model, fingerprints=basis)
 
 
 class Runner:

@@ -82,11 +82,11 @@ class Writer:
         node = await self._write(request, trial, policies)
         if node.reply and not any(cut.cause for cut in noting.cuts):
             node = node.replace(reply=node.reply.replace(transcript=None))
-        return self._save(Run(*trial.key, node, cuts=noting.cuts))
+        return self._save(Run(*trial.key, node, fork_points=noting.cuts))
 
     async def _write_forks(self, trunk: Run, forks: Sequence[Trial]) -> None:
         """The latest cut first: each fork then finds its whole thought in the lane."""
-        cuts = {cut.arm: cut for cut in trunk.cuts}
+        cuts = {cut.arm: cut for cut in trunk.fork_points}
         wanted = [fork for fork in forks if not self._experiment.has(fork.key)]
         await self.write_all([fork for fork in wanted if fork.key[2] not in cuts])
         noted = [(cuts[fork.key[2]], fork) for fork in wanted if fork.key[2] in cuts]

@@ -104,7 +104,7 @@ class ResultScreen(Keyed, Dialog[None]):
         drawn = None
         with host(self).toasting():
             while True:
-                now, began = self._experiment.as_it_stands(), time.monotonic()
+                now, began = self._experiment.copy(), time.monotonic()
                 if now != drawn:
                     self._results, drawn = await asyncio.to_thread(results_of, now), now
                     self._draw()
@@ -133,7 +133,7 @@ class ResultScreen(Keyed, Dialog[None]):
         host(self).attempt(lambda: self._read_runs(pick))
 
     async def _read_runs(self, pick: Pick | None = None) -> None:
-        entries = await asyncio.to_thread(listed, self._experiment.as_it_stands(), pick)
+        entries = await asyncio.to_thread(listed, self._experiment.copy(), pick)
         if not entries:
             raise ThinkchatError("There is no reply yet.")
         choices = [Choice(entry, entry.label, entry.detail) for entry in entries]
@@ -142,7 +142,7 @@ class ResultScreen(Keyed, Dialog[None]):
             await self.app.push_screen_wait(RunScreen(chosen))
 
     async def _export(self) -> None:
-        results = await asyncio.to_thread(results_of, self._experiment.as_it_stands())
+        results = await asyncio.to_thread(results_of, self._experiment.copy())
 
         def write(values: dict[str, str]) -> Path:
             path = new_file(values["path"])
