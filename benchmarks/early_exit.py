@@ -28,9 +28,8 @@ from thinkchat.generate.leanings import is_stated, is_sure
 from thinkchat.generate.library import Library
 from thinkchat.generate.policies import policies_for
 from thinkchat.generate.run import run
-from thinkchat.lab.cases import Case, read_cases
-from thinkchat.lab.checks import check_text
-from thinkchat.lab.judge import same_value
+from thinkchat.judge.checks import Case, check_text, same_value
+from thinkchat.lab.cases import read_cases
 from thinkchat.messages import Message
 from thinkchat.models.catalogue import default_installed
 from thinkchat.prefill import Prefill, Preset

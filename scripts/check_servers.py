@@ -19,7 +19,7 @@ from typing import Any
 import click
 
 from tests.support import servers
-from thinkchat.lab.checkup.checks import CHECKS
+from thinkchat.doctor.live import CHECKS
 from thinkchat.models.header import read_header
 
 RESULTS = Path(__file__).parent.parent / "benchmarks" / "results"

@@ -6,15 +6,15 @@ import pytest
 from click.testing import CliRunner
 
 from tests.backends.remote.support import CHAT, RAW
-from tests.lab.test_checkup import able, dropped, raw_server
+from tests.doctor.test_live import able, dropped, raw_server
 from tests.support.chatting import COMMAND, as_json, flags, thinkchat
 from tests.support.scripted_server import ScriptedServer, chat_stream, model_list
 from thinkchat.cli.main import cli
 from thinkchat.config import config_path
+from thinkchat.doctor.live import CHECKS
 from thinkchat.engine.devices import Memory
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import write_text
-from thinkchat.lab.checkup.checks import CHECKS
 
 KEY = "sk-a1/B2c3d4e5f6g7h8"
 
@@ -102,7 +102,7 @@ def test_an_unproven_dialect_is_a_problem(hybrid):
 
 
 def test_an_engine_that_is_not_installed_yet_is_no_problem(monkeypatch):
-    monkeypatch.setattr("thinkchat.cli.diagnosis.engine_due", lambda: True)
+    monkeypatch.setattr("thinkchat.doctor.diagnosis.engine_due", lambda: True)
     with raw_server() as server:
         done = doctor("--live", "--url", server.url)
     assert (done.exit_code, "a server needs none" in done.output) == (0, True)
@@ -119,7 +119,7 @@ def test_a_broken_engine_is_a_problem_only_where_it_is_needed(monkeypatch, hybri
 
 
 def test_a_model_that_cannot_fit_is_a_problem(hybrid, monkeypatch):
-    monkeypatch.setattr("thinkchat.cli.diagnosis.free_memory", lambda: Memory(0))
+    monkeypatch.setattr("thinkchat.doctor.diagnosis.free_memory", lambda: Memory(0))
     result = doctor("--json", *flags(hybrid))
     problems = [each["topic"] for each in json.loads(result.stdout)["setup"] if each["problem"]]
     assert (problems, result.exit_code) == (["memory"], 1)

@@ -11,9 +11,9 @@ from tests.support.templates import THINKING
 from thinkchat.backends.pool import Pool
 from thinkchat.config import Config
 from thinkchat.errors import ThinkchatError
+from thinkchat.judge.checks import Case
 from thinkchat.lab import forking
 from thinkchat.lab.agenda import sharing_thoughts
-from thinkchat.lab.cases import Case
 from thinkchat.lab.experiment import Experiment, Plan, open_experiment, saved_experiments
 from thinkchat.lab.planning import read_budgets
 from thinkchat.lab.progress import Progress

@@ -9,9 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from thinkchat.errors import ThinkchatError
-from thinkchat.lab.cases import Case, read_cases
-from thinkchat.lab.checks import check_text
-from thinkchat.lab.judge import conclusion, same_value
+from thinkchat.judge.checks import Case, check_text, conclusion, same_value
+from thinkchat.lab.cases import read_cases
 from thinkchat.lab.planning import Planner
 from thinkchat.settings import Settings
 

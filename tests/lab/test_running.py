@@ -22,9 +22,9 @@ from thinkchat.backends.protocol import Capabilities
 from thinkchat.config import Config, config_path
 from thinkchat.files import write_text
 from thinkchat.generate.library import Library
+from thinkchat.judge.checks import Case
 from thinkchat.lab import progress
 from thinkchat.lab.agenda import Agenda
-from thinkchat.lab.cases import Case
 from thinkchat.lab.experiment import Experiment, Plan, Run, open_experiment, saved_experiments
 from thinkchat.lab.parallel import fitting
 from thinkchat.lab.report import results_of

@@ -17,7 +17,7 @@ def command(prompt: tuple[str, ...], **values: Any) -> None:
 
     The prefill is the preset skip, unless you give one. Several --preset options are ranked.
     """
-    from thinkchat.lab.cases import Case
+    from thinkchat.judge.checks import Case
     from thinkchat.lab.experiment import Plan
     from thinkchat.text import one_line
 

@@ -1,6 +1,7 @@
 """`thinkchat doctor`: what is set up, what is wrong and, with --live, what really works."""
 
 import json
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,8 +12,8 @@ from thinkchat.errors import ThinkchatError
 from thinkchat.text import counted, visible
 
 if TYPE_CHECKING:
-    from thinkchat.cli.diagnosis import Diagnosis, Observation
-    from thinkchat.lab.checkup.trial import Finding
+    from thinkchat.doctor.checkup import CheckResult
+    from thinkchat.doctor.diagnosis import Diagnosis, Observation
 
 _TOPIC_WIDTH, _OUTCOME_WIDTH = 10, 15
 
@@ -23,18 +24,18 @@ class _Report:
     def __init__(self, diagnosis: "Diagnosis", as_json: bool) -> None:
         self._discreet, self._as_json = diagnosis.discreet, as_json
         self._setup: list[Observation] = []
-        self._live: list[Finding] = []
+        self._live: list[CheckResult] = []
 
     @property
     def problems(self) -> int:
-        failures = [each for each in self._live if each.outcome == "fails"]
-        return sum(each.problem for each in self._setup) + len(failures)
+        failures = [found for found in self._live if found.outcome == "fails"]
+        return sum(seen.problem for seen in self._setup) + len(failures)
 
     def add_observation(self, seen: "Observation") -> None:
         self._setup.append(seen)
         self._print(f"{'!' if seen.problem else ' '} {seen.topic:{_TOPIC_WIDTH}} {seen.text}")
 
-    def add_finding(self, found: "Finding") -> None:
+    def add_finding(self, found: "CheckResult") -> None:
         if not self._live:
             self._print("")
         self._live.append(found)
@@ -58,9 +59,9 @@ class _Report:
 
     def _hidden(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: self._hidden(each) for key, each in value.items()}
+            return {key: self._hidden(inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):
-            return [self._hidden(each) for each in value]
+            return [self._hidden(inner) for inner in value]
         return self._discreet(value) if isinstance(value, str) else value
 
 
@@ -82,14 +83,16 @@ def command(live: bool, as_json: bool, **values: Any) -> None:
     """
     import asyncio
 
-    from thinkchat.cli.diagnosis import Diagnosis
+    from thinkchat.doctor.diagnosis import Diagnosis
 
     diagnosis = Diagnosis(options.Choices(values))
     report = _Report(diagnosis, as_json)
     for observation in diagnosis.observations():
         report.add_observation(observation)
     if live:
-        diagnosis.prepare()
+        if source := diagnosis.runnable_source:
+            with suppress(ThinkchatError):  # The first check meets the same failure, and names it.
+                console.fetch_default_if_needed(source)
         asyncio.run(_check_live(diagnosis, report))
     if as_json:
         click.echo(report.as_json(live))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import pairwise
 
-from thinkchat.lab.numerals import decimal, without_labels
+from thinkchat.judge.values import decimal, without_labels
 
 _NUMERAL = re.compile(
     r"(?<![\d_])(?<!\d\.)(?:(?:\d{1,3}(?:(?:[, ]|\{,\})\d{3}){1,6}(?!\d)|\d{1,20})(?:\.\d{1,20})?"

@@ -9,9 +9,9 @@ from typing import Any
 
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import user_path
+from thinkchat.judge.checks import Case
+from thinkchat.judge.values import boxed
 from thinkchat.lab.case_files import PROMPT_KEYS, VALUE_KEYS, column, rows
-from thinkchat.lab.markup import boxed
-from thinkchat.records import Record
 
 BUILT_IN = Path(__file__).parent / "case_sets"
 _CHECKS = ("answer", "expect", "pattern")
@@ -28,20 +28,6 @@ _BARS_THAT_STAY = re.compile(
     r"\\\||(?<![^\s\d=+*/(<>$-])\|(?=\S)[^|]{1,40}(?<=\S)\|(?!\w)|\([^()|]*\|[^()|]*\)"
     r"|\{[^{}|]*\|[^{}|]*\}"
 )
-
-
-class Case(Record, frozen=True):
-    prompt: str
-    expect: str | None = None
-    pattern: str | None = None
-    steps: tuple[str, ...] = ()
-    terminal: str | None = None
-    answer: str | None = None
-    solution: str | None = None
-
-    @property
-    def has_check(self) -> bool:
-        return bool(self.answer or self.expect or self.pattern)
 
 
 def read_cases(name: str) -> list[Case]:

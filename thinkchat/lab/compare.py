@@ -8,9 +8,8 @@ from statistics import median
 from typing import Any
 
 from thinkchat.chat.figures import as_json
+from thinkchat.judge.checks import CHECK, Case, Judgement, judgement
 from thinkchat.lab.agenda import Agenda, Job, Trial, repeats_of
-from thinkchat.lab.cases import Case
-from thinkchat.lab.checks import CHECK, Judgement, judgement
 from thinkchat.lab.experiment import Experiment, Run
 from thinkchat.lab.stats import bootstrap, case_interval, mean
 

@@ -15,9 +15,8 @@ from thinkchat import records
 from thinkchat.config import folder
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import parse_json, write_text
+from thinkchat.judge.checks import Case, Judgement, judgement
 from thinkchat.lab import migrations
-from thinkchat.lab.cases import Case
-from thinkchat.lab.checks import Judgement, judgement
 from thinkchat.node import Node
 from thinkchat.prefill import BASELINE, Preset
 from thinkchat.records import Record

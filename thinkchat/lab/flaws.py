@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
+from thinkchat.judge.values import WORD, as_number, spelled
 from thinkchat.lab.arithmetic import Calculation, Numeral, calculations, numerals
-from thinkchat.lab.numerals import WORD, as_number, spelled
 
 _STEP = re.compile(
     r"(?s)(?:\A\s*)?\S.*?(?:(?<!\.\.)(?<!\bM[rs])(?<!\bMrs)[.!?] +(?=[A-Z])|\n\s*|\Z)"

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from thinkchat.errors import ThinkchatError
 from thinkchat.generate.library import Library
+from thinkchat.judge.checks import Case
 from thinkchat.lab.candidates import candidates
-from thinkchat.lab.cases import Case, read_cases
+from thinkchat.lab.cases import read_cases
 from thinkchat.lab.experiment import Kind, Origin, Plan
 from thinkchat.prefill import Preset
 from thinkchat.settings import Settings

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from thinkchat.chat import figures
-from thinkchat.lab.checks import CHECK
+from thinkchat.judge.checks import CHECK
 from thinkchat.lab.experiment import Experiment, Run
 from thinkchat.lab.kinds import arm_name
 from thinkchat.lab.report import Pick

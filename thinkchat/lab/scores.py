@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from thinkchat.chat.figures import as_json
-from thinkchat.lab.checks import CHECK
+from thinkchat.judge.checks import CHECK
 from thinkchat.lab.experiment import Experiment, Run
 from thinkchat.lab.stats import case_interval, mean
 

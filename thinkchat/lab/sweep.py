@@ -3,11 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from thinkchat.judge.checks import Case, conclusion, finished, same_value
 from thinkchat.lab.agenda import Agenda, Job, Trial
-from thinkchat.lab.cases import Case
-from thinkchat.lab.checks import finished
 from thinkchat.lab.experiment import Experiment, Key, Plan, Run
-from thinkchat.lab.judge import conclusion, same_value
 from thinkchat.lab.scores import Row, by_prompt, grouped, means, row_of
 from thinkchat.prefill import Prefill, Preset
 from thinkchat.text import counted

@@ -13,7 +13,6 @@ from thinkchat.generate.run import run
 from thinkchat.generate.verdicts import Policy
 from thinkchat.lab import forking
 from thinkchat.lab.agenda import Trial
-from thinkchat.lab.checks import leaks
 from thinkchat.lab.experiment import Experiment, Key, Run
 from thinkchat.lab.kinds import KINDS
 from thinkchat.lab.progress import Progress
@@ -21,6 +20,7 @@ from thinkchat.lab.runaways import EndRunaway
 from thinkchat.messages import Message
 from thinkchat.node import Node
 from thinkchat.prefill import Preset
+from thinkchat.prompt.dialect import Dialect
 from thinkchat.reply import Reply
 from thinkchat.request import Request
 
@@ -128,8 +128,16 @@ class Writer:
         return fold.node
 
     def _save(self, result: Run) -> Run:
-        result = result.replace(leaked=leaks(result.message, self.slot.capabilities.dialect))
+        result = result.replace(leaked=_leaks(result.message, self.slot.capabilities.dialect))
         self._experiment.add(result)
         self._progress.saved(result)
         self._report(result)
         return result
+
+
+def _leaks(message: Node, dialect: Dialect | None) -> bool:
+    """Think tags in the answer, or a block opened again after a skip."""
+    tags = {"<think>", "</think>", *((dialect.open, dialect.close) if dialect else ())} - {""}
+    prefill = message.reply.prefill if message.reply else None
+    rethought = bool(prefill and prefill.closed and message.reasoning != prefill.reasoning)
+    return rethought or any(tag in message.content for tag in tags)

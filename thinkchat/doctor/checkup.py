@@ -20,19 +20,21 @@ from thinkchat.reply import Reply
 from thinkchat.request import Request, Tools
 from thinkchat.settings import Sampling, Settings
 
-Outcome = Literal["works", "fails", "does not apply", "unknown"]
+CheckOutcome = Literal["works", "fails", "does not apply", "unknown"]
 # Some templates put a long text of their own in the place of a missing one.
 _SYSTEM = "Be brief."
 
 
 @dataclass(frozen=True)
-class Judgement:
-    outcome: Outcome
+class Assessment:
+    """What one check concludes, and what the user can do about it."""
+
+    outcome: CheckOutcome
     detail: str
     remedy: str | None = None
 
 
-class Sample(Record, frozen=True):
+class Exchange(Record, frozen=True):
     """What the model itself wrote in one reply, and how the request got to it."""
 
     route: str | None
@@ -41,12 +43,14 @@ class Sample(Record, frozen=True):
     notices: tuple[str, ...]
 
 
-class Finding(Record, frozen=True):
+class CheckResult(Record, frozen=True):
+    """A check's line in the report, with the replies that it rests on."""
+
     check: str
-    outcome: Outcome
+    outcome: CheckOutcome
     detail: str
     remedy: str | None = None
-    replies: tuple[Sample, ...] = ()
+    replies: tuple[Exchange, ...] = ()
 
 
 def own_reasoning(reply: Fold) -> str:
@@ -75,15 +79,15 @@ class _StopAt(Policy):
         return Stop() if self._text in own_text(reply) else None
 
 
-class Trial:
-    """One backend under test. `hosted`: it is a provider's API, and not the user's own server."""
+class Checkup:
+    """One backend under test, and what is known of it so far. `hosted` is a provider's API."""
 
     def __init__(self, backend: Backend, settings: Settings, hosted: bool) -> None:
         self._backend = backend
         self._settings = Settings(_SYSTEM, settings.history, source=settings.source)
         self.remote, self.hosted = settings.source.remote, hosted
-        self.outcomes: dict[str, Outcome] = {}
-        self.samples: list[Sample] = []
+        self.outcomes: dict[str, CheckOutcome] = {}
+        self.exchanges: list[Exchange] = []
         self.repeats_numbers = False  # The model is able enough for the checks of prefills.
         self.thinks_unasked = False
         self.loses_prefills = False
@@ -119,7 +123,7 @@ class Trial:
         if isinstance(error, ThinkchatError):
             raise error
         reply = fold.reply
-        self.samples.append(
-            Sample(reply.route, own_reasoning(fold), own_answer(fold), reply.notices)
+        self.exchanges.append(
+            Exchange(reply.route, own_reasoning(fold), own_answer(fold), reply.notices)
         )
         return fold

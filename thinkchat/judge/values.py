@@ -1,6 +1,7 @@
-"""Numbers as people and models write them: grouped, signed, in LaTeX, with a currency or a unit."""
+"""Values as people and models write them: numbers in all their forms, and the markup round them."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
@@ -56,6 +57,14 @@ _UNIT = re.compile(
 )
 _LIST_MARKER = re.compile(r"(?m)^[ \t>#*_-]*\(?(\d{1,2})[.)][*_]*[ \t]+(?=\S)")
 _STEP_LABEL = re.compile(r"(?i)\b(?:step|method|equation|part) \(?\d{1,2}\b(?![.,]\d)")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?<= )([^\s${]+))")
+MATHS = re.compile(
+    r"(?s)\\\[(.{1,600}?)\\\]|\\\((.{1,600}?)\\\)|\$\$(.{1,600}?)\$\$"
+    r"|(?<![\\\d])\$(?![\s$])([^$\n]{1,300}?)(?<![\s\\(*=])\$(?![\d.]?\d)"
+)
+_STYLE = re.compile(
+    r"\\(?:text(?:bf|rm|it|normal)?|math(?:bf|rm|it)|mbox|operatorname)\s*\{([^{}]*)\}"
+)
 
 
 @dataclass(frozen=True)
@@ -72,7 +81,7 @@ class Number:
         if self.scale != other.scale and 1 in (self.scale, other.scale) and self.face == other.face:
             return True
         # Six decimals of a fraction that never ends are that fraction.
-        endless = any(10**99 % each.value.denominator for each in (self, other))
+        endless = any(10**99 % number.value.denominator for number in (self, other))
         first, second = self.value, other.value
         return first == second or (endless and 0 != round(first, 6) == round(second, 6))
 
@@ -122,3 +131,65 @@ def without_labels(text: str) -> str:
 
     text = _STEP_LABEL.sub(lambda match: re.sub(r"\d", " ", match[0]), text)
     return _LIST_MARKER.sub(blank, text)
+
+
+def boxed(text: str) -> str | None:
+    return last_box(text)[0]
+
+
+def last_box(text: str) -> tuple[str | None, int]:
+    """Its content and end. Boxes side by side are one list of values."""
+    values: list[str] = []
+    end = 0
+    for match in _BOX.finditer(text):
+        close = match.end() if match[1] else _closing_brace(text, match.end())
+        content = match[1] or text[match.end() : close].strip()
+        if close < 0 or not content or match.start() < end:
+            continue
+        if not re.fullmatch(r"(?:[ $,]|\\[()]|\band\b|\bor\b)*", text[end : match.start()]):
+            values = []
+        values.append(content)
+        end = close + 1
+    return ", ".join(dict.fromkeys(values)) or None, end
+
+
+def _closing_brace(text: str, start: int) -> int:
+    depth = 1
+    for brace in re.finditer(r"\\.|[{}]", text[start : start + 1000]):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return start + brace.start()
+    return -1
+
+
+def narrowed(text: str) -> str:
+    """Full-width letters and digits as plain ones, and 2½ as 2 1/2."""
+
+    def plain(match: re.Match[str]) -> str:
+        return unicodedata.normalize("NFKC", match[0]).replace("⁄", "/")
+
+    text = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", unicodedata.normalize("NFC", text))
+    return re.sub("[０-９Ａ-Ｚａ-ｚ％－．¼-¾⅐-⅞]", plain, text)
+
+
+def unstyled(value: str) -> str:
+    """Without the markup that only styles a value."""
+    value = _STYLE.sub(r"\1", _STYLE.sub(r"\1", _unwrapped(value)))
+    value = re.sub(r"\^\{?\\circ\}?|\\degree", "°", value)
+    value = re.sub(r"\\(?:left|right|displaystyle)\b|\\[,;: ](?!\d{3})|~", " ", value)
+    return " ".join(narrowed(value).split()).strip(" \"'“”‘’").rstrip(".")
+
+
+def as_latex(value: str) -> str:
+    """As math-verify reads it: plain-text maths in LaTeX, and no unit at the end."""
+    value = re.sub(r"(?:√|(?<!\\)sqrt)(?:(\d+)|\(([^()]*)\))", r"\\sqrt{\1\2}", _unwrapped(value))
+    value = re.sub(r"(?<=[^=\s])\s*\\(?:text|mbox|mathrm) ?\{[^{}\d]{2,}\}(?:\^\d)?$", "", value)
+    value = re.sub(r"π|(?<![\\a-z])pi\b", r"\\pi ", value)
+    return value.replace("−", "-").replace("×", r"\times ").replace("**", "^")
+
+
+def _unwrapped(value: str) -> str:
+    value = value.strip().rstrip(".。").strip("*` ")
+    maths = MATHS.fullmatch(value)
+    value = maths[maths.lastindex or 0] if maths else value
+    return (boxed(value) or value).strip()

@@ -54,7 +54,7 @@ def _compare(expressions: list[str], seconds: float) -> bool:
     cleaning = replace(LatexExtractionConfig().normalization_config, units=False)
     reading = [LatexExtractionConfig(normalization_config=cleaning)]
     first, second = (
-        parse(rf"$\boxed{{{each}}}$", reading, parsing_timeout=None) for each in expressions
+        parse(rf"$\boxed{{{latex}}}$", reading, parsing_timeout=None) for latex in expressions
     )
     # verify is not symmetric: it reads "x = 2" as 2 on one side only.
     return any(verify(*pair, timeout_seconds=None) for pair in ((first, second), (second, first)))

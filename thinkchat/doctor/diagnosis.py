@@ -8,6 +8,7 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Protocol
 
 from thinkchat.backends.embedded import model_path, model_template
 from thinkchat.backends.factory import make_backend
@@ -17,22 +18,20 @@ from thinkchat.backends.remote.data import text_at
 from thinkchat.backends.remote.endpoint import Endpoint, resolve
 from thinkchat.backends.remote.kinds import KINDS
 from thinkchat.backends.remote.probe import recognise
-from thinkchat.cli import console
-from thinkchat.cli.options import Choices
-from thinkchat.config import config_path, folder
+from thinkchat.config import Config, config_path, folder
+from thinkchat.doctor.checkup import CheckResult
+from thinkchat.doctor.live import findings
 from thinkchat.engine import build
 from thinkchat.engine.devices import free_memory
 from thinkchat.engine.first_use import engine_due
 from thinkchat.engine.fit import Fit
 from thinkchat.errors import ThinkchatError
 from thinkchat.generate.library import Library
-from thinkchat.lab.checkup.checks import findings
-from thinkchat.lab.checkup.trial import Finding
 from thinkchat.models.catalogue import default_installed
 from thinkchat.models.header import read_header
 from thinkchat.prompt.derive import derive_dialect
 from thinkchat.prompt.dialect import Dialect
-from thinkchat.settings import Sampling, Source, given
+from thinkchat.settings import Sampling, Settings, Source, given
 from thinkchat.store.conversations import Store, store_path
 from thinkchat.text import one_line, size_label
 
@@ -46,13 +45,26 @@ _VERSIONS = {
 
 @dataclass(frozen=True)
 class Observation:
+    """One line of the report on the setup."""
+
     topic: str
     text: str
     problem: bool = False
 
 
+class Configured(Protocol):
+    """The user's choices. They are read late, since a config that cannot be read is a finding."""
+
+    @property
+    def config(self) -> Config: ...
+    @property
+    def defaults(self) -> Settings: ...
+
+
 class Diagnosis:
-    def __init__(self, choices: Choices) -> None:
+    """Looks at the setup, and then runs the live checks on what it found."""
+
+    def __init__(self, choices: Configured) -> None:
         self._choices = choices
         self._source: Source | None = None  # None while the config cannot be read.
         self._endpoint: Endpoint | None = None
@@ -82,13 +94,14 @@ class Diagnosis:
             except (ThinkchatError, OSError) as error:
                 yield Observation(topic, str(error), problem=True)
 
-    def prepare(self) -> None:
-        """Installs the engine if a live check needs it. No model is fetched for that."""
-        if self._source and (self._source.model or default_installed()):
-            with suppress(ThinkchatError):  # The first check meets the same failure, and names it.
-                console.fetch_default_if_needed(self._source)
+    @property
+    def runnable_source(self) -> Source | None:
+        """What the live checks will run, unless a model would have to be fetched for it."""
+        return (
+            self._source if self._source and (self._source.model or default_installed()) else None
+        )
 
-    async def live_findings(self) -> AsyncGenerator[Finding, None]:
+    async def live_findings(self) -> AsyncGenerator[CheckResult, None]:
         """After `observations`. There are none without a config that can be read."""
         if not self._source:
             return

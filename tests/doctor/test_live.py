@@ -21,7 +21,7 @@ from tests.support.servers import LLAMA_BUILDS, llama_server, ollama_server
 from tests.support.templates import OWN, PLAIN, THINKING
 from thinkchat.backends.factory import make_backend
 from thinkchat.config import Config, Profile
-from thinkchat.lab.checkup.checks import CHECKS, findings
+from thinkchat.doctor.live import CHECKS, findings
 from thinkchat.settings import Settings, Source
 from thinkchat.text import common_prefix
 

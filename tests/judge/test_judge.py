@@ -9,10 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from thinkchat.lab import judge_sandbox
-from thinkchat.lab.cases import Case, read_cases
-from thinkchat.lab.checks import Judgement, check_text, mentions
-from thinkchat.lab.judge import conclusion, same_value
+from thinkchat.judge import sandbox
+from thinkchat.judge.checks import Case, Judgement, check_text, conclusion, mentions, same_value
+from thinkchat.lab.cases import read_cases
 
 ROOT = Path(__file__).parents[2]
 GSM8K = ROOT.parent / "shared" / "gsm8k"
@@ -213,20 +212,20 @@ def test_the_kept_replies_of_smollm3():
 
 
 def test_endless_work_is_stopped_from_any_thread(monkeypatch):
-    monkeypatch.setattr(judge_sandbox, "MATHS_LIMIT_S", 0.5)
+    monkeypatch.setattr(sandbox, "MATHS_LIMIT_S", 0.5)
     case = Case("Name the colour", pattern=r"^(\w+\s?)+$")
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(check_text, case, "The sky over the harbour was a very pale blue today!")
         assert slow.result() == Judgement(None, 'the pattern of "Name the colour" takes over 1 s')
-        assert pool.submit(judge_sandbox.equivalent, "9^{9^{9^9}}", "1.5").result() is None
+        assert pool.submit(sandbox.equivalent, "9^{9^{9^9}}", "1.5").result() is None
     assert check_text(case, "Blue").passed
 
 
 def test_plain_numbers_start_no_process_and_load_no_library():
     code = (
         "import subprocess, sys; subprocess.Popen = None\n"
-        "from thinkchat.lab import cases, checks\n"
-        "assert checks.check_text(cases.Case('p', answer='1200'), 'It is $1,200.').passed\n"
+        "from thinkchat.judge import checks\n"
+        "assert checks.check_text(checks.Case('p', answer='1200'), 'It is $1,200.').passed\n"
         "assert 'sympy' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -5,8 +5,17 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 
-from thinkchat.lab.markup import MATHS, narrowed, unstyled
-from thinkchat.lab.numerals import NUMBER, WORD, as_number, numbers, spelled, without_labels
+from thinkchat.judge.values import (
+    MATHS,
+    NUMBER,
+    WORD,
+    as_number,
+    narrowed,
+    numbers,
+    spelled,
+    unstyled,
+    without_labels,
+)
 
 _BOLD = re.compile(r"(?<![\d)])\*\*(?=\S)(.{1,200}?)(?<=\S)\*\*")
 _LABEL = re.compile(
@@ -104,8 +113,12 @@ def stated_phrase(text: str, labelled_only: bool = False) -> str | None:
     if labelled_only and not label:
         return None
     sentences = _sentences(text[label.end() :])[:1] if label else _sentences(text)
-    sentences = [each for each in sentences if not (each.endswith("?") or _REMARK.search(each))]
-    firm = [each for each in sentences if _THEREFORE.match(each)]
+    sentences = [
+        sentence
+        for sentence in sentences
+        if not (sentence.endswith("?") or _REMARK.search(sentence))
+    ]
+    firm = [sentence for sentence in sentences if _THEREFORE.match(sentence)]
     for sentence in [*firm[-1:], *sentences[:1], *sentences[-1:]]:
         bold = [
             match[1]
@@ -132,8 +145,8 @@ def _inline(maths: re.Match[str]) -> str:
 
 
 def _sentences(text: str) -> list[str]:
-    parts = (each.strip()[-_LONGEST_SENTENCE:] for each in _SENTENCE_END.split(text))
-    return [each for each in parts if re.search(r"[^\W_]", each)]
+    parts = (part.strip()[-_LONGEST_SENTENCE:] for part in _SENTENCE_END.split(text))
+    return [part for part in parts if re.search(r"[^\W_]", part)]
 
 
 def _labelled(text: str, question: str) -> str | None:
@@ -148,9 +161,15 @@ def _labelled(text: str, question: str) -> str | None:
         if retraction := RETRACTION.search(after):
             return _in_prose(after[retraction.end() :], question) or found.value
         later = _statements(after, question)[1:]
-        if found.weight < 2 and any(each.firm or "=" in each.sentence for each in later):
+        if found.weight < 2 and any(
+            statement.firm or "=" in statement.sentence for statement in later
+        ):
             return _in_prose(after, question)  # "Answer:" was the heading of a whole working.
-        settled = [each for each in later[-1:] if each.firm and "=" not in each.sentence]
+        settled = [
+            statement
+            for statement in later[-1:]
+            if statement.firm and "=" not in statement.sentence
+        ]
         rethought = settled and not settled[0].given and _DOUBT.search(after)
         return settled[0].value if rethought else found.value
     return None
@@ -159,14 +178,20 @@ def _labelled(text: str, question: str) -> str | None:
 def _in_prose(text: str, question: str) -> str | None:
     statements = _statements(text, question)
     # A sentence that only repeats a number from the question is no new result.
-    statements = [each for each in statements if each.firm or each.weight > -2] or statements
+    statements = [
+        statement for statement in statements if statement.firm or statement.weight > -2
+    ] or statements
     if not statements:
         return None
     first, last = statements[0], statements[-1]
     opens = first.bold or first.sentence.rstrip(".") == first.value
-    if opens and first.sentence in text[:300] and not any(each.firm for each in statements[1:]):
+    if (
+        opens
+        and first.sentence in text[:300]
+        and not any(statement.firm for statement in statements[1:])
+    ):
         return first.value  # The answer came first, and the rest explains it.
-    firm = next((each for each in reversed(statements[-3:]) if each.firm), last)
+    firm = next((statement for statement in reversed(statements[-3:]) if statement.firm), last)
     if firm.bold and "=" not in last.sentence:
         return firm.value
     _, asked = _read_question(question)
@@ -177,7 +202,9 @@ def _in_prose(text: str, question: str) -> str | None:
 @lru_cache
 def _read_question(question: str) -> tuple[set[Fraction], set[str]]:
     """The numbers that it gives, and the words of its last sentence."""
-    return {each.face for _, each in numbers(question)}, _terms("".join(_sentences(question)[-1:]))
+    return {number.face for _, number in numbers(question)}, _terms(
+        "".join(_sentences(question)[-1:])
+    )
 
 
 def _terms(sentence: str) -> set[str]:
@@ -209,8 +236,10 @@ def _candidates(sentence: str) -> list[_Candidate]:
     rest = _VALUE.sub(lambda match: "_" * len(match[0]), sentence)
     found += [_Candidate(match[0], *match.span()) for match in NUMBER.finditer(rest)]
     # A lone letter names the unknown.
-    kept = (each for each in found if not re.fullmatch(r"[A-Za-z]?(?:_\w)?", each.text))
-    return sorted(kept, key=lambda each: each.start)
+    kept = (
+        candidate for candidate in found if not re.fullmatch(r"[A-Za-z]?(?:_\w)?", candidate.text)
+    )
+    return sorted(kept, key=lambda candidate: candidate.start)
 
 
 def _spelled_candidates(sentence: str, labelled: bool) -> list[_Candidate]:
@@ -232,14 +261,14 @@ def _statement(sentence: str, question: str, labelled: bool = False) -> _Stateme
     bold = [match.span(1) for match in _BOLD.finditer(sentence) if not _is_heading(match)]
     lists = [match.span() for match in _LISTED.finditer(sentence)]
     ranked = []
-    for each in candidates:
-        earlier, after = sentence[: each.start], sentence[each.end :]
+    for candidate in candidates:
+        earlier, after = sentence[: candidate.start], sentence[candidate.end :]
         before = earlier[-40:]
         operand = _OPERATOR_BEFORE.search(before) or _OPERATOR_AFTER.match(after)
         if _DENIED.search(before) or operand or re.match(r"-[a-z]{2}| is (?:wrong|not)\b", after):
             continue
-        number = as_number(each.text)
-        given, is_bold = bool(number and number.face in givens), each.within(bold)
+        number = as_number(candidate.text)
+        given, is_bold = bool(number and number.face in givens), candidate.within(bold)
         is_result, is_stated = bool(_RESULT.search(before)), bool(_STATED.search(before))
         clause = re.split(r"[,;]|\b(?:so|then)\b", earlier)[-1]
         in_asked_unit = bool(_terms(" ".join(after.split()[:2])) & asked)
@@ -253,13 +282,13 @@ def _statement(sentence: str, question: str, labelled: bool = False) -> _Stateme
             - 3 * bool(_REASON.search(clause))
             - 3 * bool(_FOIL.search(earlier[-120:]))
             - 4 * (sum(map(earlier.count, "([{")) > sum(map(earlier.count, ")]}")))
-            - 4 * each.within(lists)
-            - 3 * (":" in each.text)  # A time of day mostly sets the scene.
+            - 4 * candidate.within(lists)
+            - 3 * (":" in candidate.text)  # A time of day mostly sets the scene.
             - 4 * ("=" in after.partition("(")[0])
         )
         # "Bags: **3**" is an item of the working, not a stressed result.
         stressed = is_bold and not re.search(r"\w: \*\*$", before)
-        ranked.append((weight, each.start, each, stressed, given))
+        ranked.append((weight, candidate.start, candidate, stressed, given))
     if not ranked:
         return None
     weight, _, best, stressed, given = max(ranked)
@@ -274,7 +303,7 @@ def _is_heading(bold: re.Match[str]) -> bool:
 def _with_alternative(best: _Candidate, candidates: list[_Candidate], sentence: str) -> str:
     """A hedge such as "28 or 33" concludes neither."""
     for other in candidates:
-        first, second = sorted((best, other), key=lambda each: each.start)
+        first, second = sorted((best, other), key=lambda candidate: candidate.start)
         hedged = sentence[first.end : second.start].strip("* ") == "or"
         if hedged and as_number(first.text) != as_number(second.text):
             return f"{first.text} or {second.text}"
