@@ -23,12 +23,15 @@ from rich.console import Console
 from rich.terminal_theme import MONOKAI
 from textual.pilot import Pilot
 
+from thinkchat import records
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.chat.shown import Shown
 from thinkchat.chat.workspace import Workspace
 from thinkchat.config import Config, folder
-from thinkchat.lab.plots import plot
-from thinkchat.lab.report import letters
+from thinkchat.lab.kinds.budgets import BudgetSummary
+from thinkchat.lab.kinds.lock_in import LockInSummary
+from thinkchat.lab.kinds.tune import TuneSummary
+from thinkchat.lab.report import drawing
 from thinkchat.node import Node
 from thinkchat.prefill import BASELINE
 from thinkchat.prompt.dialect import Dialect
@@ -99,15 +102,22 @@ async def shoot(
             save(name, app.export_screenshot())
 
 
+def with_estimates(data: dict) -> dict:
+    """Puts each interval of an export back beside its value."""
+    intervals = data.pop("intervals", {})
+    return data | {key: {"value": data[key], "interval": ends} for key, ends in intervals.items()}
+
+
 def draw_plot(name: str, raw: Path) -> None:
-    summary = json.loads(raw.read_text().partition("\n")[0])
+    data = json.loads(raw.read_text().partition("\n")[0], object_hook=with_estimates)
+    form = {"budgets": BudgetSummary, "lock-in": LockInSummary, "tune": TuneSummary}[data["kind"]]
+    summary = records.load(form, {key: data[key] for key in form.__struct_fields__})
     console = Console(record=True, width=90, file=io.StringIO(), highlight=False)
-    console.print(plot(summary, console.width))
-    if summary["kind"] == "tune":
-        rows = summary["candidates"]
-        names = (f"{mark} {rows[arm]['name']}" for arm, mark in letters(summary).items())
+    console.print(drawing.draw_plot(summary.plot(), console.width))
+    if isinstance(summary, TuneSummary):
+        names = (f"{mark} {summary.candidates[arm].name}" for arm, mark in summary.marks().items())
         console.print("", Columns(names, padding=(0, 2), column_first=True))
-    save(name, console.export_svg(title=f"SmolLM3-3B on GSM8K: {summary['kind']}", theme=MONOKAI))
+    save(name, console.export_svg(title=f"SmolLM3-3B on GSM8K: {data['kind']}", theme=MONOKAI))
 
 
 def save(name: str, svg: str) -> None:

@@ -13,11 +13,10 @@ from thinkchat.config import Config
 from thinkchat.errors import ThinkchatError
 from thinkchat.judge.checks import Case
 from thinkchat.lab import forking
-from thinkchat.lab.agenda import sharing_thoughts
 from thinkchat.lab.experiment import Experiment, Plan, open_experiment, saved_experiments
 from thinkchat.lab.planning import read_budgets
-from thinkchat.lab.progress import Progress
 from thinkchat.lab.runner import Runner
+from thinkchat.lab.schedule import ExperimentProgress, sharing_thoughts
 from thinkchat.lab.writer import Writer
 from thinkchat.prefill import BASELINE, WRAP_UP, Preset
 from thinkchat.reply import Rules
@@ -97,9 +96,9 @@ async def forked(source, prompt, presets, **sampling):
     (job,) = sharing_thoughts(0, 0, dict(enumerate([BASELINE, *presets])))
     try:
         async with pool.slot(source, lambda: None) as slot:
-            await Writer(experiment, slot, Progress(experiment), lambda _: None).write_all(
-                job.trials
-            )
+            await Writer(
+                experiment, slot, ExperimentProgress(experiment), lambda _: None
+            ).write_all(job.trials)
     finally:
         await pool.close()
     return [experiment.runs[0, 0, arm] for arm in range(len(presets) + 1)]

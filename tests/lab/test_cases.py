@@ -48,6 +48,8 @@ def test_files_as_people_save_them(tmp_path, rows, form, encoding, newline, case
     [
         ("a.txt", "One, two\n\nprompt\n", [Case("One, two"), Case("prompt")]),
         ("a.csv", "prompt\nOne, two\n", [Case("One, two")]),
+        ("a.csv", '"Mine; all new"\n"Prompt";"a,b"\np;1', [Case("p")]),
+        ("a.jsonl", '{"prompt": "p", "answer": NaN, "expect": 1}', [Case("p", "1")]),
         ("a.csv", "```csv\nprompt\nOne\n```\n", [Case("One")]),
         ("a.json", '[{"prompt": "p", "expect": 0}]', [Case("p", "0")]),
         ("a.json", '{\n "cases": [\n  {"prompt": "p"}\n ]\n}', [Case("p")]),

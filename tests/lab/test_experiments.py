@@ -12,7 +12,6 @@ from tests.backends.remote.support import RAW
 from tests.lab.support import case_file
 from tests.support.chatting import COMMAND, as_json, flags, scripted_model, thinkchat
 from tests.support.scripted_server import HANG, raw_stream, sse
-from thinkchat.lab.sweep import lock_in
 
 ALONE = "--parallel", "1"
 # The baseline's answer and tokens, then the primed one's.
@@ -164,15 +163,6 @@ def test_sweep_finds_where_recovery_stops(tmp_path):
     assert "100%┤" in text
 
 
-@pytest.mark.parametrize("rates", [[1, 1, 0.5], [1, 0, 1], [0, 0, 0], [1, None, None]])
-def test_no_length_is_named_without_evidence(rates):
-    steps, finding = lock_in(
-        [{"steps": n, "recovery": rate, "flawed_judged": 2} for n, rate in enumerate(rates)]
-    )
-    assert steps is None
-    assert "no length" in finding
-
-
 def sweep_of(tmp_path, cases, model, *options):
     with scripted_model(model) as server:
         return as_json(
@@ -181,6 +171,25 @@ def sweep_of(tmp_path, cases, model, *options):
 
 
 GLOVE = {"prompt": "What does the glove cost?", "terminal": 33, "expect": 28}
+
+
+@pytest.mark.parametrize(
+    ("answers", "why"),
+    [
+        ((28, 28, 28), "it still does at 2 prefilled steps"),
+        ((28, 33, 28), "it still does at 2 prefilled steps"),
+        ((33, 33, 33), "even with no prefill"),
+        ((28, "", ""), "no run with a flaw was judged"),
+    ],
+)
+def test_no_length_is_named_without_evidence(tmp_path, answers, why):
+    results = sweep_of(
+        tmp_path,
+        [GLOVE | {"steps": ["So g = 33.", "So it is 33."]}],
+        lambda prompt: [f"\n</think>\n\nIt is {answers[prompt.count('So ')]}."],
+    )
+    assert results["stops_recovering_at"] is None
+    assert "no length" in results["finding"] and why in results["finding"]
 
 
 def test_a_value_that_the_answer_rejects_is_no_lock_in(tmp_path):

@@ -7,7 +7,7 @@ from tests.support.chatting import as_json, thinkchat
 from tests.support.scripted_server import HANG
 from thinkchat.generate.fold import Fold
 from thinkchat.lab.experiment import Experiment, Plan
-from thinkchat.lab.progress import Progress
+from thinkchat.lab.schedule import ExperimentProgress
 from thinkchat.messages import Message
 from thinkchat.reply import Reply, Usage
 from thinkchat.request import Request
@@ -72,7 +72,7 @@ def test_a_limit_of_the_users_takes_the_place_of_the_guard(tmp_path):
 
 
 def test_the_progress_names_a_long_reply():
-    progress = Progress(Experiment.create(Plan("tune", "", "", Settings(), ())))
+    progress = ExperimentProgress(Experiment.create(Plan("tune", "", "", Settings(), ())))
     fold = Fold(Request((Message.user("Hi"),), Settings()), Reply())
     progress.writing.add(fold)
     assert "1 writing ·" in str(progress)

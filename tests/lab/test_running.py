@@ -23,12 +23,11 @@ from thinkchat.config import Config, config_path
 from thinkchat.files import write_text
 from thinkchat.generate.library import Library
 from thinkchat.judge.checks import Case
-from thinkchat.lab import progress
-from thinkchat.lab.agenda import Agenda
+from thinkchat.lab import schedule
 from thinkchat.lab.experiment import Experiment, Plan, Run, open_experiment, saved_experiments
-from thinkchat.lab.parallel import fitting
-from thinkchat.lab.report import results_of
-from thinkchat.lab.runner import Runner
+from thinkchat.lab.kinds import results_of
+from thinkchat.lab.runner import Runner, fitting
+from thinkchat.lab.schedule import Schedule
 from thinkchat.node import Node
 from thinkchat.prefill import Preset
 from thinkchat.reply import Reply, Usage
@@ -176,9 +175,9 @@ def test_a_server_whose_slots_share_a_small_context_gets_fewer_at_once(smollm2, 
 
 def test_the_time_left_weighs_each_arm_by_its_tokens(monkeypatch):
     clock = [0]
-    monkeypatch.setattr(progress.time, "monotonic", lambda: clock[0])
-    watched = progress.Progress(Experiment(None, None))
-    watched.take_up(Agenda([], [(0, 0, 0), (0, 0, 1), (1, 0, 0), (2, 0, 0)], 0))
+    monkeypatch.setattr(schedule.time, "monotonic", lambda: clock[0])
+    watched = schedule.ExperimentProgress(Experiment(None, None))
+    watched.take_up(Schedule([], [(0, 0, 0), (0, 0, 1), (1, 0, 0), (2, 0, 0)], 0))
     assert watched.time_left == "time left unknown"
     for arm, tokens in enumerate((990, 10)):
         watched.saved(
@@ -191,9 +190,9 @@ def test_the_time_left_weighs_each_arm_by_its_tokens(monkeypatch):
 
 def test_long_replies_under_way_do_not_pay_for_runs_that_have_not_begun(monkeypatch):
     clock = [0]
-    monkeypatch.setattr(progress.time, "monotonic", lambda: clock[0])
-    watched = progress.Progress(Experiment(None, None))
-    watched.take_up(Agenda([], [(case, 0, 0) for case in range(5)], 0))
+    monkeypatch.setattr(schedule.time, "monotonic", lambda: clock[0])
+    watched = schedule.ExperimentProgress(Experiment(None, None))
+    watched.take_up(Schedule([], [(case, 0, 0) for case in range(5)], 0))
     watched.saved(Run(0, 0, 0, Node("assistant", "", reply=Reply(usage=Usage(generated=100)))))
     watched.writing.add(mock.Mock(usage=Usage(generated=400)))
     clock[0] = 50
@@ -225,7 +224,7 @@ async def test_ten_times_the_cases_take_ten_times_the_calls(kind, few, monkeypat
                 pool.Pool(Config()), Experiment.create(plan), lambda _: str(runner.progress)
             )
             await runner.run()
-            assert results_of(runner.experiment)["done"] == 2 * count
+            assert results_of(runner.experiment).done == 2 * count
         return pstats.Stats(profile).total_calls
 
     await calls(2)

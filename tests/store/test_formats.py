@@ -13,7 +13,7 @@ from thinkchat import records
 from thinkchat.config import config_path, load_config
 from thinkchat.generate.library import read_preset
 from thinkchat.lab.experiment import open_experiment
-from thinkchat.lab.report import results_of
+from thinkchat.lab.kinds import results_of
 from thinkchat.prefill import Prefill
 from thinkchat.store.conversations import Draft, Store
 from thinkchat.store.export import as_json
@@ -87,7 +87,7 @@ def test_an_experiment(samples, kind):
     experiment = open_experiment(path)
     then = [json.loads(line) for line in path.read_text("utf-8").split("\n")]
     assert_holds(records.dump([experiment.plan, *experiment.runs.values()]), then)
-    assert results_of(experiment)["done"] == 2
+    assert results_of(experiment).done == 2
 
 
 @versions_with("config.toml")

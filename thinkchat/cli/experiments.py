@@ -14,13 +14,13 @@ from thinkchat.files import user_path
 if TYPE_CHECKING:
     from thinkchat.lab.experiment import Experiment, Plan, Run
     from thinkchat.lab.planning import Planner
-    from thinkchat.lab.report import Results
+    from thinkchat.lab.report.results import Results
 
 _SHOW_EVERY_S = 0.5
 
 
 def _exports(_context: object, _option: object, paths: tuple[Path, ...]) -> tuple[Path, ...]:
-    from thinkchat.lab.exporting import check_name
+    from thinkchat.lab.report.export import check_name
 
     try:
         for path in paths:
@@ -73,7 +73,7 @@ class Invocation:
     @property
     def again(self) -> str:
         """What takes up this experiment, and does not start another."""
-        return "the same command again" + " without --fresh" * self.fresh
+        return "the same command again" + (" without --fresh" if self.fresh else "")
 
     def planner(self) -> "Planner":
         from thinkchat.lab.planning import Planner
@@ -89,8 +89,8 @@ class Invocation:
         """Prints and exports the results. Raises afterwards if they are not complete."""
         import asyncio
 
-        from thinkchat.lab.exporting import export
-        from thinkchat.lab.report import results_of
+        from thinkchat.lab.kinds import results_of
+        from thinkchat.lab.report.export import export
 
         console.fetch_default_if_needed(plan.settings.source)
         experiment, interrupted = asyncio.run(self._run(plan, even_finished))
@@ -101,10 +101,10 @@ class Invocation:
         if interrupted:
             console.note(f"Interrupted. Run {self.again} to resume.")
             raise KeyboardInterrupt
-        if results["done"] < results["total"]:
+        if not results.finished:
             failed = sum(run.failed for run in experiment.runs.values())
             raise ThinkchatError(
-                f"{failed} of {results['total']} runs failed. Run {self.again} to retry them."
+                f"{failed} of {results.total} runs failed. Run {self.again} to retry them."
             )
         return results
 
@@ -114,9 +114,8 @@ class Invocation:
         from thinkchat.backends.pool import Pool
         from thinkchat.cli.streaming import on_interrupt
         from thinkchat.engine.threads import favour_batches
-        from thinkchat.lab.kinds import agenda_of
-        from thinkchat.lab.resuming import start_or_resume
-        from thinkchat.lab.runner import Runner, grounded
+        from thinkchat.lab.kinds import schedule_of
+        from thinkchat.lab.runner import Runner, resolve_plan, start_or_resume
 
         def report(run: "Run") -> None:
             status.show("")
@@ -128,11 +127,11 @@ class Invocation:
             favour_batches()
         pool, status = Pool(self.choices.config), console.StatusLine()
         try:
-            plan = await grounded(pool, plan, self.parallel)
+            plan = await resolve_plan(pool, plan, self.parallel)
             experiment = start_or_resume(plan, console.note, self.fresh, even_finished)
             runner = Runner(pool, experiment, report, self.parallel)
             if done := experiment.done:
-                runner.progress.take_up(agenda_of(experiment))
+                runner.progress.take_up(schedule_of(experiment))
                 console.note(f"Resuming: {done} of {runner.progress.total} runs are done.")
             running = asyncio.create_task(runner.run())
             on_interrupt(running.cancel)
@@ -151,16 +150,16 @@ class Invocation:
     def _print(self, experiment: "Experiment", results: "Results") -> None:
         from rich.console import Console
 
-        from thinkchat.lab import formats
-        from thinkchat.lab.drawing import draw
+        from thinkchat.lab.report.drawing import draw
+        from thinkchat.lab.report.export import as_json
 
         plan = experiment.plan
         if self.as_json:
-            click.echo(formats.as_json(results), nl=False)
+            click.echo(as_json(results), nl=False)
             return
         if len(plan.cases) == 1 == plan.repeats and plan.kind == "compare":
-            for _, run in sorted(experiment.runs.items()):
-                console.write(f"── {plan.preset(run.arm).label} ──\n{run.message.content}\n\n")
+            for run in experiment.in_order():
+                console.write(f"── {plan.label(run.arm)} ──\n{run.message.content}\n\n")
         terminal = Console()
         terminal.print(draw(results, terminal.width))
 

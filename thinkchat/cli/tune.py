@@ -20,8 +20,8 @@ def command(save: str | None, **values: Any) -> None:
     the cases, and reports the winner on the other half. Presets or a prefill that you give take
     the place of the library and the wordings. Here --max-tokens limits the thought.
     """
+    from thinkchat.lab.kinds.tune import has_winner, outcome_of, winning_preset
     from thinkchat.lab.stats import ENOUGH_CASES
-    from thinkchat.lab.tune import has_winner, winning_preset
 
     asked = experiments.Invocation.of(values)
     library = asked.choices.library
@@ -36,7 +36,7 @@ def command(save: str | None, **values: Any) -> None:
     results = asked.run(plan, even_finished=bool(save))
     if save and has_winner(results):
         path = library.save(winning_preset(results, save))
-        doubt = " It is not shown to beat the baseline." * (results["outcome"] == "unsure")
+        doubt = " It is not shown to beat the baseline." if outcome_of(results) == "unsure" else ""
         console.note(f"Saved the preset {save} in {path}.{doubt}")
     elif save:
         console.note("No preset was saved, since nothing beats the baseline.")

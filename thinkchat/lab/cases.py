@@ -1,17 +1,24 @@
-"""A case is a prompt and its checks. A file is refused before the run if a check would be lost."""
+"""Reading cases from JSON Lines, JSON, CSV or one prompt a line, as people save them.
 
+A file is refused before the run if a check would be lost or misread.
+"""
+
+import csv
 import difflib
+import io
 import json
+import math
 import re
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from thinkchat.errors import ThinkchatError
-from thinkchat.files import user_path
+from thinkchat.files import MB, parse_json, read_text, user_path
 from thinkchat.judge.checks import Case
 from thinkchat.judge.values import boxed
-from thinkchat.lab.case_files import PROMPT_KEYS, VALUE_KEYS, column, rows
 
 BUILT_IN = Path(__file__).parent / "case_sets"
 _CHECKS = ("answer", "expect", "pattern")
@@ -28,18 +35,35 @@ _BARS_THAT_STAY = re.compile(
     r"\\\||(?<![^\s\d=+*/(<>$-])\|(?=\S)[^|]{1,40}(?<=\S)\|(?!\w)|\([^()|]*\|[^()|]*\)"
     r"|\{[^{}|]*\|[^{}|]*\}"
 )
+_SIZE_LIMIT = 20 * MB
+_PROMPT_KEYS = ("prompt", "question", "problem")
+_VALUE_KEYS = ("answer", "expect", "terminal")
+_DELIMITERS = ",;\t|"
+_TITLE_ROWS = 10
+_AS_TEXT = "Save the cases as JSON Lines or CSV"
+_OTHER_FORMATS = {
+    ".parquet": "Parquet, which thinkchat does not read. Convert it with pandas: "
+    'read_parquet(FILE).to_json("cases.jsonl", orient="records", lines=True)',
+    **dict.fromkeys((".yaml", ".yml"), f"YAML, which thinkchat does not read. {_AS_TEXT}"),
+    ".toml": f"TOML, which thinkchat does not read. {_AS_TEXT}",
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "a workbook. Save the sheet as CSV"),
+    **dict.fromkeys((".gz", ".zip", ".zst"), "compressed. Unpack it first"),
+}
+_YAML = re.compile(rf"(?m)^(?:[ \t-]+(?:{'|'.join(_PROMPT_KEYS)})|expect|pattern):")
+_DECIMAL_COMMA = re.compile(r'(?:^|;) *"?[-−]?[\d.]+,\d+[^\w,.;]*(?:;|$)')
+_Row = tuple[str, Any]  # Where a row is, such as "line 3", and what it holds.
 
 
 def read_cases(name: str) -> list[Case]:
-    """`name` is a file, or one of the sets that ship with thinkchat."""
+    """The cases of a file, or of the set of that name which ships with thinkchat."""
     path = user_path(name)
     if not path.is_file():
-        path = next((each for each in BUILT_IN.iterdir() if each.stem == name), path)
+        path = next((file for file in BUILT_IN.iterdir() if file.stem == name), path)
     if not path.exists() and path.name == name and not path.suffix:
-        sets = " and ".join(sorted(each.stem for each in BUILT_IN.iterdir()))
+        sets = " and ".join(sorted(file.stem for file in BUILT_IN.iterdir()))
         raise ThinkchatError(f"There is no file {name}. The built-in sets are {sets}.")
     cases = []
-    for place, row in rows(path):
+    for place, row in _rows(path):
         try:
             cases.append(_case(row))
         except ThinkchatError as error:
@@ -54,8 +78,8 @@ def _case(row: Any) -> Case:
         row = {"prompt": row}
     if not isinstance(row, dict):
         raise ThinkchatError("a case must be an object with a prompt.")
-    row = {column(key): value for key, value in row.items()}
-    prompt = next(filter(None, (_text(row, key) for key in PROMPT_KEYS)), None)
+    row = {_column(key): value for key, value in row.items()}
+    prompt = next(filter(None, (_text(row, key) for key in _PROMPT_KEYS)), None)
     if not prompt:
         raise ThinkchatError("the prompt is missing; its key is prompt, question or problem.")
     _refuse_misnamed(tuple(row))
@@ -86,8 +110,9 @@ def _text(row: dict[str, Any], key: str) -> str | None:
     value = row.get(key)
     if isinstance(value, dict | list):
         raise ThinkchatError(f"{key} must be text or a number.")
-    text = "" if value is None else str(value)
-    is_check = key in (*VALUE_KEYS, "pattern")
+    is_blank = value is None or (isinstance(value, float) and math.isnan(value))  # As in pandas.
+    text = "" if is_blank else str(value)
+    is_check = key in (*_VALUE_KEYS, "pattern")
     if lost := _LOST_BACKSLASH.search(text) or (is_check and re.search("[\b\f]", text)):
         escape = json.dumps(lost[0][0]).strip('"')
         raise ThinkchatError(
@@ -135,3 +160,113 @@ def _split_at_bars(text: str) -> list[str]:
     """The bars of |x| and P(A|B) belong to their step."""
     masked = _BARS_THAT_STAY.sub(lambda match: "_" * len(match[0]), text)
     return [text[piece.start() : piece.end()] for piece in re.finditer(r"[^|]+", masked)]
+
+
+def _rows(path: Path) -> Iterator[_Row]:
+    suffix = path.suffix.lower()
+    if suffix in _OTHER_FORMATS and path.exists():
+        raise ThinkchatError(f"{path} is {_OTHER_FORMATS[suffix]}.")
+    text = read_text(path, _SIZE_LIMIT)
+    if fenced := re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL):  # Copied from a chat.
+        text = fenced[1] + fenced[2]
+    if suffix in (".jsonl", ".json", ".ndjson") or re.match(r'\s*(?:\[\s*)?\{\s*"', text):
+        return _json_rows(text, str(path))
+    csv.field_size_limit(_SIZE_LIMIT)
+    lines = text.split("\n")
+    header = _find_header(lines)
+    if header and (suffix != ".txt" or header[1] in lines[header[0]]):
+        return _csv_rows(lines, *header, str(path))
+    if suffix in (".csv", ".tsv") and text.strip():
+        raise ThinkchatError(
+            f"{path} has no header row with a column named prompt, question or problem."
+        )
+    if _YAML.search(text):
+        raise ThinkchatError(f"{path} is {_OTHER_FORMATS['.yaml']}.")
+    return ((f"line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
+
+
+def _column(name: str) -> str:
+    return name.strip().strip("\"'").strip().lower()
+
+
+def _json_rows(text: str, name: str) -> Iterator[_Row]:
+    lines = [line.strip("\ufeff \t") for line in text.split("\n")]
+    filled = [(number, line) for number, line in enumerate(lines, 1) if line]
+    first = filled[0][1] if filled else ""
+    spread = first.startswith("{") and first.endswith(("{", "["))
+    if not (first.startswith("[") or spread or len(filled) == 1):
+        yield from ((f"line {number}", parse_json(line, name, number)) for number, line in filled)
+        return
+    data = parse_json(text, name)
+    if isinstance(data, dict) and not set(map(_column, data)) & set(_PROMPT_KEYS):
+        lists = [value for value in data.values() if isinstance(value, list)]  # {"cases": [...]}
+        data = lists[0] if len(lists) == 1 else data
+    if isinstance(data, list):
+        yield from ((f"case {number}", row) for number, row in enumerate(data, 1))
+    else:
+        yield f"line {filled[0][0]}", data
+
+
+def _find_header(lines: list[str]) -> tuple[int, str] | None:
+    """The row with a prompt column, below any title rows, and the delimiter that it uses."""
+    filled = [index for index, line in enumerate(lines) if line.strip(_DELIMITERS + " ")]
+    known, found = {*_PROMPT_KEYS, *_VALUE_KEYS, "pattern", "steps"}, {}
+    for index, delimiter in product(filled[:_TITLE_ROWS], _DELIMITERS):
+        names = set(map(_column, next(csv.reader([lines[index]], delimiter=delimiter))))
+        if names & set(_PROMPT_KEYS):
+            found[index, delimiter] = len(names & known), -index, len(names)
+    return max(found, key=found.__getitem__, default=None)
+
+
+def _csv_rows(lines: list[str], start: int, delimiter: str, name: str) -> Iterator[_Row]:
+    source = io.StringIO("\n".join(lines[start:]))
+    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
+    decimal_commas = delimiter == ";" and any(map(_DECIMAL_COMMA.search, lines[start:]))
+    line = start + 1
+    try:
+        header = [_column(cell) for cell in next(reader)]
+        if twice := [key for key in header if key and header.count(key) > 1]:
+            raise csv.Error(f"there are two columns named {twice[0]}")
+        line = start + reader.line_num + 1
+        for cells in reader:
+            if len(header) == 1 and len(cells) > 1:  # With one column, a comma is just a comma.
+                cells = next(csv.reader([lines[line - 1]], delimiter="\0"))
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise csv.Error(
+                    f"more cells than columns; put quotes round text with {delimiter!r}"
+                )
+            if any(cell.strip() for cell in cells) and list(map(_column, cells)) != header:
+                row = dict(zip(header, cells, strict=False))
+                for key in row.keys() & _VALUE_KEYS:
+                    _refuse_misread(key, row[key].strip(), decimal_commas)
+                    row[key] = _decimal_point(row[key]) if delimiter == ";" else row[key]
+                yield f"line {line}", row
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise ThinkchatError(f"{name}, line {line}: {error}.") from None
+
+
+def _refuse_misread(key: str, cell: str, decimal_commas: bool) -> None:
+    """What a spreadsheet wrote, and no reply would be rightly judged against."""
+    if re.fullmatch(r"#(?:N/A|DIV/0!|NAME\?|(?:REF|VALUE|NUM|NULL)!)", cell):
+        raise csv.Error(f"{key} is the spreadsheet error {cell}")
+    if key == "answer" and re.fullmatch(r"\(\$?\d+\.\d+\)|[\d.,]+-", cell):
+        raise csv.Error(f"{cell} looks negative; write -{cell.strip('()-')}")
+    if decimal_commas and re.fullmatch(r"[-−]?[1-9]\d{0,2}(?:\.\d{3})+", cell):
+        raise csv.Error(
+            f"{cell} can be read in two ways, since other cells have a decimal comma; write "
+            f"{cell.replace('.', '')}, or a decimal with a comma and a trailing 0"
+        )
+
+
+def _decimal_point(cell: str) -> str:
+    """Spreadsheets put semicolons between cells where the comma is the decimal mark."""
+    match = re.fullmatch(r"([-−]?(?:\d{1,3}(?:[.\s]\d{3})+|\d+)),(\d+)(\s?[^\d.,]*)", cell.strip())
+    if not match:
+        return cell
+    whole, decimals = re.sub(r"[.\s]", "", match[1]), match[2]
+    if re.fullmatch(r"[-−]?[1-9]\d{0,2}", match[1]) and len(decimals) == 3:
+        raise csv.Error(
+            f"{cell.strip()} can be read in two ways; write {whole}{decimals} or {whole}.{decimals}"
+        )
+    return f"{whole}.{decimals}{match[3]}"

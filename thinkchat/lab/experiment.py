@@ -30,20 +30,23 @@ Key = tuple[int, int, int]  # A run's case, repeat and arm, each counted from 0.
 _SAVING = threading.Lock()  # Flaws are added from a thread.
 
 
-class Basis(Record, frozen=True):
-    """Fingerprints of what the settings only name. None is unknown."""
+class Fingerprints(Record, frozen=True):
+    """Hashes of what the settings only name, to notice a change. None is unknown."""
 
     weights: str | None = None
     template: str | None = None
     server: str | None = None
 
-    def changes(self, other: "Basis") -> list[str]:
+    def changes(self, other: "Fingerprints") -> list[str]:
         pairs = zip(structs.asdict(self).items(), structs.astuple(other), strict=True)
         return [name for (name, mine), theirs in pairs if mine and theirs and mine != theirs]
 
 
 class Plan(Record, frozen=True):
-    """Lock-in corrupts each case's `origin`, and prefills up to `depth` steps past the flaw."""
+    """All that an experiment is to run, and the first line of its file.
+
+    Lock-in corrupts each case's `origin`, and prefills up to `depth` steps past the flaw.
+    """
 
     kind: Kind
     title: str
@@ -53,7 +56,7 @@ class Plan(Record, frozen=True):
     presets: tuple[Preset, ...] = ()
     repeats: int = 1
     version: int = migrations.VERSION
-    fingerprints: Basis = Basis()
+    fingerprints: Fingerprints = Fingerprints()
     budgets: tuple[int | None, ...] = ()
     origin: Origin | None = None
     depth: int = 0
@@ -61,6 +64,17 @@ class Plan(Record, frozen=True):
     def preset(self, arm: int) -> Preset:
         """Where the arms are presets, the first is the baseline."""
         return self.presets[arm - 1] if arm else BASELINE
+
+    def label(self, arm: int) -> str:
+        return self.preset(arm).label
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}: {self.title}"
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.settings.sampling.max_tokens
 
     def seed(self, repeat: int) -> int:
         first = self.settings.sampling.seed
@@ -71,7 +85,9 @@ class Plan(Record, frozen=True):
         """What was asked for: the same on another day, device or release."""
         source = self.settings.source.replace(threads=None, gpu_layers=None)
         settings = self.settings.replace(day=date.min, source=source)
-        return self.replace(title="", model="", settings=settings, version=0, fingerprints=Basis())
+        return self.replace(
+            title="", model="", settings=settings, version=0, fingerprints=Fingerprints()
+        )
 
 
 class Cut(Record, frozen=True):
@@ -91,7 +107,10 @@ class Cut(Record, frozen=True):
 
 
 class Run(Record, frozen=True, tag="run"):
-    """`reused` counts the tokens of its reply that were generated for another run."""
+    """One saved reply: to a case, with the seed of a repeat, under the prefill of an arm.
+
+    `reused` counts the tokens of it that were generated for another run.
+    """
 
     case: int
     repeat: int
@@ -117,7 +136,13 @@ class Run(Record, frozen=True, tag="run"):
     def tokens(self) -> int | None:
         """What the reply costs under its own rules, which may call for probes."""
         usage, exits = self.reply.usage, self.reply.rules.exit_when_sure is not None
-        return None if usage.generated is None else usage.generated + usage.probed * exits
+        if self.failed or usage.generated is None:
+            return None
+        return usage.generated + usage.probed if exits else usage.generated
+
+    @property
+    def tokens_estimated(self) -> bool:
+        return "generated" in self.reply.usage.estimated
 
 
 class Flaw(Record, frozen=True, tag="flaw"):
@@ -151,6 +176,12 @@ class Experiment:
     @property
     def done(self) -> int:
         return sum(not run.failed for run in self.runs.values())
+
+    def in_order(self) -> list[Run]:
+        return [run for _, run in sorted(self.runs.items())]
+
+    def prompt(self, run: Run) -> str:
+        return self.plan.cases[run.case].prompt
 
     def judgement(self, run: Run) -> Judgement:
         """Blocks while the judge reads an answer for the first time."""

@@ -7,9 +7,9 @@ from pathlib import Path
 from thinkchat.errors import ThinkchatError
 from thinkchat.generate.library import Library
 from thinkchat.judge.checks import Case
-from thinkchat.lab.candidates import candidates
 from thinkchat.lab.cases import read_cases
 from thinkchat.lab.experiment import Kind, Origin, Plan
+from thinkchat.lab.kinds.tune import candidates
 from thinkchat.prefill import Preset
 from thinkchat.settings import Settings
 from thinkchat.text import one_line
@@ -62,14 +62,18 @@ class Planner:
                 raise ThinkchatError(f'{self._name}, case {number} ("{prompt}"): {need}')
 
     def _require_checks(self) -> None:
-        self._require(lambda it: it.has_check, "accuracy needs a check: answer, expect or pattern.")
+        self._require(
+            lambda case: case.has_check, "accuracy needs a check: answer, expect or pattern."
+        )
 
     def _require_steps(self) -> None:
         need = "a sweep case needs"
-        self._require(lambda it: it.steps, f"{need} steps, where the other cases have them.")
-        self._require(lambda it: it.terminal, f"{need} terminal, the value that its steps lead to.")
+        self._require(lambda case: case.steps, f"{need} steps, where the other cases have them.")
         self._require(
-            lambda it: it.answer or it.expect, f"{need} answer or expect, the true value."
+            lambda case: case.terminal, f"{need} terminal, the value that its steps lead to."
+        )
+        self._require(
+            lambda case: case.answer or case.expect, f"{need} answer or expect, the true value."
         )
 
     def compare(self, presets: Sequence[Preset]) -> Plan:
@@ -89,11 +93,12 @@ class Planner:
             self._require_steps()
             return self._plan("sweep")
         need = "a sweep needs an answer, or else steps, terminal and expect."
-        self._require(lambda it: it.answer, need)
+        self._require(lambda case: case.answer, need)
         if origin == "solution":
-            self._require(lambda it: it.solution, "there is no worked solution to corrupt.")
+            self._require(lambda case: case.solution, "there is no worked solution to corrupt.")
         return self._scored("lock-in").replace(
-            origin=origin or ("solution" if all(it.solution for it in self._cases) else "thought"),
+            origin=origin
+            or ("solution" if all(case.solution for case in self._cases) else "thought"),
             depth=DEPTH if depth is None else depth,
         )
 

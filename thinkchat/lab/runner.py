@@ -1,39 +1,154 @@
-"""Writing the runs that an experiment lacks, several at once."""
+"""Running an experiment: finding the one to resume, and writing its runs, several at once."""
 
 import asyncio
-from collections.abc import Callable
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import fmean
 
 from thinkchat.backends.pool import Pool
 from thinkchat.backends.protocol import Capabilities
+from thinkchat.config import Config
 from thinkchat.errors import Overflow, ThinkchatError
-from thinkchat.lab.agenda import Agenda, Job, missing
-from thinkchat.lab.backlog import Backlog
-from thinkchat.lab.experiment import Experiment, Plan, Run
-from thinkchat.lab.kinds import KINDS, agenda_of
-from thinkchat.lab.parallel import fitting, open_for
-from thinkchat.lab.progress import Progress
-from thinkchat.lab.resuming import basis_of
+from thinkchat.files import MB, read_text
+from thinkchat.generate.leanings import SHARE_WHEN_WATCHING
+from thinkchat.lab.experiment import (
+    Experiment,
+    Fingerprints,
+    Plan,
+    Run,
+    open_experiment,
+    read_plan,
+    saved_experiments,
+)
+from thinkchat.lab.kinds import KINDS, schedule_of
+from thinkchat.lab.schedule import ExperimentProgress, Job, JobQueue, Schedule, missing
 from thinkchat.lab.writer import Writer
 from thinkchat.prefill import Prefill
+from thinkchat.prompt.template import fingerprint
+from thinkchat.settings import Source
+from thinkchat.text import estimate_tokens
 
+_WEIGHT_SAMPLES = 64  # Megabytes of a model's file that are read, evenly spread.
+_CHANGED_WORDS = {"weights": "model's file", "template": "chat template", "server": "server"}
+MOST_AT_ONCE = 64
+_USUAL_REPLY = 2000  # Tokens, where no limit is set.
+_ROWS = 4  # CPU kernels work on so many rows at a time: seven lanes are slower than four.
 _FAILED_JOBS = 2  # After so many in a row, the backend is taken to be down.
 
 
-async def grounded(pool: Pool, plan: Plan, parallel: int | None = None) -> Plan:
+def _weights(path: Path) -> str:
+    size = path.stat().st_size
+    digest = hashlib.sha256(str(size).encode())
+    with path.open("rb") as file:
+        for start in range(0, size, max(MB, size // _WEIGHT_SAMPLES)):
+            file.seek(start)
+            digest.update(file.read(MB))
+    return digest.hexdigest()[:12]
+
+
+def _fingerprints(source: Source, config: Config, capabilities: Capabilities) -> Fingerprints:
+    """Blocks while it reads the model's file."""
+    template = capabilities.builder.template.fingerprint if capabilities.builder else None
+    if not source.remote:
+        from thinkchat.backends.embedded import model_path
+
+        return Fingerprints(_weights(model_path(source)), template)
+    from thinkchat.backends.remote.endpoint import resolve
+
+    endpoint = resolve(source, config)
+    profile = endpoint.profile
+    if profile.template and not template:  # A server that has yet to load its model.
+        template = fingerprint(read_text(Path(profile.template), MB))
+    server = [str(endpoint.url), profile.route, profile.extra_body]
+    return Fingerprints(
+        None, template, fingerprint(json.dumps(server, sort_keys=True, default=str))
+    )
+
+
+def _changes(then: Plan, now: Plan) -> str:
+    """What differs behind the same settings, in words; empty if nothing does."""
+    names = [_CHANGED_WORDS[name] for name in then.fingerprints.changes(now.fingerprints)]
+    if not names and then.model != now.model:
+        return "model"
+    return " and the ".join(names)
+
+
+def _same_designs(plan: Plan, note: Callable[[str], None]) -> Iterator[tuple[Path, Plan]]:
+    design = plan.design
+    for path in saved_experiments():
+        try:
+            if f"-{plan.kind}" in path.name and (stored := read_plan(path)).design == design:
+                yield path, stored
+        except ThinkchatError as error:
+            note(str(error))
+
+
+def start_or_resume(
+    plan: Plan, note: Callable[[str], None], fresh: bool = False, even_finished: bool = False
+) -> Experiment:
+    """Blocks. A finished experiment is run again, unless `even_finished` asks for it."""
+    changed = ""
+    for path, stored in () if fresh else _same_designs(plan, note):
+        experiment = open_experiment(path)
+        finished = schedule_of(experiment).finished
+        if difference := _changes(stored, plan):
+            changed = changed or ("" if finished else difference)
+        elif even_finished or not finished:
+            return experiment
+        else:
+            break
+    if changed:
+        note(f"The {changed} changed since the unfinished run, so this is a new one.")
+    return Experiment.create(plan)
+
+
+def _lanes_each(plan: Plan) -> float:
+    """A probe that had to wait for a lane would come too late to end its thought."""
+    exits = any(preset.exit_when_sure is not None for preset in plan.presets)
+    return 1 + SHARE_WHEN_WATCHING if exits or plan.settings.probes else 1
+
+
+def fitting(plan: Plan, capabilities: Capabilities, spare: int = 0) -> int:
+    """How many runs are written at once by default. `spare` lanes are left to others."""
+    count = int((capabilities.lanes - spare) / _lanes_each(plan))
+    if capabilities.context and not plan.settings.source.remote:  # The lanes share it.
+        prompt = fmean(estimate_tokens(case.prompt) for case in plan.cases)
+        reply = plan.token_limit or _USUAL_REPLY
+        count = min(count, int(capabilities.context // (prompt + reply)))
+    if capabilities.place == "CPU" and count > _ROWS:
+        count -= count % _ROWS
+    return max(1, count)
+
+
+async def _open_for(pool: Pool, plan: Plan, parallel: int | None) -> Capabilities:
+    """The embedded engine is loaded with as many lanes as `parallel` runs need."""
+    source = plan.settings.source
+    capabilities = await pool.open(source)
+    lanes = min(MOST_AT_ONCE, math.ceil((parallel or 0) * _lanes_each(plan)))
+    if lanes > capabilities.lanes and parallel != 1 and not source.remote:
+        return await pool.reload(source, lanes)
+    return capabilities
+
+
+async def resolve_plan(pool: Pool, plan: Plan, parallel: int | None = None) -> Plan:
     """The plan, with the model that is behind its settings now. Raises if it cannot be run."""
-    capabilities = await open_for(pool, plan, parallel)
+    capabilities = await _open_for(pool, plan, parallel)
     if capabilities.no_prefill:
         raise ThinkchatError(capabilities.no_prefill)
     if dialect := capabilities.dialect:  # Refuse now, not after an hour of baselines.
         for prefill in [preset.prefill for preset in plan.presets] or [Prefill("A step.")]:
             dialect.spell(prefill)
-    basis = await asyncio.to_thread(basis_of, plan.settings.source, pool.config, capabilities)
-    return plan.replace(model=capabilities.model, fingerprints=basis)
+    found = await asyncio.to_thread(_fingerprints, plan.settings.source, pool.config, capabilities)
+    return plan.replace(model=capabilities.model, fingerprints=found)
 
 
 class Runner:
-    """Cancel `run` to interrupt it: each finished run is saved, and `report` hears of it.
+    """Writes the runs that an experiment lacks, several at once.
 
+    Cancel `run` to interrupt it: each finished run is saved, and `report` hears of it.
     Without `parallel`, as many jobs run at once as fit the device, less `spare` lanes.
     """
 
@@ -45,7 +160,7 @@ class Runner:
         parallel: int | None = None,
         spare: int = 0,
     ) -> None:
-        self.experiment, self.progress = experiment, Progress(experiment)
+        self.experiment, self.progress = experiment, ExperimentProgress(experiment)
         self._pool, self._report, self._plan = pool, report, experiment.plan
         self._asked, self._spare, self._parallel = parallel, spare, 1
         self._failures: list[str] = []  # Of the last jobs, if they failed in every run.
@@ -55,18 +170,18 @@ class Runner:
         with self._pool.using(self._plan.settings.source):
             capabilities = await self._pool.open(self._plan.settings.source)
             self._parallel = self._asked or fitting(self._plan, capabilities, self._spare)
-            while not (agenda := await self._agenda()).finished:
+            while not (schedule := await self._schedule()).finished:
                 self._crowded = False
-                await self._do(agenda.jobs, capabilities)
+                await self._do(schedule.jobs, capabilities)
                 if self._crowded:
                     self._parallel = max(1, self._parallel // 2)
-                elif not all(map(self.experiment.has, agenda.missing)):
+                elif not all(map(self.experiment.has, schedule.missing)):
                     return
 
-    async def _agenda(self) -> Agenda:
-        agenda = await asyncio.to_thread(agenda_of, self.experiment)
-        self.progress.take_up(agenda)
-        return agenda
+    async def _schedule(self) -> Schedule:
+        schedule = await asyncio.to_thread(schedule_of, self.experiment)
+        self.progress.take_up(schedule)
+        return schedule
 
     async def _do(self, jobs: list[Job], capabilities: Capabilities) -> None:
         # A timed job keeps to one lane, unless there are fewer jobs than the user asked to run.
@@ -74,8 +189,8 @@ class Runner:
         # One token from the bare prompt leaves the cache as warm for the first arm as for the
         # rest. Hosted APIs are spared the cost: there, only the order is balanced.
         can_warm = bool(capabilities.warms or capabilities.builder)
-        warm, backlog = can_warm and not sharing, Backlog(jobs, sharing)
-        workers = [asyncio.create_task(self._work(backlog, warm)) for _ in range(self._parallel)]
+        warm, queue = can_warm and not sharing, JobQueue(jobs, sharing)
+        workers = [asyncio.create_task(self._work(queue, warm)) for _ in range(self._parallel)]
         try:
             await asyncio.gather(*workers)
         finally:
@@ -85,20 +200,20 @@ class Runner:
         if len(self._failures) >= _FAILED_JOBS:
             raise ThinkchatError(self._failures[-1])
 
-    async def _work(self, backlog: Backlog, warm: bool) -> None:
+    async def _work(self, queue: JobQueue, warm: bool) -> None:
         source = self._plan.settings.source
-        while job := await backlog.next_job():
+        while job := await queue.next_job():
             if self._crowded or len(self._failures) >= _FAILED_JOBS:
                 return
-            with backlog.holding():
+            with queue.holding():
                 async with self._pool.slot(source, lambda: None, self._parallel) as slot:
                     writer = Writer(self.experiment, slot, self.progress, self._report)
                     if warm:
                         await writer.warm(job.trials[0].key)
-                    await self._write(job, writer, backlog)
+                    await self._write(job, writer, queue)
             self._take_stock(writer)
 
-    async def _write(self, job: Job, writer: Writer, backlog: Backlog) -> None:
+    async def _write(self, job: Job, writer: Writer, queue: JobQueue) -> None:
         trials = job.trials
         if job.then:
             await writer.write_all(trials)
@@ -106,7 +221,7 @@ class Runner:
                 return
             trials = await asyncio.to_thread(job.then)
             self.progress.planned(missing(self.experiment, trials), job.expected)
-        await writer.write_all(backlog.in_turn(trials))
+        await writer.write_all(queue.in_turn(trials))
 
     def _take_stock(self, writer: Writer) -> None:
         # After an overflow, the backend itself is well.
@@ -116,3 +231,62 @@ class Runner:
             self._failures.append(str(writer.errors[-1]))
         elif len(self._failures) < _FAILED_JOBS:
             self._failures.clear()
+
+
+class BackgroundRunner:
+    """Runs an experiment beside the chat, on the backends that the chat has open.
+
+    One runs at a time, since each fills the device. By default it leaves a lane to the chat.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._runner: Runner | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def experiment(self) -> Experiment | None:
+        return self._runner.experiment if self._runner else None
+
+    def progress_of(self, experiment: Experiment) -> ExperimentProgress | None:
+        """None unless it is running."""
+        return self._runner.progress if self._runner and self.experiment is experiment else None
+
+    def require_idle(self) -> None:
+        if running := self.experiment:
+            name = running.plan.name
+            raise ThinkchatError(f"Another experiment is running ({name}). Stop it first.")
+
+    async def prepare(
+        self, plan: Plan, parallel: int | None, note: Callable[[str], None]
+    ) -> Experiment:
+        """A new experiment, or the unfinished one with this plan."""
+        self.require_idle()
+        plan, notes = await resolve_plan(self._pool, plan, parallel), list[str]()
+        experiment = await asyncio.to_thread(start_or_resume, plan, notes.append)
+        for text in notes:
+            note(text)
+        return experiment
+
+    async def check_resumable(self, experiment: Experiment) -> None:
+        self.require_idle()
+        if changed := _changes(experiment.plan, await resolve_plan(self._pool, experiment.plan)):
+            raise ThinkchatError(f"The {changed} changed since this was run. Start a new one.")
+
+    async def run(self, experiment: Experiment, parallel: int | None = None) -> bool:
+        """False if it was stopped."""
+        self.require_idle()
+        self._runner = Runner(self._pool, experiment, lambda _: None, parallel, spare=1)
+        self._task = task = asyncio.create_task(self._runner.run())
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+            self._runner = self._task = None
+        if not task.cancelled():
+            task.result()
+        return not task.cancelled()
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()

@@ -2,15 +2,39 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from statistics import fmean
 from typing import TypeVar
+
+from thinkchat.records import Record
 
 Interval = tuple[float, float]
 ENOUGH_CASES = 20  # To rely on a finding.
 _RESAMPLES = 2000
 _Z = 1.96
 _Case = TypeVar("_Case")
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class Estimate(Record, frozen=True):
+    """A figure and its 95% interval. Either is None where there is too little to tell."""
+
+    value: float | None
+    interval: Interval | None
+
+
+def grouped(pairs: Iterable[tuple[_Key, _Case]]) -> defaultdict[_Key, list[_Case]]:
+    groups = defaultdict[_Key, list[_Case]](list)
+    for key, value in pairs:
+        groups[key].append(value)
+    return groups
+
+
+def estimate(samples: Iterable[tuple[Hashable, float | None]]) -> Estimate:
+    """The mean of the known values. Each comes with what makes it a repeat, such as its prompt."""
+    cases = list(grouped((case, value) for case, value in samples if value is not None).values())
+    return Estimate(mean([value for case in cases for value in case]), case_interval(cases))
 
 
 def mean(values: Sequence[float]) -> float | None:

@@ -12,11 +12,10 @@ from thinkchat.generate.policies import ANSWER_ROOM, policies_for
 from thinkchat.generate.run import run
 from thinkchat.generate.verdicts import Policy
 from thinkchat.lab import forking
-from thinkchat.lab.agenda import Trial
 from thinkchat.lab.experiment import Experiment, Key, Run
 from thinkchat.lab.kinds import KINDS
-from thinkchat.lab.progress import Progress
 from thinkchat.lab.runaways import EndRunaway
+from thinkchat.lab.schedule import ExperimentProgress, Trial
 from thinkchat.messages import Message
 from thinkchat.node import Node
 from thinkchat.prefill import Preset
@@ -31,7 +30,11 @@ class Writer:
     """`errors` has an entry for each reply, which is None if all went well."""
 
     def __init__(
-        self, experiment: Experiment, slot: Slot, progress: Progress, report: Callable[[Run], None]
+        self,
+        experiment: Experiment,
+        slot: Slot,
+        progress: ExperimentProgress,
+        report: Callable[[Run], None],
     ) -> None:
         self.slot = slot
         self.errors: list[ThinkchatError | None] = []

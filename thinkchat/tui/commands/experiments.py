@@ -6,7 +6,6 @@ from pathlib import Path
 
 from thinkchat.chat.workspace import Workspace
 from thinkchat.generate.library import Library
-from thinkchat.lab.background import Background
 from thinkchat.lab.experiment import (
     Experiment,
     Kind,
@@ -14,7 +13,8 @@ from thinkchat.lab.experiment import (
     read_plan,
     saved_experiments,
 )
-from thinkchat.lab.kinds import agenda_of
+from thinkchat.lab.kinds import schedule_of
+from thinkchat.lab.runner import BackgroundRunner
 from thinkchat.text import counted
 from thinkchat.tui.host import Host
 from thinkchat.tui.screens.experiment_form import TITLES, experiment_form
@@ -29,7 +29,7 @@ class Experimenting:
 
     def __init__(self, app: Host, workspace: Workspace, library: Library) -> None:
         self._app, self._workspace, self._library = app, workspace, library
-        self._background = Background(workspace.pool)
+        self._background = BackgroundRunner(workspace.pool)
 
     async def browse(self) -> None:
         running, choices = self._background.experiment, list[Choice[Path | Kind]]()
@@ -38,7 +38,7 @@ class Experimenting:
                 plan = await asyncio.to_thread(read_plan, path)
                 day = f"{path.name[:4]}-{path.name[4:6]}-{path.name[6:8]}"
                 when = "running" if running and running.path == path else day
-                choices.append(Choice(path, f"{plan.kind}: {plan.title}", f"{when} · {plan.model}"))
+                choices.append(Choice(path, plan.name, f"{when} · {plan.model}"))
         new = [Choice[Path | Kind](kind, f"+ {title}") for kind, title in TITLES.items()]
         latest = choices[0].value if choices else None
         chosen = await self._app.push_screen_wait(Picker("Experiments", new + choices, latest))
@@ -74,8 +74,8 @@ class Experimenting:
         self._workspace.standby.rest()
         if not await self._background.run(experiment, parallel):
             return
-        name = f"{experiment.plan.kind}: {experiment.plan.title}"
-        if (await asyncio.to_thread(agenda_of, experiment)).finished:
+        name = experiment.plan.name
+        if (await asyncio.to_thread(schedule_of, experiment)).finished:
             self._app.notify(f"Finished {name}.")
         else:
             errors = [run.reply.error for run in experiment.runs.values() if run.failed]

@@ -3,8 +3,8 @@
 from thinkchat.errors import ThinkchatError
 from thinkchat.generate.library import Library
 from thinkchat.lab.experiment import Kind, Origin, Plan
-from thinkchat.lab.parallel import MOST_AT_ONCE
 from thinkchat.lab.planning import DEPTH, Planner, read_budgets
+from thinkchat.lab.runner import MOST_AT_ONCE
 from thinkchat.settings import Settings
 from thinkchat.tui.screens.form import Field, Form, number, shown
 
@@ -57,8 +57,8 @@ def experiment_form(
         today = settings.replace(sampling=sampling, day=Settings().day)
         planner = Planner(name, today, whole("limit"), whole("repeats", high=1000) or 1)
         names = dict.fromkeys(filter(None, map(str.strip, values.get("presets", "").split(","))))
-        presets = [library.get(each) for each in names]
-        if blank := next((each for each in presets if each.blanks), None):
+        presets = [library.get(preset) for preset in names]
+        if blank := next((preset for preset in presets if preset.blanks), None):
             raise ThinkchatError(f"{blank.name} has fields to fill in. Save a filled copy of it.")
         if kind == "tune":
             plan = planner.tune(library, presets)

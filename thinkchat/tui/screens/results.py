@@ -16,13 +16,13 @@ from thinkchat.chat.shown import Shown
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import new_file
 from thinkchat.generate.library import Library
-from thinkchat.lab.background import Background
-from thinkchat.lab.drawing import draw
 from thinkchat.lab.experiment import Experiment
-from thinkchat.lab.exporting import export
-from thinkchat.lab.replies import Listed, listed
-from thinkchat.lab.report import Pick, Results, results_of
-from thinkchat.lab.tune import has_winner, winning_preset
+from thinkchat.lab.kinds import RunEntry, results_of, run_entries
+from thinkchat.lab.kinds.tune import has_winner, winning_preset
+from thinkchat.lab.report.drawing import draw
+from thinkchat.lab.report.export import export
+from thinkchat.lab.report.results import Results, Selection
+from thinkchat.lab.runner import BackgroundRunner
 from thinkchat.tui.host import Commands, Keyed, host, safe
 from thinkchat.tui.screens.dialog import Dialog, button
 from thinkchat.tui.screens.form import Field, Form
@@ -42,7 +42,7 @@ _PRIMARY = "resume_experiment", "save_winner"
 
 
 class RunScreen(Dialog[None]):
-    def __init__(self, entry: Listed) -> None:
+    def __init__(self, entry: RunEntry) -> None:
         super().__init__(entry.name, "wide run")
         self._entry = entry
         self._view = ReplyView(Shown(entry.run.message), bare=True)
@@ -62,7 +62,7 @@ class ResultScreen(Keyed, Dialog[None]):
     def __init__(
         self,
         experiment: Experiment,
-        background: Background,
+        background: BackgroundRunner,
         library: Library,
         resume: Callable[[], None],
     ) -> None:
@@ -91,7 +91,7 @@ class ResultScreen(Keyed, Dialog[None]):
             "read_runs": self._read_runs,
             "export_results": self._export,
         }
-        return {name: each for name, each in commands.items() if self._buttons[name].display}
+        return {name: action for name, action in commands.items() if self._buttons[name].display}
 
     def on_mount(self) -> None:
         self.set_interval(_LOOK_EVERY_S, self._show_progress)
@@ -112,8 +112,8 @@ class ResultScreen(Keyed, Dialog[None]):
                 await asyncio.sleep(max(_LOOK_EVERY_S, _REST * (time.monotonic() - began)))
 
     def _draw(self) -> None:
-        def link(pick: Pick) -> Style:
-            return Style.from_meta({"@click": f"screen.read({pick!r})"})
+        def link(selection: Selection) -> Style:
+            return Style.from_meta({"@click": f"screen.read({selection!r})"})
 
         if self._results:
             self._drawing.update(draw(self._results, self.size.width - 12, link))
@@ -122,18 +122,18 @@ class ResultScreen(Keyed, Dialog[None]):
         progress, results = self._background.progress_of(self._experiment), self._results
         self._bar.display = self._status.display = bool(progress)
         self._buttons["stop_experiment"].display = bool(progress)
-        unfinished = bool(results and results["done"] < results["total"])
+        unfinished = bool(results and not results.finished)
         self._buttons["resume_experiment"].display = unfinished and not progress
         self._buttons["save_winner"].display = bool(results and has_winner(results))
         if progress:
             self._bar.update(total=progress.total or None, progress=progress.done)
             self._status.update(safe(f"{progress} · it goes on if you close this", "$muted"))
 
-    def action_read(self, pick: Pick) -> None:
-        host(self).attempt(lambda: self._read_runs(pick))
+    def action_read(self, selection: Selection) -> None:
+        host(self).attempt(lambda: self._read_runs(selection))
 
-    async def _read_runs(self, pick: Pick | None = None) -> None:
-        entries = await asyncio.to_thread(listed, self._experiment.copy(), pick)
+    async def _read_runs(self, selection: Selection | None = None) -> None:
+        entries = await asyncio.to_thread(run_entries, self._experiment.copy(), selection)
         if not entries:
             raise ThinkchatError("There is no reply yet.")
         choices = [Choice(entry, entry.label, entry.detail) for entry in entries]

@@ -67,7 +67,7 @@ class Calculation:
 
     @property
     def operands(self) -> list[Numeral]:
-        return [each for each in self.tokens if isinstance(each, Numeral)]
+        return [token for token in self.tokens if isinstance(token, Numeral)]
 
     @property
     def start(self) -> int:
@@ -84,8 +84,10 @@ class Calculation:
         return self.value == other.value and self._inputs() == other._inputs()
 
     def _inputs(self) -> list[Fraction]:
-        written = [each.value / (100 if each.percent else 1) for each in self.operands]
-        return sorted(written + [Fraction(2) for each in self.tokens if each in ("half", "twice")])
+        written = [operand.value / (100 if operand.percent else 1) for operand in self.operands]
+        return sorted(
+            written + [Fraction(2) for token in self.tokens if token in ("half", "twice")]
+        )
 
 
 def numerals(text: str) -> list[Numeral]:
@@ -97,15 +99,15 @@ def calculations(text: str) -> list[Calculation]:
     every, found = numerals(text), []
     following = dict(pairwise(every))
     for run in _runs(text, every):
-        operands = [each for each in run if isinstance(each, Numeral)]
-        values, after = [each.value for each in operands], following.get(operands[-1])
+        operands = [token for token in run if isinstance(token, Numeral)]
+        values, after = [operand.value for operand in operands], following.get(operands[-1])
         # "20% of 50" is 10, but "100% - 80%" is 20.
         readings = [
             (scale, value)
             for scale in (Fraction(1, 100), Fraction(1))
             if (value := _evaluate(run, values, scale)) is not None
         ]
-        stated = [each for each in readings if after and each[1] == after.value]
+        stated = [reading for reading in readings if after and reading[1] == after.value]
         for scale, value in (stated or readings)[:1]:
             found.append(Calculation(run, value, after if stated else None, scale))
     return found
@@ -114,15 +116,15 @@ def calculations(text: str) -> list[Calculation]:
 def _tokens(text: str, every: list[Numeral]) -> Iterator[Token]:
     """A few other words are taken for units, and left out: "65 books * $20/book"."""
     masked = list(text)
-    for each in every:
-        masked[each.start : each.end] = "0" * len(each.text)
+    for numeral in every:
+        masked[numeral.start : numeral.end] = "0" * len(numeral.text)
     names = list(_SIGNS)
     signs = [
         (match.start(), names[(match.lastindex or 0) - 2])
         for match in _TOKEN.finditer("".join(masked))
         if not match["skip"]
     ]
-    placed: list[tuple[int, Token]] = [*signs, *((each.start, each) for each in every)]
+    placed: list[tuple[int, Token]] = [*signs, *((numeral.start, numeral) for numeral in every)]
     return (token for _, token in sorted(placed, key=lambda pair: pair[0]))
 
 
@@ -147,8 +149,8 @@ def _trimmed(run: list[Token]) -> Iterator[tuple[Token, ...]]:
         if run[-1] == ")" and run.count(")") <= run.count("("):
             break
         run = run[:-1]
-    calculates = any(each in ("+", "-", "*", "/", "half", "twice") for each in run)
-    if calculates and any(isinstance(each, Numeral) for each in run):
+    calculates = any(token in ("+", "-", "*", "/", "half", "twice") for token in run)
+    if calculates and any(isinstance(token, Numeral) for token in run):
         yield tuple(run)
 
 
@@ -158,8 +160,8 @@ def _evaluate(
     """The tokens' value with `values` for their numerals, or None if they are no expression."""
     supply = iter(values)
     rest: list[str | Fraction] = [
-        each if isinstance(each, str) else next(supply) * (percent_scale if each.percent else 1)
-        for each in tokens
+        token if isinstance(token, str) else next(supply) * (percent_scale if token.percent else 1)
+        for token in tokens
     ][::-1]
 
     def factor() -> Fraction:

@@ -1,15 +1,19 @@
-"""The search behind `tune`: all candidates start on a few cases, and the better half go on.
+"""Successive halving, the search behind `tune`.
 
-The state of a race follows from the runs alone, so that it can be resumed at any point. Arm 0 is
-the baseline, which is never dropped.
+All candidates start on four to seven cases, and the number doubles in each round. After a round, a
+candidate is dropped if it is clearly less accurate than the leader, or if it saves under a tenth of
+the baseline's tokens and is no more accurate. Then those that another matches on fewer tokens go,
+until half are left, or four. Arm 0 is the baseline, which is never dropped.
+
+The state follows from the runs alone, so that the search can be resumed at any point.
 """
 
 import math
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from thinkchat.lab.agenda import repeats_of
 from thinkchat.lab.experiment import Experiment, Plan
+from thinkchat.lab.schedule import repeats_of
 from thinkchat.prompt.template import fingerprint
 
 _FIRST_ROUND, _FINALISTS = 4, 4  # The fewest cases, and the candidates that may always go on.
@@ -19,7 +23,7 @@ _WORTHWHILE = 0.9  # Of the baseline's tokens.
 
 @dataclass(frozen=True)
 class Standing:
-    """`right` has, for each case, the share of its runs that were."""
+    """How one arm has done on some cases. `right` has the share of right runs in each."""
 
     arm: int
     right: tuple[float, ...]
@@ -41,15 +45,16 @@ class Standing:
 def standing(experiment: Experiment, arm: int, cases: list[int]) -> Standing:
     repeats = range(experiment.plan.repeats)
     runs = [[experiment.runs[case, repeat, arm] for repeat in repeats] for case in cases]
-    right = (fmean(bool(experiment.judgement(run).passed) for run in each) for each in runs)
-    tokens = [run.tokens for each in runs for run in each if run.tokens is not None]
+    right = (fmean(bool(experiment.judgement(run).passed) for run in repeated) for repeated in runs)
+    tokens = [run.tokens for repeated in runs for run in repeated if run.tokens is not None]
     return Standing(arm, tuple(right), fmean(tokens) if tokens else math.inf)
 
 
 @dataclass
-class Race:
-    """`due` is the cases on which the `alive` arms are to run now, and `later` estimates the rest.
+class Halving:
+    """The state of the search.
 
+    `due` is the cases on which the `alive` arms are to run now, and `later` estimates the rest.
     `winner` is None while the search goes on, and 0 if nothing beat the baseline.
     """
 
@@ -82,20 +87,25 @@ def _going_on(candidates: int) -> int:
 
 def _losers(standings: list[Standing]) -> dict[int, str]:
     baseline, *others = standings
-    leader, losers = max(standings, key=lambda each: each.score), {}
-    for each in others:
-        if each.clearly_behind(leader):
-            losers[each.arm] = "less accurate"
-        elif each.score <= baseline.score and each.tokens > _WORTHWHILE * baseline.tokens:
-            losers[each.arm] = "saves nothing"
-    left = [each for each in others if each.arm not in losers]
+    leader, losers = max(standings, key=lambda entrant: entrant.score), {}
+    for entrant in others:
+        if entrant.clearly_behind(leader):
+            losers[entrant.arm] = "less accurate"
+        elif entrant.score <= baseline.score and entrant.tokens > _WORTHWHILE * baseline.tokens:
+            losers[entrant.arm] = "saves nothing"
+    left = [entrant for entrant in others if entrant.arm not in losers]
     while len(left) > _going_on(len(others)):
         # Of equals, the one nearest to a rival goes. That keeps a spread, from bold to safe.
         beaten = [
-            (rival.score - each.score, rival.tokens / max(each.tokens, 1), each.arm, each)
-            for each in left
+            (
+                rival.score - entrant.score,
+                rival.tokens / max(entrant.tokens, 1),
+                entrant.arm,
+                entrant,
+            )
+            for entrant in left
             for rival in left
-            if rival is not each and rival.matches(each)
+            if rival is not entrant and rival.matches(entrant)
         ]
         if not beaten:
             break
@@ -106,25 +116,25 @@ def _losers(standings: list[Standing]) -> dict[int, str]:
 
 def _winner(standings: list[Standing]) -> int:
     """The cheapest that is as accurate as the baseline, and not clearly behind another."""
-    baseline, leader = standings[0], max(standings, key=lambda each: each.score)
+    baseline, leader = standings[0], max(standings, key=lambda entrant: entrant.score)
     gains = [
-        each
-        for each in standings[1:]
-        if each.score >= baseline.score
-        and each.score > 0
-        and not each.clearly_behind(leader)
-        and (each.tokens <= _WORTHWHILE * baseline.tokens or baseline.clearly_behind(each))
+        entrant
+        for entrant in standings[1:]
+        if entrant.score >= baseline.score
+        and entrant.score > 0
+        and not entrant.clearly_behind(leader)
+        and (entrant.tokens <= _WORTHWHILE * baseline.tokens or baseline.clearly_behind(entrant))
     ]
-    return min(gains, key=lambda each: (each.tokens, -each.score)).arm if gains else 0
+    return min(gains, key=lambda entrant: (entrant.tokens, -entrant.score)).arm if gains else 0
 
 
-def race(experiment: Experiment) -> Race:
+def successive_halving(experiment: Experiment) -> Halving:
     plan = experiment.plan
-    state = Race(*_split(plan), alive=list(range(len(plan.presets) + 1)))
+    state = Halving(*_split(plan), alive=list(range(len(plan.presets) + 1)))
     sizes = _rounds(len(state.search))
     for number, size in enumerate(sizes):
         cases = state.search[:size]
-        keys = ((*each, arm) for each in repeats_of(plan, cases) for arm in state.alive)
+        keys = ((*repeat, arm) for repeat in repeats_of(plan, cases) for arm in state.alive)
         if not all(map(experiment.has, keys)):
             count, runs = len(state.alive) - 1, 2 * len(state.held_out)
             for before, after in zip(sizes[number:], sizes[number + 1 :], strict=False):
@@ -146,13 +156,15 @@ def race(experiment: Experiment) -> Race:
     return state
 
 
-def front(experiment: Experiment, state: Race) -> set[int]:
+def front(experiment: Experiment, state: Halving) -> set[int]:
     """The arms that no other beats in both accuracy and tokens, on the cases that they ran."""
     found = set()
     for size in set(state.reached.values()):
         arms = [arm for arm, reached in state.reached.items() if reached >= size]
         standings = [standing(experiment, arm, state.search[:size]) for arm in arms]
-        for each in (each for each in standings if state.reached[each.arm] == size):
-            if not any(rival.matches(each) and not each.matches(rival) for rival in standings):
-                found.add(each.arm)
+        for entrant in (entrant for entrant in standings if state.reached[entrant.arm] == size):
+            if not any(
+                rival.matches(entrant) and not entrant.matches(rival) for rival in standings
+            ):
+                found.add(entrant.arm)
     return found

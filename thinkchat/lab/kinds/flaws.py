@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from thinkchat.judge.values import WORD, as_number, spelled
-from thinkchat.lab.arithmetic import Calculation, Numeral, calculations, numerals
+from thinkchat.lab.kinds.arithmetic import Calculation, Numeral, calculations, numerals
 
 _STEP = re.compile(
     r"(?s)(?:\A\s*)?\S.*?(?:(?<!\.\.)(?<!\bM[rs])(?<!\bMrs)[.!?] +(?=[A-Z])|\n\s*|\Z)"
@@ -30,7 +30,7 @@ _IMPLIED = {
 }
 _MOST_FLAWS = 12
 _MOST_DETOURS = 8
-Span = tuple[int, int]
+_Extent = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,8 @@ def _near(value: Fraction, draw: random.Random) -> Iterator[Fraction]:
 
 
 def _given(question: str) -> set[Fraction]:
-    written = {each.value for each in numerals(question)}
-    shares = {each.value / 100 for each in numerals(question) if each.percent}
+    written = {numeral.value for numeral in numerals(question)}
+    shares = {numeral.value / 100 for numeral in numerals(question) if numeral.percent}
     implied = {n for cue, ns in _IMPLIED.items() if re.search(cue, question.lower()) for n in ns}
     implied |= {1, *(spelled(word) for word in WORD.findall(question))}
     return written | shares | set(map(Fraction, implied))
@@ -100,37 +100,49 @@ class _Working:
 
     def __init__(self, text: str, question: str, answer: Fraction) -> None:
         self.text, self.question, self.answer, self.given = text, question, answer, _given(question)
-        self.steps: list[Span] = [match.span() for match in _STEP.finditer(text)]
+        self.steps: list[_Extent] = [match.span() for match in _STEP.finditer(text)]
         self.numerals = numerals(text)
         self.calculations = calculations(text)
-        self.operands = {each for c in self.calculations for each in c.operands}
+        self.operands = {numeral for c in self.calculations for numeral in c.operands}
         self.answered_at = self._answered_at()
 
     def _answered_at(self) -> int:
         """Where the answer is worked out. An earlier value that happens to equal it is not it."""
-        found = [each for each in self.calculations if each.value == self.answer]
+        found = [
+            calculation for calculation in self.calculations if calculation.value == self.answer
+        ]
         offset, descendants = found[0].end if found else 0, {self.answer}
-        for each in self.calculations:
-            if each.start > offset and any(used.value in descendants for used in each.operands):
-                descendants.add(each.value)
-                offset = each.end if each.value == self.answer and each.result else offset
+        for calculation in self.calculations:
+            if calculation.start > offset and any(
+                used.value in descendants for used in calculation.operands
+            ):
+                descendants.add(calculation.value)
+                offset = (
+                    calculation.end
+                    if calculation.value == self.answer and calculation.result
+                    else offset
+                )
         return offset
 
-    def step_at(self, offset: int) -> Span:
+    def step_at(self, offset: int) -> _Extent:
         return next((span for span in self.steps if offset < span[1]), self.steps[-1])
 
     def has_other_meaning(self, calculation: Calculation) -> bool:
-        used = (each.value for each in self.operands if each.start < calculation.end)
+        used = (operand.value for operand in self.operands if operand.start < calculation.end)
         return calculation.value in self.given or calculation.value in used
 
     def corruptible(self) -> list[Calculation]:
         """The first calculation of each value that the text writes, up to the answer's."""
-        written = {each.value for each in self.numerals}
+        written = {numeral.value for numeral in self.numerals}
         found: dict[Fraction, Calculation] = {}
-        for each in self.calculations:
-            stated = each.value > 0 and each.value in written
-            if stated and each.end <= self.answered_at and not self.has_other_meaning(each):
-                found.setdefault(each.value, each)
+        for calculation in self.calculations:
+            stated = calculation.value > 0 and calculation.value in written
+            if (
+                stated
+                and calculation.end <= self.answered_at
+                and not self.has_other_meaning(calculation)
+            ):
+                found.setdefault(calculation.value, calculation)
         return list(found.values())
 
 
@@ -142,20 +154,26 @@ class _Corruption:
         self._wrong = {flaw.value: wrong}
         # A value that also means something else is replaced only from its calculation on.
         self._ambiguous_from: dict[Fraction, int] = {}
-        for each in working.calculations:
-            redone = self._redone(each)
-            if each.value not in self._wrong and redone is not None and redone != each.value:
-                self._wrong[each.value] = redone
-                if working.has_other_meaning(each):
-                    self._ambiguous_from[each.value] = each.end
-        self._changed = [each for each in working.numerals if self._now(each) != each.value]
+        for calculation in working.calculations:
+            redone = self._redone(calculation)
+            if (
+                calculation.value not in self._wrong
+                and redone is not None
+                and redone != calculation.value
+            ):
+                self._wrong[calculation.value] = redone
+                if working.has_other_meaning(calculation):
+                    self._ambiguous_from[calculation.value] = calculation.end
+        self._changed = [
+            numeral for numeral in working.numerals if self._now(numeral) != numeral.value
+        ]
 
     def result(self) -> Flawed | None:
-        written = {each.value for each in self._working.numerals}
+        written = {numeral.value for numeral in self._working.numerals}
         odd = [
-            each.start
-            for each in self._changed
-            if self._now(each) in written or not _plausible(self._now(each), each)
+            numeral.start
+            for numeral in self._changed
+            if self._now(numeral) in written or not _plausible(self._now(numeral), numeral)
         ]
         steps = self.steps_before([*self.contradictions(), *odd])
         if not steps:
@@ -165,7 +183,7 @@ class _Corruption:
         flaw_at = next(index for index, step in enumerate(sound) if step != flawed[index])
         return Flawed(sound, flawed, flaw_at, f"{float(self._wrong[self._working.answer]):.12g}")
 
-    def steps_before(self, faults: Iterable[int]) -> list[Span]:
+    def steps_before(self, faults: Iterable[int]) -> list[_Extent]:
         """Up to the last wrong answer before the first fault; none if that is not reached."""
         working = self._working
         first_fault = min(faults, default=None)
@@ -178,37 +196,47 @@ class _Corruption:
     def contradictions(self) -> Iterator[int]:
         """The offsets at which the flawed text would contradict itself, or show a right value."""
         working = self._working
-        for each in working.calculations:
-            carried = each.end >= self._ambiguous_from.get(each.value, 0)
-            stated = self._wrong.get(each.value, each.value) if carried else each.value
-            claims = (each.result or self._uses_wrong(each)) and not each.repeats(self._flaw)
-            if claims and self._redone(each) != stated:
-                yield each.start
+        for calculation in working.calculations:
+            carried = calculation.end >= self._ambiguous_from.get(calculation.value, 0)
+            stated = (
+                self._wrong.get(calculation.value, calculation.value)
+                if carried
+                else calculation.value
+            )
+            claims = (
+                calculation.result or self._uses_wrong(calculation)
+            ) and not calculation.repeats(self._flaw)
+            if claims and self._redone(calculation) != stated:
+                yield calculation.start
         yield from self._unexplained()
-        yield from (each.start for each in working.numerals if self._is_unclear(each))
+        yield from (numeral.start for numeral in working.numerals if self._is_unclear(numeral))
         for word in WORD.finditer(working.text):
             if spelled(word[0]) in self._wrong.keys() - self._ambiguous_from.keys():
                 yield word.start()
 
-    def detour(self) -> Span | None:
+    def detour(self) -> _Extent | None:
         """The first step with a contradiction, if it only works with scratch numbers."""
         offset = min(self.contradictions(), default=None)
         if offset is None or not self._changed:
             return None
         start, end = self._working.step_at(offset)
-        inside = (each for each in self._working.calculations if start <= each.start < end)
-        needed = any(each.result and self._uses_wrong(each) for each in inside)
-        scratch = any(start <= each < end for each in self._unexplained())
+        inside = (
+            calculation
+            for calculation in self._working.calculations
+            if start <= calculation.start < end
+        )
+        needed = any(calculation.result and self._uses_wrong(calculation) for calculation in inside)
+        scratch = any(start <= at < end for at in self._unexplained())
         after_flaw = start > max(self._flaw.end, self._changed[0].start)
         return (start, end) if scratch and after_flaw and not needed else None
 
     def _unexplained(self) -> list[int]:
         """Numbers that come from no calculation, and so perhaps from a value that is now wrong."""
         working, first = self._working, self._changed[0].start if self._changed else 0
-        known = {each.value for each in working.numerals if each.start < first}
-        known |= working.given | {each.value for each in working.calculations}
+        known = {numeral.value for numeral in working.numerals if numeral.start < first}
+        known |= working.given | {calculation.value for calculation in working.calculations}
         known |= {1 + sign * share for share in working.given if share < 1 for sign in (1, -1)}
-        return [each.start for each in working.numerals if each.value not in known]
+        return [numeral.start for numeral in working.numerals if numeral.value not in known]
 
     def _is_unclear(self, numeral: Numeral) -> bool:
         """Of the values with two meanings, only the answer can change, and only as a result."""
@@ -226,20 +254,20 @@ class _Corruption:
         return self._wrong.get(numeral.value, numeral.value) if replaced else numeral.value
 
     def _uses_wrong(self, calculation: Calculation) -> bool:
-        return any(self._now(each) != each.value for each in calculation.operands)
+        return any(self._now(operand) != operand.value for operand in calculation.operands)
 
     def _redone(self, calculation: Calculation) -> Fraction | None:
         if not self._uses_wrong(calculation):
             return calculation.value
-        return calculation.redone([self._now(each) for each in calculation.operands])
+        return calculation.redone([self._now(operand) for operand in calculation.operands])
 
-    def _rewritten(self, span: Span) -> str:
+    def _rewritten(self, span: _Extent) -> str:
         text, (position, end) = self._working.text, span
         pieces = []
-        for each in self._changed:
-            if position <= each.start < end:
-                pieces += [text[position : each.start], each.restyled(self._now(each))]
-                position = each.end
+        for numeral in self._changed:
+            if position <= numeral.start < end:
+                pieces += [text[position : numeral.start], numeral.restyled(self._now(numeral))]
+                position = numeral.end
         return "".join(pieces) + text[position:end]
 
 

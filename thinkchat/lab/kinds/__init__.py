@@ -1,0 +1,105 @@
+"""The kinds of experiment. Each is one module, which says what to run and what the runs show.
+
+A new kind needs its name in `Kind`, its module, and a line in `KINDS`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from thinkchat.chat import figures
+from thinkchat.judge.checks import CHECK
+from thinkchat.lab.experiment import Experiment, Kind, Plan, Run
+from thinkchat.lab.kinds import budgets, compare, lock_in, tune
+from thinkchat.lab.report.results import Report, Results, Selection
+from thinkchat.lab.schedule import Schedule
+from thinkchat.text import one_line
+
+
+@dataclass(frozen=True)
+class Method:
+    """How one kind of experiment is run and reported.
+
+    A kind is either `timed`, so that its arms must find the cache equally warm, or it scores
+    accuracy: then a thought that reaches the token limit `must_answer`.
+    """
+
+    schedule: Callable[[Experiment], Schedule]
+    report: Callable[[Experiment], Report]
+    arm_name: Callable[[Plan, int], str]
+    timed: bool = False
+    unjudged_is_wrong: bool = False
+
+    @property
+    def must_answer(self) -> bool:
+        return not self.timed
+
+
+KINDS: dict[Kind, Method] = {
+    "compare": Method(compare.schedule, compare.report, Plan.label, timed=True),
+    "sweep": Method(lock_in.schedule, lock_in.report, lock_in.arm_name, timed=True),
+    "lock-in": Method(lock_in.schedule, lock_in.report, lock_in.arm_name),
+    "budgets": Method(budgets.schedule, budgets.report, budgets.arm_name, unjudged_is_wrong=True),
+    "tune": Method(tune.schedule, tune.report, Plan.label, unjudged_is_wrong=True),
+}
+
+
+def schedule_of(experiment: Experiment) -> Schedule:
+    """What is left to run. Blocks, since that can depend on verdicts."""
+    return KINDS[experiment.plan.kind].schedule(experiment)
+
+
+def arm_name(plan: Plan, arm: int) -> str:
+    return KINDS[plan.kind].arm_name(plan, arm)
+
+
+def results_of(experiment: Experiment) -> Results:
+    """Blocks while the replies are judged."""
+    plan, left, done = experiment.plan, schedule_of(experiment), experiment.done
+    method, total = KINDS[plan.kind], done + len(left.missing) + left.later
+    heading = [plan.name, plan.model]
+    if plan.token_limit:
+        limit = "thought limit" if method.must_answer else "limit"
+        heading.append(f"{limit} {plan.token_limit:,} tokens")
+    if done < total:
+        heading.append(f"unfinished ({done} of {total} runs)")
+    return Results(plan, done, total, " · ".join(heading), method.report(experiment))
+
+
+@dataclass(frozen=True, eq=False)
+class RunEntry:
+    """A run in a list to choose from. `label` holds all that it can be looked for by."""
+
+    run: Run
+    prompt: str
+    name: str
+    label: str
+    detail: str
+    verdict: str
+
+
+def run_entries(experiment: Experiment, selection: Selection | None = None) -> list[RunEntry]:
+    """Blocks while the replies are judged."""
+    case, arms = selection or (None, None)
+    return [
+        _entry(experiment, run)
+        for run in experiment.in_order()
+        if case in (None, run.case) and (arms is None or run.arm in arms)
+    ]
+
+
+def _entry(experiment: Experiment, run: Run) -> RunEntry:
+    plan, found = experiment.plan, experiment.judgement(run)
+    prompt, word, arm = experiment.prompt(run), CHECK[found.passed], arm_name(plan, run.arm)
+    if plan.repeats > 1:
+        arm += f", seed {plan.seed(run.repeat)}"
+    reason = found.reason or (found.concluded and f"concluded {one_line(found.concluded)}")
+    if found.passed is None and KINDS[plan.kind].unjudged_is_wrong:
+        reason = f"{reason}, which counts as wrong"
+    return RunEntry(
+        run,
+        prompt,
+        name=f"Case {run.case + 1} · {arm}",
+        label=f"{run.case + 1}. {one_line(prompt, 20)} · {arm} · {word}",
+        detail=figures.tokens(figures.count(run.reply.usage, "generated")),
+        verdict=f"{word.capitalize()}{f': {reason}' if reason else ''}.",
+    )

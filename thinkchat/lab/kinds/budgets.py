@@ -1,0 +1,115 @@
+"""Accuracy against the thinking budget. Arm n has the nth budget, and the last is the longest."""
+
+from itertools import takewhile
+from statistics import fmean
+
+from msgspec.structs import asdict
+
+from thinkchat.lab.experiment import Experiment, Plan, Run
+from thinkchat.lab.report.results import Curve, RatePlot, Report, Summary, Table, unjudged
+from thinkchat.lab.report.scores import (
+    COUNTS_AS_WRONG,
+    Score,
+    is_right,
+    limit_notes,
+    score,
+    scored_row,
+)
+from thinkchat.lab.schedule import Schedule, repeats_of, sharing_thoughts
+from thinkchat.lab.stats import ENOUGH_CASES, Interval, gain_in_words, gain_interval, grouped
+from thinkchat.prefill import Preset
+
+
+class BudgetScore(Score, frozen=True):
+    budget: int | None
+
+
+class BudgetSummary(Summary, frozen=True):
+    budgets: list[BudgetScore]
+
+    def plot(self) -> RatePlot:
+        tokens = [arm.mean_tokens.value or 0 for arm in self.budgets]
+        shares = [count / max(tokens) if count else None for count in tokens]
+        curves = [
+            Curve("accuracy", "▲", "green", [arm.accuracy.value for arm in self.budgets]),
+            Curve("share of the tokens", "●", "cyan", shares),
+        ]
+        ticks = ["none" if arm.budget is None else str(arm.budget) for arm in self.budgets]
+        return RatePlot("thinking budget", ticks, curves)
+
+
+def arm_name(plan: Plan, arm: int) -> str:
+    return "no budget" if plan.budgets[arm] is None else f"budget {plan.budgets[arm]}"
+
+
+def schedule(experiment: Experiment) -> Schedule:
+    plan = experiment.plan
+    arms = {arm: Preset(budget=budget) for arm, budget in reversed(list(enumerate(plan.budgets)))}
+    jobs = (
+        job for case, repeat in repeats_of(plan) for job in sharing_thoughts(case, repeat, arms)
+    )
+    return Schedule.of(experiment, jobs)
+
+
+def report(experiment: Experiment) -> Report:
+    plan, runs = experiment.plan, experiment.in_order()
+    by_arm = grouped((run.arm, run) for run in runs if not run.failed)
+    scores = [
+        BudgetScore(**asdict(score(experiment, by_arm[arm], budget)), budget=budget)
+        for arm, budget in enumerate(plan.budgets)
+    ]
+    cells = [
+        ["none" if arm.budget is None else f"{arm.budget:,}", str(arm.runs), *arm.cells]
+        for arm in scores
+    ]
+    columns = ["Budget", "Runs", "Accuracy", "Tokens"]
+    table = Table(columns, cells, [(None, (arm,)) for arm in range(len(scores))])
+    limit, notes = plan.token_limit, limit_notes(scores, plan.token_limit)
+    if limit and any((budget or 0) > limit for budget in plan.budgets):
+        notes += f" A budget above the limit of {limit:,} tokens acts as that limit."
+    return Report(
+        BudgetSummary(scores),
+        [scored_row(experiment, run, budget=plan.budgets[run.arm]) for run in runs],
+        [table, notes, *unjudged(experiment, runs, COUNTS_AS_WRONG)],
+        _finding(experiment, scores, by_arm),
+    )
+
+
+def _gain(experiment: Experiment, runs: list[Run], longest: list[Run]) -> Interval:
+    """In accuracy, case by case."""
+    mine, theirs = (
+        grouped((experiment.prompt(run), is_right(experiment, run)) for run in side)
+        for side in (runs, longest)
+    )
+    return gain_interval([fmean(mine[key]) - fmean(theirs[key]) for key in mine if key in theirs])
+
+
+def _finding(experiment: Experiment, scores: list[BudgetScore], runs: dict[int, list[Run]]) -> str:
+    last, longest = len(scores) - 1, scores[-1]
+    if len({arm.runs for arm in scores}) > 1 or not longest.runs:
+        return "The budgets have yet to be run on the same cases."
+    accuracy = [arm.accuracy.value or 0 for arm in scores]
+    if not any(accuracy):
+        return "No reply was right, so the budgets cannot be told apart."
+    name, enough, said = arm_name(experiment.plan, last), longest.cases >= ENOUGH_CASES, []
+    gains = [_gain(experiment, runs[arm], runs[last]) for arm in range(last)]
+
+    def beside(arm: int) -> str:
+        tokens, most = scores[arm].mean_tokens.value, longest.mean_tokens.value
+        return (
+            f"Budget {scores[arm].budget} was right in {accuracy[arm]:.0%} of its runs against "
+            f"{accuracy[last]:.0%} ({gain_in_words(gains[arm])})"
+        ) + (f", on {tokens / most:.0%} of the tokens." if tokens and most else ".")
+
+    def keeps_up(arm: int) -> bool:
+        """On few cases, any loss at all would pass for chance."""
+        return accuracy[arm] >= accuracy[last] or (enough and gains[arm][1] >= 0)
+
+    if close := list(takewhile(keeps_up, reversed(range(last)))):
+        shortest = scores[close[-1]].budget
+        said += [f"Budgets from {shortest} up were not clearly behind {name}.", beside(close[-1])]
+    elif last:
+        said += [f"The next shorter budget was behind {name}.", beside(last - 1)]
+    if not enough:
+        said.append(f"There are too few cases ({longest.cases}) to rely on the figures.")
+    return " ".join(said)

@@ -1,0 +1,253 @@
+"""Baseline against primed. Arm 0 is the baseline, and arm n has the nth preset."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from thinkchat.chat.figures import as_json
+from thinkchat.judge.checks import CHECK
+from thinkchat.lab.experiment import Experiment, Run
+from thinkchat.lab.report.results import (
+    Figures,
+    Json,
+    Report,
+    Selection,
+    Summary,
+    Table,
+    estimate_text,
+    number_text,
+    unjudged,
+)
+from thinkchat.lab.schedule import Job, Schedule, Trial, repeats_of
+from thinkchat.lab.stats import Estimate, bootstrap, estimate, grouped, mean
+from thinkchat.text import one_line
+
+_OUTCOMES = {
+    (True, True): "both pass",
+    (True, False): "regression",
+    (False, True): "improvement",
+    (False, False): "both fail",
+}
+
+
+class Savings(Figures, frozen=True):
+    """What some pairs add up to. A difference is baseline less primed."""
+
+    pairs: int
+    mean_tokens_saved: Estimate
+    median_tokens_saved: Estimate
+    mean_wall_delta_s: Estimate
+    median_wall_delta_s: Estimate
+    judged: int
+    regressions: int
+    improvements: int
+    leaks: int
+    cut_off: int
+    tokens_estimated: bool
+    times_shared: bool
+
+
+class Rank(Figures, frozen=True):
+    preset: str
+    passes: int
+    judged: int
+    mean_tokens: float | None
+
+
+class CompareSummary(Summary, frozen=True):
+    summary: Savings
+    presets: dict[str, Savings]
+    ranking: list[Rank]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A primed run beside the baseline's of the same case and seed."""
+
+    baseline: Run
+    primed: Run
+    preset: str
+    outcome: str
+
+    @property
+    def runs(self) -> tuple[Run, Run]:
+        return self.baseline, self.primed
+
+    def _saved(self, baseline: float | None, primed: float | None) -> float | None:
+        failed = self.baseline.failed or self.primed.failed
+        return None if failed or baseline is None or primed is None else baseline - primed
+
+    @property
+    def tokens_saved(self) -> float | None:
+        return self._saved(*(run.reply.usage.generated for run in self.runs))
+
+    @property
+    def wall_delta_s(self) -> float | None:
+        return self._saved(*(run.reply.timing.wall_s for run in self.runs))
+
+
+def schedule(experiment: Experiment) -> Schedule:
+    """The order of the arms alternates, so that none is always the first."""
+    plan, jobs = experiment.plan, []
+    for case, repeat in repeats_of(plan):
+        arms = range(len(plan.presets) + 1)[:: -1 if (case + repeat) % 2 else 1]
+        jobs.append(Job([Trial((case, repeat, arm), plan.preset(arm)) for arm in arms]))
+    return Schedule.of(experiment, jobs)
+
+
+def report(experiment: Experiment) -> Report:
+    pairs = _pairs(experiment)
+    by_preset = grouped((pair.preset, pair) for pair in pairs)
+    presets = {
+        preset.label: _savings(by_preset[preset.label]) for preset in experiment.plan.presets
+    }
+    overall = next(iter(presets.values())) if len(presets) == 1 else _savings(pairs)
+    summary = CompareSummary(overall, presets, _ranking(experiment))
+    rows = [_row(experiment, pair) for pair in pairs]
+    return Report(summary, rows, _sections(experiment, pairs, summary), rows_key="pairs")
+
+
+def _pairs(experiment: Experiment) -> list[Pair]:
+    pairs = []
+    for run in experiment.in_order():
+        if run.arm and (baseline := experiment.runs.get((run.case, run.repeat, 0))):
+            first, second = (experiment.judgement(side).passed for side in (baseline, run))
+            outcome = CHECK[None] if first is None or second is None else _OUTCOMES[first, second]
+            pairs.append(Pair(baseline, run, experiment.plan.label(run.arm), outcome))
+    return pairs
+
+
+def _mean_and_median(samples: Iterable[tuple[int, float | None]]) -> tuple[Estimate, Estimate]:
+    """Both intervals resample the cases: repeats of one case say nothing about the others."""
+    known = [(case, value) for case, value in samples if value is not None]
+    middle = median(value for _, value in known) if known else None
+    interval = bootstrap(list(map(median, grouped(known).values())), median)
+    return estimate(known), Estimate(middle, interval)
+
+
+def _savings(pairs: Sequence[Pair]) -> Savings:
+    outcomes, runs = [pair.outcome for pair in pairs], [run for pair in pairs for run in pair.runs]
+    return Savings(
+        len(pairs),
+        *_mean_and_median((pair.primed.case, pair.tokens_saved) for pair in pairs),
+        *_mean_and_median((pair.primed.case, pair.wall_delta_s) for pair in pairs),
+        judged=len(pairs) - outcomes.count(CHECK[None]),
+        regressions=outcomes.count("regression"),
+        improvements=outcomes.count("improvement"),
+        leaks=sum(pair.baseline.leaked or pair.primed.leaked for pair in pairs),
+        cut_off=sum(any(run.reply.finish == "length" for run in pair.runs) for pair in pairs),
+        tokens_estimated=any(run.tokens_estimated for run in runs),
+        times_shared=any(run.reply.timing.shared for run in runs),
+    )
+
+
+def _ranking(experiment: Experiment) -> list[Rank]:
+    """Most passes first, then fewest tokens. The baseline takes part."""
+    by_arm, ranks = grouped((run.arm, run) for run in experiment.runs.values()), []
+    for arm in range(len(experiment.plan.presets) + 1):
+        verdicts = [experiment.judgement(run).passed for run in by_arm[arm]]
+        counts = [run.reply.usage.generated for run in by_arm[arm] if not run.failed]
+        tokens = mean([count for count in counts if count is not None])
+        judged = len(verdicts) - verdicts.count(None)
+        ranks.append(Rank(experiment.plan.label(arm), verdicts.count(True), judged, tokens))
+    return sorted(
+        ranks,
+        key=lambda rank: (-rank.passes, math.inf if rank.mean_tokens is None else rank.mean_tokens),
+    )
+
+
+def _row(experiment: Experiment, pair: Pair) -> Json:
+    def side(run: Run) -> Json:
+        found = experiment.judgement(run)
+        return as_json(run.message, None) | {
+            "check": CHECK[found.passed],
+            "leaked": run.leaked,
+            "concluded": found.concluded,
+            "reason": found.reason,
+        }
+
+    case, settings = experiment.plan.cases[pair.primed.case], pair.baseline.reply.settings
+    return {
+        "case": pair.primed.case + 1,
+        "prompt": case.prompt,
+        "preset": pair.preset,
+        "seed": settings.sampling.seed if settings else None,
+        "has_check": case.has_check,
+        "outcome": pair.outcome,
+        "tokens_saved": pair.tokens_saved,
+        "wall_delta_s": pair.wall_delta_s,
+        "baseline": side(pair.baseline),
+        "primed": side(pair.primed),
+    }
+
+
+def _cell(experiment: Experiment, run: Run) -> str:
+    reply = run.reply
+    tokens, seconds = number_text(reply.usage.generated), f"{number_text(reply.timing.wall_s, 1)} s"
+    parts = [
+        f"~{tokens}" if run.tokens_estimated else tokens,
+        f"{seconds}*" if reply.timing.shared else seconds,
+        reply.finish,
+        CHECK[experiment.judgement(run).passed],
+    ]
+    return ", ".join([*parts, "leak"] if run.leaked else parts)
+
+
+def _pair_table(experiment: Experiment, pairs: list[Pair], several: bool) -> Table:
+    rows = [
+        ["#", "Prompt", "Preset", "Baseline", "Primed", "Outcome"],
+        *(
+            [
+                str(pair.primed.case + 1),
+                one_line(experiment.prompt(pair.primed), 40),
+                pair.preset,
+                *(_cell(experiment, run) for run in pair.runs),
+                pair.outcome,
+            ]
+            for pair in pairs
+        ),
+    ]
+    if not several:
+        for row in rows:
+            del row[2]
+    return Table(rows[0], rows[1:], [(pair.primed.case, (0, pair.primed.arm)) for pair in pairs])
+
+
+def _savings_sections(name: str, saved: Savings) -> list[Table | str]:
+    tokens = "Tokens (estimated)" if saved.tokens_estimated else "Tokens"
+    seconds = "Seconds (shared)" if saved.times_shared else "Seconds"
+    times = saved.mean_wall_delta_s, saved.median_wall_delta_s
+    rows = [
+        [tokens, estimate_text(saved.mean_tokens_saved), estimate_text(saved.median_tokens_saved)],
+        [seconds, *(estimate_text(time, 2) for time in times)],
+    ]
+    return [
+        Table([f"Saved by {name}", "Mean (95% interval)", "Median (95% interval)"], rows),
+        f"Pairs: {saved.pairs}. Judged: {saved.judged}. Regressions: {saved.regressions}. "
+        f"Improvements: {saved.improvements}. Leaked think tags: {saved.leaks}. Cut off by the "
+        f"token limit: {saved.cut_off}.",
+    ]
+
+
+def _sections(
+    experiment: Experiment, pairs: list[Pair], summary: CompareSummary
+) -> list[Table | str]:
+    several = len(summary.presets) > 1
+    legend = "Each side: generated tokens, wall time, finish, check."
+    if summary.summary.times_shared:
+        legend += " * The run shared the device with others; --parallel 1 gives clean times."
+    sections: list[Table | str] = [_pair_table(experiment, pairs, several), legend]
+    sections += unjudged(experiment, (run for pair in pairs for run in pair.runs), "was not judged")
+    for name, saved in summary.presets.items():
+        sections += _savings_sections(name, saved)
+    if several:
+        arms = {name: arm for arm, name in enumerate(["baseline", *summary.presets])}
+        rows = [
+            [str(at), rank.preset, f"{rank.passes} of {rank.judged}", number_text(rank.mean_tokens)]
+            for at, rank in enumerate(summary.ranking, 1)
+        ]
+        selections: list[Selection] = [(None, (arms[rank.preset],)) for rank in summary.ranking]
+        columns = ["Rank", "Preset", "Passes (of judged)", "Mean tokens"]
+        sections.append(Table(columns, rows, selections))
+    return sections

@@ -1,0 +1,163 @@
+"""An experiment's results: typed figures, and the tables, sentences and plot that show them.
+
+A kind of experiment makes a `Report`. The terminal and each export only lay that out.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import UNSET, structs
+
+from thinkchat import records
+from thinkchat.chat import figures
+from thinkchat.lab.experiment import Experiment, Plan, Run
+from thinkchat.lab.stats import Estimate
+from thinkchat.records import Record
+
+Json = dict[str, Any]
+Selection = tuple[int | None, tuple[int, ...]]  # The runs of these arms, in one case or in all.
+INTERVALS = "In brackets: 95% intervals."
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of text, each with the `selections` of the runs behind it if it leads to them.
+
+    A `decisive` table holds the figures of the finding.
+    """
+
+    columns: list[str]
+    rows: list[list[str]]
+    selections: list[Selection] = field(default_factory=list)
+    decisive: bool = False
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One rate of a plot, with its value at each tick."""
+
+    label: str
+    marker: str
+    colour: str
+    rates: list[float | None]
+
+
+@dataclass(frozen=True)
+class RatePlot:
+    """Rates against the lengths or budgets in `ticks`."""
+
+    label: str
+    ticks: list[str]
+    curves: list[Curve]
+
+
+@dataclass(frozen=True)
+class Point:
+    """One candidate in a plot of accuracy against tokens."""
+
+    mark: str
+    tokens: float
+    accuracy: float
+    front: bool
+    baseline: bool
+
+
+Plot = RatePlot | list[Point]
+
+
+class Figures(Record, frozen=True):
+    """A part of the results whose fields are keys of the JSON."""
+
+    def as_json(self) -> Json:
+        """An estimate gives its value, and its interval goes under `intervals`."""
+        data, intervals = {}, {}
+        for name, value in structs.asdict(self).items():
+            if isinstance(value, Estimate):
+                data[name], intervals[name] = value.value, value.interval
+            elif value is not UNSET:
+                data[name] = _plain(value)
+        return data | {"intervals": intervals} if intervals else data
+
+
+def _plain(value: object) -> Any:
+    if isinstance(value, Figures):
+        return value.as_json()
+    if isinstance(value, dict):
+        return {key: _plain(inner) for key, inner in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list) else records.dump(value)
+
+
+class Summary(Figures, frozen=True):
+    """What all the runs of one kind of experiment add up to."""
+
+    def plot(self) -> Plot | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a kind makes of its runs. `rows` has one for each run or pair, and is only exported."""
+
+    summary: Summary
+    rows: list[Json]
+    sections: list[Table | str]
+    finding: str = ""
+    rows_key: str = "runs"
+
+
+@dataclass(frozen=True)
+class Results:
+    """A report, and how far its experiment is. While that is unfinished, `total` can be a guess."""
+
+    plan: Plan
+    done: int
+    total: int
+    heading: str
+    report: Report
+
+    @property
+    def finished(self) -> bool:
+        return self.done >= self.total
+
+
+def run_row(experiment: Experiment, run: Run, **columns: object) -> Json:
+    return {
+        "case": run.case + 1,
+        "prompt": experiment.prompt(run),
+        "seed": experiment.plan.seed(run.repeat),
+        **columns,
+        "total_tokens": run.tokens,
+        "result": figures.as_json(run.message, None),
+    }
+
+
+def unjudged(experiment: Experiment, runs: Iterable[Run], what: str) -> list[str]:
+    """A sentence for each case whose check could not be applied to a finished reply."""
+    reasons = {
+        f"Case {run.case + 1} {what}: {found.reason}."
+        for run in runs
+        if run.reply.finish == "stop" and experiment.plan.cases[run.case].has_check
+        if (found := experiment.judgement(run)).passed is None
+    }
+    return sorted(reasons)
+
+
+def number_text(value: float | None, digits: int = 0) -> str:
+    return figures.UNKNOWN if value is None else f"{value:,.{digits}f}"
+
+
+def estimate_text(estimate: Estimate, digits: int = 0) -> str:
+    text = number_text(estimate.value, digits)
+    if not estimate.interval:
+        return text
+    low, high = estimate.interval
+    return f"{text} ({number_text(low, digits)} to {number_text(high, digits)})"
+
+
+def rate_text(rate: Estimate) -> str:
+    text = figures.percent(rate.value)
+    if not rate.interval:
+        return text
+    low, high = rate.interval
+    return f"{text} ({low * 100:.0f}–{high * 100:.0f})"
