@@ -34,7 +34,7 @@ class Assessment:
     remedy: str | None = None
 
 
-class Exchange(Record, frozen=True):
+class ReplyExcerpt(Record, frozen=True):
     """What the model itself wrote in one reply, and how the request got to it."""
 
     route: str | None
@@ -50,7 +50,7 @@ class CheckResult(Record, frozen=True):
     outcome: CheckOutcome
     detail: str
     remedy: str | None = None
-    replies: tuple[Exchange, ...] = ()
+    replies: tuple[ReplyExcerpt, ...] = ()
 
 
 def own_reasoning(reply: Fold) -> str:
@@ -87,7 +87,7 @@ class Checkup:
         self._settings = Settings(_SYSTEM, settings.history, source=settings.source)
         self.remote, self.hosted = settings.source.remote, hosted
         self.outcomes: dict[str, CheckOutcome] = {}
-        self.exchanges: list[Exchange] = []
+        self.excerpts: list[ReplyExcerpt] = []
         self.repeats_numbers = False  # The model is able enough for the checks of prefills.
         self.thinks_unasked = False
         self.loses_prefills = False
@@ -123,7 +123,7 @@ class Checkup:
         if isinstance(error, ThinkchatError):
             raise error
         reply = fold.reply
-        self.exchanges.append(
-            Exchange(reply.route, own_reasoning(fold), own_answer(fold), reply.notices)
+        self.excerpts.append(
+            ReplyExcerpt(reply.route, own_reasoning(fold), own_answer(fold), reply.notices)
         )
         return fold

@@ -201,14 +201,14 @@ async def findings(
         if checkup.outcomes.get("reply") == "fails":
             yield CheckResult(name, "unknown", "Not tried, since a plain reply fails.")
             continue
-        checkup.exchanges = []
+        checkup.excerpts = []
         try:
             judged = await check(checkup)
         except ThinkchatError as error:
             judged = _stopped_by(error, checkup, name)
         checkup.outcomes[name] = judged.outcome
         yield CheckResult(
-            name, judged.outcome, judged.detail, judged.remedy, tuple(checkup.exchanges)
+            name, judged.outcome, judged.detail, judged.remedy, tuple(checkup.excerpts)
         )
 
 

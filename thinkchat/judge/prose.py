@@ -113,11 +113,7 @@ def stated_phrase(text: str, labelled_only: bool = False) -> str | None:
     if labelled_only and not label:
         return None
     sentences = _sentences(text[label.end() :])[:1] if label else _sentences(text)
-    sentences = [
-        sentence
-        for sentence in sentences
-        if not (sentence.endswith("?") or _REMARK.search(sentence))
-    ]
+    sentences = [said for said in sentences if not (said.endswith("?") or _REMARK.search(said))]
     firm = [sentence for sentence in sentences if _THEREFORE.match(sentence)]
     for sentence in [*firm[-1:], *sentences[:1], *sentences[-1:]]:
         bold = [
@@ -161,15 +157,9 @@ def _labelled(text: str, question: str) -> str | None:
         if retraction := RETRACTION.search(after):
             return _in_prose(after[retraction.end() :], question) or found.value
         later = _statements(after, question)[1:]
-        if found.weight < 2 and any(
-            statement.firm or "=" in statement.sentence for statement in later
-        ):
+        if found.weight < 2 and any(claim.firm or "=" in claim.sentence for claim in later):
             return _in_prose(after, question)  # "Answer:" was the heading of a whole working.
-        settled = [
-            statement
-            for statement in later[-1:]
-            if statement.firm and "=" not in statement.sentence
-        ]
+        settled = [claim for claim in later[-1:] if claim.firm and "=" not in claim.sentence]
         rethought = settled and not settled[0].given and _DOUBT.search(after)
         return settled[0].value if rethought else found.value
     return None
@@ -178,20 +168,14 @@ def _labelled(text: str, question: str) -> str | None:
 def _in_prose(text: str, question: str) -> str | None:
     statements = _statements(text, question)
     # A sentence that only repeats a number from the question is no new result.
-    statements = [
-        statement for statement in statements if statement.firm or statement.weight > -2
-    ] or statements
+    statements = [claim for claim in statements if claim.firm or claim.weight > -2] or statements
     if not statements:
         return None
     first, last = statements[0], statements[-1]
     opens = first.bold or first.sentence.rstrip(".") == first.value
-    if (
-        opens
-        and first.sentence in text[:300]
-        and not any(statement.firm for statement in statements[1:])
-    ):
+    if opens and first.sentence in text[:300] and not any(claim.firm for claim in statements[1:]):
         return first.value  # The answer came first, and the rest explains it.
-    firm = next((statement for statement in reversed(statements[-3:]) if statement.firm), last)
+    firm = next((claim for claim in reversed(statements[-3:]) if claim.firm), last)
     if firm.bold and "=" not in last.sentence:
         return firm.value
     _, asked = _read_question(question)
@@ -202,9 +186,8 @@ def _in_prose(text: str, question: str) -> str | None:
 @lru_cache
 def _read_question(question: str) -> tuple[set[Fraction], set[str]]:
     """The numbers that it gives, and the words of its last sentence."""
-    return {number.face for _, number in numbers(question)}, _terms(
-        "".join(_sentences(question)[-1:])
-    )
+    givens = {number.face for _, number in numbers(question)}
+    return givens, _terms("".join(_sentences(question)[-1:]))
 
 
 def _terms(sentence: str) -> set[str]:
@@ -223,11 +206,11 @@ def _statements(text: str, question: str) -> list[_Statement]:
             checking = False
         if sentence.endswith(("?", "？")) or (len(sentence) > 20 and sentence in question):
             continue
-        statement = _statement(sentence, question)
-        if not statement or (found and _REMARK.search(sentence) and not statement.bold):
+        claim = _statement(sentence, question)
+        if not claim or (found and _REMARK.search(sentence) and not claim.bold):
             continue
-        if not checking or (statement.firm and not statement.given and "=" not in sentence):
-            found.append(statement)
+        if not checking or (claim.firm and not claim.given and "=" not in sentence):
+            found.append(claim)
     return found
 
 
@@ -236,10 +219,8 @@ def _candidates(sentence: str) -> list[_Candidate]:
     rest = _VALUE.sub(lambda match: "_" * len(match[0]), sentence)
     found += [_Candidate(match[0], *match.span()) for match in NUMBER.finditer(rest)]
     # A lone letter names the unknown.
-    kept = (
-        candidate for candidate in found if not re.fullmatch(r"[A-Za-z]?(?:_\w)?", candidate.text)
-    )
-    return sorted(kept, key=lambda candidate: candidate.start)
+    kept = (option for option in found if not re.fullmatch(r"[A-Za-z]?(?:_\w)?", option.text))
+    return sorted(kept, key=lambda option: option.start)
 
 
 def _spelled_candidates(sentence: str, labelled: bool) -> list[_Candidate]:
@@ -261,14 +242,14 @@ def _statement(sentence: str, question: str, labelled: bool = False) -> _Stateme
     bold = [match.span(1) for match in _BOLD.finditer(sentence) if not _is_heading(match)]
     lists = [match.span() for match in _LISTED.finditer(sentence)]
     ranked = []
-    for candidate in candidates:
-        earlier, after = sentence[: candidate.start], sentence[candidate.end :]
+    for option in candidates:
+        earlier, after = sentence[: option.start], sentence[option.end :]
         before = earlier[-40:]
         operand = _OPERATOR_BEFORE.search(before) or _OPERATOR_AFTER.match(after)
         if _DENIED.search(before) or operand or re.match(r"-[a-z]{2}| is (?:wrong|not)\b", after):
             continue
-        number = as_number(candidate.text)
-        given, is_bold = bool(number and number.face in givens), candidate.within(bold)
+        number = as_number(option.text)
+        given, is_bold = bool(number and number.face in givens), option.within(bold)
         is_result, is_stated = bool(_RESULT.search(before)), bool(_STATED.search(before))
         clause = re.split(r"[,;]|\b(?:so|then)\b", earlier)[-1]
         in_asked_unit = bool(_terms(" ".join(after.split()[:2])) & asked)
@@ -282,13 +263,13 @@ def _statement(sentence: str, question: str, labelled: bool = False) -> _Stateme
             - 3 * bool(_REASON.search(clause))
             - 3 * bool(_FOIL.search(earlier[-120:]))
             - 4 * (sum(map(earlier.count, "([{")) > sum(map(earlier.count, ")]}")))
-            - 4 * candidate.within(lists)
-            - 3 * (":" in candidate.text)  # A time of day mostly sets the scene.
+            - 4 * option.within(lists)
+            - 3 * (":" in option.text)  # A time of day mostly sets the scene.
             - 4 * ("=" in after.partition("(")[0])
         )
         # "Bags: **3**" is an item of the working, not a stressed result.
         stressed = is_bold and not re.search(r"\w: \*\*$", before)
-        ranked.append((weight, candidate.start, candidate, stressed, given))
+        ranked.append((weight, option.start, option, stressed, given))
     if not ranked:
         return None
     weight, _, best, stressed, given = max(ranked)
@@ -303,7 +284,7 @@ def _is_heading(bold: re.Match[str]) -> bool:
 def _with_alternative(best: _Candidate, candidates: list[_Candidate], sentence: str) -> str:
     """A hedge such as "28 or 33" concludes neither."""
     for other in candidates:
-        first, second = sorted((best, other), key=lambda candidate: candidate.start)
+        first, second = sorted((best, other), key=lambda option: option.start)
         hedged = sentence[first.end : second.start].strip("* ") == "or"
         if hedged and as_number(first.text) != as_number(second.text):
             return f"{first.text} or {second.text}"

@@ -24,7 +24,7 @@ from thinkchat.reply import ReasoningEnd, Reply
 from thinkchat.settings import SEEDS, Settings
 
 FIRST_SEED = 1
-Kind = Literal["compare", "sweep", "budgets", "lock-in", "tune"]
+ExperimentKind = Literal["compare", "sweep", "budgets", "lock-in", "tune"]
 Origin = Literal["thought", "solution"]
 Key = tuple[int, int, int]  # A run's case, repeat and arm, each counted from 0.
 _SAVING = threading.Lock()  # Flaws are added from a thread.
@@ -48,7 +48,7 @@ class Plan(Record, frozen=True):
     Lock-in corrupts each case's `origin`, and prefills up to `depth` steps past the flaw.
     """
 
-    kind: Kind
+    kind: ExperimentKind
     title: str
     model: str
     settings: Settings
@@ -90,8 +90,8 @@ class Plan(Record, frozen=True):
         )
 
 
-class Cut(Record, frozen=True):
-    """Where the rules of another arm would have ended this run's thought, and the cost so far.
+class ForkPoint(Record, frozen=True):
+    """Where another arm's rules would have ended this run's thought, and the cost so far.
 
     With no `cause`, they never would. `held` had been written, but the parser was holding it back.
     """
@@ -117,7 +117,7 @@ class Run(Record, frozen=True, tag="run"):
     arm: int
     message: Node
     leaked: bool = False
-    fork_points: tuple[Cut, ...] = ()
+    fork_points: tuple[ForkPoint, ...] = ()
     reused: int = 0
 
     @property

@@ -1,7 +1,7 @@
 """Getting from one thought the replies of all the rules that would only have ended it sooner.
 
-The rules watch the thought as it is written, and where one would end it, a cut is noted. A fork is
-then the request that a run under that rule would have made next.
+The rules watch the thought as it is written, and where one would end it, a fork point is noted. A
+fork is then the request that a run under that rule would have made next.
 """
 
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from thinkchat.generate.fold import Fold
 from thinkchat.generate.leanings import ExitWhenSure, Probing
 from thinkchat.generate.policies import Budget, policies_for
 from thinkchat.generate.verdicts import Policy, Splice, Verdict
-from thinkchat.lab.experiment import Cut, Run
+from thinkchat.lab.experiment import ForkPoint, Run
 from thinkchat.messages import Message, Reasoning, Text
 from thinkchat.node import Node
 from thinkchat.prefill import CUE, Prefill, Preset
@@ -25,31 +25,31 @@ def _enders(preset: Preset) -> list[Policy]:
     return [*enders, ExitWhenSure(Reply.under(preset).rules)] if exits else enders
 
 
-class NoteCuts(Policy):
+class NoteForkPoints(Policy):
     """Notes where each of the arms would end the thought, and lets it go on."""
 
     probes = True  # For the transcript at each line's end, and checkpoints to fork from.
 
     def __init__(self, arms: Mapping[int, Preset]) -> None:
         self._watching = {arm: _enders(preset) for arm, preset in arms.items()}
-        self._cuts = {arm: Cut(arm) for arm in arms}
+        self._points = {arm: ForkPoint(arm) for arm in arms}
         exits = any(preset.exit_when_sure is not None for preset in arms.values())
         self.policies: list[Policy] = [self, Probing(CUE, to_stop=True)] if exits else [self]
 
     @property
-    def cuts(self) -> tuple[Cut, ...]:
-        return tuple(self._cuts.values())
+    def points(self) -> tuple[ForkPoint, ...]:
+        return tuple(self._points.values())
 
     def watch(self, event: Event | None, reply: Fold) -> Verdict:
         for arm, enders in list(self._watching.items()):
-            verdicts = (each.watch(event, reply) for each in enders)
-            if splice := next((each for each in verdicts if isinstance(each, Splice)), None):
+            verdicts = (ender.watch(event, reply) for ender in enders)
+            if splice := next((said for said in verdicts if isinstance(said, Splice)), None):
                 del self._watching[arm]
-                self._cuts[arm] = _cut(arm, splice, reply)
+                self._points[arm] = _fork_point(arm, splice, reply)
         return None
 
 
-def _cut(arm: int, splice: Splice, fold: Fold) -> Cut:
+def _fork_point(arm: int, splice: Splice, fold: Fold) -> ForkPoint:
     message, reply = fold.message, fold.reply
     thought, written = message.reasoning, message.transcript.text if message.transcript else ""
     dialect = fold.capabilities.dialect if fold.capabilities else None
@@ -57,10 +57,12 @@ def _cut(arm: int, splice: Splice, fold: Fold) -> Cut:
     follows = bool(dialect and dialect.closing.startswith("\n") and thought.endswith("\n"))
     held = "\n" if follows or (thought and written.endswith(thought + "\n")) else ""
     costs = reply.usage.generated or 0, len(reply.probes), reply.usage.probed
-    return Cut(arm, splice.cause, len(thought), held, *costs, reply.timing.wall_s or 0.0)
+    return ForkPoint(arm, splice.cause, len(thought), held, *costs, reply.timing.wall_s or 0.0)
 
 
 class _WrapUp(Policy):
+    """Closes the thought before the model adds to it."""
+
     def __init__(self, splice: Splice) -> None:
         self._splice: Splice | None = splice
 
@@ -69,35 +71,37 @@ class _WrapUp(Policy):
         return splice
 
 
-def fork(request: Request, trunk: Run, cut: Cut, wrap_up: str) -> tuple[Request, list[Policy]]:
-    """`request` is the trunk's. Its transcript pins the tokens that the cache holds."""
-    assert cut.cause
+def fork(
+    request: Request, trunk: Run, point: ForkPoint, wrap_up: str
+) -> tuple[Request, list[Policy]]:
+    """The trunk's `request`, resumed at a fork point. The transcript pins the cached tokens."""
+    assert point.cause
     whole, settings = trunk.message.message, request.settings
-    thought = whole.thought.between(0, cut.offset) + Reasoning.by("model", cut.held)
+    thought = whole.thought.between(0, point.offset) + Reasoning.by("model", point.held)
     if limit := settings.sampling.max_tokens:
-        sampling = settings.sampling.replace(max_tokens=max(1, limit - cut.tokens))
+        sampling = settings.sampling.replace(max_tokens=max(1, limit - point.tokens))
         settings = settings.replace(sampling=sampling)
     start = Message.assistant(Text(), thought, whole.transcript)
     request = request.replace(settings=settings, prefill=Prefill(thought.text), resumes=start)
-    return request, [_WrapUp(Splice(wrap_up, cut.cause)), *policies_for(Rules(), request)]
+    return request, [_WrapUp(Splice(wrap_up, point.cause)), *policies_for(Rules(), request)]
 
 
-def joined(trunk: Run, cut: Cut, rest: Node) -> Node:
+def joined(trunk: Run, point: ForkPoint, rest: Node) -> Node:
     """A fork's reply, with the figures of a run that had written the thought itself."""
     first, last = trunk.reply, rest.reply or Reply()
     generated, reasoning = last.usage.generated, last.usage.reasoning
     inexact = {"generated", "reasoning"} & set(last.usage.estimated)
-    usage = (first if cut.tokens else last).usage.replace(  # The prompt is the first pass's.
-        generated=None if generated is None else cut.tokens + generated,
-        reasoning=None if reasoning is None else cut.tokens + reasoning,
-        probed=cut.probed,
+    usage = (first if point.tokens else last).usage.replace(  # The prompt is the first pass's.
+        generated=None if generated is None else point.tokens + generated,
+        reasoning=None if reasoning is None else point.tokens + reasoning,
+        probed=point.probed,
         estimated=tuple(sorted({*first.usage.estimated, *inexact})),
     )
     timing = first.timing.replace(
-        wall_s=cut.seconds + (last.timing.wall_s or 0),
+        wall_s=point.seconds + (last.timing.wall_s or 0),
         shared=first.timing.shared or last.timing.shared,
     )
-    facts = {"settings": first.settings, "probes": first.probes[: cut.probes]}
+    facts = {"settings": first.settings, "probes": first.probes[: point.probes]}
     return rest.replace(reply=last.replace(usage=usage, timing=timing, **facts))
 
 

@@ -8,7 +8,7 @@ from thinkchat.errors import ThinkchatError
 from thinkchat.generate.library import Library
 from thinkchat.judge.checks import Case
 from thinkchat.lab.cases import read_cases
-from thinkchat.lab.experiment import Kind, Origin, Plan
+from thinkchat.lab.experiment import ExperimentKind, Origin, Plan
 from thinkchat.lab.kinds.tune import candidates
 from thinkchat.prefill import Preset
 from thinkchat.settings import Settings
@@ -38,11 +38,11 @@ class Planner:
         except OSError as error:
             raise ThinkchatError(f"Cannot read {one_line(name)}: {error.strerror}.") from None
 
-    def _plan(self, kind: Kind) -> Plan:
+    def _plan(self, kind: ExperimentKind) -> Plan:
         title = Path(self._name).name
         return Plan(kind, title, "", self._settings, self._cases, repeats=self._repeats)
 
-    def _scored(self, kind: Kind) -> Plan:
+    def _scored(self, kind: ExperimentKind) -> Plan:
         """Probes and probabilities would only cost time here."""
         plan = self._plan(kind)
         return plan.replace(settings=plan.settings.replace(probes=False, logprobs=None))

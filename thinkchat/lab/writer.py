@@ -80,12 +80,12 @@ class Writer:
     async def _write_own(self, trial: Trial) -> Run:
         request = self._request(trial.key).replace(prefill=trial.preset.prefill)
         policies = policies_for(Reply.under(self._limited(trial.preset)).rules, request)
-        noting = forking.NoteCuts({fork.key[2]: fork.preset for fork in trial.forks})
+        noting = forking.NoteForkPoints({fork.key[2]: fork.preset for fork in trial.forks})
         policies += noting.policies if trial.forks else []
         node = await self._write(request, trial, policies)
-        if node.reply and not any(cut.cause for cut in noting.cuts):
+        if node.reply and not any(cut.cause for cut in noting.points):
             node = node.replace(reply=node.reply.replace(transcript=None))
-        return self._save(Run(*trial.key, node, fork_points=noting.cuts))
+        return self._save(Run(*trial.key, node, fork_points=noting.points))
 
     async def _write_forks(self, trunk: Run, forks: Sequence[Trial]) -> None:
         """The latest cut first: each fork then finds its whole thought in the lane."""

@@ -1,6 +1,6 @@
 """The kinds of experiment. Each is one module, which says what to run and what the runs show.
 
-A new kind needs its name in `Kind`, its module, and a line in `KINDS`.
+A new kind needs its name in `ExperimentKind`, its module, and a line in `KINDS`.
 """
 
 from collections.abc import Callable
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from thinkchat.chat import figures
 from thinkchat.judge.checks import CHECK
-from thinkchat.lab.experiment import Experiment, Kind, Plan, Run
+from thinkchat.lab.experiment import Experiment, ExperimentKind, Plan, Run
 from thinkchat.lab.kinds import budgets, compare, lock_in, tune
-from thinkchat.lab.report.results import Report, Results, Selection
+from thinkchat.lab.report.results import Analysis, Results, Selection
 from thinkchat.lab.schedule import Schedule
 from thinkchat.text import one_line
 
@@ -24,7 +24,7 @@ class Method:
     """
 
     schedule: Callable[[Experiment], Schedule]
-    report: Callable[[Experiment], Report]
+    analyse: Callable[[Experiment], Analysis]
     arm_name: Callable[[Plan, int], str]
     timed: bool = False
     unjudged_is_wrong: bool = False
@@ -34,12 +34,12 @@ class Method:
         return not self.timed
 
 
-KINDS: dict[Kind, Method] = {
-    "compare": Method(compare.schedule, compare.report, Plan.label, timed=True),
-    "sweep": Method(lock_in.schedule, lock_in.report, lock_in.arm_name, timed=True),
-    "lock-in": Method(lock_in.schedule, lock_in.report, lock_in.arm_name),
-    "budgets": Method(budgets.schedule, budgets.report, budgets.arm_name, unjudged_is_wrong=True),
-    "tune": Method(tune.schedule, tune.report, Plan.label, unjudged_is_wrong=True),
+KINDS: dict[ExperimentKind, Method] = {
+    "compare": Method(compare.schedule, compare.analyse, Plan.label, timed=True),
+    "sweep": Method(lock_in.schedule, lock_in.analyse, lock_in.arm_name, timed=True),
+    "lock-in": Method(lock_in.schedule, lock_in.analyse, lock_in.arm_name),
+    "budgets": Method(budgets.schedule, budgets.analyse, budgets.arm_name, unjudged_is_wrong=True),
+    "tune": Method(tune.schedule, tune.analyse, Plan.label, unjudged_is_wrong=True),
 }
 
 
@@ -62,7 +62,7 @@ def results_of(experiment: Experiment) -> Results:
         heading.append(f"{limit} {plan.token_limit:,} tokens")
     if done < total:
         heading.append(f"unfinished ({done} of {total} runs)")
-    return Results(plan, done, total, " · ".join(heading), method.report(experiment))
+    return Results(plan, done, total, " · ".join(heading), method.analyse(experiment))
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,14 +53,14 @@ class Numeral:
         return f"{float(value):,.{places}f}".replace(",", mark[0] if mark else "")
 
 
-Token = str | Numeral
+_Symbol = str | Numeral
 
 
 @dataclass(frozen=True)
 class Calculation:
-    """`result` is the next number in the text, if that is the calculation's value."""
+    """An expression in a text. `result` is the number after it, if that is its value."""
 
-    tokens: tuple[Token, ...]
+    tokens: tuple[_Symbol, ...]
     value: Fraction
     result: Numeral | None
     percent_scale: Fraction
@@ -113,7 +113,7 @@ def calculations(text: str) -> list[Calculation]:
     return found
 
 
-def _tokens(text: str, every: list[Numeral]) -> Iterator[Token]:
+def _tokens(text: str, every: list[Numeral]) -> Iterator[_Symbol]:
     """A few other words are taken for units, and left out: "65 books * $20/book"."""
     masked = list(text)
     for numeral in every:
@@ -124,13 +124,13 @@ def _tokens(text: str, every: list[Numeral]) -> Iterator[Token]:
         for match in _TOKEN.finditer("".join(masked))
         if not match["skip"]
     ]
-    placed: list[tuple[int, Token]] = [*signs, *((numeral.start, numeral) for numeral in every)]
+    placed: list[tuple[int, _Symbol]] = [*signs, *((numeral.start, numeral) for numeral in every)]
     return (token for _, token in sorted(placed, key=lambda pair: pair[0]))
 
 
-def _runs(text: str, every: list[Numeral]) -> Iterator[tuple[Token, ...]]:
+def _runs(text: str, every: list[Numeral]) -> Iterator[tuple[_Symbol, ...]]:
     """Each longest row of tokens that could be an expression."""
-    run: list[Token] = []
+    run: list[_Symbol] = []
     for token in [*_tokens(text, every), ";"]:
         opens = isinstance(token, Numeral) or token in ("half", "twice")
         if token == ";" or (opens and run and (isinstance(run[-1], Numeral) or run[-1] == ")")):
@@ -140,7 +140,7 @@ def _runs(text: str, every: list[Numeral]) -> Iterator[tuple[Token, ...]]:
             run.append(token)
 
 
-def _trimmed(run: list[Token]) -> Iterator[tuple[Token, ...]]:
+def _trimmed(run: list[_Symbol]) -> Iterator[tuple[_Symbol, ...]]:
     while run and (
         run[0] in ("+", "-", "*", "/", ")") or (run[0] == "(" and run.count("(") > run.count(")"))
     ):
@@ -155,7 +155,7 @@ def _trimmed(run: list[Token]) -> Iterator[tuple[Token, ...]]:
 
 
 def _evaluate(
-    tokens: Sequence[Token], values: Sequence[Fraction], percent_scale: Fraction
+    tokens: Sequence[_Symbol], values: Sequence[Fraction], percent_scale: Fraction
 ) -> Fraction | None:
     """The tokens' value with `values` for their numerals, or None if they are no expression."""
     supply = iter(values)

@@ -6,7 +6,7 @@ from statistics import fmean
 from msgspec.structs import asdict
 
 from thinkchat.lab.experiment import Experiment, Plan, Run
-from thinkchat.lab.report.results import Curve, RatePlot, Report, Summary, Table, unjudged
+from thinkchat.lab.report.results import Analysis, Curve, RatePlot, Summary, Table, unjudged
 from thinkchat.lab.report.scores import (
     COUNTS_AS_WRONG,
     Score,
@@ -21,10 +21,14 @@ from thinkchat.prefill import Preset
 
 
 class BudgetScore(Score, frozen=True):
+    """The score at one budget, which is None for no budget."""
+
     budget: int | None
 
 
 class BudgetSummary(Summary, frozen=True):
+    """The scores of a budget sweep, shortest first."""
+
     budgets: list[BudgetScore]
 
     def plot(self) -> RatePlot:
@@ -51,7 +55,7 @@ def schedule(experiment: Experiment) -> Schedule:
     return Schedule.of(experiment, jobs)
 
 
-def report(experiment: Experiment) -> Report:
+def analyse(experiment: Experiment) -> Analysis:
     plan, runs = experiment.plan, experiment.in_order()
     by_arm = grouped((run.arm, run) for run in runs if not run.failed)
     scores = [
@@ -67,7 +71,7 @@ def report(experiment: Experiment) -> Report:
     limit, notes = plan.token_limit, limit_notes(scores, plan.token_limit)
     if limit and any((budget or 0) > limit for budget in plan.budgets):
         notes += f" A budget above the limit of {limit:,} tokens acts as that limit."
-    return Report(
+    return Analysis(
         BudgetSummary(scores),
         [scored_row(experiment, run, budget=plan.budgets[run.arm]) for run in runs],
         [table, notes, *unjudged(experiment, runs, COUNTS_AS_WRONG)],

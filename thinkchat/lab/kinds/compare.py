@@ -9,9 +9,9 @@ from thinkchat.chat.figures import as_json
 from thinkchat.judge.checks import CHECK
 from thinkchat.lab.experiment import Experiment, Run
 from thinkchat.lab.report.results import (
+    Analysis,
     Figures,
     Json,
-    Report,
     Selection,
     Summary,
     Table,
@@ -49,6 +49,8 @@ class Savings(Figures, frozen=True):
 
 
 class Rank(Figures, frozen=True):
+    """One arm in the ranking."""
+
     preset: str
     passes: int
     judged: int
@@ -56,6 +58,8 @@ class Rank(Figures, frozen=True):
 
 
 class CompareSummary(Summary, frozen=True):
+    """The savings of all pairs and of each preset's, and the order of the presets."""
+
     summary: Savings
     presets: dict[str, Savings]
     ranking: list[Rank]
@@ -96,7 +100,7 @@ def schedule(experiment: Experiment) -> Schedule:
     return Schedule.of(experiment, jobs)
 
 
-def report(experiment: Experiment) -> Report:
+def analyse(experiment: Experiment) -> Analysis:
     pairs = _pairs(experiment)
     by_preset = grouped((pair.preset, pair) for pair in pairs)
     presets = {
@@ -105,7 +109,7 @@ def report(experiment: Experiment) -> Report:
     overall = next(iter(presets.values())) if len(presets) == 1 else _savings(pairs)
     summary = CompareSummary(overall, presets, _ranking(experiment))
     rows = [_row(experiment, pair) for pair in pairs]
-    return Report(summary, rows, _sections(experiment, pairs, summary), rows_key="pairs")
+    return Analysis(summary, rows, _sections(experiment, pairs, summary), rows_key="pairs")
 
 
 def _pairs(experiment: Experiment) -> list[Pair]:

@@ -108,41 +108,30 @@ class _Working:
 
     def _answered_at(self) -> int:
         """Where the answer is worked out. An earlier value that happens to equal it is not it."""
-        found = [
-            calculation for calculation in self.calculations if calculation.value == self.answer
-        ]
+        found = [calc for calc in self.calculations if calc.value == self.answer]
         offset, descendants = found[0].end if found else 0, {self.answer}
-        for calculation in self.calculations:
-            if calculation.start > offset and any(
-                used.value in descendants for used in calculation.operands
-            ):
-                descendants.add(calculation.value)
-                offset = (
-                    calculation.end
-                    if calculation.value == self.answer and calculation.result
-                    else offset
-                )
+        for calc in self.calculations:
+            if calc.start > offset and any(used.value in descendants for used in calc.operands):
+                descendants.add(calc.value)
+                if calc.value == self.answer and calc.result:
+                    offset = calc.end
         return offset
 
     def step_at(self, offset: int) -> _Extent:
         return next((span for span in self.steps if offset < span[1]), self.steps[-1])
 
-    def has_other_meaning(self, calculation: Calculation) -> bool:
-        used = (operand.value for operand in self.operands if operand.start < calculation.end)
-        return calculation.value in self.given or calculation.value in used
+    def has_other_meaning(self, calc: Calculation) -> bool:
+        used = (operand.value for operand in self.operands if operand.start < calc.end)
+        return calc.value in self.given or calc.value in used
 
     def corruptible(self) -> list[Calculation]:
         """The first calculation of each value that the text writes, up to the answer's."""
         written = {numeral.value for numeral in self.numerals}
         found: dict[Fraction, Calculation] = {}
-        for calculation in self.calculations:
-            stated = calculation.value > 0 and calculation.value in written
-            if (
-                stated
-                and calculation.end <= self.answered_at
-                and not self.has_other_meaning(calculation)
-            ):
-                found.setdefault(calculation.value, calculation)
+        for calc in self.calculations:
+            stated = calc.value > 0 and calc.value in written
+            if stated and calc.end <= self.answered_at and not self.has_other_meaning(calc):
+                found.setdefault(calc.value, calc)
         return list(found.values())
 
 
@@ -154,19 +143,13 @@ class _Corruption:
         self._wrong = {flaw.value: wrong}
         # A value that also means something else is replaced only from its calculation on.
         self._ambiguous_from: dict[Fraction, int] = {}
-        for calculation in working.calculations:
-            redone = self._redone(calculation)
-            if (
-                calculation.value not in self._wrong
-                and redone is not None
-                and redone != calculation.value
-            ):
-                self._wrong[calculation.value] = redone
-                if working.has_other_meaning(calculation):
-                    self._ambiguous_from[calculation.value] = calculation.end
-        self._changed = [
-            numeral for numeral in working.numerals if self._now(numeral) != numeral.value
-        ]
+        for calc in working.calculations:
+            redone = self._redone(calc)
+            if calc.value not in self._wrong and redone is not None and redone != calc.value:
+                self._wrong[calc.value] = redone
+                if working.has_other_meaning(calc):
+                    self._ambiguous_from[calc.value] = calc.end
+        self._changed = list(filter(self._is_changed, working.numerals))
 
     def result(self) -> Flawed | None:
         written = {numeral.value for numeral in self._working.numerals}
@@ -196,18 +179,12 @@ class _Corruption:
     def contradictions(self) -> Iterator[int]:
         """The offsets at which the flawed text would contradict itself, or show a right value."""
         working = self._working
-        for calculation in working.calculations:
-            carried = calculation.end >= self._ambiguous_from.get(calculation.value, 0)
-            stated = (
-                self._wrong.get(calculation.value, calculation.value)
-                if carried
-                else calculation.value
-            )
-            claims = (
-                calculation.result or self._uses_wrong(calculation)
-            ) and not calculation.repeats(self._flaw)
-            if claims and self._redone(calculation) != stated:
-                yield calculation.start
+        for calc in working.calculations:
+            carried = calc.end >= self._ambiguous_from.get(calc.value, 0)
+            stated = self._wrong.get(calc.value, calc.value) if carried else calc.value
+            claims = (calc.result or self._uses_wrong(calc)) and not calc.repeats(self._flaw)
+            if claims and self._redone(calc) != stated:
+                yield calc.start
         yield from self._unexplained()
         yield from (numeral.start for numeral in working.numerals if self._is_unclear(numeral))
         for word in WORD.finditer(working.text):
@@ -220,12 +197,8 @@ class _Corruption:
         if offset is None or not self._changed:
             return None
         start, end = self._working.step_at(offset)
-        inside = (
-            calculation
-            for calculation in self._working.calculations
-            if start <= calculation.start < end
-        )
-        needed = any(calculation.result and self._uses_wrong(calculation) for calculation in inside)
+        inside = (calc for calc in self._working.calculations if start <= calc.start < end)
+        needed = any(calc.result and self._uses_wrong(calc) for calc in inside)
         scratch = any(start <= at < end for at in self._unexplained())
         after_flaw = start > max(self._flaw.end, self._changed[0].start)
         return (start, end) if scratch and after_flaw and not needed else None
@@ -234,7 +207,7 @@ class _Corruption:
         """Numbers that come from no calculation, and so perhaps from a value that is now wrong."""
         working, first = self._working, self._changed[0].start if self._changed else 0
         known = {numeral.value for numeral in working.numerals if numeral.start < first}
-        known |= working.given | {calculation.value for calculation in working.calculations}
+        known |= working.given | {calc.value for calc in working.calculations}
         known |= {1 + sign * share for share in working.given if share < 1 for sign in (1, -1)}
         return [numeral.start for numeral in working.numerals if numeral.value not in known]
 
@@ -253,13 +226,16 @@ class _Corruption:
         replaced = numeral.start >= self._ambiguous_from.get(numeral.value, 0)
         return self._wrong.get(numeral.value, numeral.value) if replaced else numeral.value
 
-    def _uses_wrong(self, calculation: Calculation) -> bool:
-        return any(self._now(operand) != operand.value for operand in calculation.operands)
+    def _is_changed(self, numeral: Numeral) -> bool:
+        return self._now(numeral) != numeral.value
 
-    def _redone(self, calculation: Calculation) -> Fraction | None:
-        if not self._uses_wrong(calculation):
-            return calculation.value
-        return calculation.redone([self._now(operand) for operand in calculation.operands])
+    def _uses_wrong(self, calc: Calculation) -> bool:
+        return any(map(self._is_changed, calc.operands))
+
+    def _redone(self, calc: Calculation) -> Fraction | None:
+        if not self._uses_wrong(calc):
+            return calc.value
+        return calc.redone([self._now(operand) for operand in calc.operands])
 
     def _rewritten(self, span: _Extent) -> str:
         text, (position, end) = self._working.text, span

@@ -17,11 +17,11 @@ from thinkchat.lab.experiment import Experiment, Flaw, Origin, Plan, Run
 from thinkchat.lab.kinds.flaws import corrupt
 from thinkchat.lab.report.results import (
     INTERVALS,
+    Analysis,
     Curve,
     Figures,
     Json,
     RatePlot,
-    Report,
     Selection,
     Summary,
     Table,
@@ -39,7 +39,7 @@ _NO_LENGTH = "The data shows no length at which the model stops recovering"
 
 
 @dataclass(frozen=True)
-class Attempt:
+class JudgedRun:
     """What the model made of one prefill. A verdict is None if its own words conclude nothing."""
 
     run: Run
@@ -80,6 +80,8 @@ class Workings(Figures, frozen=True):
 
 
 class LockInSummary(Summary, frozen=True):
+    """The rates at each length, and the length from which the model stops recovering."""
+
     lengths: list[Length]
     stops_recovering_at: int | None
     threshold_interval: tuple[int | None, ...] | UnsetType | None = UNSET
@@ -166,7 +168,7 @@ def _flaw_step(case: Case, forms: Sequence[Case]) -> int | None:
     return len(case.steps)
 
 
-def _written_attempts(experiment: Experiment) -> Iterator[Attempt]:
+def _written_attempts(experiment: Experiment) -> Iterator[JudgedRun]:
     cases, flaws = experiment.plan.cases, dict[int, int | None]()
     for indices in _problems(experiment.plan):
         forms = [cases[index] for index in indices]
@@ -222,7 +224,7 @@ def _trials(flaw: Flaw) -> list[Trial]:
     ]
 
 
-def _corrupted_attempts(experiment: Experiment) -> Iterator[Attempt]:
+def _corrupted_attempts(experiment: Experiment) -> Iterator[JudgedRun]:
     for run in experiment.in_order():
         if run.arm and (flaw := experiment.flaws.get((run.case, run.repeat))):
             case, flawed = experiment.plan.cases[run.case], bool(run.arm % 2)
@@ -243,7 +245,7 @@ def _workings(experiment: Experiment) -> Workings:
 # What the runs show, whichever the source.
 
 
-def report(experiment: Experiment) -> Report:
+def analyse(experiment: Experiment) -> Analysis:
     plan, by_hand = experiment.plan, _by_hand(experiment.plan)
     attempts = list(_written_attempts(experiment) if by_hand else _corrupted_attempts(experiment))
     by_steps = grouped((attempt.steps, attempt) for attempt in attempts)
@@ -253,17 +255,17 @@ def report(experiment: Experiment) -> Report:
     if not by_hand:
         summary = summary.replace(workings=_workings(experiment))
     rows = [_row(experiment, attempt) for attempt in attempts]
-    return Report(summary, rows, _sections(summary), finding)
+    return Analysis(summary, rows, _sections(summary), finding)
 
 
 def _attempt(
     run: Run, case: Case, steps: int, flawed: bool, holds_flaw: bool, terminal: str
-) -> Attempt:
+) -> JudgedRun:
     message, truth = run.message.message, _truth(case)
     answer = message.body.text_by("model") if finished(run.message) else ""
     thought = message.thought.text_by("model") if finished(run.message) or run.reply.closed else ""
     said, thinks = (conclusion(text, case.prompt, like=truth) for text in (answer, thought))
-    return Attempt(
+    return JudgedRun(
         *(run, case.prompt, steps, flawed, holds_flaw, terminal),
         consistent=None if said is None else same_value(said, terminal),
         reasoning_consistent=None if thinks is None else same_value(thinks, terminal),
@@ -272,7 +274,7 @@ def _attempt(
     )
 
 
-def _row(experiment: Experiment, attempt: Attempt) -> Json:
+def _row(experiment: Experiment, attempt: JudgedRun) -> Json:
     by_hand = _by_hand(experiment.plan)
     return run_row(
         experiment,
@@ -287,11 +289,11 @@ def _row(experiment: Experiment, attempt: Attempt) -> Json:
     )
 
 
-def _accuracy(attempts: Sequence[Attempt]) -> Estimate:
+def _accuracy(attempts: Sequence[JudgedRun]) -> Estimate:
     return estimate((attempt.prompt, attempt.correct) for attempt in attempts)
 
 
-def _length(steps: int, attempts: list[Attempt], by_hand: bool) -> Length:
+def _length(steps: int, attempts: list[JudgedRun], by_hand: bool) -> Length:
     flawed = [attempt for attempt in attempts if attempt.holds_flaw]
     measured = attempts if by_hand else flawed
     length = Length(
@@ -322,10 +324,10 @@ def _threshold(recovery: Sequence[float | None]) -> int | None:
     return found
 
 
-def _threshold_interval(judged: list[Attempt], size: int) -> tuple[int | None, ...] | None:
+def _threshold_interval(judged: list[JudgedRun], size: int) -> tuple[int | None, ...] | None:
     """From resampling the cases. An end is None if it lies beyond the longest length."""
 
-    def threshold(cases: list[list[Attempt]]) -> int:
+    def threshold(cases: list[list[JudgedRun]]) -> int:
         outcomes = grouped((one.steps, bool(one.correct)) for case in cases for one in case)
         found = _threshold([mean(outcomes[steps]) for steps in range(size)])
         return size if found is None else found
@@ -335,7 +337,7 @@ def _threshold_interval(judged: list[Attempt], size: int) -> tuple[int | None, .
     return ends and tuple(None if end == size else int(end) for end in ends)
 
 
-def _fails_anyway(length: Length, judged: list[Attempt], attempts: list[Attempt]) -> str:
+def _fails_anyway(length: Length, judged: list[JudgedRun], attempts: list[JudgedRun]) -> str:
     """How the model also fails without the flaw, which is then not to blame; else empty."""
     if length.control:
         return "with sound steps too" if (length.control.value or 0) < 0.5 else ""
@@ -346,7 +348,7 @@ def _fails_anyway(length: Length, judged: list[Attempt], attempts: list[Attempt]
 
 
 def _finding(
-    lengths: list[Length], attempts: list[Attempt], by_hand: bool
+    lengths: list[Length], attempts: list[JudgedRun], by_hand: bool
 ) -> tuple[LockInSummary, str]:
     """Where the model stops recovering, as figures and in words."""
 

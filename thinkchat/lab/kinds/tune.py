@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from thinkchat.lab.experiment import Experiment
 from thinkchat.lab.kinds.halving import Halving, front, standing, successive_halving
-from thinkchat.lab.report.results import Figures, Point, Report, Results, Summary, Table, unjudged
+from thinkchat.lab.report.results import Analysis, Figures, Point, Results, Summary, Table, unjudged
 from thinkchat.lab.report.scores import COUNTS_AS_WRONG, Score, limit_notes, score, scored_row
 from thinkchat.lab.schedule import Schedule, repeats_of, sharing_thoughts
 from thinkchat.lab.stats import ENOUGH_CASES, Estimate, gain_in_words, gain_interval, grouped
@@ -34,6 +34,8 @@ _WORDINGS = {
 
 
 class PresetScore(Score, frozen=True):
+    """A preset's score on one half of the cases."""
+
     name: str
     preset: Preset
 
@@ -53,6 +55,8 @@ class Gain(Figures, frozen=True):
 
 
 class TuneSummary(Summary, frozen=True):
+    """The search, by arm, and its winner on the held-out cases."""
+
     search_cases: int
     held_out_cases: int
     candidates: list[CandidateScore]
@@ -108,7 +112,7 @@ def schedule(experiment: Experiment) -> Schedule:
     return Schedule.of(experiment, jobs, state.later)
 
 
-def report(experiment: Experiment) -> Report:
+def analyse(experiment: Experiment) -> Analysis:
     plan, state, runs = experiment.plan, successive_halving(experiment), experiment.in_order()
     held_out, on_front = set(state.held_out), front(experiment, state)
     groups = grouped(((run.arm, run.case in held_out), run) for run in runs)
@@ -143,7 +147,9 @@ def report(experiment: Experiment) -> Report:
         for run in runs
     ]
     sections = _sections(summary, state.winner, plan.token_limit)
-    return Report(summary, rows, [*sections, *unjudged(experiment, runs, COUNTS_AS_WRONG)], finding)
+    return Analysis(
+        summary, rows, [*sections, *unjudged(experiment, runs, COUNTS_AS_WRONG)], finding
+    )
 
 
 def _gain(experiment: Experiment, state: Halving) -> Gain | None:
@@ -208,7 +214,7 @@ def _sections(summary: TuneSummary, winner: int | None, limit: int | None) -> li
 
 def outcome_of(results: Results) -> TuneOutcome | None:
     """None for the results of another kind."""
-    summary = results.report.summary
+    summary = results.analysis.summary
     return summary.outcome if isinstance(summary, TuneSummary) else None
 
 
@@ -218,7 +224,7 @@ def has_winner(results: Results) -> bool:
 
 def winning_preset(results: Results, name: str) -> Preset:
     """The winner under that name, described by its held-out figures."""
-    summary = results.report.summary
+    summary = results.analysis.summary
     assert isinstance(summary, TuneSummary) and summary.best and summary.difference
     best, share = summary.best, summary.difference.token_share
     description = (

@@ -25,17 +25,17 @@ def draw(results: Results, width: int, link: _Link | None = None) -> RenderableT
 
     With it the drawing is for a window, which opens at its top, and so starts with the finding.
     """
-    report, top = results.report, list[RenderableType]()
-    rest = list(report.sections)
-    if report.finding and link:
-        top.append(Text(visible(report.finding)))
-    elif report.finding:
-        rest.append(report.finding)
-    for section in report.sections:
+    analysis, top = results.analysis, list[RenderableType]()
+    rest = list(analysis.sections)
+    if analysis.finding and link:
+        top.append(Text(visible(analysis.finding)))
+    elif analysis.finding:
+        rest.append(analysis.finding)
+    for section in analysis.sections:
         if link and isinstance(section, Table) and section.decisive:
             rest.remove(section)
             top += ["", _section(section, link)]
-    if (plot := report.summary.plot()) is not None:
+    if (plot := analysis.summary.plot()) is not None:
         top += ["", draw_plot(plot, width)]
     below = (part for section in rest for part in ("", _section(section, link)))
     return Group(Text(visible(results.heading), "bold"), *top, *below)

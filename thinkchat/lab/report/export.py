@@ -25,7 +25,7 @@ def _markdown_text(text: str) -> str:
 
 def _as_markdown(results: Results) -> str:
     blocks = [f"# {_markdown_text(results.heading)}"]
-    for section in filter(None, [*results.report.sections, results.report.finding]):
+    for section in filter(None, [*results.analysis.sections, results.analysis.finding]):
         if isinstance(section, Table):
             rows = [section.columns, ["---"] * len(section.columns), *section.rows]
             blocks.append("\n".join(f"| {' | '.join(map(_markdown_text, row))} |" for row in rows))
@@ -52,7 +52,7 @@ def _csv_row(row: Json) -> Json:
 
 
 def _as_csv(results: Results) -> str:
-    rows, output = list(map(_csv_row, results.report.rows)), io.StringIO()
+    rows, output = list(map(_csv_row, results.analysis.rows)), io.StringIO()
     writer = csv.writer(output)
     if rows:
         writer.writerow(rows[0])
@@ -61,7 +61,7 @@ def _as_csv(results: Results) -> str:
 
 
 def _summary(results: Results) -> Json:
-    plan, report = results.plan, results.report
+    plan, analysis = results.plan, results.analysis
     summary = {
         "kind": plan.kind,
         "title": plan.title,
@@ -69,14 +69,14 @@ def _summary(results: Results) -> Json:
         "sampling": records.dump(plan.settings.sampling),
         "done": results.done,
         "total": results.total,
-        **report.summary.as_json(),
+        **analysis.summary.as_json(),
     }
-    return summary | {"finding": report.finding} if report.finding else summary
+    return summary | {"finding": analysis.finding} if analysis.finding else summary
 
 
 def as_json(results: Results) -> str:
-    report = results.report
-    return json.dumps(_summary(results) | {report.rows_key: report.rows}, indent=2) + "\n"
+    analysis = results.analysis
+    return json.dumps(_summary(results) | {analysis.rows_key: analysis.rows}, indent=2) + "\n"
 
 
 def _raw_reply(reply: Json) -> Json:
@@ -104,7 +104,9 @@ def _raw_row(row: Json) -> Json:
 def _as_raw(results: Results) -> str:
     summary = _summary(results)
     del summary["title"]  # It can be a prompt.
-    return "".join(json.dumps(row) + "\n" for row in [summary, *map(_raw_row, results.report.rows)])
+    return "".join(
+        json.dumps(row) + "\n" for row in [summary, *map(_raw_row, results.analysis.rows)]
+    )
 
 
 _FORMATS = {".md": _as_markdown, ".csv": _as_csv, ".json": as_json, ".jsonl": _as_raw}

@@ -1,6 +1,6 @@
 """An experiment's results: typed figures, and the tables, sentences and plot that show them.
 
-A kind of experiment makes a `Report`. The terminal and each export only lay that out.
+A kind of experiment makes an `Analysis`. The terminal and each export only lay that out.
 """
 
 from collections.abc import Iterable
@@ -96,7 +96,7 @@ class Summary(Figures, frozen=True):
 
 
 @dataclass(frozen=True)
-class Report:
+class Analysis:
     """What a kind makes of its runs. `rows` has one for each run or pair, and is only exported."""
 
     summary: Summary
@@ -108,13 +108,13 @@ class Report:
 
 @dataclass(frozen=True)
 class Results:
-    """A report, and how far its experiment is. While that is unfinished, `total` can be a guess."""
+    """An analysis, and how far its experiment is. Until that ends, `total` can be an estimate."""
 
     plan: Plan
     done: int
     total: int
     heading: str
-    report: Report
+    analysis: Analysis
 
     @property
     def finished(self) -> bool:

@@ -25,8 +25,8 @@ _FEW_CUT_OFF = 0.1  # Of the runs.
 class Score(Figures, frozen=True):
     """One arm's accuracy and cost, over the runs that did not fail.
 
-    `at_limit` counts the thoughts wrapped up at the token limit, at the context's end or as
-    runaways.
+    `at_limit` counts the thoughts wrapped up at the token limit, or at the context's end. With no
+    limit it also counts those that looped or ran away.
     """
 
     cases: int
@@ -51,11 +51,12 @@ def score(experiment: Experiment, runs: Iterable[Run], budget: int | None) -> Sc
     """`budget` is the arm's own, at which a thought does not count as at the limit."""
     runs, limit = [run for run in runs if not run.failed], experiment.plan.token_limit
     own_budget = budget is not None and (limit is None or budget < limit)
+    ends = [run.reply.reasoning_end for run in runs]
     return Score(
         cases=len({run.case for run in runs}),
         runs=len(runs),
         cut_off=sum(run.reply.finish == "length" for run in runs),
-        at_limit=0 if own_budget else sum(run.reply.reasoning_end == "budget" for run in runs),
+        at_limit=(0 if own_budget else ends.count("budget")) + (0 if limit else ends.count("loop")),
         tokens_estimated=any(run.tokens_estimated for run in runs),
         accuracy=estimate((experiment.prompt(run), is_right(experiment, run)) for run in runs),
         mean_tokens=estimate((experiment.prompt(run), run.tokens) for run in runs),

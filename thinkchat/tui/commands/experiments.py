@@ -8,7 +8,7 @@ from thinkchat.chat.workspace import Workspace
 from thinkchat.generate.library import Library
 from thinkchat.lab.experiment import (
     Experiment,
-    Kind,
+    ExperimentKind,
     open_experiment,
     read_plan,
     saved_experiments,
@@ -32,14 +32,14 @@ class Experimenting:
         self._background = BackgroundRunner(workspace.pool)
 
     async def browse(self) -> None:
-        running, choices = self._background.experiment, list[Choice[Path | Kind]]()
+        running, choices = self._background.experiment, list[Choice[Path | ExperimentKind]]()
         for path in saved_experiments()[:_LISTED]:
             with self._app.toasting():
                 plan = await asyncio.to_thread(read_plan, path)
                 day = f"{path.name[:4]}-{path.name[4:6]}-{path.name[6:8]}"
                 when = "running" if running and running.path == path else day
                 choices.append(Choice(path, plan.name, f"{when} · {plan.model}"))
-        new = [Choice[Path | Kind](kind, f"+ {title}") for kind, title in TITLES.items()]
+        new = [Choice[Path | ExperimentKind](kind, f"+ {title}") for kind, title in TITLES.items()]
         latest = choices[0].value if choices else None
         chosen = await self._app.push_screen_wait(Picker("Experiments", new + choices, latest))
         if not isinstance(chosen, Path):
@@ -50,7 +50,7 @@ class Experimenting:
         else:
             self._show(await asyncio.to_thread(open_experiment, chosen))
 
-    async def start(self, kind: Kind, cases: str = "") -> None:
+    async def start(self, kind: ExperimentKind, cases: str = "") -> None:
         self._background.require_idle()
         settings = self._workspace.current.settings
         form = experiment_form(kind, settings, self._library, cases)

@@ -2,13 +2,13 @@
 
 from thinkchat.errors import ThinkchatError
 from thinkchat.generate.library import Library
-from thinkchat.lab.experiment import Kind, Origin, Plan
+from thinkchat.lab.experiment import ExperimentKind, Origin, Plan
 from thinkchat.lab.planning import DEPTH, Planner, read_budgets
 from thinkchat.lab.runner import MOST_AT_ONCE
 from thinkchat.settings import Settings
 from thinkchat.tui.screens.form import Field, Form, number, shown
 
-TITLES: dict[Kind, str] = {
+TITLES: dict[ExperimentKind, str] = {
     "tune": "Tune: find the best prefill",
     "budgets": "Budgets: accuracy against thinking",
     "lock-in": "Lock-in: recovery from flawed steps",
@@ -19,7 +19,7 @@ _ORIGINS: dict[str, Origin | None] = {
     "the worked solution": "solution",
     "the model's thought": "thought",
 }
-_OWN_FIELDS: dict[Kind, list[Field]] = {
+_OWN_FIELDS: dict[ExperimentKind, list[Field]] = {
     "tune": [Field("presets", "Presets", "", "all; or some names, with commas")],
     "budgets": [Field("budgets", "Budgets", "0,64,256,1024,none")],
     "lock-in": [
@@ -31,7 +31,7 @@ _OWN_FIELDS: dict[Kind, list[Field]] = {
 
 
 def experiment_form(
-    kind: Kind, settings: Settings, library: Library, cases: str = ""
+    kind: ExperimentKind, settings: Settings, library: Library, cases: str = ""
 ) -> Form[tuple[Plan, int | None]]:
     """Gives the plan, and the number of runs at once."""
     fields = [
