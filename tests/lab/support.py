@@ -46,9 +46,7 @@ def thinker(needs=lambda number: 100, pause=0):
 
 
 def roomy(reply):
-    server = scripted_model(reply)
-    server.routes["/props"]["default_generation_settings"]["n_ctx"] = 100_000
-    return server
+    return scripted_model(reply, context=100_000)
 
 
 def prompts(server):

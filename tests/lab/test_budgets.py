@@ -17,7 +17,7 @@ from thinkchat.lab.experiment import Experiment, Plan, open_experiment, saved_ex
 from thinkchat.lab.planning import read_budgets
 from thinkchat.lab.runner import Runner
 from thinkchat.lab.schedule import ExperimentProgress, sharing_thoughts
-from thinkchat.lab.writer import Writer
+from thinkchat.lab.writer import RunWriter
 from thinkchat.prefill import BASELINE, WRAP_UP, Preset
 from thinkchat.reply import Rules
 from thinkchat.settings import Sampling, Settings, Source
@@ -96,7 +96,7 @@ async def forked(source, prompt, presets, **sampling):
     (job,) = sharing_thoughts(0, 0, dict(enumerate([BASELINE, *presets])))
     try:
         async with pool.slot(source, lambda: None) as slot:
-            await Writer(
+            await RunWriter(
                 experiment, slot, ExperimentProgress(experiment), lambda _: None
             ).write_all(job.trials)
     finally:

@@ -58,6 +58,15 @@ def test_a_baseline_that_loops_is_wrapped_up_and_answers(tmp_path, command, opti
     assert "The reasoning was repeating itself, so it was wrapped up." in results
 
 
+@pytest.mark.parametrize("limit", [(), ("--max-tokens", 5000)])
+def test_a_loop_counts_as_a_thought_at_its_limit(tmp_path, limit):
+    with roomy(derailed(["but is it so? "] * 6000)) as server:
+        row, reply, arguments = tuned(tmp_path, server, "--think", "Wait", *limit)
+        text = " ".join(thinkchat("tune", *arguments).stdout.split())
+    assert (reply["reasoning_end"], row["at_limit"]) == ("loop", 1)
+    assert f"guard against {'loops' if limit else 'endless replies'} wrapped up 1 thought." in text
+
+
 def test_an_answer_that_would_not_end_is_cut_off_and_wrong(tmp_path):
     with roomy(derailed(RAMBLING)) as server:
         row, reply, _ = tuned(tmp_path, server, "--answer", "Wait")

@@ -25,7 +25,7 @@ from thinkchat.lab.experiment import (
 )
 from thinkchat.lab.kinds import KINDS, schedule_of
 from thinkchat.lab.schedule import ExperimentProgress, Job, JobQueue, Schedule, missing
-from thinkchat.lab.writer import Writer
+from thinkchat.lab.writer import RunWriter
 from thinkchat.prefill import Prefill
 from thinkchat.prompt.template import fingerprint
 from thinkchat.settings import Source
@@ -207,13 +207,13 @@ class Runner:
                 return
             with queue.holding():
                 async with self._pool.slot(source, lambda: None, self._parallel) as slot:
-                    writer = Writer(self.experiment, slot, self.progress, self._report)
+                    writer = RunWriter(self.experiment, slot, self.progress, self._report)
                     if warm:
                         await writer.warm(job.trials[0].key)
                     await self._write(job, writer, queue)
             self._take_stock(writer)
 
-    async def _write(self, job: Job, writer: Writer, queue: JobQueue) -> None:
+    async def _write(self, job: Job, writer: RunWriter, queue: JobQueue) -> None:
         trials = job.trials
         if job.then:
             await writer.write_all(trials)
@@ -223,7 +223,7 @@ class Runner:
             self.progress.planned(missing(self.experiment, trials), job.expected)
         await writer.write_all(queue.in_turn(trials))
 
-    def _take_stock(self, writer: Writer) -> None:
+    def _take_stock(self, writer: RunWriter) -> None:
         # After an overflow, the backend itself is well.
         if any(isinstance(error, Overflow) for error in writer.errors):
             self._crowded |= writer.ran_out_of_room and self._parallel > 1

@@ -1,20 +1,20 @@
-"""Writing the replies of one job, and saving each as a run."""
+"""Writing the replies of an experiment, within its limits, and saving each as a run."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import aclosing
 from functools import partial
 
+from thinkchat.backends.events import Notice
 from thinkchat.backends.pool import Slot
 from thinkchat.errors import Overflow, ThinkchatError
-from thinkchat.generate.events import Ended
+from thinkchat.generate.events import Ended, Event, Spliced
 from thinkchat.generate.fold import Fold
 from thinkchat.generate.policies import ANSWER_ROOM, policies_for
 from thinkchat.generate.run import run
-from thinkchat.generate.verdicts import Policy
+from thinkchat.generate.verdicts import Policy, Splice, Stop, Verdict
 from thinkchat.lab import forking
 from thinkchat.lab.experiment import Experiment, Key, Run
 from thinkchat.lab.kinds import KINDS
-from thinkchat.lab.runaways import EndRunaway
 from thinkchat.lab.schedule import ExperimentProgress, Trial
 from thinkchat.messages import Message
 from thinkchat.node import Node
@@ -23,11 +23,16 @@ from thinkchat.prompt.dialect import Dialect
 from thinkchat.reply import Reply
 from thinkchat.request import Request
 
-_NO_LIMIT = 2**31 - 1  # As a budget, it still leaves room in the context for the answer.
+_NO_LIMIT = 2**31 - 1  # As a budget, it still has a server's tokens counted as they come.
+_AT_LEAST = 2048  # Tokens that any thought may have: the baseline may be a short one.
+_RUNAWAY = "since it took over twice the baseline's tokens"
 
 
-class Writer:
-    """`errors` has an entry for each reply, which is None if all went well."""
+class RunWriter:
+    """Writes the replies of one job in one slot, and saves each as a run.
+
+    `errors` has an entry for each reply, which is None if all went well.
+    """
 
     def __init__(
         self,
@@ -41,13 +46,13 @@ class Writer:
         self.ran_out_of_room = False  # In mid-reply, so the prompt itself did fit.
         self._experiment, self._plan = experiment, experiment.plan
         self._progress, self._report = progress, report
-        self._must_answer = KINDS[self._plan.kind].must_answer
+        self._method = KINDS[self._plan.kind]
 
     def _request(self, key: Key, max_tokens: int | None = None) -> Request:
         case, repeat, _ = key
         settings = self._plan.settings
-        limit = settings.sampling.max_tokens
-        if limit and self._must_answer:
+        limit = self._plan.token_limit
+        if limit and self._method.must_answer:
             limit += min(limit, ANSWER_ROOM)
         seed = self._plan.seed(repeat)
         sampling = settings.sampling.replace(seed=seed, max_tokens=max_tokens or limit)
@@ -56,9 +61,9 @@ class Writer:
 
     def _limited(self, preset: Preset) -> Preset:
         """A thought that reaches the limit is wrapped up, or the others would look too good."""
-        if not self._must_answer or preset.prefill.closed:
+        if not self._method.must_answer or preset.prefill.closed:
             return preset
-        limit = self._plan.settings.sampling.max_tokens or _NO_LIMIT
+        limit = self._plan.token_limit or _NO_LIMIT
         return preset.replace(budget=limit if preset.budget is None else min(limit, preset.budget))
 
     async def warm(self, key: Key) -> None:
@@ -83,37 +88,37 @@ class Writer:
         noting = forking.NoteForkPoints({fork.key[2]: fork.preset for fork in trial.forks})
         policies += noting.policies if trial.forks else []
         node = await self._write(request, trial, policies)
-        if node.reply and not any(cut.cause for cut in noting.points):
+        if node.reply and not any(point.cause for point in noting.points):
             node = node.replace(reply=node.reply.replace(transcript=None))
         return self._save(Run(*trial.key, node, fork_points=noting.points))
 
     async def _write_forks(self, trunk: Run, forks: Sequence[Trial]) -> None:
-        """The latest cut first: each fork then finds its whole thought in the lane."""
-        cuts = {cut.arm: cut for cut in trunk.fork_points}
+        """The latest fork point first: each fork then finds its whole thought in the lane."""
+        points = {point.arm: point for point in trunk.fork_points}
         wanted = [fork for fork in forks if not self._experiment.has(fork.key)]
-        await self.write_all([fork for fork in wanted if fork.key[2] not in cuts])
-        noted = [(cuts[fork.key[2]], fork) for fork in wanted if fork.key[2] in cuts]
+        await self.write_all([fork for fork in wanted if fork.key[2] not in points])
+        noted = [(points[fork.key[2]], fork) for fork in wanted if fork.key[2] in points]
         written: dict[object, Node] = {}
-        for cut, fork in sorted(noted, key=lambda pair: -pair[0].offset):
-            same = cut.replace(arm=0, seconds=0), fork.preset.wrap_up
-            node = written.get(same) if cut.cause else trunk.message
-            reused = (node.reply.usage.generated or 0) if node and node.reply else cut.tokens
+        for point, fork in sorted(noted, key=lambda pair: -pair[0].offset):
+            same = point.replace(arm=0, seconds=0), fork.preset.wrap_up
+            node = written.get(same) if point.cause else trunk.message
+            reused = (node.reply.usage.generated or 0) if node and node.reply else point.tokens
             if not node:
-                request, policies = forking.fork(self._request(fork.key), trunk, cut, same[1])
+                request, policies = forking.fork(self._request(fork.key), trunk, point, same[1])
                 rest = await self._write(request, fork, policies)
-                node = written[same] = forking.joined(trunk, cut, rest)
+                node = written[same] = forking.joined(trunk, point, rest)
             self._save(Run(*fork.key, forking.under(fork.preset, node), reused=reused))
 
     def _baseline_tokens(self, key: Key) -> int | None:
         baseline = key[0], key[1], 0
-        known = self._plan.kind == "tune" and self._experiment.has(baseline)
+        known = self._experiment.has(baseline)
         return self._experiment.runs[baseline].reply.usage.generated if known else None
 
     async def _write(self, request: Request, trial: Trial, policies: list[Policy]) -> Node:
         fold = Fold(request, Reply.under(trial.preset))
-        runaway = EndRunaway(trial.preset.wrap_up, partial(self._baseline_tokens, trial.key))
-        if self._must_answer and not self._plan.settings.sampling.max_tokens:
-            policies = [*policies, runaway]
+        if self._method.ends_runaways and not self._plan.token_limit:
+            baseline = partial(self._baseline_tokens, trial.key)
+            policies = [*policies, EndRunaway(trial.preset.wrap_up, baseline)]
         self._progress.writing.add(fold)
         try:
             async with aclosing(run(self.slot.backend, request, policies)) as events:
@@ -125,8 +130,6 @@ class Writer:
                         self.ran_out_of_room |= begun and isinstance(event.error, Overflow)
         finally:
             self._progress.writing.remove(fold)
-        if runaway.cut_off and fold.reply.finish == "cancelled":
-            fold.note(finish="length")
         fold.shared = self.slot.shared
         return fold.node
 
@@ -144,3 +147,27 @@ def _leaks(message: Node, dialect: Dialect | None) -> bool:
     prefill = message.reply.prefill if message.reply else None
     rethought = bool(prefill and prefill.closed and message.reasoning != prefill.reasoning)
     return rethought or any(tag in message.content for tag in tags)
+
+
+class EndRunaway(Policy):
+    """Ends a reply that far outruns the baseline's, and would hold up a whole search.
+
+    `baseline` gives that one's tokens, and None while it is unfinished or if there is none.
+    """
+
+    def __init__(self, wrap_up: str, baseline: Callable[[], int | None]) -> None:
+        self._wrap_up, self._baseline = wrap_up, baseline
+        self._spent, self._thought = False, 0
+
+    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+        if isinstance(event, Spliced) and self._spent:
+            return Notice(f"The reasoning was wrapped up, {_RUNAWAY}.")
+        written, baseline = reply.usage.generated or 0, self._baseline()
+        limit = None if baseline is None else max(_AT_LEAST, 2 * baseline)
+        if reply.closed:
+            if limit and written >= max(limit, self._thought) + ANSWER_ROOM:
+                return Stop("length", f"The answer was cut off, {_RUNAWAY}.")
+            return None
+        self._thought = written
+        self._spent = bool(limit and written >= limit)
+        return Splice(self._wrap_up, "budget") if self._spent else None

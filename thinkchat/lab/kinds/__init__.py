@@ -28,6 +28,7 @@ class Method:
     arm_name: Callable[[Plan, int], str]
     timed: bool = False
     unjudged_is_wrong: bool = False
+    ends_runaways: bool = False
 
     @property
     def must_answer(self) -> bool:
@@ -39,7 +40,9 @@ KINDS: dict[ExperimentKind, Method] = {
     "sweep": Method(lock_in.schedule, lock_in.analyse, lock_in.arm_name, timed=True),
     "lock-in": Method(lock_in.schedule, lock_in.analyse, lock_in.arm_name),
     "budgets": Method(budgets.schedule, budgets.analyse, budgets.arm_name, unjudged_is_wrong=True),
-    "tune": Method(tune.schedule, tune.analyse, Plan.label, unjudged_is_wrong=True),
+    "tune": Method(
+        tune.schedule, tune.analyse, Plan.label, unjudged_is_wrong=True, ends_runaways=True
+    ),
 }
 
 

@@ -68,7 +68,7 @@ def analyse(experiment: Experiment) -> Analysis:
     ]
     columns = ["Budget", "Runs", "Accuracy", "Tokens"]
     table = Table(columns, cells, [(None, (arm,)) for arm in range(len(scores))])
-    limit, notes = plan.token_limit, limit_notes(scores, plan.token_limit)
+    limit, notes = plan.token_limit, limit_notes(experiment, scores)
     if limit and any((budget or 0) > limit for budget in plan.budgets):
         notes += f" A budget above the limit of {limit:,} tokens acts as that limit."
     return Analysis(

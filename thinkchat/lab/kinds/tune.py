@@ -146,7 +146,7 @@ def analyse(experiment: Experiment) -> Analysis:
         )
         for run in runs
     ]
-    sections = _sections(summary, state.winner, plan.token_limit)
+    sections = _sections(experiment, summary, state.winner)
     return Analysis(
         summary, rows, [*sections, *unjudged(experiment, runs, COUNTS_AS_WRONG)], finding
     )
@@ -189,7 +189,9 @@ def _finding(summary: TuneSummary, best: PresetScore, gain: Gain | None) -> tupl
     return "better", f"{figures} It beats the baseline."
 
 
-def _sections(summary: TuneSummary, winner: int | None, limit: int | None) -> list[Table | str]:
+def _sections(
+    experiment: Experiment, summary: TuneSummary, winner: int | None
+) -> list[Table | str]:
     columns, marks, rows = ["Cases", "Accuracy", "Tokens"], summary.marks(), []
     for arm, mark in marks.items():
         own = summary.candidates[arm]
@@ -208,7 +210,7 @@ def _sections(summary: TuneSummary, winner: int | None, limit: int | None) -> li
         sections.append(
             Table(["Held out", *columns], rows, [(None, (arm,)) for arm in final], decisive=True)
         )
-    on_limits = limit_notes([*summary.candidates, *final.values()], limit)
+    on_limits = limit_notes(experiment, [*summary.candidates, *final.values()])
     return [*sections, f"Tokens include those of probes. {on_limits}"]
 
 

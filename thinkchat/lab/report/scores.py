@@ -25,8 +25,8 @@ _FEW_CUT_OFF = 0.1  # Of the runs.
 class Score(Figures, frozen=True):
     """One arm's accuracy and cost, over the runs that did not fail.
 
-    `at_limit` counts the thoughts wrapped up at the token limit, or at the context's end. With no
-    limit it also counts those that looped or ran away.
+    `at_limit` counts the thoughts wrapped up at the token limit, at the context's end, in a loop
+    or as runaways.
     """
 
     cases: int
@@ -56,7 +56,7 @@ def score(experiment: Experiment, runs: Iterable[Run], budget: int | None) -> Sc
         cases=len({run.case for run in runs}),
         runs=len(runs),
         cut_off=sum(run.reply.finish == "length" for run in runs),
-        at_limit=(0 if own_budget else ends.count("budget")) + (0 if limit else ends.count("loop")),
+        at_limit=ends.count("loop") + (0 if own_budget else ends.count("budget")),
         tokens_estimated=any(run.tokens_estimated for run in runs),
         accuracy=estimate((experiment.prompt(run), is_right(experiment, run)) for run in runs),
         mean_tokens=estimate((experiment.prompt(run), run.tokens) for run in runs),
@@ -76,9 +76,12 @@ def scored_row(experiment: Experiment, run: Run, **columns: object) -> Json:
     )
 
 
-def limit_notes(scores: Sequence[Score], limit: int | None) -> str:
+def limit_notes(experiment: Experiment, scores: Sequence[Score]) -> str:
+    limit = experiment.plan.token_limit
     wrapped_up, cut_off = sum(arm.at_limit for arm in scores), sum(arm.cut_off for arm in scores)
     cause = "The token limit" if limit else "The guard against endless replies"
+    if limit and any(run.reply.reasoning_end == "loop" for run in experiment.runs.values()):
+        cause += " and the guard against loops"
     notes = [INTERVALS]
     if wrapped_up:
         notes.append(f"{cause} wrapped up {counted(wrapped_up, 'thought')}.")
