@@ -247,5 +247,5 @@ async def test_ollama(smollm2):
 
 async def test_tools_fail_where_the_template_has_them_and_no_route_takes_them(smollm2):
     with ollama_server(smollm2, smol=GO_TEMPLATE) as url:
-        found = (await checked(Source(url=url, template=str(TOOLS))))["tools"]
-    assert found.outcome == "fails" and "does not support tools" in found.detail
+        found = (await checked(Source(url=url, template=str(TOOLS), route="chat")))["tools"]
+    assert found.outcome == "fails" and "does not support tools" in found.remedy
