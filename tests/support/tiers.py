@@ -9,20 +9,25 @@ import signal
 
 import pytest
 
-# Paths are under tests/. These modules need llama-cpp-python, some of them as they are imported.
+# Paths are under tests/. These need llama-cpp-python or a real server, some as they are imported.
 ENGINE_MODULES = (
     "engine/*",
+    "*/test_real_*.py",
+    "backends/remote/test_real_*.py",
     "backends/test_embedded.py",
     "models/test_convert.py",
     "models/test_pull.py",
     "serve/test_engine.py",
+    "serve/test_load.py",
     "test_first_use.py",
-    "tui/test_real_engine.py",
 )
-# Every test that starts a real server also takes one of these models.
+# Elsewhere, a test that needs either takes one of these models.
 MODEL_FIXTURES = {"smollm2", "dense", "hybrid", "sliding"}
 # Most tests of these start the command or the whole app, which takes a second or more.
 SLOW_MODULES = (
+    "backends/remote/test_keys.py",
+    "chat/test_erasing.py",
+    "chat/test_nothing_lost.py",
     "cli/test_ask.py",
     "cli/test_doctor.py",
     "cli/test_early_exit.py",
@@ -37,6 +42,9 @@ SLOW_MODULES = (
     "lab/test_runaways.py",
     "lab/test_tune.py",
     "prompt/test_sandbox.py",
+    "serve/test_guard.py",
+    "serve/test_isolation.py",
+    "serve/test_requests.py",
     "store/test_migration.py",
     "store/test_transfer.py",
     "test_installed.py",
