@@ -5,7 +5,6 @@ import os
 import re
 import tempfile
 import tomllib
-import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -76,22 +75,9 @@ def parse_toml(text: str, name: str) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         last = f"at line {text.rstrip().count(chr(10)) + 1}"
         reason = str(error).replace("at end of document", last)
-        hint = _pasted_character(text, reason)
-        raise ThinkchatError(f"{name} is not valid TOML: {reason}.{hint}") from None
+        raise ThinkchatError(f"{name} is not valid TOML: {reason}.") from None
     except (RecursionError, ValueError):
         raise TooComplex(name) from None
-
-
-def _pasted_character(text: str, reason: str) -> str:
-    """Names what came along from a web page, and is hard to see. The line itself may hold a key."""
-    if not (place := re.search(r"at line (\d+), column (\d+)", reason)):
-        return ""
-    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
-    if found == "`":
-        return " Remove the Markdown fence."
-    if found.isascii() or found.isalnum():
-        return ""
-    return f" There is a {unicodedata.name(found, 'special character').lower()} there."
 
 
 def parse_json(text: str, name: str, first_line: int = 1) -> Any:

@@ -12,6 +12,7 @@ from thinkchat.errors import ThinkchatError
 from thinkchat.text import one_line
 
 T = TypeVar("T")
+_KEY = re.compile(r"[\w .-]{0,12}|[a-z_ -]{0,24}")
 _WANTED = {
     inspect.StrType: "text",
     inspect.IntType: "a whole number",
@@ -47,7 +48,7 @@ class RecordError(ThinkchatError):
     def in_file(self, name: object, toml: str) -> ThinkchatError:
         """The same error, with the key as the file spells it and the line where it stands.
 
-        A key that looks like a secret, pasted on the wrong side of the sign, is not repeated.
+        A key unlike any of ours is not repeated: it may be a secret on the wrong side of the sign.
         """
         self.keys = [
             key for key in self.keys[:-1] if re.search(rf"\b{re.escape(key)}[].]", toml)
@@ -58,13 +59,9 @@ class RecordError(ThinkchatError):
             if match := place.search(toml, max(position - 1, 0)):
                 position = match.end()
         line = f", line {toml.count(chr(10), 0, position) + 1}" if position >= 0 else ""
-        if self.keys and _looks_secret(self.keys[-1]):
+        if self.keys and not _KEY.fullmatch(self.keys[-1]):
             self.keys[-1] = "[hidden]"
         return ThinkchatError(f"{name}{line}: {self}.")
-
-
-def _looks_secret(word: str) -> bool:
-    return not re.fullmatch(r"[\w .-]{0,12}|[a-z_ -]{0,24}|[A-Z_]{0,24}|(-?[A-Z][a-z]*){1,4}", word)
 
 
 def dump(value: Any) -> Any:
@@ -125,9 +122,7 @@ def _fault(kind: Any, data: Any) -> RecordError:
             return RecordError(error.problem, key, *error.keys, discreet=error.discreet)
     shown = "a table or list" if isinstance(data, dict | list) else one_line(repr(data), 40)
     wanted = f"must be {_wanted(info, data)}"
-    free_form = isinstance(info, inspect.StrType | inspect.DictType | inspect.StructType)
-    harmless = isinstance(data, dict | list) or not (free_form or _looks_secret(str(data)))
-    return RecordError(f"{wanted}, not {shown}", discreet=None if harmless else wanted)
+    return RecordError(f"{wanted}, not {shown}", discreet=wanted)
 
 
 def _wanted(info: inspect.Type, value: Any) -> str:

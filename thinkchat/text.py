@@ -13,7 +13,7 @@ _CONTROLS = {
     **dict.fromkeys([0x2028, 0x2029, *range(0x202A, 0x202F), *range(0x2066, 0x206A)], 0xFFFD),
     **dict.fromkeys(range(0xD800, 0xE000), 0xFFFD),
 }
-_CHARACTERS_A_TOKEN = 4
+CHARS_PER_TOKEN = 4  # For estimates, where no tokenizer is at hand.
 _Run = TypeVar("_Run", str, list[int])
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -69,7 +69,7 @@ def held_back(text: str, markers: Iterable[str]) -> int:
 
 
 def estimate_tokens(text: str) -> int:
-    return -(-len(text) // _CHARACTERS_A_TOKEN)
+    return -(-len(text) // CHARS_PER_TOKEN)
 
 
 def counted(count: int, noun: str) -> str:

@@ -22,7 +22,6 @@ from tests.prompt.tool_support import (
 from thinkchat.messages import Message, Pin, ToolCall, ToolResult
 from thinkchat.prefill import Prefill
 from thinkchat.prompt.builder import PromptBuilder
-from thinkchat.prompt.memo import Memo
 from thinkchat.prompt.template import Template
 
 # These move the tools, or an instruction about them, to the newest turn.
@@ -206,12 +205,3 @@ def test_a_new_step_renders_only_itself(monkeypatch):
     monkeypatch.setattr(Template, "render", counted)
     builder.build(exact(*messages))
     assert len(sizes) == 3 and max(sizes) <= 4
-
-
-def test_the_memo_forgets_the_least_recent_texts_to_stay_within_its_size():
-    memo = Memo(limit=3_000)
-    for key in ("a", "b", "a", "c"):
-        memo.get(key, lambda: "x" * 1_000)
-    memo.get("large", lambda: "x" * 5_000)
-    assert memo.size <= 3_000
-    assert [memo.get(key, str) != "" for key in ("a", "c", "b", "large")] == [1, 1, 0, 0]

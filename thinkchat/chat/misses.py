@@ -1,11 +1,11 @@
 """Explaining why a turn read again what an earlier turn had read."""
 
 from thinkchat.backends.protocol import Backend
-from thinkchat.chat.window import CHARS_PER_TOKEN
 from thinkchat.drift.diagnose import blame_template, diagnose, with_cause
 from thinkchat.prompt.dialect import Dialect
 from thinkchat.records import Record
 from thinkchat.reply import Miss, Reply, SentPrompt
+from thinkchat.text import CHARS_PER_TOKEN
 
 _SLACK = 8  # Engines read the last few tokens again, and go back to a checkpoint before them.
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from thinkchat.backends.events import Progress
 from thinkchat.backends.pool import Pool
 from thinkchat.chat.session import Session
-from thinkchat.chat.window import CHARS_PER_TOKEN, fit_window
+from thinkchat.chat.window import fit_window
 from thinkchat.errors import ThinkchatError
 from thinkchat.settings import Source
+from thinkchat.text import CHARS_PER_TOKEN
 
 _PAUSE_S = 0.25
 

@@ -7,11 +7,11 @@ from thinkchat.messages import Message, Written
 from thinkchat.node import Node
 from thinkchat.reply import Reply
 from thinkchat.request import Request
+from thinkchat.text import CHARS_PER_TOKEN
 
 # Drop turns when the prompt passes the first share of the context, down to the second. One
 # large step costs one cache miss; a turn at a time would cost one on every turn.
 _FULL, _AFTER_DROP = 0.8, 0.45
-CHARS_PER_TOKEN = 3.5
 
 
 def for_prompt(nodes: Iterable[Node]) -> tuple[Message, ...]:

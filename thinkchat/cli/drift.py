@@ -34,9 +34,10 @@ def command(
     file: Path, template: Path | None, one_conversation: bool, as_json: bool, **server: Any
 ) -> None:
     """Show where each request in a JSON Lines log of chat requests breaks the cache."""
-    from thinkchat.drift.replay import CHARACTERS_PER_TOKEN, replay
+    from thinkchat.drift.replay import replay
     from thinkchat.drift.requestlog import RequestLog
     from thinkchat.records import dump
+    from thinkchat.text import CHARS_PER_TOKEN
 
     found, log = find_template(template, Source(**server), "--template"), RequestLog(file)
     findings = list(
@@ -69,7 +70,7 @@ def command(
     ]
     if misses:
         lines[-1] += (
-            f" Tokens lost: about {tokens:,}, estimated at {CHARACTERS_PER_TOKEN} characters each."
+            f" Tokens lost: about {tokens:,}, estimated at {CHARS_PER_TOKEN} characters each."
         )
     if not found:
         lines.append("Only the messages were compared. Add --template to see the template's drift.")

@@ -12,8 +12,8 @@ from thinkchat.openai import SYSTEM_ROLES, Json, text_of
 from thinkchat.prompt.derive import derive_dialect
 from thinkchat.prompt.template import Template, fingerprint
 from thinkchat.reply import Miss
+from thinkchat.text import CHARS_PER_TOKEN
 
-CHARACTERS_PER_TOKEN = 4
 _PREFIX_CAUSES = ("system text changed", "message edited", "prompt changed", "text moved")
 
 
@@ -87,7 +87,7 @@ def replay(
                 miss = with_cause(miss, "tools changed")
             elif template and changed is None and _only_grew(last, trace):
                 miss = blame_template(miss)
-            miss = miss.replace(tokens_lost=-(-lost // CHARACTERS_PER_TOKEN), estimated=True)
+            miss = miss.replace(tokens_lost=-(-lost // CHARS_PER_TOKEN), estimated=True)
             finding = replace(finding, reused=miss.offset, lost=lost, message=changed, miss=miss)
         yield finding
 

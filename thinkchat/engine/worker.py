@@ -38,8 +38,7 @@ class _Worker:
         )
         stat = Path(load.path).stat()
         identity = load.path, stat.st_size, stat.st_mtime_ns, native.api.__version__
-        quantised = (load.kv_cache,) if load.kv_cache not in (None, "f16") else ()
-        key = repr((*identity, place.context, bool(place.gpu_layers), *quantised))
+        key = repr((*identity, place.context, bool(place.gpu_layers), load.kv_cache or "f16"))
         cache = Cache(self.model, Snapshots(key, load.snapshot_bytes), load.checkpoint_bytes)
         self.scheduler = Scheduler(cache, report)
         self.tokenizer = Tokenizer(self.model)

@@ -32,6 +32,7 @@ from thinkchat.prefill import Prefill
 from thinkchat.reply import FinishReason, Reply
 from thinkchat.request import Request
 from thinkchat.settings import SEEDS
+from thinkchat.text import estimate_tokens
 
 _NOT_APPLIED = "The prefill did not take effect: the model did not go on from it."
 _RANK: dict[type, int] = {type(None): 0, Pause: 1, Splice: 2, Restart: 3, Stop: 4}
@@ -165,7 +166,9 @@ class _Run:
             return
         context = reply.capabilities.context if reply.capabilities else None
         needed = (
-            (reply.context_used or 0) + len(splice.line if splice else "") // 3 + CLOSING_TOKENS
+            (reply.context_used or 0)
+            + estimate_tokens(splice.line if splice else "")
+            + CLOSING_TOKENS
         )
         if self._tokens_left() == 0:
             self._finish = "length"

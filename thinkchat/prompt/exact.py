@@ -1,11 +1,18 @@
 """Exact history: each reply as it was generated, joined by what the template puts between turns."""
 
+import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import cachetools
+import msgspec
+
+from thinkchat.files import MB
 from thinkchat.messages import Message, ToolCall, ToolResult, Transcript
 from thinkchat.prefill import Prefill
 from thinkchat.prompt.calls.calling import Calling
@@ -14,7 +21,6 @@ from thinkchat.prompt.calls.samples import FIRST, TOOLS
 from thinkchat.prompt.calls.tidy import call_id
 from thinkchat.prompt.dialect import LONGEST_HEADER, Dialect
 from thinkchat.prompt.frame import Frame, Head
-from thinkchat.prompt.memo import Memo
 from thinkchat.prompt.template import Template, TemplateRejects
 from thinkchat.prompt.trials import ANSWER, ASK
 from thinkchat.text import common_prefix
@@ -32,7 +38,8 @@ class _Step(NamedTuple):
 class ExactHistory:
     def __init__(self, template: Template, dialect: Dialect) -> None:
         self._template, self._dialect = template, dialect
-        self._memo = Memo()
+        texts = cachetools.LRUCache[bytes, str](32 * MB, lambda text: sys.getsizeof(text) + 200)
+        self._remembered = cachetools.cached(texts, _digest, threading.Lock())(_made)
 
     def obstacle(self, frame: Frame, messages: Sequence[Message]) -> str:
         """Why these messages cannot be given exactly, if they cannot."""
@@ -41,7 +48,7 @@ class ExactHistory:
         roles = "".join("c" if each.calls else each.role[0] for each in messages)
         if not _ALTERNATING.fullmatch(roles):
             return "turns do not alternate"
-        return self._memo.get(
+        return self._remembered(
             (bool(frame.system), bool(frame.tools), frame.variables),
             lambda: "" if _is_appendable(_small(frame)) else "this template rewrites earlier turns",
         )
@@ -98,7 +105,7 @@ class ExactHistory:
         calls, form = reply.calls, calling.form
         results = Message("tool", tuple(ToolResult(call.id, "") for call in calls))
         chat = [*_before_calls(calling, earlier), Message("assistant", calls), results]
-        spelled = self._memo.get(
+        spelled = self._remembered(
             (frame.system, frame.variables, chat),
             lambda: calling.cut_calls(frame.render(chat).partition(ASK)[2]),
         )
@@ -112,7 +119,7 @@ class ExactHistory:
         """From the end of an answer to the end of the next assistant header."""
         chat = [Message.user("Hello"), Message.plain("assistant", ANSWER), user]
         key = frame.system, frame.day, frame.variables, bool(frame.tools), user.content
-        return frame.head(self._memo.get(key, lambda: _after_sentinel(frame, chat)))
+        return frame.head(self._remembered(key, lambda: _after_sentinel(frame, chat)))
 
     def _after_calls(self, frame: Frame, calling: Calling, step: _Step, earlier: int) -> Head:
         """From the end of the calls. It starts with their stop, which no transcript holds."""
@@ -129,7 +136,7 @@ class ExactHistory:
             return text[min((at for at in stops if at >= 0), default=0) :]
 
         key = frame.system, frame.day, frame.variables, bool(frame.tools), chat
-        return frame.head(self._memo.get(key, separator))
+        return frame.head(self._remembered(key, separator))
 
     def _missing_ending(self, turn: str, separator: str) -> str:
         """A stopped reply lacks the marker that ends its answer. Not every separator has it."""
@@ -140,6 +147,15 @@ class ExactHistory:
         own_separator = separator.partition(dialect.stop)[0] if dialect.stop else separator
         missing = answered and dialect.ending.strip() not in answer + own_separator
         return dialect.ending if missing else ""
+
+
+def _digest(key: object, make: object) -> bytes:
+    """Keys are kept only as digests: they hold whole tool results."""
+    return hashlib.sha256(json.dumps(msgspec.to_builtins(key)).encode()).digest()
+
+
+def _made(key: object, make: Callable[[], str]) -> str:
+    return make()
 
 
 def _small(frame: Frame) -> Frame:

@@ -1,24 +1,17 @@
-"""Hiding keys in what a server says, however it spells them back."""
+"""Hiding keys in what a server says."""
 
 import base64
-import html
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
-
-from thinkchat.text import held_back
 
 HIDDEN = "[hidden]"
 SECRET_NAME = r"key|token|secret|password|auth|sig"
 
 _SHORTEST = 4  # Anything shorter is a placeholder, and hiding it would garble messages.
 _PIECE = 8  # So many characters in a row are hidden, even without the rest.
-_BESIDE_A_MASK = 3
-_DECODINGS = 3  # A gateway quotes a server that quotes the request.
-_MASK = r"[*•]+|…|\.{3,}|x{4,}|X{4,}|\bend(?:ing|s) (?:in|with):? ['\"]?"
-_ESCAPE = r"\\+(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|([^\w\s\\]))"
+_ESCAPE = r"%(?:25)?[0-9a-fA-F]{2}|\\{1,4}u[0-9a-fA-F]{4}|&#?\w{2,6};| (?=\w)"
 _WORDS = r"[A-Z]?[a-z -]+"
 
 
@@ -54,51 +47,29 @@ def _is_secret(name: str, value: Any) -> bool:
 
 
 def hide(text: str, secrets: Iterable[str]) -> str:
-    """Escapes are undone only where they concealed a secret."""
-    spellings = {each for secret in secrets for each in _spellings(secret)}
-    decoded = _decoded(text)
-    hidden = _hide_plain(decoded, spellings)
-    return hidden if hidden != decoded else _hide_plain(text, spellings)
-
-
-def _decoded(text: str) -> str:
-    for _ in range(_DECODINGS):
-        text = re.sub(_ESCAPE, lambda it: it[3] or chr(int(it[1] or it[2], 16)), text)
-        text = unquote(html.unescape(text))
-    return text
-
-
-def _spellings(secret: str) -> Iterator[str]:
-    if len(secret) >= _SHORTEST:
-        yield from (secret, secret.replace("+", " "), _decoded(secret))
-    if len(secret) >= _PIECE:
-        yield from (secret.upper(), secret.lower(), secret.encode(errors="replace").hex())
-        # Within a longer text in Base64, it starts at one of three offsets.
-        for skipped in range(3):
-            yield base64.b64encode(secret[skipped:].encode(errors="replace")).decode().rstrip("=")
-
-
-def _hide_plain(text: str, secrets: set[str]) -> str:
-    spans = sorted(span for secret in secrets for span in _spans(text, secret))
+    """The text without any secret, or any long piece of one."""
+    long_enough = (secret for secret in secrets if len(secret) >= _SHORTEST)
+    patterns = {_pattern(piece) for secret in long_enough for piece in _pieces(secret)}
+    # Pieces overlap, so each is only looked ahead for.
+    matches = (match for pattern in patterns for match in re.finditer(f"(?=({pattern}))", text))
     parts: list[str] = []
     end = 0
-    for low, high in spans:
+    for low, high in sorted(match.span(1) for match in matches):
         if low > end or not parts:
             parts += [text[end:low], HIDDEN]
         end = max(end, high)
     return "".join(parts) + text[end:]
 
 
-def _spans(text: str, secret: str) -> Iterator[tuple[int, int]]:
+def _pieces(secret: str) -> set[str]:
     pieces = {secret[at : at + _PIECE] for at in range(len(secret) - _PIECE + 1)}
     # A part of a placeholder, such as sk-no-key-required, is an ordinary word.
-    for piece in {secret} | {each for each in pieces if not re.fullmatch(_WORDS, each)}:
-        at = -1
-        while (at := text.find(piece, at + 1)) >= 0:
-            yield at, at + len(piece)
-    for mask in re.finditer(_MASK, text) if len(secret) >= _PIECE else ():
-        start, end = mask.span()
-        lead = held_back(text[max(0, start - len(secret)) : start], [secret])
-        tail = held_back(text[end : end + len(secret)][::-1], [secret[::-1]])
-        if max(lead, tail) >= _BESIDE_A_MASK:
-            yield start - lead, end + tail
+    return {secret} | {piece for piece in pieces if not re.fullmatch(_WORDS, piece)}
+
+
+def _pattern(piece: str) -> str:
+    """Its punctuation may be escaped for JSON, a URL or HTML."""
+    return "".join(
+        character if character.isalnum() else rf"(?:{_ESCAPE}|\\{{0,7}}{re.escape(character)})"
+        for character in piece
+    )
