@@ -10,6 +10,7 @@ from statistics import median
 from unittest import mock
 
 from tests.support.scripted_server import Response, ScriptedServer, chat_stream, model_list
+from thinkchat.messages import Message
 from thinkchat.node import Node
 from thinkchat.reply import Reply, Usage
 from thinkchat.settings import Settings, Source
@@ -67,11 +68,10 @@ def fill_store(messages: int, url: str | None = None, conversations: int = 1) ->
             for number in range(messages):
                 text = "".join(words(60 if number % 2 else 15, index * messages + number))
                 if number % 2:
-                    message = Node(
-                        "assistant", f"{text}\n\n- **No. {number}.**", text, reply, parent=parent
-                    )
+                    answer = Message.plain("assistant", f"{text}\n\n- **No. {number}.**", text)
+                    message = Node.of(answer, reply, parent)
                 else:
-                    message = Node("user", text, parent=parent)
+                    message = Node.of(Message.user(text), parent=parent)
                 parent = store.add(conversation.id, message).id
             store.change(conversation.id, leaf=parent)
     store.close()

@@ -33,7 +33,7 @@ from thinkchat.lab.cases import read_cases
 from thinkchat.messages import Message
 from thinkchat.models.catalogue import default_installed
 from thinkchat.prefill import Prefill, Preset
-from thinkchat.reply import Probe, Reply, Rules
+from thinkchat.reply import Probe, Reply
 from thinkchat.request import Request
 from thinkchat.settings import Sampling, Settings, Source
 
@@ -75,7 +75,7 @@ async def write(backend: Backend, prompt: str, preset: Preset, limit: int, seed:
     settings = Settings(sampling=Sampling(seed=seed, max_tokens=limit))
     request, facts = Request((Message.user(prompt),), settings, preset.prefill), Reply.under(preset)
     fold = Timed(request, facts)
-    async for event in run(backend, request, policies_for(facts.rules, request)):
+    async for event in run(backend, request, policies_for(preset, request)):
         fold.add(event)
     assert not fold.reply.error, fold.reply.error
     return fold
@@ -127,7 +127,7 @@ async def run_all(
     return rows_of(file)
 
 
-def replay(row: dict, rules: Rules, must_be_stated: bool) -> tuple[int, bool | None]:
+def replay(row: dict, rules: Preset, must_be_stated: bool) -> tuple[int, bool | None]:
     """The reasoning's tokens under this rule, and whether it stopped on the right value."""
     probes = []
     for each in row["probes"]:
@@ -146,7 +146,7 @@ async def tune(backend: Backend, problems: list[Case]) -> None:
     )
     print("threshold  stated  agree  settle  tokens  stopped right  stopped wrong")
     for threshold, (stated, agree, settle) in product((0.8, 0.9, 0.95, 0.98), _VARIANTS):
-        rules = Rules(exit_when_sure=threshold, agree=agree, settle=settle)
+        rules = Preset(exit_when_sure=threshold, agree=agree, settle=settle)
         tokens, ends = zip(*(replay(row, rules, stated) for row in rows), strict=True)
         counts = f"{fmean(tokens):6.0f} {ends.count(True):14} {ends.count(False):14}"
         print(f"{threshold:9} {stated!s:>7} {agree:6} {settle!s:>7}  {counts}")

@@ -38,7 +38,8 @@ from thinkchat.generate.fold import Fold
 from thinkchat.generate.policies import policies_for
 from thinkchat.generate.run import run
 from thinkchat.messages import Message
-from thinkchat.reply import Reply, Rules
+from thinkchat.prefill import Preset
+from thinkchat.reply import Reply
 from thinkchat.request import Request
 from thinkchat.settings import Sampling, Settings, Source
 
@@ -110,7 +111,7 @@ class Engine:
     async def _reply(self, text: str, tokens: int) -> Reply:
         request = Request((Message.user(text),), Settings(sampling=Sampling(max_tokens=tokens)))
         fold = Fold(request, Reply())
-        async for event in run(self._backend, request, policies_for(Rules(), request)):
+        async for event in run(self._backend, request, policies_for(Preset(), request)):
             fold.add(event)
         assert fold.reply.usage.generated, fold.reply
         return fold.reply

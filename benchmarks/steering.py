@@ -16,6 +16,7 @@ from thinkchat.chat.figures import as_json
 from thinkchat.chat.workspace import Workspace
 from thinkchat.config import Config
 from thinkchat.generate.library import Library
+from thinkchat.messages import Message
 from thinkchat.models.catalogue import default_installed
 from thinkchat.node import Node
 from thinkchat.prefill import BASELINE, Prefill, Preset
@@ -126,7 +127,7 @@ async def try_out(workspace: Workspace, trial: Trial, file: Path) -> None:
     store.create(conversation)
     for index, text in enumerate(trial.texts[:-1]):
         role = "assistant" if index % 2 else "user"
-        parent = store.add(conversation.id, Node(role, text, parent=parent)).id
+        parent = store.add(conversation.id, Node.of(Message.plain(role, text), parent=parent)).id
     store.change(conversation.id, leaf=parent)
     workspace.open(store.find(conversation.id))
     session, (reply,) = workspace.current, workspace.send(trial.texts[-1], [trial.preset])

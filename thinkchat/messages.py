@@ -94,29 +94,11 @@ class Transcript(Record, frozen=True):
     pins: tuple[Pin, ...] = ()
 
 
-class Message(Record, frozen=True):
-    """What one side says. A reply's `transcript` lets a later prompt repeat it exactly."""
+class BaseMessage(Record, frozen=True):
+    """What one side says, in order."""
 
     role: Role
     parts: tuple[Part, ...] = ()
-    transcript: Transcript | None = None
-
-    @classmethod
-    def user(cls, text: str) -> Self:
-        return cls("user", (Text.by("user", text),))
-
-    @classmethod
-    def assistant(
-        cls, answer: Text, thought: Reasoning, transcript: Transcript | None = None
-    ) -> Self:
-        return cls("assistant", tuple(part for part in (thought, answer) if part.text), transcript)
-
-    @classmethod
-    def plain(cls, role: Role, content: str, reasoning: str = "") -> Self:
-        """A message that was all written by its own side."""
-        if role == "assistant":
-            return cls.assistant(Text.by("model", content), Reasoning.by("model", reasoning))
-        return cls.user(content)
 
     @property
     def thought(self) -> Reasoning:
@@ -137,3 +119,26 @@ class Message(Record, frozen=True):
     @property
     def content(self) -> str:
         return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+
+class Message(BaseMessage, frozen=True):
+    """A message for a prompt. A reply's `transcript` lets a later prompt repeat it exactly."""
+
+    transcript: Transcript | None = None
+
+    @classmethod
+    def user(cls, text: str) -> Self:
+        return cls("user", (Text.by("user", text),))
+
+    @classmethod
+    def assistant(
+        cls, answer: Text, thought: Reasoning, transcript: Transcript | None = None
+    ) -> Self:
+        return cls("assistant", tuple(part for part in (thought, answer) if part.text), transcript)
+
+    @classmethod
+    def plain(cls, role: Role, content: str, reasoning: str = "") -> Self:
+        """A message that was all written by its own side."""
+        if role == "assistant":
+            return cls.assistant(Text.by("model", content), Reasoning.by("model", reasoning))
+        return cls.user(content)

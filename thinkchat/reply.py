@@ -3,9 +3,9 @@
 from typing import Literal, Self
 
 from thinkchat.messages import Transcript
-from thinkchat.prefill import CUE, WRAP_UP, Agreeing, Confidence, Prefill, Preset
+from thinkchat.prefill import BASELINE, Prefill, Preset
 from thinkchat.records import Record
-from thinkchat.settings import Sampling, Settings
+from thinkchat.settings import Settings
 
 # "interrupted" is what a reply is stored as while it streams, so a crash leaves it marked.
 FinishReason = Literal["stop", "length", "cancelled", "error", "interrupted"]
@@ -96,33 +96,19 @@ class Probe(Record, frozen=True):
     confidence: float | None = None
 
 
-class Rules(Record, frozen=True):
-    """What a preset sets besides its prefill, kept so that continuing a reply follows it too."""
-
-    budget: int | None = None
-    wrap_up: str = WRAP_UP
-    sampling: Sampling = Sampling()
-    exit_when_sure: Confidence | None = None
-    cue: str = CUE
-    agree: Agreeing = 1
-    settle: Agreeing | None = None
-    json: bool = False
-
-
 class Reply(Record, frozen=True):
     """How an assistant message came about.
 
-    `prefill` is what the user wrote of it, `wrap_up` is where in the reasoning the wrap-up line
-    stands, and `dropped` counts the messages that were left out of its prompt.
+    `prefill` is what the user wrote of it, and `preset` has the other rules, which continuing it
+    follows too. `dropped` counts the messages that were left out of its prompt.
     """
 
     finish: FinishReason = "interrupted"
     error: str | None = None
     closed: bool = False
     prefill: Prefill = Prefill()
-    preset: str | None = None
+    preset: Preset = BASELINE
     applied: bool | None = None
-    wrap_up: tuple[int, int] | None = None
     looping: bool = False
     model: str | None = None
     route: str | None = None
@@ -137,16 +123,16 @@ class Reply(Record, frozen=True):
     notices: tuple[str, ...] = ()
     transcript: Transcript | None = None
     reasoning_end: ReasoningEnd | None = None
-    rules: Rules = Rules()
     probes: tuple[Probe, ...] = ()
     logprobs: str | None = None  # As `Logprobs.packed` gives them.
 
     @property
     def is_probed(self) -> bool:
-        return self.rules.exit_when_sure is not None or bool(self.settings and self.settings.probes)
+        exits = self.preset.exit_when_sure is not None
+        return exits or bool(self.settings and self.settings.probes)
 
     @classmethod
     def under(cls, preset: Preset) -> Self:
         """What is known of a reply before it starts."""
-        rules = Rules(*(getattr(preset, name) for name in Rules.__struct_fields__))
-        return cls(prefill=preset.prefill, preset=preset.name or None, rules=rules)
+        # The text stands once, or a reply that goes on from an edit would keep what was cut out.
+        return cls(prefill=preset.prefill, preset=preset.replace(prefill=Prefill()))

@@ -22,8 +22,8 @@ from thinkchat.chat import resuming
 from thinkchat.errors import ThinkchatError
 from thinkchat.prefill import BASELINE, Prefill, Preset
 from thinkchat.settings import Source
-from thinkchat.store.conversations import Draft
 from thinkchat.store.deleting import PROMPT_CHANGED
+from thinkchat.store.drafts import Draft, Typed
 
 SECRET = f"My key is {LETTER * 3}, and so on."
 ANSWERED = Preset(prefill=Prefill(closed=True, answer="Well,"))
@@ -45,7 +45,7 @@ async def typed(workspace, text):
     """Until the engine has read it ahead."""
     workspace.wake()
     await until(lambda: workspace.capabilities)
-    workspace.typed(Draft(text))
+    workspace.typed(Draft(Typed(text)))
     workspace.current.keep_draft()
     await until(lambda: not workspace.standby.working)
 

@@ -27,7 +27,7 @@ from tests.support.terminal import Terminal
 from tests.support.traces import LETTER, snapshot_texts, traces
 from thinkchat.prefill import Prefill
 from thinkchat.settings import Source
-from thinkchat.store.conversations import Draft
+from thinkchat.store.drafts import Draft, Typed
 from thinkchat.store.export import as_markdown
 
 
@@ -45,41 +45,43 @@ def write(workspace, draft):
 async def test_two_windows_on_one_conversation_each_keep_their_draft(server):
     async with workspace_on(server) as first, workspace_on(server) as second:
         await say(first, "Hello")
-        write(first, Draft("Mine", Prefill("Think."), budget=9))
+        write(first, Draft(Typed("Mine"), Prefill("Think."), budget=9))
         second.open(second.store.find())
         assert second.current.draft == Draft(budget=9)
-        write(second, Draft("Theirs"))
+        write(second, Draft(Typed("Theirs")))
         second.submit(outgoing("Theirs"))
         write(second, Draft())
         second.submit(outgoing("Queued"))
-        write(second, Draft("Next", Prefill("Plan.")))
+        write(second, Draft(Typed("Next"), Prefill("Plan.")))
     async with workspace_on(server) as later, workspace_on(server) as beside:
         for workspace in later, beside:
             workspace.open(workspace.store.find())
         queue = (outgoing("Queued"),)
-        assert later.current.draft == Draft("Mine\n\nNext", Prefill("Think.\n\nPlan."), queue=queue)
+        assert later.current.draft == Draft(
+            Typed("Mine\n\nNext"), Prefill("Think.\n\nPlan."), queue=queue
+        )
         assert beside.current.draft == Draft()  # Or both would send the queue.
 
 
 async def test_a_draft_outlives_its_conversation_if_another_window_deletes_that(server):
     async with workspace_on(server) as first:
         await say(first, "Hello")
-        write(first, Draft("Mine"))
+        write(first, Draft(Typed("Mine")))
         async with workspace_on(server) as second:
             await second.delete(first.current.id)
     async with workspace_on(server) as later:
-        assert later.current.draft.text == "Mine"
+        assert later.current.draft.typed.text == "Mine"
 
 
 async def test_a_window_whose_conversation_was_erased_goes_on_with_a_new_one(server, home):
     async with workspace_on(server) as first:
         first.wake()
         await say(first, LETTER)
-        write(first, Draft("Mine"))
+        write(first, Draft(Typed("Mine")))
         async with workspace_on(server) as second:
             await second.delete(first.current.id)
         await until(lambda: not first.current.saved)
-        assert (first.current.page(9), first.current.draft.text) == ([], "Mine")
+        assert (first.current.page(9), first.current.draft.typed.text) == ([], "Mine")
         await say(first, "Mine")
         assert first.store.find().title == "Mine"
     assert traces(home) == []

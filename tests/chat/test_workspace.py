@@ -24,7 +24,7 @@ from thinkchat.chat import changes, resuming
 from thinkchat.errors import ThinkchatError
 from thinkchat.prefill import BASELINE, Prefill, Preset
 from thinkchat.settings import Sampling, Source
-from thinkchat.store.conversations import Draft, Outgoing, Typed
+from thinkchat.store.drafts import Draft, Outgoing, Typed
 
 COUNTING = Preset(
     "count", "", Prefill("1, 2, 3, 4, 5, 6, 7,"), None, "Done counting.", Sampling(temperature=0)
@@ -58,7 +58,7 @@ async def test_only_what_the_user_wrote_is_theirs_and_the_preset_stays(smollm2):
     assert counts[0] == counts[1] < counts[2] == counts[3] <= counts[0] + 2
     assert second.reply.usage.carried == first.reply.usage.generated
     assert last.message.thought.text_by("thinkchat") == "\n\nDone counting."
-    assert (last.reply.preset, last.reply.settings.sampling.temperature) == ("count", 0)
+    assert (last.reply.preset.name, last.reply.settings.sampling.temperature) == ("count", 0)
     assert (last.reply.reasoning_end, bool(last.content)) == ("user", True)
 
 
@@ -206,7 +206,7 @@ async def test_two_windows_on_new_conversations_keep_their_own_drafts():
     with scripted_model(lambda _: ["</think>", "Yes."]) as server:
         source = Source(url=server.url)
         async with workspace_on(source) as first:
-            first.typed(Draft("Mine"))
+            first.typed(Draft(Typed("Mine")))
             first.current.keep_draft()
             async with workspace_on(source) as second:
                 assert second.current.draft == Draft()
@@ -214,7 +214,7 @@ async def test_two_windows_on_new_conversations_keep_their_own_drafts():
                 second.current.keep_draft()
                 await second.current.settle()
         async with workspace_on(source) as third:
-            assert third.current.draft.text == "Mine"
+            assert third.current.draft.typed.text == "Mine"
 
 
 async def test_a_message_waits_for_a_reply_that_another_process_is_writing():
@@ -262,7 +262,7 @@ async def test_an_edit_that_is_only_saved_keeps_the_preset_and_the_open_thought(
         saved = workspace.store.message(workspace.current.leaf)
         last = await go_on(workspace, resuming.continued(saved))
     assert last.reasoning.startswith(changed.reasoning + " 1")
-    assert (last.reply.preset, last.reply.rules.wrap_up) == ("count", "Done counting.")
+    assert (last.reply.preset.name, last.reply.preset.wrap_up) == ("count", "Done counting.")
 
 
 async def test_the_budget_of_a_conversation_holds_for_each_reply_without_its_own(smollm2):

@@ -17,8 +17,8 @@ from thinkchat.generate.fold import Fold
 from thinkchat.generate.loops import Repetition
 from thinkchat.generate.policies import policies_for
 from thinkchat.generate.run import run
-from thinkchat.prefill import WRAP_UP, Prefill
-from thinkchat.reply import Reply, Rules
+from thinkchat.prefill import WRAP_UP, Prefill, Preset
+from thinkchat.reply import Reply
 from thinkchat.settings import Source
 
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
@@ -134,7 +134,7 @@ async def test_a_budget_never_turns_a_prompt_that_fits_into_an_error(smollm2):
         asked = request(Prefill(), "Say hi." + " a" * words, temperature=0)
         for budget in (None, 128):
             fold = Fold(asked, Reply())
-            async for event in run(backend, asked, policies_for(Rules(budget), asked)):
+            async for event in run(backend, asked, policies_for(Preset(budget=budget), asked)):
                 fold.add(event)
             if budget is None and fold.reply.error:
                 break
@@ -176,7 +176,7 @@ async def test_once_a_model_leaves_out_its_opening_marker_the_prompt_has_it(tmp_
         backend, replies = make_backend(source, Config()), []
         for _ in range(2):
             fold, kinds = Fold(request(), Reply()), []
-            async for event in run(backend, request(), policies_for(Rules(), request())):
+            async for event in run(backend, request(), policies_for(Preset(), request())):
                 fold.add(event)
                 kinds.append(type(event).__name__)
             assert (fold.message.reasoning, fold.message.content) == ("Two and two.", "Four.")

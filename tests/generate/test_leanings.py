@@ -15,11 +15,10 @@ from thinkchat.config import Config, Profile
 from thinkchat.generate import leanings, probes
 from thinkchat.generate.leanings import is_stated
 from thinkchat.generate.probes import read_answer
-from thinkchat.prefill import CUE, WRAP_UP, Prefill
-from thinkchat.reply import Rules
+from thinkchat.prefill import CUE, WRAP_UP, Prefill, Preset
 from thinkchat.settings import Source
 
-SURE = Rules(exit_when_sure=0.95)
+SURE = Preset(exit_when_sure=0.95)
 GREEDY = {"temperature": 0, "repeat_penalty": 1}  # Ollama has a penalty by default.
 
 
@@ -27,13 +26,13 @@ def watched(asked, **settings):
     return asked.replace(settings=asked.settings.replace(**{"probes": True} | settings))
 
 
-async def scripted_fold(model, rules=SURE, asked=None, slots=4):
+async def scripted_fold(model, preset=SURE, asked=None, slots=4):
     with scripted_model(model) as server:
         server.routes["/props"]["total_slots"] = slots
         server.routes["/props"]["default_generation_settings"]["n_ctx"] = 100_000
         # About a token a word, as in the stream.
         server.routes["/tokenize"] = lambda got: {"tokens": [1] * len(got.body["content"].split())}
-        fold = await fold_of(Source(url=server.url), asked or request(), rules=rules)
+        fold = await fold_of(Source(url=server.url), asked or request(), preset=preset)
         fold.sent = server.bodies(RAW)
         return fold
 
@@ -87,7 +86,7 @@ async def test_a_sure_probe_ends_the_thought_and_leaves_the_answer_to_the_model(
 
 @pytest.mark.parametrize("slots", [1, 4])
 async def test_an_unsure_model_is_only_watched_and_its_thought_stays_whole(slots):
-    plain = await scripted_fold(leaning_model(["7", "8", "9"], waits=0), Rules())
+    plain = await scripted_fold(leaning_model(["7", "8", "9"], waits=0), Preset())
     fold = await scripted_fold(leaning_model(["7", "8", "9"], 0.9), slots=slots)
     assert answers(fold)[:2] == ["7", "8"] and fold.reply.reasoning_end == "model"
     assert fold.message.reasoning == plain.message.reasoning
@@ -129,7 +128,7 @@ async def test_an_open_request_is_not_cut_however_sure_the_model_is(kind):
 
 async def test_probes_that_find_no_short_answer_back_off():
     model = leaning_model(["{ essay"] * 7, waits=0)
-    fold = await scripted_fold(model, Rules(), watched(request()), slots=1)
+    fold = await scripted_fold(model, Preset(), watched(request()), slots=1)
     assert answers(fold) == [None] * 3
     assert [each.at // 245 for each in fold.reply.probes] == [1, 2, 6]
 
@@ -159,7 +158,7 @@ async def test_a_hosted_api_is_probed_only_with_leave(allowed):
     )
     with ScriptedServer({"/v1/models": model_list("m"), CHAT: replies}) as server:
         config = Config(profiles={"p": Profile(server.url, kind="kimi", paid_probes=allowed)})
-        fold = await fold_of(Source(profile="p"), request(), rules=SURE, config=config)
+        fold = await fold_of(Source(profile="p"), request(), preset=SURE, config=config)
     assert (len(server.bodies(CHAT)) > 1) == allowed
     assert allowed or "paid_probes" in fold.reply.notices[0]
 
@@ -184,8 +183,8 @@ async def test_a_real_model_is_probed_and_stopped(real, monkeypatch):
     monkeypatch.setattr(leanings, "SHARE_WHEN_STOPPING", 100)
     steps = "".join(f"Check {number}: the total is 42.\n\n" for number in range(1, 6))
     asked = request(Prefill(steps + "Check"), "What is the total?", max_tokens=80, **GREEDY)
-    rules = Rules(exit_when_sure=0.3, cue="Check: the total is")
-    fold = await fold_of(real[0], asked, rules=rules, config=real[1])
+    preset = Preset(exit_when_sure=0.3, cue="Check: the total is")
+    fold = await fold_of(real[0], asked, preset=preset, config=real[1])
     assert (fold.reply.reasoning_end, {*answers(fold)}) == ("sure", {"42"})
     assert [each for each in fold.reply.notices if "repeat_penalty" not in each] == []
     assert fold.message.reasoning.endswith(f"\n\n{WRAP_UP}")
@@ -204,6 +203,6 @@ async def test_real_probabilities_cover_the_text_in_whole_characters(real):
 
 async def test_a_server_without_probabilities_says_so():
     asked = watched(request(), probes=False, logprobs=2)
-    silent = await scripted_fold(lambda _: ["Hm.", "\n</think>\n\n", "Yes."], Rules(), asked)
+    silent = await scripted_fold(lambda _: ["Hm.", "\n</think>\n\n", "Yes."], Preset(), asked)
     assert "gave no token probabilities" in silent.reply.notices[0] and not silent.reply.logprobs
-    assert not (await scripted_fold(lambda _: [sampled("Yes.")], Rules(), asked)).reply.notices
+    assert not (await scripted_fold(lambda _: [sampled("Yes.")], Preset(), asked)).reply.notices

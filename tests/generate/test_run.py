@@ -14,20 +14,20 @@ from thinkchat.generate.fold import Fold
 from thinkchat.generate.policies import TURN_CLOSING, policies_for
 from thinkchat.generate.run import run
 from thinkchat.generate.verdicts import Policy, Splice, Stop
-from thinkchat.prefill import WRAP_UP, Prefill
-from thinkchat.reply import Reply, Rules
+from thinkchat.prefill import WRAP_UP, Prefill, Preset
+from thinkchat.reply import Reply
 from thinkchat.settings import Source
 
 FRANCE = "What is the capital of France?"
 COUNTING = Prefill("1, 2, 3, 4, 5, 6, 7,")
 
 
-async def fold_of(source, asked, *more, budget=None, config=None, rules=None):
+async def fold_of(source, asked, *more, budget=None, config=None, preset=None):
     backend, fold = make_backend(source, config or Config()), Fold(asked, Reply())
     fold.events = []
     try:
         async for event in run(
-            backend, asked, [*policies_for(rules or Rules(budget), asked), *more]
+            backend, asked, [*policies_for(preset or Preset(budget=budget), asked), *more]
         ):
             fold.add(event)
             fold.events.append(event)
@@ -44,7 +44,7 @@ async def test_a_turn_that_ends_inside_the_reasoning_gets_its_answer(source):
     assert [span.author for span in thought.spans] == ["user", "model", "thinkchat"]
     assert thought.text in (f"Hello{mark}\n\n{TURN_CLOSING}" for mark in ".!")
     assert fold.message.content.strip()
-    assert (reply.reasoning_end, reply.wrap_up, reply.error) == ("turn", None, None)
+    assert (reply.reasoning_end, fold.node.wrapped_up, reply.error) == ("turn", False, None)
 
 
 async def test_closing_the_reasoning_reads_only_the_closing_tokens(smollm2):
@@ -59,7 +59,7 @@ async def test_closing_the_reasoning_reads_only_the_closing_tokens(smollm2):
 
     backend.generate = watched
     asked = request(Prefill("Hello"), "Say hello.", temperature=0, max_tokens=6)
-    async for _ in run(backend, asked, policies_for(Rules(), asked)):
+    async for _ in run(backend, asked, policies_for(Preset(), asked)):
         pass
     assert passes[1] == await backend.count_tokens(f"\n\n{TURN_CLOSING}\n</think>\n\n")
     await backend.close()

@@ -19,7 +19,6 @@ from thinkchat.lab.runner import Runner
 from thinkchat.lab.schedule import ExperimentProgress, sharing_thoughts
 from thinkchat.lab.writer import RunWriter
 from thinkchat.prefill import BASELINE, WRAP_UP, Preset
-from thinkchat.reply import Rules
 from thinkchat.settings import Sampling, Settings, Source
 
 LISTING = "List ten fruits, each in its own paragraph."
@@ -113,7 +112,7 @@ async def test_a_fork_is_the_reply_that_a_real_budget_gives(model, request):
     assert baseline.message.reasoning.endswith(WRAP_UP)
     assert baseline.reply.usage.generated > 16
     for budget, fork in zip(budgets, forks, strict=True):
-        real = await fold_of(source, asked(max_tokens=32), rules=Rules(budget=budget))
+        real = await fold_of(source, asked(max_tokens=32), preset=Preset(budget=budget))
         assert (fork.message.message.parts, fork.reused) == (real.message.parts, budget)
         assert fork.reply.usage.replace(cached=0) == real.reply.usage.replace(cached=0)
 

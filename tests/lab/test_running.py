@@ -14,6 +14,7 @@ import pytest
 from tests.backends.remote.support import RAW
 from tests.lab.support import case_file, prompts, roomy, sums, thinker
 from tests.support.chatting import COMMAND, as_json, flags, thinkchat
+from tests.support.nodes import plain_node
 from tests.support.scripted_server import HANG, error, sse
 from tests.support.servers import llama_server
 from tests.support.templates import THINKING
@@ -28,7 +29,6 @@ from thinkchat.lab.experiment import Experiment, Plan, Run, open_experiment, sav
 from thinkchat.lab.kinds import results_of
 from thinkchat.lab.runner import Runner, fitting
 from thinkchat.lab.schedule import Schedule
-from thinkchat.node import Node
 from thinkchat.prefill import Preset
 from thinkchat.reply import Reply, Usage
 from thinkchat.settings import Sampling, Settings, Source
@@ -181,7 +181,7 @@ def test_the_time_left_weighs_each_arm_by_its_tokens(monkeypatch):
     assert watched.time_left == "time left unknown"
     for arm, tokens in enumerate((990, 10)):
         watched.saved(
-            Run(0, 0, arm, Node("assistant", "", reply=Reply(usage=Usage(generated=tokens))))
+            Run(0, 0, arm, plain_node("assistant", "", reply=Reply(usage=Usage(generated=tokens))))
         )
     clock[0] = 100
     assert (watched.place, watched.seconds_left) == ("2/4", 198)
@@ -193,7 +193,9 @@ def test_long_replies_under_way_do_not_pay_for_runs_that_have_not_begun(monkeypa
     monkeypatch.setattr(schedule.time, "monotonic", lambda: clock[0])
     watched = schedule.ExperimentProgress(Experiment(None, None))
     watched.take_up(Schedule([], [(case, 0, 0) for case in range(5)], 0))
-    watched.saved(Run(0, 0, 0, Node("assistant", "", reply=Reply(usage=Usage(generated=100)))))
+    watched.saved(
+        Run(0, 0, 0, plain_node("assistant", "", reply=Reply(usage=Usage(generated=100))))
+    )
     watched.writing.add(mock.Mock(usage=Usage(generated=400)))
     clock[0] = 50
     # 200 tokens for the long one, and 350 for each of three more, at 10 tokens a second.

@@ -7,11 +7,11 @@ import pytest
 
 from tests.store.test_formats import FORMATS
 from tests.support.chatting import say, scripted_model, thinkchat, thinks_then_answers, workspace_on
+from tests.support.nodes import plain_node
 from tests.support.templates import CORPUS, THINKING
 from tests.support.traces import LETTER, traces
 from thinkchat.chat.window import for_prompt
 from thinkchat.errors import ThinkchatError
-from thinkchat.node import Node
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.template import Template
 from thinkchat.reply import SentPrompt
@@ -115,7 +115,9 @@ async def test_a_prompt_is_not_built_on_one_that_another_window_has_changed(work
     for text in ("First", "Private", "Third"):
         await say(workspace, text)
     store = workspace.store
-    reply = store.add(workspace.current.id, Node("assistant", "", parent=workspace.current.leaf))
+    reply = store.add(
+        workspace.current.id, plain_node("assistant", "", parent=workspace.current.leaf)
+    )
     text = store.prompts.text(workspace.current.leaf) + "more"
     async with workspace_on(workspace.defaults.source) as other:
         other.open(other.store.find())
@@ -136,10 +138,10 @@ async def test_a_prompt_is_not_built_on_one_that_another_window_has_changed(work
 )
 def test_a_message_is_cut_out_however_the_template_spelled_it(secret, spelled):
     text = f"<|user|>One.<|assistant|>{spelled}<|user|>Two.<|assistant|>ok<|user|>ok<|assistant|>"
-    before = [Node("user", "One.")]
-    after = [Node("user", "Two."), Node("assistant", "ok"), Node("user", "ok")]
+    before = [plain_node("user", "One.")]
+    after = [plain_node("user", "Two."), plain_node("assistant", "ok"), plain_node("user", "ok")]
     prompt = SentPrompt(text + "So", len(text), len(text) - 1)
-    cut = redaction.without(prompt, before, after, Node("assistant", secret))
+    cut = redaction.without(prompt, before, after, plain_node("assistant", secret))
     assert cut.text == "<|user|>One.\n[deleted]\nTwo.<|assistant|>ok<|user|>ok<|assistant|>So"
     assert (cut.text[cut.prefill_start :], cut.text[cut.cached_end :]) == ("So", ">So")
 
@@ -150,10 +152,11 @@ def test_a_message_is_cut_out_however_the_template_spelled_it(secret, spelled):
 def test_any_message_is_cut_out_of_any_templates_prompt(path):
     builder = PromptBuilder(Template.from_file(path))
     turns = [
-        Node(role, f"No. {at}.") for at, role in enumerate(["user", "assistant"] * 2 + ["user"])
+        plain_node(role, f"No. {at}.")
+        for at, role in enumerate(["user", "assistant"] * 2 + ["user"])
     ]
     for place, node in enumerate(turns):
-        secret = node.replace(content=f'A "{LETTER}"\n<think>{LETTER}</think>', reasoning=LETTER)
+        secret = plain_node(node.role, f'A "{LETTER}"\n<think>{LETTER}</think>', reasoning=LETTER)
         before, after = turns[:place], turns[place + 1 :]
         built = builder.build(Request(for_prompt([*before, secret, *after])))
         cut = redaction.without(SentPrompt(built.text, built.prefill_start), before, after, secret)

@@ -14,9 +14,11 @@ from thinkchat.config import config_path, load_config
 from thinkchat.generate.library import read_preset
 from thinkchat.lab.experiment import open_experiment
 from thinkchat.lab.kinds import results_of
+from thinkchat.node import Node
 from thinkchat.prefill import Prefill
-from thinkchat.store.conversations import Draft, Store
-from thinkchat.store.export import as_json
+from thinkchat.store.conversations import Store
+from thinkchat.store.drafts import Draft, Typed
+from thinkchat.store.export import as_json, message_json
 from thinkchat.store.importing import import_file
 from thinkchat.store.schema import MIGRATIONS
 from thinkchat.store.search import search
@@ -48,9 +50,46 @@ def assert_holds(now, then):
         assert now == then
 
 
-def assert_is_the_exported_conversation(store, samples):
-    then = json.loads((samples / "export.json").read_text("utf-8"))
-    assert_holds(json.loads(as_json(store, store.find())), then)
+def meaning(message):
+    """What a stored message says, however its version spells it."""
+    keys = "role", "content", "reasoning", "id", "parent", "created"
+    facts = {key: message[key] for key in keys}
+    if message.get("parts"):
+        facts["authors"] = [(part["type"], part.get("spans")) for part in message["parts"]]
+    if reply := dict(message["reply"] or {}):
+        preset, rules = reply.pop("preset"), reply.pop("rules", {})
+        reply["preset"] = preset if isinstance(preset, dict) else rules | {"name": preset or ""}
+        if wrap_up := reply.pop("wrap_up", None):
+            facts["added"] = message["reasoning"][slice(*wrap_up)]
+    return facts | {"reply": reply}
+
+
+def assert_means(node, then):
+    now = meaning(message_json(node)) | {"added": node.thought.text_by("thinkchat")}
+    assert_holds(json.loads(json.dumps(now)), json.loads(json.dumps(meaning(then))))
+    if "wrap_up" in (then["reply"] or {}):
+        assert node.wrapped_up == bool(then["reply"]["wrap_up"])
+
+
+def whole_prompts(export):
+    """Put together as docs/storage.md says."""
+    prompts = {}
+    for number, prompt in export["prompts"].items():
+        prompts[number] = prompt = dict(prompt)
+        if difference := prompt.pop("difference", None):
+            start = prompts[str(difference["base"])]["text"][: difference["kept"]]
+            prompt["text"] = start + difference["rest"]
+    return prompts
+
+
+def assert_is_the_exported_conversation(store, path):
+    then, now = json.loads(path.read_text("utf-8")), json.loads(as_json(store, store.find()))
+    assert_holds(now["conversation"], then["conversation"])
+    assert whole_prompts(now) == whole_prompts(then)
+    for message, old in zip(now["messages"], then["messages"], strict=True):
+        texts = message.pop("content"), message.pop("reasoning")
+        assert texts == (old["content"], old["reasoning"])
+        assert_means(records.load(Node, message), old)
 
 
 def flat(record, *groups):
@@ -68,8 +107,8 @@ def test_every_version_of_the_store_has_a_sample(tmp_path):
 @versions_with("conversations.db")
 def test_the_store(samples):
     with contextlib.closing(Store(samples / "conversations.db")) as store:
-        assert_is_the_exported_conversation(store, samples)
-        draft = Draft("And a tree?", Prefill("Easy.", closed=True), "skip", sticky=True)
+        assert_is_the_exported_conversation(store, samples / "export.json")
+        draft = Draft(Typed("And a tree?"), Prefill("Easy.", closed=True), "skip", sticky=True)
         assert store.draft(store.find().id) == draft
         assert search(store, "日本語")[-1].message == 1
 
@@ -77,7 +116,7 @@ def test_the_store(samples):
 @versions_with("export.json")
 def test_an_export(samples, store):
     import_file(store, samples / "export.json")
-    assert_is_the_exported_conversation(store, samples)
+    assert_is_the_exported_conversation(store, samples / "export.json")
 
 
 @pytest.mark.parametrize("kind", ["compare", "sweep"])
@@ -86,6 +125,8 @@ def test_an_experiment(samples, kind):
     path = samples / f"{kind}.jsonl"
     experiment = open_experiment(path)
     then = [json.loads(line) for line in path.read_text("utf-8").split("\n")]
+    for run, line in zip(experiment.runs.values(), then[1:], strict=True):
+        assert_means(run.message, line.pop("message"))
     assert_holds(records.dump([experiment.plan, *experiment.runs.values()]), then)
     assert results_of(experiment).done == 2
 

@@ -322,7 +322,7 @@ def test_an_own_export_is_known_again_and_a_longer_one_is_a_copy(store, take):
     assert import_file(store, EXPORT_1).conversations == [first]
     export = json.loads(as_json(store, first))
     assert take(export).conversations == [first]
-    export["messages"].append({"role": "user", "content": "More", "id": 99, "parent": 1})
+    export["messages"].append(export["messages"][0] | {"id": 99, "parent": 1})
     (longer,) = take(export).conversations
     assert len(store.tree(longer.id)) == len(store.tree(first.id)) + 1
     assert store.prompts.get(longer.leaf) == store.prompts.get(first.leaf) is not None

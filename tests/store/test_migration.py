@@ -10,16 +10,19 @@ import sys
 import pytest
 
 from tests.backends.remote.support import RAW
-from tests.store.test_formats import FORMATS, assert_holds
+from tests.store.test_formats import FORMATS, assert_is_the_exported_conversation, whole_prompts
 from tests.support.chatting import new_workspace, scripted_model, thinkchat
+from tests.support.nodes import plain_node
 from thinkchat.config import config_path, folder
+from thinkchat.errors import ThinkchatError
 from thinkchat.files import write_text
-from thinkchat.node import Node
 from thinkchat.reply import Reply, SentPrompt
 from thinkchat.settings import Source
 from thinkchat.store import export
 from thinkchat.store.conversations import Conversation, Store, store_path
+from thinkchat.store.deleting import erase_deleted
 from thinkchat.store.importing import import_file
+from thinkchat.store.search import search
 
 OLD = FORMATS / "1"
 # Opens the store, and dies without a word just before its nth statement.
@@ -51,10 +54,12 @@ import resource, signal, sys
 from pathlib import Path
 from thinkchat.errors import ThinkchatError
 from thinkchat.store.conversations import Store
+from thinkchat.store.deleting import erase_deleted
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]),) * 2)
 try:
     store = Store(Path(sys.argv[1]))
+    erase_deleted(store)
     print(len(store.tree(store.find().id)))
 except ThinkchatError as error:
     print(error)
@@ -64,15 +69,16 @@ except ThinkchatError as error:
 def assert_opens_whole(path):
     with contextlib.closing(Store(path)) as store:
         store.database.verify()
-        then = json.loads((OLD / "long.json").read_text("utf-8"))
-        assert_holds(json.loads(export.as_json(store, store.find())), then)
+        assert_is_the_exported_conversation(store, OLD / "long.json")
+        erase_deleted(store)
+        assert_is_the_exported_conversation(store, OLD / "long.json")
     with contextlib.closing(sqlite3.connect(path)) as connection:
         counts = connection.execute("SELECT count(*), count(kept), count(base) FROM prompts")
         assert counts.fetchone() == (27, 27, 26)
 
 
 def test_killed_before_any_statement_it_opens_whole(tmp_path):
-    copies = [shutil.copy(OLD / "long.db", tmp_path / f"{n}.db") for n in range(75)]
+    copies = [shutil.copy(OLD / "long.db", tmp_path / f"{n}.db") for n in range(150)]
     command = [sys.executable, "-c", KILLED, "-", *copies]
     statuses = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert statuses.count("9") > 40
@@ -83,7 +89,7 @@ def test_killed_before_any_statement_it_opens_whole(tmp_path):
 
 def test_on_a_full_disk_it_is_refused_or_read_and_later_opens_whole(tmp_path):
     outcomes = set()
-    for limit in (0, 20_000, 40_000, 70_000, 200_000):
+    for limit in (0, 20_000, 40_000, 70_000, 200_000, 900_000):
         copy = shutil.copy(OLD / "long.db", tmp_path / f"{limit}.db")
         command = [sys.executable, "-B", "-c", CRAMPED, copy, str(limit)]
         said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -94,11 +100,8 @@ def test_on_a_full_disk_it_is_refused_or_read_and_later_opens_whole(tmp_path):
 
 def test_an_old_export_and_the_authors_of_an_old_reply(store):
     import_file(store, OLD / "long.json")
-    then = json.loads((OLD / "long.json").read_text("utf-8"))
-    assert_holds(json.loads(export.as_json(store, store.find())), then)
-    wrapped = next(
-        each for each in store.tree(store.find().id) if each.reply and each.reply.wrap_up
-    )
+    assert_is_the_exported_conversation(store, OLD / "long.json")
+    wrapped = next(each for each in store.tree(store.find().id) if each.wrapped_up)
     assert [span.author for span in wrapped.message.thought.spans] == ["user", "thinkchat"]
     assert wrapped.message.body.text_by("model") == wrapped.content
 
@@ -106,7 +109,7 @@ def test_an_old_export_and_the_authors_of_an_old_reply(store):
 def test_the_draft_of_a_new_conversation_is_found():
     store_path().parent.mkdir(parents=True)
     shutil.copy(OLD / "long.db", store_path())
-    assert new_workspace(Source()).current.draft.text == "Never sent"
+    assert new_workspace(Source()).current.draft.typed.text == "Never sent"
 
 
 def test_a_half_finished_experiment_is_resumed(tmp_path):
@@ -128,8 +131,8 @@ def long_conversation(path, turns):
         store.create(conversation)
         for turn in range(turns):
             texts = [" ".join(f"{turn * 7919 + n * k:x}" for n in range(150)) for k in (31, 977)]
-            question = store.add(conversation.id, Node("user", texts[0], parent=parent))
-            reply = Node("assistant", texts[1], reply=Reply(), parent=question.id)
+            question = store.add(conversation.id, plain_node("user", texts[0], parent=parent))
+            reply = plain_node("assistant", texts[1], reply=Reply(), parent=question.id)
             parent, prompt = store.add(conversation.id, reply).id, f"{prompt}<u>{texts[0]}<a>"
             store.prompts.keep(parent, SentPrompt(prompt + "<think>", len(prompt)))
             prompt += texts[1]
@@ -150,13 +153,33 @@ def test_the_store_and_the_export_grow_linearly_and_import_takes_it(tmp_path, st
     assert Store().prompts.get(store.find().leaf).text == last_prompt
 
 
-@pytest.mark.parametrize("whole", [False, True])
-def test_prompts_beyond_the_limit_are_differences_unless_asked(tmp_path, store, monkeypatch, whole):
-    monkeypatch.setattr(export, "WHOLE_PROMPTS", 10_000)
+def test_only_the_first_prompt_is_exported_whole(tmp_path, store):
     long, last_prompt = long_conversation(tmp_path / "long.db", 9)
-    write_text(tmp_path / "export.json", text := export.as_json(long, long.find(), whole))
-    prompts = json.loads(text)["prompts"]
-    assert prompts["4"]["text"].endswith("<think>")
-    assert prompts["18"]["text"] == (last_prompt if whole else None)
+    write_text(tmp_path / "export.json", text := export.as_json(long, long.find()))
+    data = json.loads(text)
+    assert [number for number, prompt in data["prompts"].items() if prompt["text"]] == ["2"]
+    assert whole_prompts(data)["18"]["text"] == last_prompt
     import_file(store, tmp_path / "export.json")
-    assert export.as_json(store, store.find(), whole) == text
+    assert export.as_json(store, store.find()) == text
+
+
+def changed_sample(tmp_path, statement, *values):
+    copy = shutil.copy(FORMATS / "2" / "conversations.db", tmp_path / "old.db")
+    with contextlib.closing(sqlite3.connect(copy)) as connection, connection:
+        connection.execute(statement, values)
+    return Store(copy)
+
+
+def test_old_tool_calls_become_searchable(tmp_path):
+    parts = [{"type": "tool_call", "id": "c", "name": "read", "arguments": '{"path": "a.rs"}'}]
+    statement = "UPDATE messages SET content = '', reasoning = '', parts = ? WHERE id = 2"
+    store = changed_sample(tmp_path, statement, json.dumps(parts))
+    assert [hit.message for hit in search(store, "read a.rs")] == [2]
+    assert (store.message(2).content, store.message(2).calls[0].name) == ("", "read")
+
+
+def test_one_damaged_message_does_not_keep_the_others_shut(tmp_path):
+    store = changed_sample(tmp_path, "UPDATE messages SET reply = '{' WHERE id = 2")
+    assert store.message(3).reasoning.startswith("A colour:")
+    with pytest.raises(ThinkchatError, match="is damaged"):
+        store.message(2)

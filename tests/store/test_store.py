@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pytest
 
+from tests.support.nodes import plain_node
 from thinkchat.errors import ThinkchatError
-from thinkchat.node import Node
 from thinkchat.reply import Reply
 from thinkchat.store import schema
 from thinkchat.store.conversations import Conversation, Store, store_path
@@ -17,13 +17,15 @@ def filled(store, *texts, title="Title"):
     conversation, parent = Conversation(title=title), None
     store.create(conversation)
     for text in texts:
-        parent = store.add(conversation.id, Node("user", text, "hidden 思考过程", parent=parent)).id
+        parent = store.add(
+            conversation.id, plain_node("user", text, "hidden 思考过程", parent=parent)
+        ).id
     return conversation.id, parent
 
 
 def test_a_path_follows_one_branch(store):
     conversation, leaf = filled(store, "a", "b", "c")
-    other = store.add(conversation, Node("user", "B", parent=store.path(leaf)[0].id))
+    other = store.add(conversation, plain_node("user", "B", parent=store.path(leaf)[0].id))
     assert [each.content for each in store.path(leaf, 2)] == ["b", "c"]
     assert [each.content for each in store.path(other.id)] == ["a", "B"]
     assert store.newest_leaf(conversation, other.parent) == other.id
@@ -78,7 +80,7 @@ def test_search_ignores_case_in_every_script(store, spellings):
 
 def test_search_follows_updates_and_deletions(store):
     conversation, leaf = filled(store, "before")
-    store.update(Node("assistant", "afterwards", reply=Reply(), id=leaf))
+    store.update(plain_node("assistant", "afterwards", reply=Reply(), id=leaf))
     assert (len(search(store, "before")), len(search(store, "afterwards"))) == (0, 1)
     store.hide(conversation)
     assert not search(store, "afterwards")
@@ -118,7 +120,7 @@ def test_a_full_disk_gives_a_message_and_loses_nothing(store):
     with store.database.reading() as connection:
         connection.execute("PRAGMA max_page_count=1")  # SQLite stops at the current size.
     with pytest.raises(ThinkchatError, match="disk is full"):
-        store.add(conversation, Node("user", "x" * 10**6))
+        store.add(conversation, plain_node("user", "x" * 10**6))
     assert store.message(leaf).content == "kept"
 
 
@@ -139,7 +141,7 @@ def test_processes_share_a_new_store():
     script = (
         "from thinkchat.store.conversations import *\n"
         "store, new = Store(), Conversation(); store.create(new)\n"
-        "for n in range(40): store.add(new.id, Node('user', str(n)))"
+        "for n in range(40): store.add(new.id, Node('user'))"
     )
     writers = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(4)]
     assert [writer.wait() for writer in writers] == [0] * 4

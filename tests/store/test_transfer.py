@@ -7,15 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.chatting import new_workspace
+from tests.support.nodes import plain_node
 from thinkchat.errors import ThinkchatError
 from thinkchat.messages import Pin, Transcript
-from thinkchat.node import Node
 from thinkchat.prefill import Prefill
 from thinkchat.reply import Reply, SentPrompt, Usage
 from thinkchat.settings import Settings, Source
 from thinkchat.store.conversations import Conversation, Store
 from thinkchat.store.export import as_json, as_markdown
-from thinkchat.store.importing import import_file
+from thinkchat.store.importing import import_file, native
 
 texts = st.text(st.characters(codec="utf-8") | st.sampled_from("\r\n\0\u2028"), max_size=20)
 replies = st.builds(
@@ -46,7 +46,7 @@ def test_json_loses_nothing(title, nodes):
             ids.append(
                 first.add(
                     conversation.id,
-                    Node(role, content, reasoning, reply, parent=ids[pick % len(ids)]),
+                    plain_node(role, content, reasoning, reply, parent=ids[pick % len(ids)]),
                 ).id
             )
             first.prompts.keep(ids[-1], SentPrompt(content, 0))
@@ -82,6 +82,7 @@ def test_an_openai_list(store, tmp_path):
     )
 
 
+UNOWNED = {"type": "text", "text": "a"}
 OWN = {"format": "thinkchat", "version": 1, "conversation": {}, "prompts": {}}
 
 
@@ -93,13 +94,15 @@ OWN = {"format": "thinkchat", "version": 1, "conversation": {}, "prompts": {}}
         ([{"role": "user", "content": "a"}, {"role": "cat"}], "message 2 has no known role"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "message 1 holds something other"),
         (OWN | {"version": 99}, "newer"),
+        (OWN | {"version": 3, "messages": [{"role": "user", "content": "a"}]}, "do not add up"),
+        (OWN | {"version": 3, "messages": [{"role": "user", "parts": [UNOWNED]}]}, "do not add up"),
         (
             OWN | {"messages": [{"role": "user", "content": "a", "id": 1, "parent": 1}]},
             "before its parent",
         ),
         (
             OWN | {"messages": [{"role": "user", "content": 5}]},
-            r"messages\.0\.content must be text",
+            "message 1 lacks the form of version 1",
         ),
         (OWN | {"messages": [{"role": "user", "content": "a", "created": 1e30}]}, "out of range"),
     ],
@@ -118,3 +121,8 @@ def test_an_imported_file_does_not_choose_the_server(store, tmp_path):
     workspace = new_workspace(Source("mine"))
     workspace.open(import_file(store, write(tmp_path, data)).conversations[0])
     assert workspace.current.settings.source == Source("mine")
+
+
+def test_a_list_that_a_release_imported_is_known_again():
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    assert native.read(messages).origin == "0f5b7c6096b5a52153acb54216b04436"

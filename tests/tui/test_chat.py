@@ -9,10 +9,10 @@ import pyperclip
 import pytest
 
 from tests.support.chatting import scripted_model, thinks_then_answers
+from tests.support.nodes import plain_node
 from tests.support.scripted_server import ScriptedServer, chat_stream, model_list, raw_stream
 from tests.tui.driver import running, scripted
 from thinkchat.config import load_config
-from thinkchat.node import Node
 from thinkchat.prefill import WRAP_UP
 from thinkchat.settings import Settings, Source
 from thinkchat.store.conversations import Conversation, Store
@@ -217,7 +217,9 @@ async def test_a_long_conversation_is_paged(store):
     store.create(conversation)
     for number in range(200):
         role = "assistant" if number % 2 else "user"
-        parent = store.add(conversation.id, Node(role, f"Message {number}.", parent=parent)).id
+        parent = store.add(
+            conversation.id, plain_node(role, f"Message {number}.", parent=parent)
+        ).id
     store.change(conversation.id, leaf=parent, imported=True)
     async with scripted() as ui:
         await ui.press("ctrl+l", "enter")

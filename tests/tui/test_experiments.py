@@ -23,7 +23,7 @@ async def test_tune_from_the_form_to_a_preset_in_the_chat(tmp_path):
         await ui.press("enter", "escape")
         await ui.send("/preset mine")
         await ui.send("What is 3 plus 1000?")
-        assert ui.path[-1].reply.preset == "mine"
+        assert ui.path[-1].reply.preset.name == "mine"
     assert Library().get("mine").prefill == Library().get("skip").prefill
 
 

@@ -154,9 +154,9 @@ async def test_slash_commands():
         await app.send("/retry")
         reply = app.path[1].reply
         assert (reply.settings.system, app.session.budget) == ("Be brief.\nAlways.", 200)
-        assert [each.reply.preset for each in app.session.store.tree(app.session.id)[1:]] == [
+        assert [each.reply.preset.name for each in app.session.store.tree(app.session.id)[1:]] == [
             "plan",
-            None,
+            "",
         ]
         await app.send("/export chat.md")
         await app.see("Wrote")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from thinkchat.chat.attachments import Attachment, Mention, attached, mentions, with_attachments
 from thinkchat.chat.workspace import Workspace
 from thinkchat.errors import ThinkchatError
-from thinkchat.store.conversations import Typed
+from thinkchat.store.drafts import Typed
 from thinkchat.text import CHARS_PER_TOKEN
 
 _LONGEST_COUNT_S = 1.0  # What is not counted by then gets an estimate.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from thinkchat.errors import ThinkchatError
 from thinkchat.files import MB, read_text, user_path
-from thinkchat.store.conversations import Typed
+from thinkchat.store.drafts import Typed
 from thinkchat.text import fenced, size_label
 
 SIZE_LIMIT = 2 * MB  # For what one mention attaches.

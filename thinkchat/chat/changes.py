@@ -2,7 +2,7 @@
 
 from thinkchat.chat.session import Session
 from thinkchat.records import Record
-from thinkchat.store.conversations import Outgoing
+from thinkchat.store.drafts import Outgoing
 
 
 class Switched(Record, frozen=True):

@@ -44,7 +44,7 @@ class Precedent:
 class LiveReply:
     """Making one adds its row to the store. `listener` hears each event once it is folded.
 
-    `budget` is the conversation's, and applies where the reply's rules set none.
+    `budget` is the conversation's, and applies where the reply's preset sets none.
     """
 
     def __init__(
@@ -56,9 +56,11 @@ class LiveReply:
         self.revision = 0  # Goes up with every event.
         self.unsaved: str | None = None  # Why the reply could not be stored.
         self._store, self._precedent = store, precedent
-        self._controls = Controls(facts.rules.wrap_up)
-        rules = facts.rules.replace(budget=budget) if facts.rules.budget is None else facts.rules
-        self._policies = [self._controls, *policies_for(rules, request)]
+        preset = facts.preset
+        if preset.budget is None:
+            preset = preset.replace(budget=budget)
+        self._controls = Controls(preset.wrap_up)
+        self._policies = [self._controls, *policies_for(preset, request)]
         self._writing: asyncio.Task[Ended] | None = None
         self._slot: Slot | None = None
         self._begun = self._abandoned = False
@@ -111,7 +113,7 @@ class LiveReply:
         saved = self._row
         while (await asyncio.wait([writing], timeout=SAVE_EVERY_S))[1]:
             node = self.node
-            if (node.reasoning, node.content) != (saved.reasoning, saved.content):
+            if node.parts != saved.parts:
                 await asyncio.to_thread(self._save, saved := node, False)
         ending = Ended("cancelled") if writing.cancelled() else writing.result()
         self._add(ending)

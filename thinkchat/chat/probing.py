@@ -19,7 +19,7 @@ async def probe_afterwards(
     request = request.replace(messages=request.messages[reply.dropped :] or request.messages)
     async with (
         pool.slot(request.settings.source, lambda: None) as slot,
-        aclosing(probe_finished(slot.backend, request, node.message, reply.rules.cue)) as results,
+        aclosing(probe_finished(slot.backend, request, node.message, reply.preset.cue)) as results,
     ):
         async for result in results:
             reply = reply.replace(
@@ -29,7 +29,6 @@ async def probe_afterwards(
             with session.store.database.writing():
                 node = session.store.message(node.id)  # A deletion may have changed its record.
                 record = (node.reply or reply).replace(probes=reply.probes, usage=reply.usage)
-                # Without a record the spans would be inferred from the new one.
-                node = node.replace(reply=record, parts=Node.of(node.message).parts)
+                node = node.replace(reply=record)
                 session.store.update(node)
             report(node)

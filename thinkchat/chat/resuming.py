@@ -6,8 +6,6 @@ from difflib import SequenceMatcher
 from itertools import accumulate
 from typing import TypeVar
 
-from msgspec import structs
-
 from thinkchat.logprobs import Spot, unpacked
 from thinkchat.messages import Message, Reasoning, Text
 from thinkchat.node import Node
@@ -58,9 +56,7 @@ class Start:
             logprobs=unpacked(old.logprobs).before(*self._before_pick(thought, answer)).packed(),
             prefill=own,
             preset=old.preset,
-            wrap_up=old.wrap_up if same_thought else None,
             reasoning_end=end,
-            rules=old.rules,
         )
 
     def _before_pick(self, thought: int, answer: int) -> tuple[int, int]:
@@ -85,8 +81,7 @@ class Start:
 
 def continued(node: Node) -> Start:
     """From the last character."""
-    message = node.message
-    return Start(node, message.thought, message.body, node.reply.closed if node.reply else True)
+    return Start(node, node.thought, node.body, node.reply.closed if node.reply else True)
 
 
 def hurried(node: Node) -> Start:
@@ -103,22 +98,21 @@ def hurried(node: Node) -> Start:
 
 def cut_at(node: Node, offset: int) -> Start:
     """With the thought up to there, left open."""
-    return Start(node, node.message.thought.between(0, offset), Text(), closed=False)
+    return Start(node, node.thought.between(0, offset), Text(), closed=False)
 
 
 def branched(node: Node, spot: Spot, token: str, closes: bool) -> Start:
     """With another token in the place of the spot's. `closes`: the reasoning ends there."""
-    message = node.message
     if spot.side == "answer":
-        answer = message.body.between(0, spot.start) + Text.by("user", token)
-        return Start(node, message.thought, answer, True, token)
-    thought = message.thought.between(0, spot.start) + Reasoning.by("user", token)
+        answer = node.body.between(0, spot.start) + Text.by("user", token)
+        return Start(node, node.thought, answer, True, token)
+    thought = node.thought.between(0, spot.start) + Reasoning.by("user", token)
     return Start(node, thought, Text(), closes, token)
 
 
 def unwrapped(node: Node) -> Start:
     """With the thought open again, less any line of thinkchat's that closed it."""
-    thought = node.message.thought
+    thought = node.thought
     closing = sum(span.length for span in thought.spans[-1:] if span.author == "thinkchat")
     return cut_at(node, len(thought.text[: len(thought.text) - closing].rstrip()))
 
@@ -132,9 +126,8 @@ def reopened(node: Node) -> Start:
 
 def edited(node: Node, whole: Prefill, kept: Prefill) -> Start:
     """`whole` is the reply after the user's changes, and `kept` the start of it to go on from."""
-    message = node.message
-    thought = _revised(message.thought, whole.reasoning).between(0, len(kept.reasoning))
-    answer = _revised(message.body, whole.answer).between(0, len(kept.answer))
+    thought = _revised(node.thought, whole.reasoning).between(0, len(kept.reasoning))
+    answer = _revised(node.body, whole.answer).between(0, len(kept.answer))
     return Start(node, thought, answer, kept.closed)
 
 
@@ -155,15 +148,13 @@ def _revised(old: _Part, text: str) -> _Part:
 
 
 def preset_of(node: Node) -> Preset:
-    """What the user gave a reply: its rules, and its text up to the last that they wrote."""
+    """What the user gave a reply: its preset, and its text up to the last that they wrote."""
 
     def until_last(part: Text | Reasoning) -> str:
         return part.text[: max((end for _, end, who in part.ranges() if who == "user"), default=0)]
 
     if not (reply := node.reply):
         return BASELINE
-    message, rules = node.message, reply.rules
-    answer = until_last(message.body)
-    thought = message.reasoning if answer else until_last(message.thought)
-    prefill = Prefill(thought, reply.prefill.closed, answer)
-    return Preset(reply.preset or "", "", prefill, **structs.asdict(rules))
+    answer = until_last(node.body)
+    thought = node.reasoning if answer else until_last(node.thought)
+    return reply.preset.replace(prefill=Prefill(thought, reply.prefill.closed, answer))

@@ -14,13 +14,15 @@ from typing import TYPE_CHECKING
 from thinkchat.chat.shown import Shown
 from thinkchat.chat.window import for_prompt
 from thinkchat.errors import ThinkchatError
+from thinkchat.messages import Message
 from thinkchat.node import Node
 from thinkchat.prefill import Preset
-from thinkchat.reply import Reply, Rules, SentPrompt
+from thinkchat.reply import Reply, SentPrompt
 from thinkchat.request import Request
 from thinkchat.settings import Sampling, Settings, Source, overlay
-from thinkchat.store.conversations import Conversation, Draft, Store
+from thinkchat.store.conversations import Conversation, Store
 from thinkchat.store.deleting import PROMPT_CHANGED, Pruned, prune, restore
+from thinkchat.store.drafts import Draft
 from thinkchat.text import one_line, well_formed
 
 # What only a reply needs is imported late, to keep the launch quick.
@@ -94,7 +96,7 @@ class Session:
         ]
         if (draft := vars(self).get("draft", self._kept_draft)) != self._kept_draft:
             texts += [message.typed.text for message in draft.queue]
-            texts += [draft.text, draft.prefill.reasoning, draft.prefill.answer]
+            texts += [draft.typed.text, draft.prefill.reasoning, draft.prefill.answer]
         return list(filter(None, texts))
 
     @property
@@ -236,7 +238,7 @@ class Session:
                 self.change(title=one_line(text))
             if not self.saved:
                 self.store.create(self.conversation)
-            question = self.store.add(self.id, Node("user", text, parent=parent))
+            question = self.store.add(self.id, Node.of(Message.user(text), parent=parent))
             replies = self.answer(question, presets)
         self.saved = True
         return replies
@@ -303,7 +305,7 @@ class Session:
         with self.store.database.writing():
             replies = [
                 LiveReply(
-                    self.store, _with_sampling(request, facts.rules), facts, precedent, self.budget
+                    self.store, _with_sampling(request, facts.preset), facts, precedent, self.budget
                 )
                 for request, facts in orders
             ]
@@ -334,7 +336,8 @@ class Session:
     def upcoming(self, draft: str) -> tuple[Request, Reply | None]:
         """The request that sending `draft` would make, less its prefill; and the reply before."""
         parent = self.next_parent()
-        messages = for_prompt([*self._history(parent), Node("user", well_formed(draft))])
+        question = Node.of(Message.user(well_formed(draft)))
+        messages = for_prompt([*self._history(parent), question])
         last = self.store.message(parent).reply if parent else None
         owner = None if self.is_deleted else self.id  # An engine saves what has an owner.
         return Request(messages, self.settings, conversation=owner), last
@@ -345,6 +348,6 @@ def _prefill_size(request: Request) -> int:
     return len(prefill.reasoning) + len(prefill.answer) + prefill.closed
 
 
-def _with_sampling(request: Request, rules: Rules) -> Request:
-    sampling = overlay(request.settings.sampling, rules.sampling)
+def _with_sampling(request: Request, preset: Preset) -> Request:
+    sampling = overlay(request.settings.sampling, preset.sampling)
     return request.replace(settings=request.settings.replace(sampling=sampling))

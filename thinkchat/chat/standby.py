@@ -64,7 +64,7 @@ class Standby:
             if self._turn_to(source):
                 self._task = asyncio.create_task(self._load(source))
         elif warm and not self._pool.in_use(source):
-            draft = session.draft.text if capabilities.warms_draft else ""
+            draft = session.draft.typed.text if capabilities.warms_draft else ""
             draft = "" if len(draft) > (capabilities.context or 0) * CHARS_PER_TOKEN else draft
             if self._turn_to((session.conversation, draft)):
                 self._task = asyncio.create_task(self._warm(session, draft))

@@ -17,8 +17,9 @@ from thinkchat.errors import ThinkchatError
 from thinkchat.node import Node
 from thinkchat.prefill import Preset
 from thinkchat.settings import Settings
-from thinkchat.store.conversations import Conversation, Draft, Outgoing, Store
+from thinkchat.store.conversations import Conversation, Store
 from thinkchat.store.deleting import Pruned
+from thinkchat.store.drafts import Draft, Outgoing
 
 if TYPE_CHECKING:
     from thinkchat.chat.live import LiveReply

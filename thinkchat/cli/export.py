@@ -11,22 +11,18 @@ from thinkchat.cli import console
 @click.argument("conversation", metavar="[ID]", required=False)
 @click.option("--format", "kind", type=click.Choice(["md", "json"]), help="By default, md.")
 @click.option("--output", "-o", type=click.Path(path_type=Path), help="Write to this file.")
-@click.option("--whole-prompts", is_flag=True, help="In JSON, give no prompt as a difference.")
-def command(
-    conversation: str | None, kind: str | None, output: Path | None, whole_prompts: bool
-) -> None:
+def command(conversation: str | None, kind: str | None, output: Path | None) -> None:
     """Print a conversation, by default the latest.
 
     Markdown shows the current branch; JSON holds everything, and `import` reads it.
     """
     from thinkchat.chat.erasing import open_store
     from thinkchat.files import write_text
-    from thinkchat.store.export import as_json, as_markdown
+    from thinkchat.store.export import EXPORTERS
 
     store = open_store()
     kind = kind or ("json" if output and output.suffix.lower() == ".json" else "md")
-    found = store.find(conversation)
-    text = as_json(store, found, whole_prompts) if kind == "json" else as_markdown(store, found)
+    text = EXPORTERS[kind](store, store.find(conversation))
     if output:
         write_text(output, text)
     else:

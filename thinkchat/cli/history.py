@@ -10,19 +10,18 @@ from thinkchat.cli import console
 
 @click.command("history")
 @click.argument("words", nargs=-1)
-@click.option("--search", "-s", "query", default="", metavar="TEXT", help="The same as WORDS.")
 @click.option(
     "--limit", "-n", type=click.IntRange(1, 10**9), default=50, metavar="N", help="At most N lines."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
-def command(words: tuple[str, ...], query: str, limit: int, as_json: bool) -> None:
+def command(words: tuple[str, ...], limit: int, as_json: bool) -> None:
     """List conversations, or find the messages and reasoning that hold all WORDS."""
     from thinkchat import records
     from thinkchat.chat.erasing import open_store
     from thinkchat.store.search import search
     from thinkchat.text import well_formed
 
-    store, query = open_store(), well_formed(" ".join([*words, query])).strip()
+    store, query = open_store(), well_formed(" ".join(words)).strip()
     if query:
         hits = search(store, query, limit)
         rows = records.dump(hits)

@@ -114,7 +114,7 @@ class Checkup:
         settings = self._settings.replace(sampling=sampling, logprobs=logprobs)
         request = Request((*history, Message.user(text)), settings, preset.prefill, tools=tools)
         facts = Reply.under(preset)
-        policies = policies_for(facts.rules, request) + ([_StopAt(until)] if until else [])
+        policies = policies_for(preset, request) + ([_StopAt(until)] if until else [])
         fold, error = Fold(request, facts), None
         async with aclosing(run(self._backend, request, policies)) as events:
             async for event in events:

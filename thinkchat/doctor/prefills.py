@@ -101,12 +101,13 @@ async def budget(checkup: Checkup) -> Assessment:
     start = Preset(prefill=Prefill("Okay, let me think")) if checkup.works("steer") else BASELINE
     preset = start.replace(budget=_BUDGET, wrap_up=_CHOICE)
     reply = await checkup.ask(_PICK, _BUDGET + _ANSWER_TOKENS, preset)
-    if not reply.reply.wrap_up:
+    ends = [end for _, end, author in reply.message.thought.ranges() if author == "thinkchat"]
+    if not ends or reply.reply.reasoning_end == "turn":
         if reply.closed:
             return Assessment("unknown", f"The model did not think for {_BUDGET} tokens.")
         detail = f"The reasoning ran past a budget of {_BUDGET} tokens."
         return Assessment("fails", detail, "Check that nothing buffers the server's stream.")
-    if reply.message.reasoning[reply.reply.wrap_up[1] :].strip():
+    if reply.message.reasoning[ends[0] :].strip():
         return _thought_again(reply, "after the wrap-up")
     return await _answered(checkup, reply, f"when a budget of {_BUDGET} tokens was spent")
 

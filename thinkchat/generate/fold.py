@@ -146,14 +146,11 @@ class Fold:
                 self.note(reasoning_end="model")
 
     def _splice(self, spliced: Spliced) -> None:
-        thought = self.message.thought
-        self._thought = thought + Reasoning.by("thinkchat", spliced.text)
+        self._thought = self.message.thought + Reasoning.by("thinkchat", spliced.text)
         self._new_thought, self.closed = GrowingText(), True
         self.note(reasoning_end=spliced.cause)
         if spliced.cause == "loop":
             self.note(looping=True)
-        if spliced.cause != "turn":
-            self.note(wrap_up=(len(thought.text), len(self._thought.text)))
 
     def _finish_pass(self, finished: backend.Finished) -> None:
         self._ended = time.perf_counter()

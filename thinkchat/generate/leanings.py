@@ -14,7 +14,8 @@ from thinkchat.generate.fold import Fold
 from thinkchat.generate.probes import PARAGRAPH_END, Prober
 from thinkchat.generate.verdicts import Pause, Policy, Splice, Verdict
 from thinkchat.messages import Message
-from thinkchat.reply import Probe, Rules
+from thinkchat.prefill import Preset
+from thinkchat.reply import Probe
 from thinkchat.request import Request
 
 # Of the reasoning's tokens. To save tokens is the point of stopping, but not of looking on.
@@ -110,29 +111,29 @@ class ExitWhenSure(Policy):
     The probe's answer stays out of it: if that is wrong, the model argues with it without end.
     """
 
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
+    def __init__(self, preset: Preset) -> None:
+        self._preset = preset
 
     def watch(self, event: Event | None, reply: Fold) -> Verdict:
         if not (isinstance(event, Probed) and event.probe) or reply.closed:
             return None
         stated = is_stated(event.probe.answer or "", reply.message.reasoning[: event.probe.offset])
-        sure = is_sure(reply.reply.probes, stated, self._rules)
-        return Splice(self._rules.wrap_up, "sure") if sure else None
+        sure = is_sure(reply.reply.probes, stated, self._preset)
+        return Splice(self._preset.wrap_up, "sure") if sure else None
 
 
-def is_sure(probes: Sequence[Probe], stated: bool, rules: Rules) -> bool:
+def is_sure(probes: Sequence[Probe], stated: bool, preset: Preset) -> bool:
     """`stated`: the thought has reached the last probe's answer."""
-    answer, threshold = probes[-1].answer, rules.exit_when_sure
+    answer, threshold = probes[-1].answer, preset.exit_when_sure
     if not answer or threshold is None:
         return False
     agreeing = takewhile(lambda each: each.answer == answer, reversed(probes))
     confidences = [each.confidence or 0 for each in agreeing]
-    if len(confidences) < rules.agree:
+    if len(confidences) < preset.agree:
         return False
     # A model that goes round in circles never gets sure, and seldom changes its answer.
     steady = sum(1 for _ in takewhile(lambda each: each >= _SETTLED_AT_LEAST, confidences))
-    return (stated and confidences[0] >= threshold) or steady >= (rules.settle or math.inf)
+    return (stated and confidences[0] >= threshold) or steady >= (preset.settle or math.inf)
 
 
 def is_stated(answer: str, thought: str) -> bool:

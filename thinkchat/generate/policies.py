@@ -8,8 +8,7 @@ from thinkchat.generate.fold import Fold
 from thinkchat.generate.leanings import ExitWhenSure, Probing
 from thinkchat.generate.loops import EndLoops, EndOverrun
 from thinkchat.generate.verdicts import CLOSING_TOKENS, Policy, Splice, Stop, Verdict
-from thinkchat.prefill import WRAP_UP
-from thinkchat.reply import Rules
+from thinkchat.prefill import WRAP_UP, Preset
 from thinkchat.request import Request
 
 TURN_CLOSING = (
@@ -137,23 +136,23 @@ class OpenTheBlock(Policy):
         return backend_events.Notice(notice)
 
 
-def policies_for(rules: Rules, request: Request) -> list[Policy]:
-    """What every reply with these rules gets."""
+def policies_for(preset: Preset, request: Request) -> list[Policy]:
+    """What every reply with this preset gets."""
     closing = ACTING if request.tools else TURN_CLOSING
-    wrap_up = ACTING if request.tools and rules.wrap_up == WRAP_UP else rules.wrap_up
+    wrap_up = ACTING if request.tools and preset.wrap_up == WRAP_UP else preset.wrap_up
     policies: list[Policy] = [AnswerAfterAll(closing), EndLoops(wrap_up)]
     if not request.prefill.closed:
         policies.append(OpenTheBlock())
     if request.settings.sampling.max_tokens is None:
         policies.append(EndOverrun())
-    if rules.budget is not None:
-        policies.append(Budget(rules.budget, wrap_up))
+    if preset.budget is not None:
+        policies.append(Budget(preset.budget, wrap_up))
     else:
         policies.append(LeaveRoom(wrap_up, request.settings.sampling.max_tokens))
-    if rules.json and not (request.tools or request.binds_answer):
+    if preset.json and not (request.tools or request.binds_answer):
         policies += json_filters(request)
-    if rules.exit_when_sure is not None:
-        policies += [Probing(rules.cue, to_stop=True), ExitWhenSure(rules)]
+    if preset.exit_when_sure is not None:
+        policies += [Probing(preset.cue, to_stop=True), ExitWhenSure(preset)]
     elif request.settings.probes:
-        policies.append(Probing(rules.cue, to_stop=False))
+        policies.append(Probing(preset.cue, to_stop=False))
     return policies

@@ -135,7 +135,7 @@ class Run(Record, frozen=True, tag="run"):
     @property
     def tokens(self) -> int | None:
         """What the reply costs under its own rules, which may call for probes."""
-        usage, exits = self.reply.usage, self.reply.rules.exit_when_sure is not None
+        usage, exits = self.reply.usage, self.reply.preset.exit_when_sure is not None
         if self.failed or usage.generated is None:
             return None
         return usage.generated + usage.probed if exits else usage.generated

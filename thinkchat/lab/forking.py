@@ -14,15 +14,15 @@ from thinkchat.generate.verdicts import Policy, Splice, Verdict
 from thinkchat.lab.experiment import ForkPoint, Run
 from thinkchat.messages import Message, Reasoning, Text
 from thinkchat.node import Node
-from thinkchat.prefill import CUE, Prefill, Preset
-from thinkchat.reply import Reply, Rules
+from thinkchat.prefill import BASELINE, CUE, Prefill, Preset
+from thinkchat.reply import Reply
 from thinkchat.request import Request
 
 
 def _enders(preset: Preset) -> list[Policy]:
     enders: list[Policy] = [] if preset.budget is None else [Budget(preset.budget, preset.wrap_up)]
     exits = preset.exit_when_sure is not None
-    return [*enders, ExitWhenSure(Reply.under(preset).rules)] if exits else enders
+    return [*enders, ExitWhenSure(preset)] if exits else enders
 
 
 class NoteForkPoints(Policy):
@@ -83,7 +83,7 @@ def fork(
         settings = settings.replace(sampling=sampling)
     start = Message.assistant(Text(), thought, whole.transcript)
     request = request.replace(settings=settings, prefill=Prefill(thought.text), resumes=start)
-    return request, [_WrapUp(Splice(wrap_up, point.cause)), *policies_for(Rules(), request)]
+    return request, [_WrapUp(Splice(wrap_up, point.cause)), *policies_for(BASELINE, request)]
 
 
 def joined(trunk: Run, point: ForkPoint, rest: Node) -> Node:
@@ -107,8 +107,7 @@ def joined(trunk: Run, point: ForkPoint, rest: Node) -> Node:
 
 def under(preset: Preset, shared: Node) -> Node:
     """A shared reply as this preset's own, which is probed only if it exits when sure."""
-    reply, own = shared.reply or Reply(), Reply.under(preset)
-    reply = reply.replace(preset=own.preset, rules=own.rules, transcript=None)
+    reply = (shared.reply or Reply()).replace(preset=Reply.under(preset).preset, transcript=None)
     if preset.exit_when_sure is None:
         reply = reply.replace(probes=(), usage=reply.usage.replace(probed=0))
     return shared.replace(reply=reply)

@@ -9,12 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from thinkchat.errors import ThinkchatError
-
-Json = dict[str, Any]
+from thinkchat.migrations import MALFORMED, Json, message_to_3
 
 
 def _to_4(line: Json) -> None:
-    """Each line says what it is, and two fields have clearer names."""
+    """Each line says what it is, two fields have clearer names, and messages are in format 3."""
     if "kind" in line:
         line["fingerprints"] = line.pop("basis", {})
     elif "flawed" in line:
@@ -22,12 +21,7 @@ def _to_4(line: Json) -> None:
     else:
         line["type"] = "run"
         line["fork_points"] = line.pop("cuts", [])
-        line["message"] = _message_to_4(line["message"])
-
-
-def _message_to_4(message: Json) -> Json:
-    """A run's message is stored as the store's are, and changes with them."""
-    return message
+        line["message"] = message_to_3(line["message"])
 
 
 # By the version that each leads to. Versions 2 and 3 only added fields that have defaults.
@@ -54,7 +48,7 @@ def migrated(line: Any, version: int) -> Any:
         for target, migration in _MIGRATIONS.items():
             if version < target:
                 migration(line)
-    except (LookupError, TypeError, AttributeError, ValueError):
+    except MALFORMED:
         raise ThinkchatError(f"it does not have the form of version {version}") from None
     return line
 

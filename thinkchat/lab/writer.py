@@ -84,7 +84,7 @@ class RunWriter:
 
     async def _write_own(self, trial: Trial) -> Run:
         request = self._request(trial.key).replace(prefill=trial.preset.prefill)
-        policies = policies_for(Reply.under(self._limited(trial.preset)).rules, request)
+        policies = policies_for(self._limited(trial.preset), request)
         noting = forking.NoteForkPoints({fork.key[2]: fork.preset for fork in trial.forks})
         policies += noting.policies if trial.forks else []
         node = await self._write(request, trial, policies)

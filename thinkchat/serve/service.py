@@ -93,7 +93,7 @@ class Service:
         listener: Callable[[Event], None],
     ) -> None:
         fold = completion.fold
-        policies = policies_for(fold.reply.rules, recalled.request)
+        policies = policies_for(fold.reply.preset, recalled.request)
         async with aclosing(run(slot.backend, recalled.request, policies)) as stream:
             async for event in stream:
                 fold.shared = slot.shared

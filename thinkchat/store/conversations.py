@@ -8,25 +8,27 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
-from msgspec import field, structs
+import msgspec
+from msgspec import field
 
 from thinkchat import records
 from thinkchat.config import folder
 from thinkchat.errors import ThinkchatError
-from thinkchat.messages import Part
+from thinkchat.messages import Part, ToolCall, ToolResult
 from thinkchat.node import Node
-from thinkchat.prefill import Prefill, Preset
 from thinkchat.records import Record
 from thinkchat.reply import Reply
 from thinkchat.settings import Settings
 from thinkchat.store.database import Database
+from thinkchat.store.drafts import Draft
 from thinkchat.store.presence import Presence, is_present
 from thinkchat.store.prompts import Prompts
 from thinkchat.text import well_formed
 
 T = TypeVar("T")
 _CONVERSATION = "id, title, settings, created, updated, leaf, pinned, imported"
-_MESSAGE = "role, content, reasoning, {reply}, id, parent, created, parts"
+_MESSAGE = "role, parts, {reply}, id, parent, created"
+_PARTS = msgspec.json.Decoder(tuple[Part, ...])
 
 
 class Conversation(Record, frozen=True):
@@ -40,67 +42,6 @@ class Conversation(Record, frozen=True):
     leaf: int | None = None
     pinned: bool = False
     imported: bool = False
-
-
-class Typed(Record, frozen=True):
-    """A message in the editor.
-
-    `pasted` is the offset of each @ that was pasted, and so attaches nothing. `detached` names
-    the files that the user has removed from its attachments. `held` is the start and the end of
-    each paste that is shown as a placeholder.
-    """
-
-    text: str = ""
-    pasted: tuple[int, ...] = ()
-    detached: tuple[str, ...] = ()
-    held: tuple[tuple[int, int], ...] = ()
-
-    def followed_by(self, other: "Typed") -> "Typed":
-        text = self.text + "\n\n" * bool(self.text and other.text)
-        pasted = (*self.pasted, *(len(text) + each for each in other.pasted))
-        held = (*self.held, *((len(text) + start, len(text) + end) for start, end in other.held))
-        return Typed(text + other.text, pasted, self.detached + other.detached, held)
-
-
-class Outgoing(Record, frozen=True):
-    """A message that is ready to be sent. `text` is what was typed, with its attachments."""
-
-    typed: Typed
-    text: str
-    preset: Preset
-
-
-class Draft(Record, frozen=True):
-    """What is in the editors, and the messages that wait for a reply to end."""
-
-    text: str = ""
-    prefill: Prefill = Prefill()
-    preset: str | None = None
-    sticky: bool = False
-    queue: tuple[Outgoing, ...] = ()
-    budget: int | None = None  # For every reply whose preset sets none.
-    pasted: tuple[int, ...] = ()
-    detached: tuple[str, ...] = ()
-    held: tuple[tuple[int, int], ...] = ()
-
-    @property
-    def typed(self) -> Typed:
-        return Typed(self.text, self.pasted, self.detached, self.held)
-
-    def joined_with(self, later: "Draft") -> "Draft":
-        """All that was written in two windows, under the later one's choices."""
-        typed = later.typed if later.text == self.text else self.typed.followed_by(later.typed)
-        old, new = self.prefill, later.prefill
-        reasoning, answer = (
-            "\n\n".join(dict.fromkeys(filter(None, texts)))
-            for texts in ((old.reasoning, new.reasoning), (old.answer, new.answer))
-        )
-        return later.replace(
-            **structs.asdict(typed),
-            prefill=Prefill(reasoning, old.closed or new.closed, answer),
-            preset=later.preset or self.preset,
-            queue=self.queue + later.queue,
-        )
 
 
 def store_path() -> Path:
@@ -122,9 +63,19 @@ def _conversation(row: Sequence[Any]) -> Conversation:
 
 
 def _message(row: Sequence[Any]) -> Node:
-    reply = _unpack(Reply, row[3]) if row[3] else None
-    parts = _unpack(tuple[Part, ...], row[7]) if row[7] else None
-    return Node(row[0], row[1], row[2], reply, row[4], row[5], row[6], parts)
+    reply = _unpack(Reply, row[2]) if row[2] else None
+    return Node(row[0], _PARTS.decode(row[1] or ""), reply, *row[3:])
+
+
+def searchable(node: Node) -> str:
+    """All of a message's text but its reasoning, as the column `content` holds it for searches."""
+    texts = [node.content]
+    for part in node.parts:
+        if isinstance(part, ToolCall):
+            texts += [part.name, part.arguments]
+        elif isinstance(part, ToolResult):
+            texts.append(part.content)
+    return "\n".join(texts)
 
 
 class Store:
@@ -133,7 +84,6 @@ class Store:
         self.prompts = Prompts(self.database)
         self._locks = self.database.path.parent / "running"
         self._presence: Presence | None = None
-        self.prompts.compact()
 
     def close(self) -> None:
         if self._presence:
@@ -244,8 +194,9 @@ class Store:
         )
 
     def _changing(self, node: Node, live: bool) -> tuple[str | None, ...]:
-        reply, parts = (None if each is None else _pack(each) for each in (node.reply, node.parts))
-        return node.content, node.reasoning, reply, parts, self._mark() if live else None
+        reply = _pack(node.reply) if node.reply else None
+        parts = msgspec.json.encode(node.parts).decode()
+        return searchable(node), node.reasoning, reply, parts, self._mark() if live else None
 
     def _mark(self) -> str:
         with self.database.reading():

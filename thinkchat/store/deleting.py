@@ -208,9 +208,16 @@ def _retitle(store: Store, conversation: str) -> None:
 
 
 def _clean_after_old_release(store: Store, conversation: str) -> None:
-    """Formats 1 and 2 deleted only a message's row. An id that is missing shows where."""
+    """The part of the migration to format 3 that can wait, as it rewrites every prompt.
+
+    Format 1 kept them whole, and formats 1 and 2 deleted only a message's row. An id that is
+    missing shows where.
+    """
     tree, title = _tree(store, conversation), _title(store, conversation)
     if tree and not (gone := _missing_ids(store, tree)):
+        for message in tree:
+            if prompt := store.prompts.get(message):
+                store.prompts.keep(message, prompt)
         return
     prompts = store.prompts.copy(conversation)
     store.prompts.drop(conversation, 0)

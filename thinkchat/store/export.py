@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from typing import Any
 
 from thinkchat import records
 from thinkchat.node import Node
@@ -12,7 +12,6 @@ from thinkchat.store.deleting import PROMPT_CHANGED
 from thinkchat.store.prompts import Difference
 
 FORMAT, VERSION = "thinkchat", 3
-WHOLE_PROMPTS = 4_000_000  # Characters. Beyond them an export would grow with the turns squared.
 # The blocks that a blank line does not end, in CommonMark.
 _HTML_ENDS = {"<!--": "-->", "<?": "?>", "<![cdata[": "]]>", "<!": ">"} | {
     f"<{tag}": f"</{tag}>" for tag in ("script", "pre", "style", "textarea")
@@ -20,7 +19,7 @@ _HTML_ENDS = {"<!--": "-->", "<?": "?>", "<![cdata[": "]]>", "<!": ">"} | {
 
 
 class ExportedPrompt(records.Record, frozen=True):
-    """A SentPrompt whose `text` may be null, and `difference` then gives it."""
+    """A SentPrompt whose `text` is null if it builds on an earlier one: `difference` gives it."""
 
     text: str | None
     prefill_start: int
@@ -43,37 +42,37 @@ class Archive(records.Record, frozen=True):
     prompts: dict[str, ExportedPrompt]
 
 
-def as_json(store: Store, conversation: Conversation, whole_prompts: bool = False) -> str:
+def message_json(node: Node) -> dict[str, Any]:
+    """With `content` and `reasoning`, for readers that do not walk the parts."""
+    return {"content": node.content, "reasoning": node.reasoning, **records.dump(node)}
+
+
+def as_json(store: Store, conversation: Conversation) -> str:
     with store.database.steady():
         tree = store.tree(conversation.id)
-        numbers: dict[int | None, int] = {each.id: number for number, each in enumerate(tree, 1)}
-        prompts = dict(_prompts(store, numbers, whole_prompts))
-    archive = Archive(
-        FORMAT,
-        VERSION,
-        conversation.replace(leaf=numbers.get(conversation.leaf)),
-        tuple(each.replace(id=numbers[each.id], parent=numbers.get(each.parent)) for each in tree),
-        prompts,
-    )
-    data = records.dump(archive)
+        numbers: dict[int | None, int] = {node.id: number for number, node in enumerate(tree, 1)}
+        prompts = {
+            str(numbers[node.id]): _exported(*stored, numbers)
+            for node in tree
+            if (stored := store.prompts.stored(node.id))
+        }
+    conversation = conversation.replace(leaf=numbers.get(conversation.leaf))
+    data = records.dump(Archive(FORMAT, VERSION, conversation, (), prompts))
+    data["messages"] = [
+        message_json(node.replace(id=numbers[node.id], parent=numbers.get(node.parent)))
+        for node in tree
+    ]
     del data["conversation"]["imported"]  # It describes this store, not the conversation.
     return json.dumps(data, ensure_ascii=False) + "\n"
 
 
-def _prompts(
-    store: Store, numbers: dict[int | None, int], all_whole: bool
-) -> Iterator[tuple[str, ExportedPrompt]]:
-    size = 0
-    for message, number in numbers.items():
-        if not (message and (stored := store.prompts.stored(message))):
-            continue
-        exported, difference = ExportedPrompt(**records.dump(stored[0])), stored[1]
-        size += difference.kept + len(difference.rest)
-        if all_whole or size <= WHOLE_PROMPTS or not difference.base:
-            yield str(number), exported.replace(text=store.prompts.text(message))
-        else:
-            difference = difference.replace(base=numbers[difference.base])
-            yield str(number), exported.replace(text=None, difference=difference)
+def _exported(
+    prompt: SentPrompt, difference: Difference, numbers: dict[int | None, int]
+) -> ExportedPrompt:
+    exported = ExportedPrompt(**records.dump(prompt))
+    if not difference.base:
+        return exported.replace(text=difference.rest)
+    return exported.replace(text=None, difference=difference.replace(base=numbers[difference.base]))
 
 
 def _closed(text: str) -> str:
@@ -105,7 +104,7 @@ def as_markdown(store: Store, conversation: Conversation) -> str:
             parts.append("\n".join(f"> {line}".rstrip() for line in lines))
         parts.append(_closed(message.content))
         if reply and reply.prefill:
-            parts.append(f"*Prefill: {reply.preset or reply.prefill.kind}.*")
+            parts.append(f"*Prefill: {reply.preset.name or reply.prefill.kind}.*")
         if reply and PROMPT_CHANGED in reply.notices:
             parts.append(f"*{PROMPT_CHANGED}*")
         if reply and reply.finish != "stop":

@@ -3,7 +3,6 @@
 Every prompt repeats the conversation so far: kept whole, they would grow with its square.
 """
 
-import contextlib
 import json
 import zlib
 from collections.abc import Iterable, Iterator
@@ -11,12 +10,10 @@ from collections.abc import Iterable, Iterator
 from cachetools import LRUCache
 
 from thinkchat import records
-from thinkchat.errors import ThinkchatError
 from thinkchat.reply import SentPrompt
 from thinkchat.store.database import Database
 from thinkchat.text import common_prefix
 
-_COMPACTED_AT_ONCE = 20
 _REMEMBERED = 4
 _Row = tuple[bytes, int | None, int | None]  # Compressed, its base, and what it keeps of that.
 
@@ -87,7 +84,7 @@ class PromptCopy(_Texts):
 
 
 class Prompts(_Texts):
-    """A row's `kept` is NULL while it is as format 1 wrote it: whole, and not yet looked at."""
+    """The prompts in the store."""
 
     def __init__(self, database: Database) -> None:
         super().__init__()
@@ -131,12 +128,9 @@ class Prompts(_Texts):
 
     def keep(self, message: int, prompt: SentPrompt) -> None:
         """Its text must not change once it is kept, since later prompts build on it."""
-        with self._database.writing():
-            shared = [(common_prefix(self.text(at), prompt.text), at) for at in self._near(message)]
-            self._write(message, prompt, *max(shared, default=(0, 0)))
-
-    def _write(self, message: int, prompt: SentPrompt, kept: int, base: int) -> None:
         with self._database.writing() as connection:
+            shared = [(common_prefix(self.text(at), prompt.text), at) for at in self._near(message)]
+            kept, base = max(shared, default=(0, 0))
             data = json.dumps(records.dump(prompt.replace(text=prompt.text[kept:])))
             connection.execute(
                 "INSERT INTO prompts VALUES (?1, ?2, ?3, ?4) "
@@ -161,20 +155,3 @@ class Prompts(_Texts):
         with self._database.reading() as connection:
             found = (connection.execute(each, (message,)).fetchone()[0] for each in (above, beside))
             return set(filter(None, found))
-
-    def compact(self) -> None:
-        """Turn the whole prompts of format 1 into differences, one small transaction at a time.
-
-        The store is sound after each, so on a full disk the rest waits for a later launch.
-        """
-        with self._database.reading() as connection:
-            query = "SELECT message FROM prompts WHERE kept IS NULL ORDER BY message"
-            whole = [row[0] for row in connection.execute(query)]
-        with contextlib.suppress(ThinkchatError):
-            for start in range(0, len(whole), _COMPACTED_AT_ONCE):
-                with self._database.writing():
-                    for message in whole[start : start + _COMPACTED_AT_ONCE]:
-                        if prompt := self.get(message):
-                            self.keep(message, prompt)
-            if whole:
-                self._database.shrink()

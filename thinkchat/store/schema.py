@@ -1,10 +1,14 @@
 """The database's format. A released migration never changes: add a new one after it.
 
-Those that are due run in one transaction, so each should write only a few pages.
+Those that are due run in one transaction, so a kill or a full disk leaves the old store as it was.
 """
 
+import contextlib
+import json
 from collections.abc import Callable
 from sqlite3 import Connection
+
+from thinkchat.migrations import MALFORMED, message_to_3
 
 APPLICATION_ID = 0x74686368
 
@@ -96,15 +100,53 @@ def _add_erasing(connection: Connection) -> None:
         "INSERT INTO own_drafts SELECT * FROM drafts ORDER BY rowid",
         "DROP TABLE drafts",
         "ALTER TABLE own_drafts RENAME TO drafts",
-        # A row says that the files may still hold deleted text. If it names a conversation, so
-        # may that one's prompts: earlier formats left it there.
+        # A row says that the files may still hold deleted text. If it names a conversation, that
+        # one's prompts are still as an earlier format left them: whole, or with deleted text.
         "CREATE TABLE residue (id INTEGER PRIMARY KEY AUTOINCREMENT, conversation TEXT)",
     )
     counts = "SELECT seq, (SELECT count(*) FROM messages) FROM sqlite_sequence WHERE name = ?"
     if any(made > left for made, left in connection.execute(counts, ["messages"]).fetchall()):
         connection.execute("INSERT INTO residue (conversation) SELECT id FROM conversations")
         connection.execute("INSERT INTO residue DEFAULT VALUES")
+    else:
+        connection.execute(
+            "INSERT INTO residue (conversation) SELECT DISTINCT conversation FROM messages "
+            "JOIN prompts ON message = id WHERE kept IS NULL"
+        )
+    connection.execute("DROP INDEX whole_prompts")
+
+
+def _rewrite_message(connection: Connection, message: int) -> None:
+    query = "SELECT role, content, reasoning, reply, parts FROM messages WHERE id = ?"
+    role, content, reasoning, reply, parts = connection.execute(query, [message]).fetchone()
+    old = {"reply": json.loads(reply or "null"), "parts": json.loads(parts or "null")}
+    new = message_to_3(old | {"role": role, "content": content, "reasoning": reasoning})
+    reply = reply and json.dumps(new["reply"], separators=(",", ":"))
+    parts = json.dumps(new["parts"], separators=(",", ":"), ensure_ascii=False)
+    statement = "UPDATE messages SET reply = ?, parts = ? WHERE id = ?"
+    connection.execute(statement, (reply, parts, message))
+    keys = "name", "arguments", "content"
+    if of_tools := [part[key] for part in new["parts"] for key in keys if key in part]:
+        statement = "UPDATE messages SET content = ? WHERE id = ?"
+        connection.execute(statement, ("\n".join([content, *of_tools]), message))
+
+
+def _rewrite_draft(connection: Connection, row: int) -> None:
+    (text,) = connection.execute("SELECT draft FROM drafts WHERE rowid = ?", [row]).fetchone()
+    draft = json.loads(text)
+    keys = draft.keys() & {"text", "pasted", "detached", "held"}
+    draft["typed"] = {key: draft.pop(key) for key in keys}
+    connection.execute("UPDATE drafts SET draft = ? WHERE rowid = ?", (json.dumps(draft), row))
+
+
+def _to_3(connection: Connection) -> None:
+    _add_erasing(connection)
+    for table, rewrite in ("messages", _rewrite_message), ("drafts", _rewrite_draft):
+        for (row,) in connection.execute(f"SELECT rowid FROM {table}").fetchall():
+            # A damaged row stays as it is and is reported when read, so that the others open.
+            with contextlib.suppress(*MALFORMED):
+                rewrite(connection, row)
 
 
 # The store's version is the number of migrations that have run.
-MIGRATIONS: list[Callable[[Connection], None]] = [_create, _add_parts_and_differences, _add_erasing]
+MIGRATIONS: list[Callable[[Connection], None]] = [_create, _add_parts_and_differences, _to_3]

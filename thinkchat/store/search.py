@@ -4,11 +4,12 @@ import re
 import unicodedata
 from dataclasses import dataclass
 
-from thinkchat.store.conversations import Store
+from thinkchat.store.conversations import Store, searchable
 from thinkchat.text import one_line, well_formed
 
 _TRIGRAM = 3
 _MOST_MARKS = 2000
+_PLACES = {"user": "you", "assistant": "answer", "tool": "tool"}
 # SQLite's lower() knows only ASCII, so it rules out no other title. The + keeps it off the index.
 _TITLES = """SELECT id, title FROM conversations
     WHERE (instr(lower(title), ?) OR length(title) < length(CAST(title AS BLOB)))
@@ -121,7 +122,7 @@ def passages(store: Store, query: str, limit: int, length: int) -> list[Passage]
         if hit.message is None:
             return Passage(hit, "title", None, "")
         node = store.message(hit.message)
-        text, place = node.content, "answer" if node.role == "assistant" else "you"
+        text, place = searchable(node), _PLACES[node.role]
         if not (match := first.search(text)):
             text, place, match = node.reasoning, "reasoning", first.search(node.reasoning)
         start = max(0, match.start() - length // 3) if match else 0

@@ -17,7 +17,7 @@ from thinkchat.chat.workspace import Workspace
 from thinkchat.errors import ThinkchatError
 from thinkchat.prefill import Preset
 from thinkchat.reply import Reply
-from thinkchat.store.conversations import Draft
+from thinkchat.store.drafts import Draft
 from thinkchat.tui.frames import draw_while_live
 from thinkchat.tui.host import Commands, Keyed, host
 from thinkchat.tui.status import Status

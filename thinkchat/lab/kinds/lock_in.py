@@ -197,7 +197,7 @@ def _working(experiment: Experiment, case: int, repeat: int) -> str:
     if experiment.plan.origin == "solution":
         return experiment.plan.cases[case].solution or ""
     run = experiment.runs[case, repeat, 0]
-    return run.message.message.thought.text_by("model") if experiment.judgement(run).passed else ""
+    return run.message.thought.text_by("model") if experiment.judgement(run).passed else ""
 
 
 def _add_flaw(experiment: Experiment, index: int, repeat: int) -> list[Trial]:

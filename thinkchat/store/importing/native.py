@@ -4,11 +4,13 @@ from typing import Any
 
 from thinkchat import records
 from thinkchat.errors import ThinkchatError
+from thinkchat.messages import Written
+from thinkchat.migrations import MALFORMED, message_to_3
 from thinkchat.node import Node
 from thinkchat.openai import read_messages
 from thinkchat.settings import Settings
 from thinkchat.store.conversations import Conversation
-from thinkchat.store.export import FORMAT, VERSION, Archive
+from thinkchat.store.export import FORMAT, VERSION, Archive, message_json
 from thinkchat.store.importing.fields import LAST_TIME, Json, table
 from thinkchat.store.importing.saving import Arrival, fingerprint
 from thinkchat.text import one_line
@@ -27,23 +29,43 @@ def read(data: Any) -> Arrival:
         archive = _own(data)
         return Arrival(archive, fingerprint(data["conversation"], data["messages"]), grows=False)
     archive = _openai(data)
-    said = records.dump(archive.messages)
+    said = list(map(message_json, archive.messages))
+    for part in (part for message in said for part in message["parts"]):
+        part.pop("text", None)  # Stores know a list by this fingerprint, so it must not change.
     return Arrival(archive, fingerprint(archive.conversation.settings.system, said), grows=False)
 
 
-def _own(data: dict[str, Any]) -> Archive:
-    if isinstance(data.get("version"), int) and data["version"] > VERSION:
+def _upgraded(message: Json, version: int, number: int) -> Json:
+    try:
+        if version < 3:
+            return message_to_3(message)
+        return {key: value for key, value in message.items() if key not in ("content", "reasoning")}
+    except MALFORMED:
+        raise ThinkchatError(f"message {number} lacks the form of version {version}") from None
+
+
+def _adds_up(node: Node, written: Json) -> bool:
+    """Whether the spans cover each part, and the texts beside the parts say the same."""
+    texts = {"content": node.content, "reasoning": node.reasoning}
+    return all(written.get(key, text) == text for key, text in texts.items()) and all(
+        sum(span.length for span in part.spans) == len(part.text)
+        for part in node.parts
+        if isinstance(part, Written)
+    )
+
+
+def _own(data: Json) -> Archive:
+    version, messages = data.get("version"), data.get("messages")
+    if isinstance(version, int) and version > VERSION:
         raise ThinkchatError("it was exported by a newer thinkchat")
-    archive = records.load(Archive, data)
+    if isinstance(version, int) and isinstance(messages, list):
+        messages = [_upgraded(old, version, number) for number, old in enumerate(messages, 1)]
+    archive = records.load(Archive, data | {"messages": messages})
     seen: set[int | None] = {None}
-    for message in archive.messages:
+    for message, written in zip(archive.messages, data["messages"], strict=True):
         if message.parent not in seen or message.id in seen:
             raise ThinkchatError(f"message {message.id} is repeated or comes before its parent")
-        whole = message.message
-        if message.parts is not None and (whole.content, whole.reasoning) != (
-            message.content,
-            message.reasoning,
-        ):
+        if not _adds_up(message, written):
             raise ThinkchatError(f"the parts of message {message.id} do not add up to its text")
         if (prompt := archive.prompts.get(str(message.id))) and prompt.text is None:
             base = prompt.difference.base if prompt.difference else None

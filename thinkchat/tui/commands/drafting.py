@@ -11,7 +11,7 @@ from thinkchat.chat.workspace import Workspace
 from thinkchat.errors import ThinkchatError
 from thinkchat.generate.library import Library
 from thinkchat.models import catalogue
-from thinkchat.store.conversations import Typed
+from thinkchat.store.drafts import Typed
 from thinkchat.tui import hints
 from thinkchat.tui.host import Commands, Host
 from thinkchat.tui.slash import SlashCommands

@@ -9,7 +9,7 @@ from thinkchat.errors import ThinkchatError
 from thinkchat.generate.library import Library
 from thinkchat.node import Node
 from thinkchat.prefill import BASELINE, Preset
-from thinkchat.store.conversations import Outgoing, Typed
+from thinkchat.store.drafts import Outgoing, Typed
 from thinkchat.tui.commands.drafting import Drafting
 from thinkchat.tui.host import Commands, Host
 from thinkchat.tui.keys import Action

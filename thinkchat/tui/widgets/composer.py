@@ -7,7 +7,7 @@ from textual.widgets import Button
 
 from thinkchat.prefill import BASELINE, Prefill, Preset
 from thinkchat.prompt.dialect import read_tags
-from thinkchat.store.conversations import Draft, Outgoing, Typed
+from thinkchat.store.drafts import Draft, Outgoing, Typed
 from thinkchat.text import one_line
 from thinkchat.tui.host import safe
 from thinkchat.tui.widgets.editors import ChatEditor
@@ -80,9 +80,8 @@ class Composer(Horizontal):
 
     @property
     def draft(self) -> Draft:
-        typed, name = self.editor.typed, self.chosen.name or None
-        draft = Draft(typed.text, self._typed, name, self.sticky.value, budget=self._budget)
-        return draft.replace(pasted=typed.pasted, detached=typed.detached, held=typed.held)
+        name = self.chosen.name or None
+        return Draft(self.editor.typed, self._typed, name, self.sticky.value, budget=self._budget)
 
     def detach(self, files: tuple[str, ...]) -> None:
         self.editor.detached = files

@@ -9,7 +9,7 @@ from textual import events
 from textual.message import Message
 
 from thinkchat.chat.attachments import MENTION, completions
-from thinkchat.store.conversations import Typed
+from thinkchat.store.drafts import Typed
 from thinkchat.tui.host import host
 from thinkchat.tui.slash import SlashOffer
 from thinkchat.tui.widgets.editors import ChatEditor

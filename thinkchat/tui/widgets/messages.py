@@ -179,11 +179,10 @@ class ReplyView(MessageView):
         reply = message.reply or Reply(finish="stop", closed=True)
         self._heading.show(self._heading_text(reply, folded))
         self.reasoning.display = bool(message.reasoning.strip()) and not folded
-        parts = message.message
         self.reasoning.draw_as("plain" if self.as_source else "thought")
         self.answer.draw_as("plain" if self.as_source else "markdown")
-        thought_tints = _tints(parts.thought) + self._marks(message.reasoning)
-        answer_tints = _tints(parts.body) + self._marks(message.content)
+        thought_tints = _tints(message.thought) + self._marks(message.reasoning)
+        answer_tints = _tints(message.body) + self._marks(message.content)
         if (logprobs := self.shown.logprobs or unpacked(reply.logprobs)).spots:
             thought_tints += self._token_tints.of(logprobs, "reasoning")
             answer_tints += self._token_tints.of(logprobs, "answer")
@@ -208,9 +207,9 @@ class ReplyView(MessageView):
         parts = [safe(f"{'▸' if folded else '▾'} {name}")]
         if reply.usage.reasoning:
             parts.append(safe(figures.tokens(figures.count(reply.usage, "reasoning"))))
-        if reply.prefill or reply.preset:
-            parts.append(safe(reply.preset or reply.prefill.kind, "$prefill"))
-        if reply.wrap_up or reply.reasoning_end == "turn":
+        if reply.prefill or reply.preset.name:
+            parts.append(safe(reply.preset.name or reply.prefill.kind, "$prefill"))
+        if self.node.wrapped_up or reply.reasoning_end == "turn":
             parts.append(safe(_ENDINGS.get(reply.reasoning_end or "", "wrapped up"), "$accent"))
         return Content(" · ").join(parts)
 
