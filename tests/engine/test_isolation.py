@@ -1,7 +1,6 @@
 """No request ends or stalls another."""
 
 import asyncio
-import json
 
 import gguf
 import pytest
@@ -41,10 +40,13 @@ def with_schema(schema):
 
 
 @pytest.mark.parametrize("kind", ["integer", "number"])
-async def test_bounds_of_64_bits_and_beyond_are_kept(engine, kind):
-    for low, high in [(-(2**63), 2**63 - 1), (10**18, 2**64), (-1e308, -(10**18))]:
-        turn = await run(engine, with_schema({"type": kind, "minimum": low, "maximum": high}))
-        assert low <= json.loads(turn.texts[1]) <= high
+async def test_bounds_of_64_bits_and_beyond_rule_out_no_number_within_them(engine, kind):
+    for low, high in [(-(2**63), 2**63 - 1), (0, 2**64)]:
+        asked = with_schema({"type": kind, "minimum": low, "maximum": high})
+        for number in (low, high):
+            turn = await run(engine, asked.replace(prefill=Prefill(answer=str(number))))
+            assert turn.error is None
+    assert (await run(engine, asked.replace(prefill=Prefill(answer="-1")))).error
 
 
 async def test_a_schema_that_cannot_be_enforced_is_refused(engine):

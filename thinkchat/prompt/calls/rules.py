@@ -44,7 +44,7 @@ class Unenforceable(Exception):
 
 
 def compilable(schema: Any) -> Any:
-    """With bounds that llguidance can take. Whatever keeps to them keeps to the wider ones."""
+    """The schema without the bounds that are too wide for llguidance."""
     if (count := _count_properties(schema)) > _MOST_PROPERTIES:
         raise Unenforceable(f"has {count:,} properties, and the limit is {_MOST_PROPERTIES:,}")
     return _narrowed(schema)
@@ -68,10 +68,10 @@ def _narrowed(schema: Any) -> Any:
     for key, value in schema.items():
         if not isinstance(value, int | float):
             value = value if key in ("const", "enum") else _narrowed(value)
-        elif key in ("maximum", "exclusiveMaximum"):
-            value = min(value, _WIDEST)
-        elif key in ("minimum", "exclusiveMinimum"):
-            value = max(value, -_WIDEST)
+        elif key in ("maximum", "exclusiveMaximum") and value > _WIDEST:
+            continue  # A narrower bound would cut the last digits off a number that is allowed.
+        elif key in ("minimum", "exclusiveMinimum") and value < -_WIDEST:
+            continue
         elif key in ("maxLength", "maxItems"):
             value = min(value, _LONGEST)
         narrow[key] = value
