@@ -69,9 +69,11 @@ class _Printer:
 
     def _may_think_unannounced(self, dialect: Dialect | None) -> bool:
         """Such a model mostly just answers. A terminal gets that at once; a script, when sure."""
-        if not dialect or dialect.opened or dialect.off or self._prefill or sys.stdout.isatty():
+        if self._prefill or sys.stdout.isatty():
             return False
-        return dialect.reasons or bool(dialect.unproven)
+        if not dialect:  # The server renders the prompt, which may have opened a block.
+            return True
+        return not (dialect.opened or dialect.off) and (dialect.reasons or bool(dialect.unproven))
 
     def _rethink(self) -> None:
         """What seemed to be the answer was reasoning. What is printed cannot be taken back."""

@@ -33,7 +33,7 @@ from thinkchat.prompt.derive import derive_dialect
 from thinkchat.prompt.dialect import Dialect
 from thinkchat.settings import Sampling, Settings, Source, given
 from thinkchat.store.conversations import Store, store_path
-from thinkchat.text import one_line, size_label
+from thinkchat.text import counted, one_line, size_label
 
 # For each kind of server that tells its version: the path, and the key in what it answers.
 _VERSIONS = {
@@ -201,7 +201,7 @@ def _store() -> Iterator[Observation]:
     if store_path().exists():
         store = Store()
         store.database.verify()
-        yield Observation("store", f"{len(store.conversations())} conversations")
+        yield Observation("store", counted(len(store.conversations()), "conversation"))
 
 
 def _presets() -> Iterator[Observation]:

@@ -116,8 +116,9 @@ class Writing:
             live[0].let_go_on()
             return
         node = self._messages.chosen_reply
-        reply = node.reply
-        wrapped_up = reply and reply.reasoning_end == "loop" and reply.finish != "length"
+        if not (node.reply and node.reply.looping):
+            raise ThinkchatError("This reply was not ended for repeating itself.")
+        wrapped_up = node.reply.reasoning_end == "loop" and node.reply.finish != "length"
         start = resuming.unwrapped(node) if wrapped_up else resuming.continued(node)
         self._resume(start).let_go_on()
 
