@@ -18,15 +18,15 @@ from tests.support.models import pull_smollm2
 from tests.support.servers import llama_server
 from tests.support.templates import THINKING
 from tests.support.tiny_models import write_hybrid
-from thinkchat.chat.standby import warm_up
+from thinkchat.chat.warmup import warm_up
 from thinkchat.chat.workspace import Workspace
+from thinkchat.core.messages import Message
+from thinkchat.core.prefill import Prefill, Preset
+from thinkchat.core.request import Request
+from thinkchat.core.settings import Settings, Source
 from thinkchat.engine.snapshots import snapshot_folder
-from thinkchat.messages import Message
-from thinkchat.prefill import Prefill, Preset
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.template import Template
-from thinkchat.request import Request
-from thinkchat.settings import Settings, Source
 
 CONTEXT, THREADS, REPLY_TOKENS = 8192, 2, 64
 SYSTEM = (

@@ -10,10 +10,10 @@ from statistics import median
 from unittest import mock
 
 from tests.support.scripted_server import Response, ScriptedServer, chat_stream, model_list
-from thinkchat.messages import Message
-from thinkchat.node import Node
-from thinkchat.reply import Reply, Usage
-from thinkchat.settings import Settings, Source
+from thinkchat.core.messages import Message
+from thinkchat.core.node import Node
+from thinkchat.core.reply import Reply, Usage
+from thinkchat.core.settings import Settings, Source
 from thinkchat.store.conversations import Conversation, Store
 
 END = "THEEND"

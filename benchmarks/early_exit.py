@@ -18,24 +18,24 @@ from statistics import fmean
 from benchmarks.common import scratch_home
 from benchmarks.steering import RESULTS, rows_of
 from thinkchat.backends.events import Counted
-from thinkchat.backends.factory import make_backend
+from thinkchat.backends.pool import make_backend
 from thinkchat.backends.protocol import Backend
-from thinkchat.chat.figures import probes_json
-from thinkchat.config import Config
+from thinkchat.core.config import Config
+from thinkchat.core.figures import probes_json
+from thinkchat.core.messages import Message
+from thinkchat.core.prefill import Prefill, Preset
+from thinkchat.core.reply import Probe, Reply
+from thinkchat.core.request import Request
+from thinkchat.core.settings import Sampling, Settings, Source
 from thinkchat.generate.events import Event
-from thinkchat.generate.fold import Fold
-from thinkchat.generate.leanings import is_stated, is_sure
-from thinkchat.generate.library import Library
 from thinkchat.generate.policies import policies_for
+from thinkchat.generate.presets import Library
+from thinkchat.generate.probes import is_stated, is_sure
+from thinkchat.generate.reply_builder import Fold
 from thinkchat.generate.run import run
 from thinkchat.judge.checks import Case, check_text, same_value
 from thinkchat.lab.cases import read_cases
-from thinkchat.messages import Message
 from thinkchat.models.catalogue import default_installed
-from thinkchat.prefill import Prefill, Preset
-from thinkchat.reply import Probe, Reply
-from thinkchat.request import Request
-from thinkchat.settings import Sampling, Settings, Source
 
 # Rows of GSM8K's test set, from 0. Rows 200 to 212 and 300 to 307 have served for tuning too.
 TUNING, HELD_OUT = range(100, 116), range(310, 340)

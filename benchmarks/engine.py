@@ -13,9 +13,9 @@ from pathlib import Path
 
 from benchmarks.common import medians, report, scratch_home
 from tests.support.terminal import Terminal, wait_for
+from thinkchat.core.reply import Reply
 from thinkchat.engine import devices, native
 from thinkchat.models.catalogue import default_installed
-from thinkchat.reply import Reply
 from thinkchat.store.conversations import Store
 
 TOKENS = 64

@@ -16,16 +16,16 @@ from benchmarks.peer import prompt
 from benchmarks.same_source import FOLDER
 from tests.support.sized_models import write_sized
 from thinkchat.backends.embedded import EmbeddedBackend
-from thinkchat.config import Config
+from thinkchat.core.config import Config
+from thinkchat.core.messages import Message
+from thinkchat.core.reply import Reply
+from thinkchat.core.request import Request
+from thinkchat.core.settings import Sampling, Settings, Source
 from thinkchat.engine.devices import free_memory, measure_memory
 from thinkchat.engine.fit import Fit
-from thinkchat.generate.fold import Fold
+from thinkchat.generate.reply_builder import Fold
 from thinkchat.generate.run import run
-from thinkchat.messages import Message
 from thinkchat.models.header import read_header
-from thinkchat.reply import Reply
-from thinkchat.request import Request
-from thinkchat.settings import Sampling, Settings, Source
 
 GB = 10**9
 TRIALS: list[tuple[str, float, Any]] = [

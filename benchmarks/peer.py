@@ -31,17 +31,17 @@ from benchmarks.turns import speeds_in_turns
 from tests.support.servers import free_port, started
 from tests.support.sized_models import write_sized
 from thinkchat.backends.embedded import EmbeddedBackend
-from thinkchat.config import Config
+from thinkchat.core.config import Config
+from thinkchat.core.messages import Message
+from thinkchat.core.prefill import Preset
+from thinkchat.core.reply import Reply
+from thinkchat.core.request import Request
+from thinkchat.core.settings import Sampling, Settings, Source
 from thinkchat.engine import devices, native
-from thinkchat.engine.threads import favour_batches
-from thinkchat.generate.fold import Fold
+from thinkchat.engine.devices import favour_batches
 from thinkchat.generate.policies import policies_for
+from thinkchat.generate.reply_builder import Fold
 from thinkchat.generate.run import run
-from thinkchat.messages import Message
-from thinkchat.prefill import Preset
-from thinkchat.reply import Reply
-from thinkchat.request import Request
-from thinkchat.settings import Sampling, Settings, Source
 
 LANES, LANES_CONTEXT = 16, 16 * 1536
 ON_GPU = bool(devices.usable_gpus())

@@ -49,7 +49,9 @@ def build() -> Path:
         cuda = "-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native" * bool(shutil.which("nvidia-smi"))
         flags = [f"-DLLAMA_{name}=OFF" for name in _LEFT_OUT]
         flags += ["-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON"]
-        flags += [f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={ROOT}/thinkchat/engine/kernels.cmake"]
+        flags += [
+            f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={ROOT}/thinkchat/engine/install/kernels.cmake"
+        ]
         flags += shlex.split(os.environ.get("CMAKE_ARGS", cuda))
         _run("cmake", "-S", source / "vendor" / "llama.cpp", "-B", BUILT.parent, *flags)
         _run("cmake", "--build", BUILT.parent, "-j", os.cpu_count(), "--target", "llama-server")

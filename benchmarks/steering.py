@@ -12,15 +12,15 @@ from difflib import SequenceMatcher
 from pathlib import Path
 
 from benchmarks.common import scratch_home
-from thinkchat.chat.figures import as_json
 from thinkchat.chat.workspace import Workspace
-from thinkchat.config import Config
-from thinkchat.generate.library import Library
-from thinkchat.messages import Message
+from thinkchat.core.config import Config
+from thinkchat.core.figures import as_json
+from thinkchat.core.messages import Message
+from thinkchat.core.node import Node
+from thinkchat.core.prefill import BASELINE, Prefill, Preset
+from thinkchat.core.settings import Sampling, Settings, Source
+from thinkchat.generate.presets import Library
 from thinkchat.models.catalogue import default_installed
-from thinkchat.node import Node
-from thinkchat.prefill import BASELINE, Prefill, Preset
-from thinkchat.settings import Sampling, Settings, Source
 from thinkchat.store.conversations import Conversation, Store
 
 RESULTS = Path(__file__).parent / "results"

@@ -23,21 +23,20 @@ from rich.console import Console
 from rich.terminal_theme import MONOKAI
 from textual.pilot import Pilot
 
-from thinkchat import records
 from thinkchat.backends.protocol import Capabilities
-from thinkchat.chat.shown import Shown
 from thinkchat.chat.workspace import Workspace
-from thinkchat.config import Config, folder
+from thinkchat.core.config import Config, folder
+from thinkchat.core.node import Node, Shown
+from thinkchat.core.prefill import BASELINE
+from thinkchat.core.settings import Settings, Source
 from thinkchat.lab.kinds.budgets import BudgetSummary
 from thinkchat.lab.kinds.lock_in import LockInSummary
 from thinkchat.lab.kinds.tune import TuneSummary
 from thinkchat.lab.report import drawing
-from thinkchat.node import Node
-from thinkchat.prefill import BASELINE
 from thinkchat.prompt.dialect import Dialect
-from thinkchat.settings import Settings, Source
 from thinkchat.store.conversations import Store
 from thinkchat.store.importing import import_file
+from thinkchat.support import records
 from thinkchat.tui.app import ThinkchatApp
 from thinkchat.tui.screens.compare import CompareScreen
 

@@ -22,8 +22,8 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 sys.path.insert(0, str(ROOT))
 
-from thinkchat.engine.variant import PACKAGE, REQUIREMENT, Stamps  # noqa: E402
-from thinkchat.errors import ThinkchatError  # noqa: E402
+from thinkchat.engine.install.variant import PACKAGE, REQUIREMENT, Stamps  # noqa: E402
+from thinkchat.support.errors import ThinkchatError  # noqa: E402
 
 
 def run(command, failure):

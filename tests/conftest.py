@@ -5,7 +5,7 @@ from tests.support.chatting import embedded
 from tests.support.servers import llama_server
 from tests.support.templates import THINKING
 from tests.support.tiny_models import write_dense, write_hybrid, write_sliding
-from thinkchat.settings import Source
+from thinkchat.core.settings import Source
 from thinkchat.store.conversations import Store
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -2,11 +2,11 @@ import codecs
 
 import pytest
 
-from thinkchat.config import config_path, load_config, remember
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import decode_text, parse_json, write_text
-from thinkchat.records import dump
-from thinkchat.settings import Source
+from thinkchat.core.config import config_path, load_config, remember
+from thinkchat.core.settings import Source
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import decode_text, parse_json, write_text
+from thinkchat.support.records import dump
 
 TEXT = '# mine\nsystem = """\nBe brief, café.\nVery."""\ntemperature = 1\n\n[profiles.a]\nurl = "http://x"\n'
 

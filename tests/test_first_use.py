@@ -12,7 +12,7 @@ from tests.support.chatting import flags, scripted_model
 from tests.support.no_engine import NoEngine
 from tests.support.other_programs import isolate, put
 from tests.support.terminal import Terminal, wait_for
-from thinkchat.engine.variant import Stamps, Variant
+from thinkchat.engine.install.variant import Stamps, Variant
 from thinkchat.models import catalogue
 
 

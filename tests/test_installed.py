@@ -6,8 +6,8 @@ import re
 from tests.support.chatting import as_json, flags, scripted_model, thinkchat, thinks_then_answers
 from tests.support.serving import on_engine
 from tests.support.terminal import Terminal
-from thinkchat.config import config_path
-from thinkchat.files import write_text
+from thinkchat.core.config import config_path
+from thinkchat.support.files import write_text
 
 
 def test_the_tui_runs_with_a_shipped_theme_and_preset(smollm2, tmp_path):

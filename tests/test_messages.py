@@ -3,10 +3,10 @@ from hypothesis import strategies as st
 
 from tests.support.nodes import plain_node
 from thinkchat.chat.resuming import edited
-from thinkchat.messages import Message, Reasoning, Text, ToolCall, ToolResult
-from thinkchat.node import Node
-from thinkchat.openai import write_messages
-from thinkchat.prefill import Prefill
+from thinkchat.core.messages import Message, Reasoning, Text, ToolCall, ToolResult
+from thinkchat.core.node import Node
+from thinkchat.core.openai import write_messages
+from thinkchat.core.prefill import Prefill
 from thinkchat.store.conversations import Conversation
 from thinkchat.store.search import passages
 

@@ -6,8 +6,8 @@ import pytest
 
 from scripts import setup_env
 from tests.support.chatting import thinkchat
-from thinkchat.engine.variant import REQUIREMENT, VERSION, Stamps, Variant, write
-from thinkchat.errors import ThinkchatError
+from thinkchat.engine.install.variant import REQUIREMENT, VERSION, Stamps, Variant, write
+from thinkchat.support.errors import ThinkchatError
 
 PROJECT = (setup_env.ROOT / "pyproject.toml").read_text()
 

@@ -11,11 +11,11 @@ from tests.backends.remote.support import request, run
 from tests.support.templates import PLAIN, THINKING
 from thinkchat.backends import events
 from thinkchat.backends.embedded import EmbeddedBackend
-from thinkchat.config import Config
-from thinkchat.engine import process
-from thinkchat.engine.threads import favour_batches, waiting_variables
-from thinkchat.prefill import Prefill
-from thinkchat.settings import Source
+from thinkchat.core.config import Config
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.settings import Source
+from thinkchat.engine import client
+from thinkchat.engine.devices import favour_batches, waiting_variables
 
 LONG = "A long prompt, which takes many batches to read. " * 40
 
@@ -113,7 +113,7 @@ async def test_a_dead_engine_is_reported_and_restarted(engine, smollm2):
 
 @pytest.mark.parametrize("crashing", ["fast", "all"])
 async def test_a_build_whose_kernels_crash(engine, hybrid, monkeypatch, crashing):
-    monkeypatch.setattr(process, "WORKER", "tests.engine.misbuilt_worker")
+    monkeypatch.setattr(client, "WORKER", "tests.engine.misbuilt_worker")
     monkeypatch.setenv("CRASHING_KERNELS", crashing)
     backend = engine(hybrid)
     turn = await run(backend, request(max_tokens=2))
@@ -143,7 +143,7 @@ async def test_a_plain_template_takes_only_an_answer(engine, hybrid):
 async def test_layers_step_down_until_they_fit(
     engine, hybrid, monkeypatch, fits, wanted, place, notice
 ):
-    monkeypatch.setattr(process, "WORKER", "tests.engine.small_gpu_worker")
+    monkeypatch.setattr(client, "WORKER", "tests.engine.small_gpu_worker")
     monkeypatch.setenv("LAYERS_THAT_FIT", str(fits))
     backend = engine(hybrid, gpu_layers=wanted)
     capabilities = await backend.open()
@@ -153,7 +153,7 @@ async def test_layers_step_down_until_they_fit(
 
 
 async def test_a_gpu_that_tells_its_free_memory_is_not_tried_in_vain(engine, hybrid, monkeypatch):
-    monkeypatch.setattr(process, "WORKER", "tests.engine.small_gpu_worker")
+    monkeypatch.setattr(client, "WORKER", "tests.engine.small_gpu_worker")
     monkeypatch.setenv("LAYERS_THAT_FIT", "5")
     monkeypatch.setenv("GPU_FREE", "1000")
     capabilities = await engine(hybrid).open()
@@ -183,7 +183,7 @@ async def test_the_engine_says_whether_it_leaves_a_core_free(engine, smollm2, sp
 async def test_on_few_cores_the_threads_soon_sleep(
     engine, hybrid, monkeypatch, cores, variables, spins
 ):
-    monkeypatch.setattr("thinkchat.engine.threads.cores", lambda: cores)
+    monkeypatch.setattr("thinkchat.engine.devices.cores", lambda: cores)
     for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
         monkeypatch.delenv(name, raising=False)
     for name, value in variables.items():
@@ -195,7 +195,7 @@ async def test_on_few_cores_the_threads_soon_sleep(
 
 @pytest.mark.parametrize("own, spins", [({}, "300000"), ({"GOMP_SPINCOUNT": "7"}, "7")])
 def test_batches_keep_the_threads_spinning_unless_the_user_has_chosen(monkeypatch, own, spins):
-    monkeypatch.setattr("thinkchat.engine.threads.cores", lambda: 2)
+    monkeypatch.setattr("thinkchat.engine.devices.cores", lambda: 2)
     with mock.patch.dict(os.environ, own, clear=True):
         favour_batches()
         assert (dict(os.environ) | waiting_variables())["GOMP_SPINCOUNT"] == spins

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from thinkchat.chat import folders
+from thinkchat.chat import attachments
 from thinkchat.chat.attachments import (
     MOST_FILES,
     SIZE_LIMIT,
@@ -118,7 +118,7 @@ def test_refusals(text, cause):
 
 
 def test_a_huge_tree_is_not_walked_to_its_end(monkeypatch):
-    monkeypatch.setattr(folders, "_MOST_LOOKED_AT", 5)
+    monkeypatch.setattr(attachments, "_MOST_LOOKED_AT", 5)
     assert "over 5 files" in only("@src").refusal
 
 

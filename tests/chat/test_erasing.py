@@ -19,11 +19,11 @@ from tests.support.scripted_server import json_response
 from tests.support.terminal import Terminal
 from tests.support.traces import LETTER, snapshot_texts, traces
 from thinkchat.chat import resuming
-from thinkchat.errors import ThinkchatError
-from thinkchat.prefill import BASELINE, Prefill, Preset
-from thinkchat.settings import Source
+from thinkchat.core.prefill import BASELINE, Prefill, Preset
+from thinkchat.core.settings import Source
 from thinkchat.store.deleting import PROMPT_CHANGED
 from thinkchat.store.drafts import Draft, Typed
+from thinkchat.support.errors import ThinkchatError
 
 SECRET = f"My key is {LETTER * 3}, and so on."
 ANSWERED = Preset(prefill=Prefill(closed=True, answer="Well,"))

@@ -1,6 +1,6 @@
 import pytest
 
-from thinkchat.chat import figures
+from thinkchat.core import figures
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,8 @@ from tests.support.chatting import (
 )
 from tests.support.terminal import Terminal
 from tests.support.traces import LETTER, snapshot_texts, traces
-from thinkchat.prefill import Prefill
-from thinkchat.settings import Source
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.settings import Source
 from thinkchat.store.drafts import Draft, Typed
 from thinkchat.store.export import as_markdown
 

@@ -6,10 +6,10 @@ from itertools import pairwise
 from tests.support.chatting import configure, embedded, go_on, say, scripted_model, workspace_on
 from tests.support.scripted_server import RESET, completion, raw_stream, sse
 from thinkchat.chat.resuming import continued, reopened
-from thinkchat.chat.standby import warm_up
+from thinkchat.chat.warmup import warm_up
+from thinkchat.core.prefill import BASELINE, WRAP_UP, Prefill, Preset
+from thinkchat.core.settings import Source
 from thinkchat.engine.snapshots import snapshot_folder
-from thinkchat.prefill import BASELINE, WRAP_UP, Prefill, Preset
-from thinkchat.settings import Source
 
 SKIP = Preset(prefill=Prefill(closed=True, answer="Well,"))
 COUNTING = Preset(prefill=Prefill("1, 2, 3, 4, 5, 6, 7,"))

@@ -20,11 +20,12 @@ from tests.support.chatting import (
     workspace_on,
 )
 from tests.support.scripted_server import completion, raw_stream, sse
-from thinkchat.chat import changes, resuming
-from thinkchat.errors import ThinkchatError
-from thinkchat.prefill import BASELINE, Prefill, Preset
-from thinkchat.settings import Sampling, Source
+from thinkchat.chat import resuming
+from thinkchat.chat.workspace import Problem
+from thinkchat.core.prefill import BASELINE, Prefill, Preset
+from thinkchat.core.settings import Sampling, Source
 from thinkchat.store.drafts import Draft, Outgoing, Typed
+from thinkchat.support.errors import ThinkchatError
 
 COUNTING = Preset(
     "count", "", Prefill("1, 2, 3, 4, 5, 6, 7,"), None, "Done counting.", Sampling(temperature=0)
@@ -180,7 +181,7 @@ async def test_a_reply_that_the_disk_refused_is_saved_as_soon_as_it_can_be():
             heard = []
             workspace.listener = heard.append
             first = await say(workspace, "One")
-            assert "not saved" in next(it.text for it in heard if isinstance(it, changes.Problem))
+            assert "not saved" in next(it.text for it in heard if isinstance(it, Problem))
             with pytest.raises(ThinkchatError, match="disk is full"):
                 await say(workspace, "Two")
             pages(10**6)

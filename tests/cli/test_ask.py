@@ -26,10 +26,10 @@ from tests.support.scripted_server import (
 )
 from tests.support.templates import PLAIN, THINKING
 from tests.support.terminal import Terminal
-from thinkchat.config import config_path
-from thinkchat.files import write_text
+from thinkchat.core.config import config_path
+from thinkchat.core.settings import Source
 from thinkchat.prompt.template import fingerprint
-from thinkchat.settings import Source
+from thinkchat.support.files import write_text
 
 
 def test_a_real_turn_and_its_follow_up_in_a_new_process(smollm2):

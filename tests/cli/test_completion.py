@@ -1,9 +1,9 @@
 import pytest
 
 from tests.support.chatting import thinkchat
-from thinkchat.config import config_path
-from thinkchat.files import write_text
+from thinkchat.core.config import config_path
 from thinkchat.models.catalogue import models_folder, resolve
+from thinkchat.support.files import write_text
 
 
 @pytest.fixture

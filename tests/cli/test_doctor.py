@@ -10,11 +10,11 @@ from tests.doctor.test_live import able, dropped, raw_server
 from tests.support.chatting import COMMAND, as_json, flags, thinkchat
 from tests.support.scripted_server import ScriptedServer, chat_stream, model_list
 from thinkchat.cli.main import cli
-from thinkchat.config import config_path
+from thinkchat.core.config import config_path
 from thinkchat.doctor.live import CHECKS
 from thinkchat.engine.devices import Memory
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import write_text
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import write_text
 
 KEY = "sk-a1/B2c3d4e5f6g7h8"
 
@@ -112,7 +112,7 @@ def test_a_broken_engine_is_a_problem_only_where_it_is_needed(monkeypatch, hybri
     def broken():
         raise ThinkchatError("The engine does not load.")
 
-    monkeypatch.setattr("thinkchat.engine.build.inspect_build", broken)
+    monkeypatch.setattr("thinkchat.engine.install.build.inspect_build", broken)
     assert "! engine" in doctor(*flags(hybrid)).output
     with raw_server() as server:
         assert doctor("--url", server.url).exit_code == 0

@@ -4,9 +4,9 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support.templates import CORPUS, OWN, THINKING, needs_corpus
-from thinkchat.cli.drift import command
+from thinkchat.cli.template import command
 from thinkchat.drift import requestlog
-from thinkchat.errors import ThinkchatError
+from thinkchat.support.errors import ThinkchatError
 
 LOG = OWN / "requests.jsonl"
 ASK = {"role": "user", "content": "Why?"}

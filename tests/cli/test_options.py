@@ -6,12 +6,12 @@ from tests.backends.remote.support import RAW
 from tests.support.chatting import as_json, scripted_model, thinkchat, thinks_then_answers
 from thinkchat.cli import options
 from thinkchat.cli.main import cli
-from thinkchat.config import config_path
-from thinkchat.files import write_text
-from thinkchat.generate.library import Library
+from thinkchat.core.config import config_path
+from thinkchat.core.settings import Sampling, Source
+from thinkchat.generate.presets import Library
 from thinkchat.models.catalogue import models_folder
-from thinkchat.settings import Sampling, Source
 from thinkchat.store.conversations import Store
+from thinkchat.support.files import write_text
 
 SAMPLING = "--top-p .5 --top-k 0 --min-p 0 --repeat-penalty 1.1 --presence-penalty -1".split()  # noqa: SIM905
 SAMPLED = Sampling(top_p=0.5, top_k=0, min_p=0, repeat_penalty=1.1, presence_penalty=-1)

@@ -7,10 +7,10 @@ from click.testing import CliRunner
 from tests.support.chatting import as_json, scripted_model, thinkchat
 from tests.support.templates import CORPUS, EXPECTED, OWN, PLAIN, THINKING
 from thinkchat.cli.template import command
-from thinkchat.errors import ThinkchatError
-from thinkchat.prefill import Prefill
+from thinkchat.core.prefill import Prefill
 from thinkchat.prompt.derive import derive_dialect
 from thinkchat.prompt.template import Template
+from thinkchat.support.errors import ThinkchatError
 
 SMOLLM3 = [name for name in EXPECTED if "SmolLM3" in name]
 

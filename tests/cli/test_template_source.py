@@ -9,7 +9,7 @@ from tests.support.scripted_server import ScriptedServer, error, model_list
 from tests.support.servers import LLAMA_BUILDS, free_port, llama_server
 from tests.support.templates import OWN, PLAIN, THINKING
 from thinkchat.cli.main import cli
-from thinkchat.config import config_path
+from thinkchat.core.config import config_path
 
 LOG = OWN / "requests.jsonl"
 

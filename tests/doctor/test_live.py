@@ -19,11 +19,11 @@ from tests.support.scripted_server import (
 )
 from tests.support.servers import LLAMA_BUILDS, llama_server, ollama_server
 from tests.support.templates import OWN, PLAIN, THINKING
-from thinkchat.backends.factory import make_backend
-from thinkchat.config import Config, Profile
+from thinkchat.backends.pool import make_backend
+from thinkchat.core.config import Config, Profile
+from thinkchat.core.settings import Settings, Source
 from thinkchat.doctor.live import CHECKS, findings
-from thinkchat.settings import Settings, Source
-from thinkchat.text import common_prefix
+from thinkchat.support.text import common_prefix
 
 HEADER, OPENED = "<|im_start|>assistant\n", "<|im_start|>assistant\n<think>\n"
 TOOLS = OWN / "tools.jinja"

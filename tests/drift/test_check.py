@@ -4,8 +4,8 @@ from tests.prompt.support import template
 from tests.support.templates import EXPECTED, needs_corpus
 from thinkchat.drift import check
 from thinkchat.drift.check import check_template
-from thinkchat.errors import ThinkchatError
 from thinkchat.prompt.template import Template
+from thinkchat.support.errors import ThinkchatError
 
 SCENARIO_OF = {
     "plain": "plain",

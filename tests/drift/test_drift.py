@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.prompt.support import ask, template
+from thinkchat.core.messages import Message
+from thinkchat.core.prefill import Prefill
 from thinkchat.drift.diagnose import EXPLANATIONS, diagnose
-from thinkchat.messages import Message
-from thinkchat.prefill import Prefill
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.dialect import THINK_TAGS, Dialect
 

@@ -2,11 +2,11 @@ import pytest
 
 from tests.prompt.support import ask, template
 from tests.support.templates import EXPECTED, needs_corpus
+from thinkchat.core.prefill import Prefill
 from thinkchat.drift.fix import fix_one_line, fix_template
-from thinkchat.errors import ThinkchatError
-from thinkchat.prefill import Prefill
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.template import Template
+from thinkchat.support.errors import ThinkchatError
 
 PARTLY_FIXED = {
     "Apriel-1.6-15b-Thinker-fixed.jinja",

@@ -15,8 +15,8 @@ from tests.support.templates import CORPUS, EXPECTED, OWN, THINKING, needs_corpu
 from thinkchat.cli.template import command
 from thinkchat.drift.check import SCENARIOS, check_template
 from thinkchat.drift.simulate import play
-from thinkchat.errors import ThinkchatError
 from thinkchat.prompt.template import Template
+from thinkchat.support.errors import ThinkchatError
 
 BOS, EOS = "<|im_start|>", "<|im_end|>"  # Those of the tiny model.
 PUBLISHED = [

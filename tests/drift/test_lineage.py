@@ -3,8 +3,8 @@ from unittest import mock
 
 import pytest
 
-from thinkchat.drift import lineage
-from thinkchat.drift.lineage import Lineage
+from thinkchat.drift import replay
+from thinkchat.drift.replay import Lineage
 from thinkchat.drift.requestlog import LoggedRequest
 
 AGENT = "You are an agent. Work in the project's folder, with care. Today is 2025-03-14."
@@ -80,6 +80,6 @@ def test_thousands_of_shuffled_requests_with_a_clock_in_the_system_text():
         expected.append(latest.get(number))
         latest[number] = line
         turns[number] += [rng.choice(["ls", "cat"]), "Done"]  # Agents repeat each other's steps.
-    with mock.patch.object(lineage, "_rank", wraps=lineage._rank) as weighed:
+    with mock.patch.object(replay, "_rank", wraps=replay._rank) as weighed:
         assert parents(*chats) == expected
     assert 0 < weighed.call_count < 20 * len(chats)  # There are 12 million pairs.

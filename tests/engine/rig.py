@@ -9,6 +9,10 @@ import numpy as np
 from tests.support.templates import THINKING
 from thinkchat.backends import events
 from thinkchat.backends.reading import Reading
+from thinkchat.core.messages import Message, Pin
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.request import Request
+from thinkchat.core.settings import Sampling, Settings
 from thinkchat.engine import packets
 from thinkchat.engine.cache import Cache
 from thinkchat.engine.devices import usable_gpus
@@ -17,12 +21,8 @@ from thinkchat.engine.scheduler import Scheduler
 from thinkchat.engine.sequence import Sequence
 from thinkchat.engine.snapshots import Snapshots
 from thinkchat.engine.tokenizer import Tokenizer
-from thinkchat.messages import Message, Pin
-from thinkchat.prefill import Prefill
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.template import Template
-from thinkchat.request import Request
-from thinkchat.settings import Sampling, Settings
 
 CONTEXT = 4096
 TOKENS_PER_S = 500

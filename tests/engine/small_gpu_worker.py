@@ -3,7 +3,7 @@
 import os
 
 from thinkchat.engine import devices, native, worker
-from thinkchat.errors import ThinkchatError
+from thinkchat.support.errors import ThinkchatError
 
 RealModel = native.Model
 

@@ -29,17 +29,17 @@ from tests.support.templates import OWN, needs_corpus
 from tests.support.tiny_models import write_hybrid
 from thinkchat.backends import events
 from thinkchat.backends.embedded import EmbeddedBackend
-from thinkchat.config import Config
-from thinkchat.engine import calls, packets
-from thinkchat.engine.calls import CallBinding
+from thinkchat.core.config import Config
+from thinkchat.core.messages import ToolCall
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.settings import Sampling, Source
+from thinkchat.engine import packets
+from thinkchat.engine.grammar import CallBinding
 from thinkchat.engine.native import Model
 from thinkchat.engine.sequence import Sequence
 from thinkchat.engine.tokenizer import Tokenizer
-from thinkchat.errors import Unsupported
-from thinkchat.messages import ToolCall
-from thinkchat.prefill import Prefill
 from thinkchat.prompt.calls.grammar import breaks_schema, call_grammar
-from thinkchat.settings import Sampling, Source
+from thinkchat.support.errors import Unsupported
 
 
 def strict(name, properties, required=None, **more):
@@ -320,7 +320,7 @@ def test_a_retry_goes_on_after_the_calls_that_were_whole(tokenizer):
 def test_the_same_tools_are_compiled_once(refused, monkeypatch):
     offered = [strict(f"tool{number}", {"a": SPOT}) for number in range(30)]
     refused("tools.jinja", "", offered)
-    monkeypatch.setattr(calls, "LLMatcher", None)
+    monkeypatch.setattr("thinkchat.engine.grammar.LLMatcher", None)
     assert refused("tools.jinja", BAD, json.loads(json.dumps(offered))).startswith("erase")
 
 

@@ -5,12 +5,11 @@ from dataclasses import replace
 import pytest
 
 from tests.support.sized_models import write_sized
+from thinkchat.core.settings import Sampling, Source
 from thinkchat.engine.devices import Memory, free_memory
 from thinkchat.engine.fit import Fit, Placement
 from thinkchat.engine.native import Model, api
-from thinkchat.models.header import Header, read_header
-from thinkchat.models.shape import Layer, Shape, shape_of
-from thinkchat.settings import Sampling, Source
+from thinkchat.models.header import Header, Layer, Shape, read_header, shape_of
 
 GB = 10**9
 

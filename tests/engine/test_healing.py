@@ -3,7 +3,7 @@
 import pytest
 
 from tests.engine.rig import Rig
-from thinkchat.prefill import Prefill
+from thinkchat.core.prefill import Prefill
 
 QUESTION = ["What is the capital of France?"]
 SENTENCE = "The capital of France is Paris."

@@ -11,10 +11,10 @@ from tests.engine.rig import Rig
 from tests.support.templates import THINKING
 from tests.support.tiny_models import write_dense
 from thinkchat.backends.embedded import EmbeddedBackend
-from thinkchat.config import Config
-from thinkchat.engine import process, tokenizer
-from thinkchat.prefill import Prefill
-from thinkchat.settings import Source
+from thinkchat.core.config import Config
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.settings import Source
+from thinkchat.engine import client, tokenizer
 
 SHORT = request(temperature=0, max_tokens=3)
 
@@ -24,7 +24,7 @@ async def engine(tmp_path, monkeypatch):
     """Its tokeniser's pattern is one of those that llama.cpp matches by recursion."""
     add = gguf.GGUFWriter.add_tokenizer_pre
     monkeypatch.setattr(gguf.GGUFWriter, "add_tokenizer_pre", lambda self, _: add(self, "tekken"))
-    monkeypatch.setattr(process, "WORKER", fragile_worker.__name__)
+    monkeypatch.setattr(client, "WORKER", fragile_worker.__name__)
     write_dense(str(path := tmp_path / "tiny.gguf"), THINKING.read_text())
     backend = EmbeddedBackend(Source(str(path), ctx=1024, threads=1), Config())
     await backend.open()

@@ -5,8 +5,8 @@ import pytest
 
 from tests.engine.rig import Rig
 from tests.engine.test_scheduler import endless
+from thinkchat.core.prefill import CUE, Prefill
 from thinkchat.engine import packets
-from thinkchat.prefill import CUE, Prefill
 
 QUESTION, START = "Tell me about the tides and the moon.", Prefill("So:")
 

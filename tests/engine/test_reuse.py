@@ -3,9 +3,9 @@
 import pytest
 
 from tests.engine.rig import Rig
+from thinkchat.core.prefill import Prefill
 from thinkchat.engine.cache import CHECKPOINT_EVERY
 from thinkchat.engine.snapshots import snapshot_folder
-from thinkchat.prefill import Prefill
 
 SKIP = Prefill("Easy.", closed=True, answer="Well")
 FIRST, SECOND = "Tell me about the tides and the moon, in a few words.", "And the sun?"

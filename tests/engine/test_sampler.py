@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from tests.support.sized_models import write_sized
+from thinkchat.core.settings import Sampling
 from thinkchat.engine.native import Model, api
 from thinkchat.engine.sampler import Sampler, highest
-from thinkchat.settings import Sampling
 
 
 @pytest.fixture(scope="module")

@@ -6,11 +6,11 @@ from functools import partial
 import pytest
 
 from tests.engine.rig import Rig
+from thinkchat.core.prefill import Prefill
 from thinkchat.engine import packets
 from thinkchat.engine.native import Model
 from thinkchat.engine.scheduler import Scheduler
 from thinkchat.engine.snapshots import snapshot_folder
-from thinkchat.prefill import Prefill
 
 SKIP = Prefill("Easy.", closed=True, answer="Well")
 FIRST, SECOND = "Tell me about the tides and the moon, in a few words.", "And the sun?"

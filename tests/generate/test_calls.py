@@ -9,8 +9,8 @@ from tests.generate.test_run import fold_of
 from tests.support.chatting import scripted_model
 from tests.support.scripted_server import raw_stream
 from tests.support.serving import TOOLS_TEMPLATE
-from thinkchat.request import Tools
-from thinkchat.settings import Source
+from thinkchat.core.request import Tools
+from thinkchat.core.settings import Source
 
 TOOLS = tuple(
     {"type": "function", "function": {"name": name, "parameters": {"type": "object"}}}

@@ -10,16 +10,16 @@ from tests.generate.test_run import COUNTING, fold_of
 from tests.support.chatting import as_json, embedded, scripted_model, thinkchat
 from tests.support.scripted_server import HANG, ScriptedServer, chat_stream, model_list
 from tests.support.templates import THINKING
-from thinkchat.backends.factory import make_backend
-from thinkchat.config import Config
+from thinkchat.backends.pool import make_backend
+from thinkchat.core.config import Config
+from thinkchat.core.prefill import WRAP_UP, Prefill, Preset
+from thinkchat.core.reply import Reply
+from thinkchat.core.settings import Source
 from thinkchat.generate import loops
-from thinkchat.generate.fold import Fold
 from thinkchat.generate.loops import Repetition
 from thinkchat.generate.policies import policies_for
+from thinkchat.generate.reply_builder import Fold
 from thinkchat.generate.run import run
-from thinkchat.prefill import WRAP_UP, Prefill, Preset
-from thinkchat.reply import Reply
-from thinkchat.settings import Source
 
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
 # SmolLM3-3B's replies to requests for tables, lists, grids and boilerplate.

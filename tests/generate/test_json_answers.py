@@ -8,9 +8,9 @@ from tests.backends.remote.support import CHAT, request
 from tests.generate.test_run import fold_of
 from tests.support.chatting import as_json, embedded
 from tests.support.scripted_server import ScriptedServer, chat_stream, model_list
-from thinkchat.config import Config, Profile
-from thinkchat.prefill import Prefill, Preset
-from thinkchat.settings import Source
+from thinkchat.core.config import Config, Profile
+from thinkchat.core.prefill import Prefill, Preset
+from thinkchat.core.settings import Source
 
 SUM = 'Answer in JSON: {"sum": 20 * 2 - 10}. Then explain it.'
 

@@ -11,12 +11,11 @@ from tests.support.chatting import embedded, leaning_model, sampled, scripted_mo
 from tests.support.scripted_server import ScriptedServer, chat_stream, error, in_turn, model_list
 from tests.support.servers import llama_server, ollama_server
 from tests.support.templates import THINKING
-from thinkchat.config import Config, Profile
-from thinkchat.generate import leanings, probes
-from thinkchat.generate.leanings import is_stated
-from thinkchat.generate.probes import read_answer
-from thinkchat.prefill import CUE, WRAP_UP, Prefill, Preset
-from thinkchat.settings import Source
+from thinkchat.core.config import Config, Profile
+from thinkchat.core.prefill import CUE, WRAP_UP, Prefill, Preset
+from thinkchat.core.settings import Source
+from thinkchat.generate import probes
+from thinkchat.generate.probes import is_stated, read_answer
 
 SURE = Preset(exit_when_sure=0.95)
 GREEDY = {"temperature": 0, "repeat_penalty": 1}  # Ollama has a penalty by default.
@@ -180,7 +179,7 @@ async def test_a_real_model_is_probed_and_stopped(real, monkeypatch):
     monkeypatch.setattr(probes, "_GAP", 1)
     monkeypatch.setattr(probes, "KIND_CUE", "Check")  # This model cannot tell, but counts on.
     monkeypatch.setattr(probes, "_NUMBER_AT_LEAST", 0)
-    monkeypatch.setattr(leanings, "SHARE_WHEN_STOPPING", 100)
+    monkeypatch.setattr(probes, "SHARE_WHEN_STOPPING", 100)
     steps = "".join(f"Check {number}: the total is 42.\n\n" for number in range(1, 6))
     asked = request(Prefill(steps + "Check"), "What is the total?", max_tokens=80, **GREEDY)
     preset = Preset(exit_when_sure=0.3, cue="Check: the total is")

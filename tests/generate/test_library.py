@@ -2,11 +2,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import write_text
-from thinkchat.generate.library import Library, as_toml, preset_folder, read_preset
-from thinkchat.prefill import Prefill, Preset
-from thinkchat.settings import Sampling
+from thinkchat.core.prefill import Prefill, Preset
+from thinkchat.core.settings import Sampling
+from thinkchat.generate.presets import Library, as_toml, preset_folder, read_preset
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import write_text
 
 texts = st.text(st.characters(codec="utf-8") | st.sampled_from("\n\r\t \"'\\{}\x1b"))
 

@@ -12,13 +12,13 @@ from tests.backends.remote.support import request
 from tests.support.chatting import as_json, flags, thinkchat
 from thinkchat.backends import events
 from thinkchat.backends.reading import Reading
-from thinkchat.backends.remote.logprobs import read_logprobs
-from thinkchat.generate.fold import Fold
-from thinkchat.logprobs import Candidate, Logprobs, Spot, Token, unpacked
-from thinkchat.prefill import Prefill
+from thinkchat.backends.remote.chunks import read_logprobs
+from thinkchat.core.logprobs import Candidate, Logprobs, Spot, Token, unpacked
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.reply import Reply
+from thinkchat.generate.reply_builder import Fold
 from thinkchat.prompt.dialect import THINK_TAGS
-from thinkchat.reply import Reply
-from thinkchat.text import utf8_decoder
+from thinkchat.support.text import utf8_decoder
 
 TEXT = st.text("ink<> \n界🙂", min_size=1, max_size=20).filter(lambda it: it == it.strip())
 

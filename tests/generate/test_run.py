@@ -7,16 +7,16 @@ from tests.support.chatting import embedded, scripted_model
 from tests.support.scripted_server import ScriptedServer, chat_stream, model_list
 from tests.support.templates import PLAIN
 from thinkchat.backends import events
-from thinkchat.backends.factory import make_backend
-from thinkchat.config import Config, Profile
+from thinkchat.backends.pool import make_backend
+from thinkchat.core.config import Config, Profile
+from thinkchat.core.prefill import WRAP_UP, Prefill, Preset
+from thinkchat.core.reply import Reply
+from thinkchat.core.settings import Source
 from thinkchat.generate.events import Ended
-from thinkchat.generate.fold import Fold
 from thinkchat.generate.policies import TURN_CLOSING, policies_for
+from thinkchat.generate.reply_builder import Fold
 from thinkchat.generate.run import run
 from thinkchat.generate.verdicts import Policy, Splice, Stop
-from thinkchat.prefill import WRAP_UP, Prefill, Preset
-from thinkchat.reply import Reply
-from thinkchat.settings import Source
 
 FRANCE = "What is the capital of France?"
 COUNTING = Prefill("1, 2, 3, 4, 5, 6, 7,")

@@ -5,8 +5,8 @@ import re
 
 from tests.backends.remote.support import RAW, decode
 from tests.support.chatting import sampled, scripted_model
+from thinkchat.core.prefill import CUE
 from thinkchat.generate.probes import KIND_CUE
-from thinkchat.prefill import CUE
 
 THOUGHT = 300  # Tokens, each a word.
 

@@ -9,17 +9,17 @@ from tests.support.chatting import as_json, embedded, leaning_model, thinkchat
 from tests.support.servers import llama_server
 from tests.support.templates import THINKING
 from thinkchat.backends.pool import Pool
-from thinkchat.config import Config
-from thinkchat.errors import ThinkchatError
+from thinkchat.core.config import Config
+from thinkchat.core.prefill import BASELINE, WRAP_UP, Preset
+from thinkchat.core.settings import Sampling, Settings, Source
 from thinkchat.judge.checks import Case
-from thinkchat.lab import forking
+from thinkchat.lab import writer
 from thinkchat.lab.experiment import Experiment, Plan, open_experiment, saved_experiments
 from thinkchat.lab.planning import read_budgets
 from thinkchat.lab.runner import Runner
 from thinkchat.lab.schedule import ExperimentProgress, sharing_thoughts
 from thinkchat.lab.writer import RunWriter
-from thinkchat.prefill import BASELINE, WRAP_UP, Preset
-from thinkchat.settings import Sampling, Settings, Source
+from thinkchat.support.errors import ThinkchatError
 
 LISTING = "List ten fruits, each in its own paragraph."
 
@@ -154,13 +154,13 @@ async def test_early_exits_share_the_thought_and_pay_for_their_own_probes():
 
 
 async def test_on_the_real_engine_a_fork_reads_only_the_wrap_up_line(smollm2, monkeypatch):
-    read, joined = [], forking.joined
+    read, joined = [], writer.joined
 
     def spy(trunk, cut, rest):
         read.append(rest.reply.usage.evaluated)
         return joined(trunk, cut, rest)
 
-    monkeypatch.setattr(forking, "joined", spy)
+    monkeypatch.setattr(writer, "joined", spy)
     cases = tuple(Case(f"{n}. {LISTING}", "10") for n in range(2))
     sampling = Sampling(temperature=0, max_tokens=24)
     settings = Settings(source=embedded(smollm2), sampling=sampling)

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from thinkchat.errors import ThinkchatError
+from thinkchat.core.settings import Settings
 from thinkchat.judge.checks import Case, check_text, conclusion, same_value
 from thinkchat.lab.cases import read_cases
 from thinkchat.lab.planning import Planner
-from thinkchat.settings import Settings
+from thinkchat.support.errors import ThinkchatError
 
 GSM8K = Path(__file__).parents[3] / "shared" / "gsm8k" / "test-400.jsonl"
 cells = st.text(st.sampled_from('ab é,;"\n\t|=\u2028'), max_size=12).map(lambda text: f"x{text}x")

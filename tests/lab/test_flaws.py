@@ -6,8 +6,7 @@ import pytest
 
 from thinkchat.judge.checks import same_value
 from thinkchat.lab.cases import read_cases
-from thinkchat.lab.kinds.arithmetic import calculations
-from thinkchat.lab.kinds.flaws import corrupt
+from thinkchat.lab.kinds.flaws import calculations, corrupt
 
 GSM8K = Path(__file__).parents[3] / "shared" / "gsm8k" / "test-400.jsonl"
 QUESTION = "A shop has 6 boxes of 15 pens and sells 23 pens. The rest cost $20 each. Their worth?"

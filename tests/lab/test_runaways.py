@@ -5,13 +5,13 @@ import pytest
 from tests.lab.support import roomy, sums, thinker, turn_of
 from tests.support.chatting import as_json, thinkchat
 from tests.support.scripted_server import HANG
-from thinkchat.generate.fold import Fold
+from thinkchat.core.messages import Message
+from thinkchat.core.reply import Reply, Usage
+from thinkchat.core.request import Request
+from thinkchat.core.settings import Settings
+from thinkchat.generate.reply_builder import Fold
 from thinkchat.lab.experiment import Experiment, Plan
 from thinkchat.lab.schedule import ExperimentProgress
-from thinkchat.messages import Message
-from thinkchat.reply import Reply, Usage
-from thinkchat.request import Request
-from thinkchat.settings import Settings
 
 RAMBLING = [f"w{n} " for n in range(6000)]
 

@@ -20,18 +20,18 @@ from tests.support.servers import llama_server
 from tests.support.templates import THINKING
 from thinkchat.backends import events, pool
 from thinkchat.backends.protocol import Capabilities
-from thinkchat.config import Config, config_path
-from thinkchat.files import write_text
-from thinkchat.generate.library import Library
+from thinkchat.core.config import Config, config_path
+from thinkchat.core.prefill import Preset
+from thinkchat.core.reply import Reply, Usage
+from thinkchat.core.settings import Sampling, Settings, Source
+from thinkchat.generate.presets import Library
 from thinkchat.judge.checks import Case
 from thinkchat.lab import schedule
 from thinkchat.lab.experiment import Experiment, Plan, Run, open_experiment, saved_experiments
 from thinkchat.lab.kinds import results_of
 from thinkchat.lab.runner import Runner, fitting
 from thinkchat.lab.schedule import Schedule
-from thinkchat.prefill import Preset
-from thinkchat.reply import Reply, Usage
-from thinkchat.settings import Sampling, Settings, Source
+from thinkchat.support.files import write_text
 
 
 @pytest.mark.parametrize("options, count", [((), 4), (("--parallel", 6), 6)])

@@ -16,14 +16,14 @@ import pytest
 
 from tests.lab.support import prompts, roomy, thinker
 from tests.support.chatting import as_json, thinkchat
-from thinkchat.config import config_path, folder
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import write_text
+from thinkchat.core.config import config_path, folder
 from thinkchat.lab import migrations
 from thinkchat.lab.experiment import open_experiment, read_plan, saved_experiments
 from thinkchat.lab.kinds import results_of
 from thinkchat.lab.report.export import export
 from thinkchat.lab.runner import start_or_resume
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import write_text
 
 STORED, FORMATS = Path(__file__).parent / "stored", Path(__file__).parents[1] / "store" / "formats"
 THIRD = sorted(STORED.glob("3/*.jsonl"))

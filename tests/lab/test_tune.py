@@ -8,11 +8,10 @@ import pytest
 from tests.lab.support import THOUGHT, prompts, roomy, sums, thinker, turn_of
 from tests.support.chatting import as_json, flags, thinkchat
 from tests.support.serving import serving, user
-from thinkchat.generate.library import Library
+from thinkchat.core.prefill import Prefill, Preset
+from thinkchat.generate.presets import Library
 from thinkchat.lab.experiment import saved_experiments
-from thinkchat.lab.kinds.halving import Standing, _losers, _winner
-from thinkchat.lab.kinds.tune import candidates
-from thinkchat.prefill import Prefill, Preset
+from thinkchat.lab.kinds.tune import Standing, _losers, _winner, candidates
 
 
 def tune(tmp_path, server, count, *options):

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.other_programs import isolate, put
-from thinkchat.models.browsing import completed, entries
+from thinkchat.models.catalogue import completed, entries
 
 
 @pytest.fixture

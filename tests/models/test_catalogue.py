@@ -1,7 +1,7 @@
 import pytest
 
-from thinkchat.errors import ThinkchatError
 from thinkchat.models import catalogue
+from thinkchat.support.errors import ThinkchatError
 
 
 def place(relative):

@@ -6,8 +6,8 @@ from click.testing import CliRunner
 from tests.models.samples import gguf_bytes
 from thinkchat.cli.models import command
 from thinkchat.cli.preparing import pull_with_progress
-from thinkchat.errors import ThinkchatError
 from thinkchat.models import catalogue
+from thinkchat.support.errors import ThinkchatError
 
 REPO, FILE = "acme/Tiny", "tiny-Q4_0.gguf"
 

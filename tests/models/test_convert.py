@@ -9,11 +9,11 @@ from llama_cpp import Llama
 
 from tests.models import reference
 from tests.models.samples import CONFIG, SENTENCEPIECE, random_weights, weights_repo
-from thinkchat.errors import ThinkchatError
+from thinkchat.core.settings import Sampling
 from thinkchat.models import catalogue
 from thinkchat.models.header import read_header
 from thinkchat.models.pull import pull
-from thinkchat.settings import Sampling
+from thinkchat.support.errors import ThinkchatError
 
 REPO = "acme/Tiny"
 SCALED = {"factor": 4.0, "original_max_position_embeddings": 64}
@@ -164,7 +164,7 @@ def test_an_interrupted_conversion_keeps_only_the_download(hub, stage):
 def test_a_dying_quantiser_is_one_message(hub, monkeypatch, tmp_path):
     worker = tmp_path / "worker.py"
     worker.write_text("import os; print('no memory', flush=True); os.kill(os.getpid(), 9)")
-    monkeypatch.setattr("thinkchat.models.convert.quantise.WORKER", worker)
+    monkeypatch.setattr("thinkchat.models.convert.recipe.WORKER", worker)
     with pytest.raises(ThinkchatError, match=r"Quantising to Q8_0 failed.*no memory"):
         convert(hub, weights_repo(), "Q8_0")
     assert catalogue.installed() == []

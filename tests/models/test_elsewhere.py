@@ -11,13 +11,13 @@ from tests.models.samples import gguf_bytes
 from tests.support.other_programs import hub_model, isolate, ollama_model, put
 from tests.support.servers import ollama_server
 from thinkchat.backends.embedded import EmbeddedBackend
-from thinkchat.config import Config
+from thinkchat.core.config import Config
+from thinkchat.core.settings import Source
 from thinkchat.engine.devices import Memory
 from thinkchat.engine.fit import verdict_on
-from thinkchat.errors import ThinkchatError
 from thinkchat.models import catalogue, ollama
 from thinkchat.models.elsewhere import found_models
-from thinkchat.settings import Source
+from thinkchat.support.errors import ThinkchatError
 
 LIBRARY = "registry.ollama.ai/library"
 

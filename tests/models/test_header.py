@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.models.samples import gguf_bytes
-from thinkchat.errors import ThinkchatError
+from thinkchat.core.settings import Sampling
 from thinkchat.models.header import BLOCK_SIZES, Header, read_header
-from thinkchat.settings import Sampling
+from thinkchat.support.errors import ThinkchatError
 
 
 def describe(writer):

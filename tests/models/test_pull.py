@@ -5,11 +5,11 @@ import pytest
 from filelock import FileLock
 
 from tests.models.samples import gguf_bytes, weights_repo
-from thinkchat.errors import ThinkchatError
 from thinkchat.models import catalogue
 from thinkchat.models.header import read_header
 from thinkchat.models.names import quant_in
 from thinkchat.models.pull import pull, pull_default
+from thinkchat.support.errors import ThinkchatError
 
 REPO, FILE = "acme/Tiny-GGUF", "tiny-Q4_0.gguf"
 MODEL = gguf_bytes(values=200_000)
@@ -81,7 +81,7 @@ def test_chooses_one_file(hub, quant, chosen):
 
 
 def test_a_large_model_comes_at_four_bits(hub, monkeypatch):
-    monkeypatch.setattr("thinkchat.models.ready_made._SMALL_Q8_BYTES", 100)
+    monkeypatch.setattr("thinkchat.models.pull._SMALL_Q8_BYTES", 100)
     hub.repos[REPO] = named("m-Q2_K.gguf", "m-Q8_0.gguf", "m-Q4_K_M.gguf")
     assert pull(REPO, None, ignore).name == "m-Q4_K_M.gguf"
 
@@ -98,7 +98,7 @@ def test_a_large_model_comes_at_four_bits(hub, monkeypatch):
     ],
 )
 def test_newer_quantisations_are_ranked(hub, monkeypatch, offered, chosen):
-    monkeypatch.setattr("thinkchat.models.ready_made._SMALL_Q8_BYTES", 100)
+    monkeypatch.setattr("thinkchat.models.pull._SMALL_Q8_BYTES", 100)
     hub.repos[REPO] = named(*(f"m-{label}.gguf" for label in offered.split()))
     path = pull(REPO, None, ignore)
     assert (path.parent.name, path.name) == (chosen, f"m-{chosen}.gguf")

@@ -1,12 +1,12 @@
 """What the tests of the prompt layer share."""
 
 from tests.support.templates import EXPECTED, FURTHER, OWN, corpus_template
-from thinkchat.messages import Message
-from thinkchat.prefill import Prefill
+from thinkchat.core.messages import Message
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.request import Request
+from thinkchat.core.settings import Settings
 from thinkchat.prompt.parser import Parser
 from thinkchat.prompt.template import Template
-from thinkchat.request import Request
-from thinkchat.settings import Settings
 
 # Our own templates, described as expected.json describes the publishers'.
 _THINK = {

@@ -4,13 +4,13 @@ import pytest
 
 from tests.prompt.support import ALL, FACTS, WITH_REASONING, ask, split, template
 from tests.support.templates import THINKING
-from thinkchat.messages import Message, Pin
-from thinkchat.prefill import Prefill
+from thinkchat.core.messages import Message, Pin
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.request import Request
+from thinkchat.core.settings import Settings
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.dialect import THINKING_ON
 from thinkchat.prompt.template import Template
-from thinkchat.request import Request
-from thinkchat.settings import Settings
 
 REWRITING = [
     "moving_system.jinja",

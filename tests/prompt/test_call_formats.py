@@ -24,12 +24,12 @@ from tests.prompt.tool_support import (
     tool,
 )
 from tests.support.templates import EXPECTED, FURTHER, needs_corpus
-from thinkchat.errors import Unsupported
-from thinkchat.messages import Message
-from thinkchat.prefill import Prefill
+from thinkchat.core.messages import Message
+from thinkchat.core.prefill import Prefill
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.calls import derive
 from thinkchat.prompt.template import Template
+from thinkchat.support.errors import Unsupported
 
 NAME_COMES_FIRST = "meetkai-functionary-medium-v3.2.jinja"
 

@@ -26,11 +26,10 @@ from thinkchat.backends.events import (
     Withheld,
 )
 from thinkchat.backends.reading import Reading
-from thinkchat.prefill import Prefill
-from thinkchat.prompt.calls.cursor import Cursor
+from thinkchat.core.prefill import Prefill
+from thinkchat.prompt.calls.bodies import spell
 from thinkchat.prompt.calls.reader import CallReader
-from thinkchat.prompt.calls.schema import spell
-from thinkchat.prompt.calls.values import Bare, Untyped
+from thinkchat.prompt.calls.values import Bare, Cursor, Untyped
 
 SKIPPING = request_for(prefill=Prefill(closed=True))
 CALL = '<tool_call>\n{"name": "write_file", "arguments": {"mode": 1}}\n</tool_call>'

@@ -18,9 +18,8 @@ from tests.prompt.tool_support import (
     thought,
     tool,
 )
-from thinkchat.messages import Message
-from thinkchat.prompt.calls.format import Keywords
-from thinkchat.prompt.calls.markup import tags
+from thinkchat.core.messages import Message
+from thinkchat.prompt.calls.format import Keywords, tags
 
 ROUNDS = int(os.environ.get("THINKCHAT_CALL_ROUNDS", "40"))
 KINDS = {"path": "string", "text": "string", "count": "integer", "share": "number"}

@@ -4,11 +4,11 @@ import pytest
 
 from tests.prompt.support import FACTS, WITH_REASONING, WITHOUT_REASONING, ask, split, template
 from tests.support.templates import EXPECTED, REASONING, needs_corpus
-from thinkchat.errors import ThinkchatError
-from thinkchat.prefill import Prefill
+from thinkchat.core.prefill import Prefill
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.dialect import THINKING_ON, read_tags
 from thinkchat.prompt.template import Template
+from thinkchat.support.errors import ThinkchatError
 
 MARKER_STYLES = [
     ("<reason>", "</reason>"),

@@ -2,10 +2,10 @@
 
 import pytest
 
-from thinkchat.messages import Message
+from thinkchat.core.messages import Message
+from thinkchat.core.request import Request
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.template import Template
-from thinkchat.request import Request
 
 TURNS = "{% for turn in messages %}<|{{ turn.role }}|>{{ turn.content }}<|end|>{% endfor %}"
 TURNS += "{% if add_generation_prompt %}<|assistant|>{% endif %}"

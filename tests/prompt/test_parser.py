@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.prompt.support import split
-from thinkchat.prefill import Prefill
+from thinkchat.core.prefill import Prefill
 from thinkchat.prompt.dialect import THINK_TAGS, Dialect
 from thinkchat.prompt.parser import Parser
 

@@ -6,11 +6,11 @@ import pytest
 
 from tests.prompt.support import ALL, ask, split, template
 from tests.support.templates import CORPUS, needs_corpus
-from thinkchat.errors import Unsupported
-from thinkchat.messages import Message
-from thinkchat.prefill import Prefill
+from thinkchat.core.messages import Message
+from thinkchat.core.prefill import Prefill
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.template import Template
+from thinkchat.support.errors import Unsupported
 
 EARLIER = Message.user("First?"), Message.plain("assistant", "Yes.", "Hm.")
 THINK = ("<think>", "</think>")

@@ -3,10 +3,10 @@ from datetime import date, datetime
 
 import pytest
 
-from thinkchat.errors import ThinkchatError
 from thinkchat.prompt import template as template_module
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.template import SIZE_LIMIT, Template, TemplateRejects
+from thinkchat.support.errors import ThinkchatError
 
 HELLO = [{"role": "user", "content": "Hello"}]
 limits_memory = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")

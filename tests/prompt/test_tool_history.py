@@ -19,8 +19,8 @@ from tests.prompt.tool_support import (
     thought,
     tool,
 )
-from thinkchat.messages import Message, Pin, ToolCall, ToolResult
-from thinkchat.prefill import Prefill
+from thinkchat.core.messages import Message, Pin, ToolCall, ToolResult
+from thinkchat.core.prefill import Prefill
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.template import Template
 

@@ -7,11 +7,11 @@ from tests.prompt.support import template
 from tests.support.templates import EXPECTED, FURTHER
 from thinkchat.backends import events
 from thinkchat.backends.reading import Reading
-from thinkchat.messages import Message, Reasoning, Text, ToolCall, ToolResult
-from thinkchat.prefill import Prefill
+from thinkchat.core.messages import Message, Reasoning, Text, ToolCall, ToolResult
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.request import Request, Tools
+from thinkchat.core.settings import Settings
 from thinkchat.prompt.builder import PromptBuilder
-from thinkchat.request import Request, Tools
-from thinkchat.settings import Settings
 
 FAMILIES = ["tagged", "named", "bare", "addressed", "quoted", "numbered", "in_prose"]
 FAMILIES += ["elements", "keywords", "typed", "verbatim", "identified"]

@@ -15,10 +15,10 @@ from tests.support.scripted_server import ScriptedServer
 from tests.support.serving import TOOLS_TEMPLATE, assistant, on_engine, serving, user
 from tests.support.terminal import wait_for
 from tests.support.tiny_models import write_hybrid
-from thinkchat.child import Child, Sandbox
-from thinkchat.engine.process import WORKER
-from thinkchat.messages import Message
-from thinkchat.openai import read_chat
+from thinkchat.core.messages import Message
+from thinkchat.core.openai import read_chat
+from thinkchat.engine.client import WORKER
+from thinkchat.support.child import Child, Sandbox
 
 WAITING = "tests.serve.waiting_child"
 CALLS = [{"id": str(number), "function": {"name": "f"}} for number in range(25_000)]
@@ -45,7 +45,7 @@ def test_a_large_request_is_refused_and_the_engine_goes_on(engine, messages):
 
 @pytest.mark.parametrize("role", ["user", "assistant", "tool"])
 def test_messages_in_a_row_are_joined_once(role, monkeypatch):
-    monkeypatch.setattr("thinkchat.openai.Message", watched := Mock(wraps=Message))
+    monkeypatch.setattr("thinkchat.core.openai.Message", watched := Mock(wraps=Message))
     read_chat([user(), *[{"role": role, "content": "More"}] * 1000, user()])
     assert 0 < len(watched.mock_calls) <= 4
 
@@ -93,8 +93,8 @@ def held(*arguments, work={0}.{1}, **options):
     [
         ("thinkchat.serve.guard", "parse_json"),
         ("thinkchat.serve.app", "read_body"),
-        ("thinkchat.serve.asking", "read_chat"),
-        ("thinkchat.serve.memory", "_extended"),
+        ("thinkchat.serve.parsing", "read_chat"),
+        ("thinkchat.serve.transcripts", "_extended"),
         ("thinkchat.prompt.template", "Template.render"),
     ],
 )

@@ -1,11 +1,11 @@
 from thinkchat.backends import events
-from thinkchat.generate.fold import Fold
-from thinkchat.messages import Message, Transcript
-from thinkchat.prefill import BASELINE, Prefill
-from thinkchat.reply import Reply
-from thinkchat.request import Request
-from thinkchat.serve.asking import Asked
-from thinkchat.serve.memory import Memory
+from thinkchat.core.messages import Message, Transcript
+from thinkchat.core.prefill import BASELINE, Prefill
+from thinkchat.core.reply import Reply
+from thinkchat.core.request import Request
+from thinkchat.generate.reply_builder import Fold
+from thinkchat.serve.parsing import Asked
+from thinkchat.serve.transcripts import Memory
 
 
 def recall(memory, request):

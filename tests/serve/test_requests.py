@@ -22,8 +22,8 @@ from tests.support.scripted_server import (
     sse,
 )
 from tests.support.serving import TOOLS_TEMPLATE, WEATHER, assistant, prompts, serving, system, user
+from thinkchat.core.prefill import WRAP_UP
 from thinkchat.generate.policies import ACTING
-from thinkchat.prefill import WRAP_UP
 
 CHAT = "/v1/chat/completions"
 CALL = (

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from thinkchat.child import Parent
+from thinkchat.support.child import Parent
 
 
 def main():

@@ -11,17 +11,17 @@ from tests.support.nodes import plain_node
 from tests.support.templates import CORPUS, THINKING
 from tests.support.traces import LETTER, traces
 from thinkchat.chat.window import for_prompt
-from thinkchat.errors import ThinkchatError
+from thinkchat.core.reply import SentPrompt
+from thinkchat.core.request import Request
+from thinkchat.core.settings import Source
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.template import Template
-from thinkchat.reply import SentPrompt
-from thinkchat.request import Request
-from thinkchat.settings import Source
-from thinkchat.store import redaction
+from thinkchat.store import deleting
 from thinkchat.store.conversations import Store, store_path
 from thinkchat.store.deleting import PROMPT_CHANGED
 from thinkchat.store.export import EXPORTERS
 from thinkchat.store.search import search
+from thinkchat.support.errors import ThinkchatError
 
 
 @pytest.fixture
@@ -141,7 +141,7 @@ def test_a_message_is_cut_out_however_the_template_spelled_it(secret, spelled):
     before = [plain_node("user", "One.")]
     after = [plain_node("user", "Two."), plain_node("assistant", "ok"), plain_node("user", "ok")]
     prompt = SentPrompt(text + "So", len(text), len(text) - 1)
-    cut = redaction.without(prompt, before, after, plain_node("assistant", secret))
+    cut = deleting.without(prompt, before, after, plain_node("assistant", secret))
     assert cut.text == "<|user|>One.\n[deleted]\nTwo.<|assistant|>ok<|user|>ok<|assistant|>So"
     assert (cut.text[cut.prefill_start :], cut.text[cut.cached_end :]) == ("So", ">So")
 
@@ -159,7 +159,7 @@ def test_any_message_is_cut_out_of_any_templates_prompt(path):
         secret = plain_node(node.role, f'A "{LETTER}"\n<think>{LETTER}</think>', reasoning=LETTER)
         before, after = turns[:place], turns[place + 1 :]
         built = builder.build(Request(for_prompt([*before, secret, *after])))
-        cut = redaction.without(SentPrompt(built.text, built.prefill_start), before, after, secret)
+        cut = deleting.without(SentPrompt(built.text, built.prefill_start), before, after, secret)
         assert (LETTER in built.text, LETTER in cut.text) == (True, False)
         assert all(node.content in cut.text for node in before + after)
 
@@ -173,7 +173,7 @@ def test_what_an_earlier_release_left_behind_is_erased_at_the_first_start(home):
     with contextlib.closing(Store()) as store:
         replies = {row["title"]: store.tree(row["id"])[1::2] for row in listed}
         changed = {
-            title: [redaction.CUT in store.prompts.text(node.id) for node in nodes]
+            title: [deleting.CUT in store.prompts.text(node.id) for node in nodes]
             for title, nodes in replies.items()
         }
     assert changed == {

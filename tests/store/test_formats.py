@@ -9,19 +9,19 @@ from pathlib import Path
 
 import pytest
 
-from thinkchat import records
-from thinkchat.config import config_path, load_config
-from thinkchat.generate.library import read_preset
+from thinkchat.core.config import config_path, load_config
+from thinkchat.core.node import Node
+from thinkchat.core.prefill import Prefill
+from thinkchat.generate.presets import read_preset
 from thinkchat.lab.experiment import open_experiment
 from thinkchat.lab.kinds import results_of
-from thinkchat.node import Node
-from thinkchat.prefill import Prefill
 from thinkchat.store.conversations import Store
 from thinkchat.store.drafts import Draft, Typed
 from thinkchat.store.export import as_json, message_json
 from thinkchat.store.importing import import_file
 from thinkchat.store.schema import MIGRATIONS
 from thinkchat.store.search import search
+from thinkchat.support import records
 from thinkchat.tui.themes import read_theme
 
 FORMATS = Path(__file__).parent / "formats"

@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from thinkchat.cli import import_
-from thinkchat.errors import ThinkchatError
-from thinkchat.messages import Message
-from thinkchat.node import Node
+from thinkchat.cli import conversations
+from thinkchat.core.messages import Message
+from thinkchat.core.node import Node
 from thinkchat.store.export import as_json
-from thinkchat.store.importing import import_file, saving, stream
+from thinkchat.store.importing import documents, import_file, saving
 from thinkchat.store.importing.tree import NO_TEXT
+from thinkchat.support.errors import ThinkchatError
 
 SAMPLES = Path(__file__).parent / "imports"
 EXPORT_1 = Path(__file__).parent / "formats" / "1" / "export.json"
@@ -399,7 +399,7 @@ def test_a_field_of_any_type_gives_a_conversation_or_a_clear_error(store, take, 
 
 @pytest.mark.parametrize("block", [1, 2, 3, 7, 50])
 def test_a_value_may_be_cut_anywhere_by_a_block(store, take, monkeypatch, block):
-    monkeypatch.setattr(stream, "BLOCK", block)
+    monkeypatch.setattr(documents, "BLOCK", block)
     chats = [gpt_chat("x" * size, '😀 "\\ \ud83d.') | {"a": [True, -1e-3]} for size in range(1, 30)]
     found = take(chats).conversations
     assert [branches(store, each) for each in found] == [['😀 "\\ \ufffd.*']] * len(chats)
@@ -451,7 +451,7 @@ def test_any_zip_of_exports(store, tmp_path):
 def test_cancelling_keeps_whole_conversations_and_the_store_is_free_meanwhile(
     store, take, monkeypatch
 ):
-    monkeypatch.setattr(stream, "BLOCK", 100)
+    monkeypatch.setattr(documents, "BLOCK", 100)
     monkeypatch.setattr(saving, "BATCH_MESSAGES", 4)
     chats = [gpt_chat(str(each), "a", "b") for each in range(20)]
 
@@ -505,8 +505,8 @@ def test_the_command_takes_a_piped_zip_and_prints_only_ids(store, tmp_path):
 
 
 def test_the_command_shows_progress_only_for_a_large_file(store, monkeypatch):
-    assert CliRunner().invoke(import_.command, [str(SAMPLES / "sharegpt.json")]).stderr == ""
-    monkeypatch.setattr(import_, "QUIET_BELOW_BYTES", 1)
-    result = CliRunner().invoke(import_.command, [str(SAMPLES / "chatgpt.json")])
+    assert CliRunner().invoke(conversations.command, [str(SAMPLES / "sharegpt.json")]).stderr == ""
+    monkeypatch.setattr(conversations, "QUIET_BELOW_BYTES", 1)
+    result = CliRunner().invoke(conversations.command, [str(SAMPLES / "chatgpt.json")])
     assert result.stderr.endswith("564 bytes of 564 bytes\n")
     assert store.conversation(result.stdout.strip())

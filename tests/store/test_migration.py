@@ -13,16 +13,16 @@ from tests.backends.remote.support import RAW
 from tests.store.test_formats import FORMATS, assert_is_the_exported_conversation, whole_prompts
 from tests.support.chatting import new_workspace, scripted_model, thinkchat
 from tests.support.nodes import plain_node
-from thinkchat.config import config_path, folder
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import write_text
-from thinkchat.reply import Reply, SentPrompt
-from thinkchat.settings import Source
+from thinkchat.core.config import config_path, folder
+from thinkchat.core.reply import Reply, SentPrompt
+from thinkchat.core.settings import Source
 from thinkchat.store import export
 from thinkchat.store.conversations import Conversation, Store, store_path
 from thinkchat.store.deleting import erase_deleted
 from thinkchat.store.importing import import_file
 from thinkchat.store.search import search
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import write_text
 
 OLD = FORMATS / "1"
 # Opens the store, and dies without a word just before its nth statement.

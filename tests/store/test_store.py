@@ -6,11 +6,11 @@ from contextlib import closing
 import pytest
 
 from tests.support.nodes import plain_node
-from thinkchat.errors import ThinkchatError
-from thinkchat.reply import Reply
+from thinkchat.core.reply import Reply
 from thinkchat.store import schema
 from thinkchat.store.conversations import Conversation, Store, store_path
 from thinkchat.store.search import marks, search
+from thinkchat.support.errors import ThinkchatError
 
 
 def filled(store, *texts, title="Title"):

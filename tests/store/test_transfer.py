@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 from tests.support.chatting import new_workspace
 from tests.support.nodes import plain_node
-from thinkchat.errors import ThinkchatError
-from thinkchat.messages import Pin, Transcript
-from thinkchat.prefill import Prefill
-from thinkchat.reply import Reply, SentPrompt, Usage
-from thinkchat.settings import Settings, Source
+from thinkchat.core.messages import Pin, Transcript
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.reply import Reply, SentPrompt, Usage
+from thinkchat.core.settings import Settings, Source
 from thinkchat.store.conversations import Conversation, Store
 from thinkchat.store.export import as_json, as_markdown
 from thinkchat.store.importing import import_file, native
+from thinkchat.support.errors import ThinkchatError
 
 texts = st.text(st.characters(codec="utf-8") | st.sampled_from("\r\n\0\u2028"), max_size=20)
 replies = st.builds(

@@ -16,10 +16,10 @@ from tests.backends.remote.support import RAW, decode, llama_routes
 from tests.support.scripted_server import ScriptedServer, completion, raw_stream
 from tests.support.templates import THINKING
 from thinkchat.chat.workspace import Workspace
-from thinkchat.config import load_config
+from thinkchat.core.config import load_config
+from thinkchat.core.prefill import BASELINE, CUE
+from thinkchat.core.settings import Sampling, Settings, Source
 from thinkchat.generate.probes import KIND_CUE
-from thinkchat.prefill import BASELINE, CUE
-from thinkchat.settings import Sampling, Settings, Source
 from thinkchat.store.conversations import Store
 
 COMMAND = (

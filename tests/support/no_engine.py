@@ -19,7 +19,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from importlib.metadata import distribution
 from pathlib import Path
 
-from thinkchat.engine.variant import PACKAGE, VERSION
+from thinkchat.engine.install.variant import PACKAGE, VERSION
 
 ROOT = Path(__file__).parents[2]
 STEM = f"llama_cpp_python-{VERSION}"

@@ -1,5 +1,5 @@
-from thinkchat.messages import Message
-from thinkchat.node import Node
+from thinkchat.core.messages import Message
+from thinkchat.core.node import Node
 
 
 def plain_node(role, content, reasoning="", reply=None, **place):

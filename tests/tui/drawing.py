@@ -1,7 +1,6 @@
 """Laying a text out, and reading back what was drawn."""
 
-from thinkchat.tui.render.layout import Layout
-from thinkchat.tui.render.painter import Painter
+from thinkchat.tui.render.painter import Layout, Painter
 from thinkchat.tui.themes import BUILT_IN, read_theme
 
 COLOURS = read_theme(BUILT_IN / "midnight.toml")

@@ -7,7 +7,7 @@ import time
 from textual.events import Paste
 
 from tests.support.chatting import new_workspace, scripted_model
-from thinkchat.settings import Source
+from thinkchat.core.settings import Source
 from thinkchat.tui.app import ThinkchatApp
 
 

@@ -12,9 +12,9 @@ from tests.support.chatting import scripted_model, thinks_then_answers
 from tests.support.nodes import plain_node
 from tests.support.scripted_server import ScriptedServer, chat_stream, model_list, raw_stream
 from tests.tui.driver import running, scripted
-from thinkchat.config import load_config
-from thinkchat.prefill import WRAP_UP
-from thinkchat.settings import Settings, Source
+from thinkchat.core.config import load_config
+from thinkchat.core.prefill import WRAP_UP
+from thinkchat.core.settings import Settings, Source
 from thinkchat.store.conversations import Conversation, Store
 from thinkchat.tui.widgets.message_list import MOST_MOUNTED
 

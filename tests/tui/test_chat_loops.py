@@ -3,7 +3,7 @@
 import threading
 
 from tests.tui.driver import scripted
-from thinkchat.prefill import WRAP_UP
+from thinkchat.core.prefill import WRAP_UP
 
 ROUND = "Round and round we go again. "
 

@@ -4,11 +4,11 @@ import pytest
 
 from tests.support.chatting import scripted_model, thinkchat, thinks_then_answers
 from tests.tui.driver import scripted
-from thinkchat.config import config_path, folder, load_config
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import write_text
-from thinkchat.generate.library import Library, preset_folder
-from thinkchat.prefill import Prefill
+from thinkchat.core.config import config_path, folder, load_config
+from thinkchat.core.prefill import Prefill
+from thinkchat.generate.presets import Library, preset_folder
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import write_text
 from thinkchat.tui.keys import Keymap
 from thinkchat.tui.parser import InputParser
 from thinkchat.tui.themes import BUILT_IN, load_themes

@@ -6,7 +6,7 @@ from tests.lab.support import sums, thinker
 from tests.lab.test_lock_in import gullible, problems
 from tests.support.scripted_server import HANG, sse
 from tests.tui.driver import scripted
-from thinkchat.generate.library import Library
+from thinkchat.generate.presets import Library
 from thinkchat.lab.experiment import open_experiment, saved_experiments
 
 

@@ -7,7 +7,7 @@ import pytest
 from textual.events import Key
 
 from tests.tui.driver import scripted
-from thinkchat.prefill import BASELINE
+from thinkchat.core.prefill import BASELINE
 from thinkchat.tui.keys import Keymap
 
 LONG = "docker run --env-file @.env image\ncurl -d @./body.json\n" * 500

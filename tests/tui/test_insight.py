@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.chatting import configure, embedded, leaning_model, sampled
 from tests.tui.driver import running, scripted
-from thinkchat.logprobs import unpacked
-from thinkchat.prefill import WRAP_UP, Prefill, Preset
+from thinkchat.core.logprobs import unpacked
+from thinkchat.core.prefill import WRAP_UP, Prefill, Preset
 
 TALL = {"size": (110, 90)}
 

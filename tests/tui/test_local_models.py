@@ -2,7 +2,7 @@
 
 from tests.support.other_programs import ollama_model, put
 from tests.support.terminal import Terminal, wait_for
-from thinkchat.config import config_path
+from thinkchat.core.config import config_path
 
 
 def test_an_ollama_blob_is_offered_at_first_launch_and_answers_under_its_name(user, hybrid, store):

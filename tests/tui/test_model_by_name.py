@@ -10,11 +10,11 @@ from tests.support.chatting import scripted_model
 from tests.support.other_programs import ollama_model, put
 from tests.tui.driver import scripted
 from thinkchat.backends.pool import Pool
-from thinkchat.config import Config, Profile
+from thinkchat.core.config import Config, Profile
+from thinkchat.core.settings import Source
 from thinkchat.engine import devices
 from thinkchat.engine.devices import Memory
 from thinkchat.models import elsewhere
-from thinkchat.settings import Source
 from thinkchat.tui.commands.models import Models
 from thinkchat.tui.screens.picker import Picker
 

@@ -15,7 +15,7 @@ from textual.geometry import Size
 
 from tests.support.chatting import configure, sampled
 from tests.tui.driver import scripted
-from thinkchat.prefill import CUE
+from thinkchat.core.prefill import CUE
 from thinkchat.tui.keys import Keymap
 
 SEEDS = int(os.environ.get("THINKCHAT_RANDOM_SEEDS", "3"))
@@ -91,7 +91,7 @@ async def test_random_use_crashes_nothing(seed, tmp_path, monkeypatch):
         app.chat.commands.update(model=lambda *_: None, settings=lambda: None)
         if seed % 2:
             monkeypatch.setattr("thinkchat.generate.probes._GAP", 1)
-            monkeypatch.setattr("thinkchat.generate.leanings.SHARE_WHEN_WATCHING", 100)
+            monkeypatch.setattr("thinkchat.generate.probes.SHARE_WHEN_WATCHING", 100)
             configure(driver.workspace, probes=True, logprobs=2)
         await driver.send("Hello")
         for _ in range(STEPS):

@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.chatting import embedded
 from tests.tui.driver import running
-from thinkchat.config import load_config
-from thinkchat.prefill import WRAP_UP, Prefill, Preset
-from thinkchat.settings import Source
+from thinkchat.core.config import load_config
+from thinkchat.core.prefill import WRAP_UP, Prefill, Preset
+from thinkchat.core.settings import Source
 
 COUNTING = Preset(prefill=Prefill("1, 2, 3, 4, 5, 6, 7,"))
 

@@ -7,7 +7,7 @@ from textual.events import Key, Paste
 
 from tests.tui.drawing import PAINTER, drawn
 from thinkchat.tui.parser import InputParser
-from thinkchat.tui.render.layout import Layout
+from thinkchat.tui.render.painter import Layout
 
 PARTS = [
     "```",

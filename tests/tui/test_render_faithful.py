@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.tui.drawing import PAINTER, drawn, ink, rows_of, shown, styled, tinted
 from thinkchat.tui.render.blocks import code_blocks
-from thinkchat.tui.render.layout import Layout
+from thinkchat.tui.render.painter import Layout
 
 SOLUTIONS = Path(__file__).parents[3] / "shared" / "gsm8k" / "solutions-400.jsonl"
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.tui.drawing import PAINTER, drawn, ink, rows_of, shown, styled, tinted
-from thinkchat.tui.render.layout import Layout
+from thinkchat.tui.render.painter import Layout
 
 both_modes = pytest.mark.parametrize("mode", ["markdown", "thought"])
 PYTHAGORAS = r"\begin{aligned} c^2 &= 3^2 + 4^2 \\[2pt] c &= \boxed{5} \end{aligned}"

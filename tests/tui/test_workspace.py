@@ -15,11 +15,11 @@ from tests.support.scripted_server import completion, sse
 from tests.support.servers import llama_server
 from tests.support.templates import THINKING
 from tests.tui.driver import running, scripted
-from thinkchat.config import config_path
-from thinkchat.files import write_text
+from thinkchat.core.config import config_path
+from thinkchat.core.prefill import Prefill, Preset
+from thinkchat.core.settings import Source
 from thinkchat.generate.policies import TURN_CLOSING
-from thinkchat.prefill import Prefill, Preset
-from thinkchat.settings import Source
+from thinkchat.support.files import write_text
 
 COUNTING = Preset(prefill=Prefill("1, 2, 3, 4, 5, 6, 7,"))
 

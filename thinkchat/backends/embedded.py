@@ -10,22 +10,23 @@ from pathlib import Path
 from thinkchat.backends import events
 from thinkchat.backends.protocol import CONTEXT_FULL, Capabilities
 from thinkchat.backends.reading import Reading
-from thinkchat.config import Config
-from thinkchat.engine import build, packets
-from thinkchat.engine.first_use import engine_ready
+from thinkchat.core.config import Config
+from thinkchat.core.messages import Pin, Transcript
+from thinkchat.core.reply import SentPrompt, Usage
+from thinkchat.core.request import Request, Tools
+from thinkchat.core.settings import Sampling, Source, overlay
+from thinkchat.engine import packets
+from thinkchat.engine.client import Call, EngineProcess
 from thinkchat.engine.fit import Fit, Placement
-from thinkchat.engine.process import Call, EngineProcess
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB
-from thinkchat.messages import Pin, Transcript
+from thinkchat.engine.install import build
+from thinkchat.engine.install.installer import engine_ready
 from thinkchat.models import catalogue
 from thinkchat.models.header import Header, read_header
 from thinkchat.prompt.builder import Prompt, PromptBuilder
 from thinkchat.prompt.calls.grammar import breaks_schema, call_grammar
 from thinkchat.prompt.template import Template
-from thinkchat.reply import SentPrompt, Usage
-from thinkchat.request import Request, Tools
-from thinkchat.settings import Sampling, Source, overlay
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import MB
 
 ROUTE = "embedded"
 # llama.cpp's own, for whatever neither the user nor the model's file sets.
@@ -65,7 +66,9 @@ class EmbeddedBackend:
         self._opening = asyncio.Lock()
         self._defaults = _FALLBACK_SAMPLING
         self._special_tokens: tuple[str, ...] = ()
-        self._kernels_crashed = False  # As pip's own build does on AMX: see engine/kernels.cmake.
+        self._kernels_crashed = (
+            False  # As pip's own build does on AMX: see engine/install/kernels.cmake.
+        )
         self._capabilities: Capabilities | None = None
         self.process: EngineProcess | None = None
 

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from thinkchat.logprobs import Token
-from thinkchat.messages import ToolCall, Transcript
-from thinkchat.records import Record
-from thinkchat.reply import SentPrompt, Usage
+from thinkchat.core.logprobs import Token
+from thinkchat.core.messages import ToolCall, Transcript
+from thinkchat.core.reply import SentPrompt, Usage
+from thinkchat.support.records import Record
 
 
 class Notice(Record, frozen=True):

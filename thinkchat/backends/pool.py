@@ -6,13 +6,26 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from thinkchat.backends.factory import backend_class, make_backend
 from thinkchat.backends.protocol import Backend, Capabilities
-from thinkchat.config import Config
-from thinkchat.settings import Source
+from thinkchat.core.config import Config
+from thinkchat.core.settings import Source
 
 if TYPE_CHECKING:
     from thinkchat.engine.devices import Memory
+
+
+def backend_class(source: Source) -> Callable[[Source, Config], Backend]:
+    if source.remote:
+        from thinkchat.backends.remote.backend import RemoteBackend
+
+        return RemoteBackend
+    from thinkchat.backends.embedded import EmbeddedBackend
+
+    return EmbeddedBackend
+
+
+def make_backend(source: Source, config: Config) -> Backend:
+    return backend_class(source)(source, config)
 
 
 @dataclass(eq=False)

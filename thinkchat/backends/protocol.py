@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from thinkchat.backends.events import Event, Progress
-from thinkchat.errors import Unsupported
-from thinkchat.request import Request
+from thinkchat.core.request import Request
+from thinkchat.support.errors import Unsupported
 
 if TYPE_CHECKING:
     from thinkchat.engine.devices import Memory

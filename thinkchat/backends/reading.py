@@ -13,7 +13,7 @@ from thinkchat.backends.events import (
     TextEvent,
     Withheld,
 )
-from thinkchat.prefill import Prefill
+from thinkchat.core.prefill import Prefill
 from thinkchat.prompt.calls.bodies import UNCLEAR_END
 from thinkchat.prompt.calls.reader import Attempt, CallReader, Found, Place
 from thinkchat.prompt.dialect import Dialect

@@ -1,16 +1,27 @@
 """Text files named in a message as @path: a file, some of its lines, a folder or a glob."""
 
+import asyncio
+import contextlib
 import difflib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB, read_text, user_path
+from thinkchat.chat.workspace import Workspace
 from thinkchat.store.drafts import Typed
-from thinkchat.text import fenced, size_label
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import MB, read_text, user_path
+from thinkchat.support.text import CHARS_PER_TOKEN, fenced, size_label
 
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+_MOST_LOOKED_AT = 20_000
+# The folder of an ignore file, and its patterns. The last that has a say decides.
+_Rules = list[tuple[Path, "GitIgnoreSpec"]]
 SIZE_LIMIT = 2 * MB  # For what one mention attaches.
 MOST_FILES = 500
 MENTION = re.compile(r'(?<![^\s(])@(?:"([^"\n]{1,1000})"(:[\d-]*\d-?)?|([^\s"]{1,1000}))')
@@ -20,6 +31,52 @@ _BEING_TYPED = re.compile(r'(?<![^\s(])@(?:"([^"\n]*)|([^\s"]*))\Z')
 _LINES = re.compile(r"(.+):(\d{1,9})(-(\d{0,9}))?")
 _GLOB = re.compile(r"((?:[^*?\[]*/)?)([^/]*[*?\[].*)")
 _PUNCTUATION = ".,;:!?)"
+_LONGEST_COUNT_S = 1.0  # What is not counted by then gets an estimate.
+
+
+def _rules_in(folder: Path) -> _Rules:
+    from pathspec import GitIgnoreSpec
+
+    files = [folder / ".git" / "info" / "exclude", folder / ".gitignore", folder / ".ignore"]
+    texts = (each.read_text("utf-8-sig", "replace") for each in files if each.is_file())
+    return [(folder, GitIgnoreSpec.from_lines(text.splitlines())) for text in texts]
+
+
+def _rules_above(folder: Path) -> _Rules:
+    """Up to the top of the repository, or else to the working folder."""
+    line = [folder, *folder.parents]
+    tops = [each for each in line if (each / ".git").exists()] + [Path.cwd(), folder]
+    top = next(each for each in tops if each in line)
+    return [rule for each in line[line.index(top) : 0 : -1] for rule in _rules_in(each)]
+
+
+def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
+    for folder, patterns in reversed(rules):
+        verdict = patterns.check_file(path.relative_to(folder).as_posix() + "/" * is_folder)
+        if verdict.include is not None:
+            return verdict.include
+    return False
+
+
+def files_under(folder: Path, glob: str = "**") -> Iterator[tuple[str, bool]]:
+    """Each name that matches, and whether it is fit: not ignored, not hidden and not a link."""
+    folder, wanted = folder.resolve(), GitIgnoreSpec.from_lines([f"/{glob}"])
+    deepest = None if "**" in glob else glob.count("/")
+    waiting, looked_at = [(folder, _rules_above(folder))], 0
+    while waiting:
+        place, rules = waiting.pop()
+        rules = rules + _rules_in(place)
+        for entry in os.scandir(place):
+            if (looked_at := looked_at + 1) > _MOST_LOOKED_AT:
+                raise ThinkchatError(f"it holds over {_MOST_LOOKED_AT:,} files")
+            path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)
+            name = path.relative_to(folder).as_posix()
+            fit = not (entry.name.startswith(".") or _is_ignored(path, is_folder, rules))
+            if not (is_folder and fit):
+                if wanted.match_file(name):
+                    yield name, fit and entry.is_file(follow_symlinks=False)
+            elif deepest is None or name.count("/") < deepest:
+                waiting.append((path, rules))
 
 
 @dataclass(frozen=True)
@@ -107,7 +164,6 @@ def _some_lines(name: str, first: int, last: int | None) -> Attachment:
 
 
 def _many(name: str, folder: str, glob: str) -> Mention:
-    from thinkchat.chat.folders import files_under
 
     found = sorted(files_under(user_path(folder or "."), glob))
     files, size = [], 0
@@ -156,3 +212,38 @@ def completions(before_cursor: str) -> tuple[int, list[str]]:
         f"@{name}" if " " not in name else f'@"{name}' + '"' * (not name.endswith("/"))
         for name in names[:200]
     ]
+
+
+class Attaching:
+    def __init__(self, workspace: Workspace) -> None:
+        self.mentions: list[Mention] = []
+        self._workspace = workspace
+        self._tokens: dict[Attachment, int | None] = {}
+
+    async def look(self, typed: Typed) -> None:
+        """Read and count what the draft names. The caller then shows `mentions`."""
+        found = await asyncio.to_thread(mentions, typed)
+        tokens = {file: self._tokens.get(file) for file in attached(found)}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_COUNT_S):
+                for file in [file for file, count in tokens.items() if count is None]:
+                    tokens[file] = await self._workspace.count_privately(file.text)
+        self.mentions, self._tokens = found, tokens
+
+    def size_of(self, files: Sequence[Attachment]) -> str:
+        counts = [self._tokens.get(file) for file in files]
+        total = sum(
+            len(file.text) / CHARS_PER_TOKEN if count is None else count
+            for file, count in zip(files, counts, strict=True)
+        )
+        return f"{'~' * (None in counts)}{total:,.0f} token{'s' * (round(total) != 1)}"
+
+    def text_to_send(self, typed: Typed) -> str:
+        """Refuses a file that was never shown, as when a terminal delivers a paste as keys."""
+        found = mentions(typed)
+        if refusal := next((each.refusal for each in found if each.refusal), None):
+            raise ThinkchatError(refusal)
+        files, seen = attached(found, typed.detached), attached(self.mentions)
+        if not {file.name for file in files} <= {file.name for file in seen}:
+            raise ThinkchatError("Not sent yet: check the attached files, then send it again.")
+        return with_attachments(typed.text, files)

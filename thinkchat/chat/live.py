@@ -8,19 +8,18 @@ from dataclasses import dataclass
 
 from thinkchat.backends.events import Notice, Waiting
 from thinkchat.backends.pool import Pool, Slot
-from thinkchat.chat.misses import Earlier, explain_miss
-from thinkchat.chat.shown import Shown
 from thinkchat.chat.window import fit_window
-from thinkchat.errors import ThinkchatError
+from thinkchat.core.node import Node, Shown
+from thinkchat.core.reply import Reply
+from thinkchat.core.request import Request
 from thinkchat.generate.events import Ended, Event, Opened
-from thinkchat.generate.fold import Fold
 from thinkchat.generate.loops import EndLoops
+from thinkchat.generate.misses import Earlier, explain_miss
 from thinkchat.generate.policies import Controls, policies_for
+from thinkchat.generate.reply_builder import Fold
 from thinkchat.generate.run import run
-from thinkchat.node import Node
-from thinkchat.reply import Reply
-from thinkchat.request import Request
 from thinkchat.store.conversations import Store
+from thinkchat.support.errors import ThinkchatError
 
 SAVE_EVERY_S = 0.5
 # A real pause: with sleep(0), the threads that read keys and draw would never get the GIL.

@@ -6,12 +6,12 @@ from difflib import SequenceMatcher
 from itertools import accumulate
 from typing import TypeVar
 
-from thinkchat.logprobs import Spot, unpacked
-from thinkchat.messages import Message, Reasoning, Text
-from thinkchat.node import Node
-from thinkchat.prefill import BASELINE, Prefill, Preset
-from thinkchat.reply import ReasoningEnd, Reply
-from thinkchat.text import common_prefix
+from thinkchat.core.logprobs import Spot, unpacked
+from thinkchat.core.messages import Message, Reasoning, Text
+from thinkchat.core.node import Node
+from thinkchat.core.prefill import BASELINE, Prefill, Preset
+from thinkchat.core.reply import ReasoningEnd, Reply
+from thinkchat.support.text import common_prefix
 
 THINK_MORE = "\n\nWait. Before I answer, I should go over that again:"
 THINK_AFRESH = "Okay, let me think this through."

@@ -11,25 +11,24 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from thinkchat.chat.shown import Shown
 from thinkchat.chat.window import for_prompt
-from thinkchat.errors import ThinkchatError
-from thinkchat.messages import Message
-from thinkchat.node import Node
-from thinkchat.prefill import Preset
-from thinkchat.reply import Reply, SentPrompt
-from thinkchat.request import Request
-from thinkchat.settings import Sampling, Settings, Source, overlay
+from thinkchat.core.messages import Message
+from thinkchat.core.node import Node, Shown
+from thinkchat.core.prefill import Preset
+from thinkchat.core.reply import Reply, SentPrompt
+from thinkchat.core.request import Request
+from thinkchat.core.settings import Sampling, Settings, Source, overlay
 from thinkchat.store.conversations import Conversation, Store
 from thinkchat.store.deleting import PROMPT_CHANGED, Pruned, prune, restore
 from thinkchat.store.drafts import Draft
-from thinkchat.text import one_line, well_formed
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.text import one_line, well_formed
 
 # What only a reply needs is imported late, to keep the launch quick.
 if TYPE_CHECKING:
     from thinkchat.chat.live import LiveReply
-    from thinkchat.chat.misses import Earlier
     from thinkchat.chat.resuming import Start
+    from thinkchat.generate.misses import Earlier
 
 
 class Busy(ThinkchatError):
@@ -317,7 +316,7 @@ class Session:
 
     def _earlier(self, question: Node) -> "Earlier | None":
         """What the cache last saw: this question redone, the one it edits, or the last turn."""
-        from thinkchat.chat.misses import Earlier
+        from thinkchat.generate.misses import Earlier
 
         store = self.store
         asked = [question.id, *reversed(self.siblings(question))]

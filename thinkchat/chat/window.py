@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from thinkchat.backends.protocol import Backend
-from thinkchat.messages import Message, Written
-from thinkchat.node import Node
-from thinkchat.reply import Reply
-from thinkchat.request import Request
-from thinkchat.text import CHARS_PER_TOKEN
+from thinkchat.core.messages import Message, Written
+from thinkchat.core.node import Node
+from thinkchat.core.reply import Reply
+from thinkchat.core.request import Request
+from thinkchat.support.text import CHARS_PER_TOKEN
 
 # Drop turns when the prompt passes the first share of the context, down to the second. One
 # large step costs one cache miss; a turn at a time would cost one on every turn.

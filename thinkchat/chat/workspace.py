@@ -7,26 +7,78 @@ from typing import TYPE_CHECKING
 
 from thinkchat.backends.pool import Pool
 from thinkchat.backends.protocol import Capabilities
-from thinkchat.chat import changes
-from thinkchat.chat.erasing import erase
 from thinkchat.chat.session import Busy, Session
-from thinkchat.chat.standby import Standby
-from thinkchat.config import Config
-from thinkchat.engine.snapshots import delete_snapshots
-from thinkchat.errors import ThinkchatError
-from thinkchat.node import Node
-from thinkchat.prefill import Preset
-from thinkchat.settings import Settings
+from thinkchat.chat.warmup import Standby
+from thinkchat.core.config import Config
+from thinkchat.core.node import Node
+from thinkchat.core.prefill import Preset
+from thinkchat.core.settings import Settings
+from thinkchat.engine.snapshots import delete_snapshots, keep_only
 from thinkchat.store.conversations import Conversation, Store
-from thinkchat.store.deleting import Pruned
+from thinkchat.store.deleting import Pruned, erase_deleted
 from thinkchat.store.drafts import Draft, Outgoing
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.records import Record
 
 if TYPE_CHECKING:
     from thinkchat.chat.live import LiveReply
     from thinkchat.chat.resuming import Start
-    from thinkchat.logprobs import Spot
+    from thinkchat.core.logprobs import Spot
 
 _LOOK_EVERY_S, _TRY_EVERY_S = 0.5, 0.2
+
+
+class Switched(Record, frozen=True):
+    """Another conversation is the current one.
+
+    `showing` is a message to bring into view, and `query` the search that found it.
+    """
+
+    showing: int | None = None
+    query: str = ""
+
+
+class BranchChanged(Record, frozen=True):
+    """The current branch of this conversation has other messages, or its replies have ended."""
+
+    session: Session
+    showing: int | None = None
+
+
+class Returned(Record, frozen=True):
+    """This message got no reply at all, so the user may want it back."""
+
+    session: Session
+    message: Outgoing
+
+
+class ListChanged(Record, frozen=True):
+    """A title, the order of the conversations, or which of them are writing."""
+
+
+class StatusChanged(Record, frozen=True):
+    """The model's readiness, or the queue."""
+
+
+class Problem(Record, frozen=True):
+    text: str
+    grave: bool = False
+
+
+Change = Switched | BranchChanged | Returned | ListChanged | StatusChanged | Problem
+
+
+def erase(store: Store, closing: bool = False) -> None:
+    """`closing`: this window can no longer undo its own deletions."""
+    with contextlib.suppress(ThinkchatError):
+        keep_only(store.ids)
+    erase_deleted(store, closing)
+
+
+def open_store() -> Store:
+    """The user's store, without what windows that were killed had deleted."""
+    erase(store := Store())
+    return store
 
 
 class Workspace:
@@ -34,9 +86,9 @@ class Workspace:
 
     def __init__(self, store: Store, config: Config, defaults: Settings) -> None:
         self.store, self.config, self.defaults = store, config, defaults
-        self.listener: Callable[[changes.Change], None] = lambda change: None
+        self.listener: Callable[[Change], None] = lambda change: None
         self.pool = Pool(config)
-        self.standby = Standby(self.pool, lambda: self._tell(changes.StatusChanged()), self.prepare)
+        self.standby = Standby(self.pool, lambda: self._tell(StatusChanged()), self.prepare)
         self._sessions: dict[str, Session] = {}
         self.current = self._new_session()
         self._watcher: asyncio.Task[None] | None = None
@@ -46,7 +98,7 @@ class Workspace:
         self._told: set[str] = set()
         self._provisional: tuple[LiveReply, Conversation | None] | None = None
 
-    def _tell(self, *news: changes.Change) -> None:
+    def _tell(self, *news: Change) -> None:
         for change in news:
             self.listener(change)
 
@@ -90,7 +142,7 @@ class Workspace:
     def _switch(self, session: Session, showing: int | None = None, query: str = "") -> None:
         self.current = session
         self.standby.rest()
-        self._tell(changes.Switched(showing, query))
+        self._tell(Switched(showing, query))
         self.prepare()
 
     def change(self, conversation: str, **values: object) -> None:
@@ -98,7 +150,7 @@ class Workspace:
             session.change(**values)
         else:
             self.store.change(conversation, **values)
-        self._tell(changes.ListChanged())
+        self._tell(ListChanged())
 
     def configure(self, settings: Settings) -> None:
         self.pool.backend(settings.source)  # A URL with a password is refused, not stored.
@@ -108,7 +160,7 @@ class Workspace:
         self.current.engaged = True
         self.standby.rest()
         self.prepare()
-        self._tell(changes.StatusChanged())
+        self._tell(StatusChanged())
 
     def switch_to(self, message: int, select: bool = False) -> None:
         self.current.switch_to(message)
@@ -119,7 +171,7 @@ class Workspace:
         self._branch_changed(self.current)
 
     def _branch_changed(self, session: Session, showing: int | None = None) -> None:
-        self._tell(changes.BranchChanged(session, showing), changes.ListChanged())
+        self._tell(BranchChanged(session, showing), ListChanged())
         self.prepare()
 
     async def delete(self, conversation: str) -> None:
@@ -131,14 +183,14 @@ class Workspace:
             self.stop(session)
         if session is self.current:
             self.new()
-        self._tell(changes.ListChanged())
+        self._tell(ListChanged())
         await self.pool.forget(conversation)
 
     def undelete(self) -> Conversation:
         if not self._deleted:
             raise ThinkchatError("There is no deleted conversation to bring back.")
         self.store.change(self._deleted[-1], deleted=None)
-        self._tell(changes.ListChanged())
+        self._tell(ListChanged())
         return self.store.find(self._deleted.pop())
 
     def delete_message(self, node: Node, whole_branch: bool, select: bool = False) -> int:
@@ -179,7 +231,7 @@ class Workspace:
         except ThinkchatError:
             session.draft = before
             raise
-        self._tell(changes.StatusChanged())
+        self._tell(StatusChanged())
 
     def take_back(self) -> Outgoing:
         """The newest message in the queue."""
@@ -187,7 +239,7 @@ class Workspace:
         if not (queue := session.draft.queue):
             raise ThinkchatError("No message is waiting.")
         session.draft = session.draft.replace(queue=queue[:-1])
-        self._tell(changes.StatusChanged())
+        self._tell(StatusChanged())
         return queue[-1]
 
     def _send_queued(self, session: Session) -> None:
@@ -254,7 +306,7 @@ class Workspace:
 
     async def probe(self, message: int, report: Callable[[Node], None]) -> None:
         """Probe a finished thought of the current conversation."""
-        from thinkchat.chat.probing import probe_afterwards
+        from thinkchat.chat.probes import probe_afterwards
 
         session = self.current
         session.require_idle()
@@ -277,7 +329,7 @@ class Workspace:
         if session is self.current:
             self.standby.rest()
         session.writing = asyncio.create_task(self._write(session, sent))
-        self._tell(changes.BranchChanged(session), changes.ListChanged())
+        self._tell(BranchChanged(session), ListChanged())
         return replies
 
     async def _write(self, session: Session, sent: Outgoing | None) -> None:
@@ -288,13 +340,13 @@ class Workspace:
             session.live = []
         session.unsaved += [each for each in replies if each.unsaved]
         for problem in {each.unsaved for each in replies if each.unsaved}:
-            self._tell(changes.Problem(problem, grave=True))
+            self._tell(Problem(problem, grave=True))
         last = replies[-1].node
         if last.failed_at_once:
             if session is self.current:
                 self.standby.give_up(session.settings.source)
             if sent:
-                self._tell(changes.Returned(session, sent))
+                self._tell(Returned(session, sent))
         # After a stop, a failure or a comparison, the user decides what becomes of the queue.
         elif len(replies) == 1 and replies[0].fold.reply.finish in ("stop", "length"):
             self._go_on_with_queue(session)
@@ -306,7 +358,7 @@ class Workspace:
                 self._send_queued(session)
                 session.keep_draft()
         except ThinkchatError as error:
-            self._tell(changes.Problem(str(error), grave=True))
+            self._tell(Problem(str(error), grave=True))
 
     # What only a window needs
 
@@ -335,7 +387,7 @@ class Workspace:
         for notice in self.capabilities.notices if self.capabilities else ():
             if notice not in self._told:
                 self._told.add(notice)
-                self._tell(changes.Problem(notice))
+                self._tell(Problem(notice))
 
     async def _watch(self) -> None:
         seen = None
@@ -347,7 +399,7 @@ class Workspace:
                 if seen and seen != state and not self.current.live:
                     self.current.catch_up()
                     self._start_afresh_if_erased(self.current)
-                    self._tell(changes.BranchChanged(self.current), changes.ListChanged())
+                    self._tell(BranchChanged(self.current), ListChanged())
                     self.prepare()
                 if seen != state:
                     await self._forget(lambda session: session.is_deleted)
@@ -364,7 +416,7 @@ class Workspace:
             session.conversation = Conversation(session.id, settings=session.settings)
             self._pruned = [pruned for pruned in self._pruned if pruned.conversation != session.id]
             delete_snapshots(session.id)
-            self._tell(changes.Problem("This conversation was deleted in another window."))
+            self._tell(Problem("This conversation was deleted in another window."))
 
     async def _forget(self, is_gone: Callable[[Session], bool]) -> None:
         """Keep the engines from saving conversations that the store does not have."""

@@ -16,17 +16,17 @@ from thinkchat.cli import console, options
 @options.backend
 @options.prefill
 @options.chat
-def command(prompt: tuple[str, ...], as_json: bool, **values: Any) -> None:
+def ask_command(prompt: tuple[str, ...], as_json: bool, **values: Any) -> None:
     """Ask once: the answer goes to standard output, the reasoning to standard error.
 
     Piped input is added to PROMPT.
     """
     import asyncio
 
-    from thinkchat.chat import figures
-    from thinkchat.chat.leanings import marks_of
+    from thinkchat.chat.probes import marks_of
     from thinkchat.cli.streaming import run_turn
-    from thinkchat.errors import ThinkchatError
+    from thinkchat.core import figures
+    from thinkchat.support.errors import ThinkchatError
 
     choices = options.Choices(values)
     preset, text = choices.preset(), console.full_prompt(prompt)

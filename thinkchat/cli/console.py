@@ -6,10 +6,10 @@ from typing import TextIO
 
 import click
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB, decode_text
-from thinkchat.settings import Source
-from thinkchat.text import size_label, visible, well_formed
+from thinkchat.core.settings import Source
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import MB, decode_text
+from thinkchat.support.text import size_label, visible, well_formed
 
 _PIPE_LIMIT = 20 * MB
 _PIPE_HINT_S = 3

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from thinkchat import records
 from thinkchat.cli import console, options
-from thinkchat.errors import ThinkchatError
-from thinkchat.text import counted, visible
+from thinkchat.support import records
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.text import counted, visible
 
 if TYPE_CHECKING:
     from thinkchat.doctor.checkup import CheckResult
@@ -75,7 +75,7 @@ async def _check_live(diagnosis: "Diagnosis", report: _Report) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @options.backend
 @options.history
-def command(live: bool, as_json: bool, **values: Any) -> None:
+def doctor_command(live: bool, as_json: bool, **values: Any) -> None:
     """Report the folders, the engine's build, the model, its dialect and the server's route.
 
     --live sends about ten short requests, and stores nothing. The report holds no key and no home

@@ -1,4 +1,4 @@
-"""What `compare`, `sweep` and `tune` share: running with progress, resuming and reporting."""
+"""`thinkchat compare`, `sweep` and `tune`: running an experiment, and reporting it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from thinkchat.cli import completion, console, options
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import user_path
+from thinkchat.cli import console, options
+from thinkchat.cli.options import complete_cases
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import user_path
 
 if TYPE_CHECKING:
-    from thinkchat.lab.experiment import Experiment, Plan, Run
+    from thinkchat.lab.experiment import Experiment, Origin, Plan, Run
     from thinkchat.lab.planning import Planner
     from thinkchat.lab.report.results import Results
 
@@ -32,7 +33,7 @@ def _exports(_context: object, _option: object, paths: tuple[Path, ...]) -> tupl
 
 def cases_option(text: str, required: bool = True) -> Callable[[Any], Any]:
     return click.option(
-        "--cases", required=required, metavar="FILE", shell_complete=completion.cases, help=text
+        "--cases", required=required, metavar="FILE", shell_complete=complete_cases, help=text
     )
 
 
@@ -113,7 +114,7 @@ class Invocation:
 
         from thinkchat.backends.pool import Pool
         from thinkchat.cli.streaming import on_interrupt
-        from thinkchat.engine.threads import favour_batches
+        from thinkchat.engine.devices import favour_batches
         from thinkchat.lab.kinds import schedule_of
         from thinkchat.lab.runner import Runner, resolve_plan, start_or_resume
 
@@ -165,9 +166,112 @@ class Invocation:
 
 
 def _summary(plan: "Plan", run: "Run") -> str:
-    from thinkchat.chat import figures
+    from thinkchat.core import figures
     from thinkchat.lab.kinds import arm_name
 
     reply = run.reply
     outcome = reply.error or f"{figures.summary(reply)} · {reply.finish}"
     return f"case {run.case + 1}, {arm_name(plan, run.arm)}: {outcome}"
+
+
+@click.command("compare")
+@click.argument("prompt", nargs=-1)
+@cases_option("A case file, or the built-in set `coding`.", required=False)
+@options.prefill
+@shared_options
+def compare_command(prompt: tuple[str, ...], **values: Any) -> None:
+    """Run a prompt or a set of cases with and without a prefill.
+
+    The prefill is the preset skip, unless you give one. Several --preset options are ranked.
+    """
+    from thinkchat.judge.checks import Case
+    from thinkchat.lab.experiment import Plan
+    from thinkchat.support.text import one_line
+
+    asked = Invocation.of(values)
+    if asked.cases and prompt:
+        raise click.UsageError("Give a PROMPT or --cases, not both.")
+    presets = asked.choices.presets() or options.Choices(values | {"preset": ("skip",)}).presets()
+    if asked.cases:
+        plan = asked.planner().compare(presets)
+    else:
+        case, settings = Case(console.full_prompt(prompt)), asked.choices.defaults
+        title = one_line(case.prompt, 40)
+        plan = Plan("compare", title, "", settings, (case,), tuple(presets), asked.repeats)
+    asked.run(plan)
+
+
+@click.command("sweep")
+@cases_option("A case file, or the built-in `word-problems`.")
+@click.option("--budgets", metavar="LIST", help="Sweep these budgets, such as 0,64,256,none.")
+@click.option(
+    "--corrupt",
+    type=click.Choice(["solution", "thought"]),
+    help="Where the flaw goes. By default, in the cases' worked solutions if all have one.",
+)
+@click.option(
+    "--depth",
+    type=click.IntRange(0, 100),
+    metavar="N",
+    help="The most steps past the flaw; 4 by default.",
+)
+@shared_options
+def sweep_command(
+    budgets: str | None, corrupt: "Origin | None", depth: int | None, **values: Any
+) -> None:
+    """Find how many flawed steps lock the model in, or how long it needs to think.
+
+    Cases with steps get the first 0, 1, … n of them as a prefill. For cases with only an answer,
+    right working is corrupted, and prefilled up to 0, 1, … n steps past the flaw. There, and
+    with --budgets, --max-tokens limits the thought.
+    """
+    from thinkchat.lab.planning import read_budgets
+
+    asked = Invocation.of(values)
+    if budgets is None:
+        asked.run(asked.planner().lock_in(corrupt, depth))
+    elif corrupt or depth is not None:
+        raise click.UsageError("--corrupt and --depth do not go with --budgets.")
+    else:
+        try:
+            limits = read_budgets(budgets)
+        except ThinkchatError as error:
+            raise click.UsageError(str(error)) from None
+        asked.run(asked.planner().budgets(limits))
+
+
+@click.command("tune")
+@cases_option("Cases with checks, `coding` or `word-problems`.")
+@click.option("--save", metavar="NAME", help="Make the winner a preset.")
+@options.prefill
+@shared_options
+def tune_command(save: str | None, **values: Any) -> None:
+    """Search for the prefill that keeps the accuracy on the fewest tokens.
+
+    It tries skips, budgets, early exit, the library's presets and wordings of its own on half of
+    the cases, and reports the winner on the other half. Presets or a prefill that you give take
+    the place of the library and the wordings. Here --max-tokens limits the thought.
+    """
+    from thinkchat.lab.kinds.tune import has_winner, outcome_of, winning_preset
+    from thinkchat.lab.stats import ENOUGH_CASES
+
+    asked = Invocation.of(values)
+    library = asked.choices.library
+    if save is not None and not (save := save.strip()):
+        raise click.UsageError("--save needs a name.")
+    if save in library.presets:
+        raise ThinkchatError(f"There is a preset {save} already. Choose another name for --save.")
+    named = asked.choices.presets()
+    plan = asked.planner().tune(library, named)
+    if (count := len(plan.cases)) < 2 * ENOUGH_CASES:
+        console.note(f"{count} cases can only give a hint: it takes {2 * ENOUGH_CASES} to tell.")
+    results = asked.run(plan, even_finished=bool(save))
+    if save and has_winner(results):
+        path = library.save(winning_preset(results, save))
+        doubt = " It is not shown to beat the baseline." if outcome_of(results) == "unsure" else ""
+        console.note(f"Saved the preset {save} in {path}.{doubt}")
+    elif save:
+        console.note("No preset was saved, since nothing beats the baseline.")
+    elif has_winner(results):
+        how = "put --save NAME in place of --fresh" if asked.fresh else "add --save NAME"
+        console.note(f"To keep the winner as a preset, {how}. Nothing is run again.")

@@ -8,25 +8,48 @@ from typing import Any
 
 import click
 
-from thinkchat.cli import options
-from thinkchat.errors import ThinkchatError
-from thinkchat.text import visible
+from thinkchat.cli import console, options
+from thinkchat.cli.options import Choices
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.text import visible
 
-_COMMANDS = (
-    "ask serve prompt compare sweep tune presets models template drift history export import doctor"
-)
+_MODULES = {
+    **{name: name for name in ("ask", "serve", "prompt")},
+    **dict.fromkeys(("compare", "sweep", "tune"), "experiments"),
+    **{name: name for name in ("presets", "models", "template")},
+    "drift": "template",
+    **dict.fromkeys(("history", "export", "import"), "conversations"),
+    "doctor": "doctor",
+}
 INTERRUPTED = 130
+
+
+def open_chat(choices: Choices) -> None:
+    preset, workspace = choices.preset(fill=False), choices.workspace()
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise ThinkchatError("The chat needs a terminal. In a script, use `thinkchat ask`.")
+    gc.disable()  # Launching makes hardly any garbage. The app turns it on at its first frame.
+    from thinkchat.tui.app import ThinkchatApp
+
+    app = ThinkchatApp(workspace, preset)
+    app.run()
+    workspace.store.close()
+    if unsaved := workspace.unsaved_texts():
+        console.write("\n\n".join(unsaved) + "\n")
+        console.note("The text above could not be saved. Copy it now if you need it.")
+        sys.exit(app.ending.status or 1)
+    sys.exit(app.ending.status or app.return_code or 0)
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return _COMMANDS.split()
+        return list(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        module = "import_" if cmd_name == "import" else cmd_name
-        command: click.Command = importlib.import_module(f"thinkchat.cli.{module}").command
+        module = importlib.import_module(f"thinkchat.cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -64,7 +87,6 @@ def cli(context: click.Context, /, **values: Any) -> None:
                 f"Options go after the command: thinkchat {context.invoked_subcommand} …"
             )
         return
-    from thinkchat.cli.chat import open_chat
 
     open_chat(options.Choices(values))
 

@@ -3,15 +3,15 @@
 import click
 
 from thinkchat.cli.console import note
-from thinkchat.text import size_label, visible
+from thinkchat.support.text import size_label, visible
 
 
 @click.group("models")
-def command() -> None:
+def models_command() -> None:
     """Pull, list and remove models."""
 
 
-@command.command("pull")
+@models_command.command("pull")
 @click.argument("repo", required=False)
 @click.option("--quant", metavar="TYPE", help="Such as Q4_0, Q4_K_M, Q8_0 or F16.")
 def pull_command(repo: str | None, quant: str | None) -> None:
@@ -25,7 +25,7 @@ def pull_command(repo: str | None, quant: str | None) -> None:
     click.echo(visible(str(pull_with_progress(repo, quant))))
 
 
-@command.command("list")
+@models_command.command("list")
 def list_command() -> None:
     """Show the models on this machine."""
     from thinkchat.models import catalogue
@@ -40,7 +40,7 @@ def list_command() -> None:
         note(f"Unfinished: {pull.repo} ({size_label(pull.size)}). `pull` resumes, `rm` discards.")
 
 
-@command.command("rm")
+@models_command.command("rm")
 @click.argument("name")
 def remove_command(name: str) -> None:
     """Delete a model, or an unfinished pull."""

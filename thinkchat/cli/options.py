@@ -1,21 +1,20 @@
 """The options that mean the same wherever they apply, and what they add up to."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import click
 import msgspec
+from click.shell_completion import CompletionItem
 
 from thinkchat.backends.remote import ROUTES
-from thinkchat.cli import completion
 from thinkchat.cli.console import note
-from thinkchat.cli.sources import source_over
-from thinkchat.config import Config, load_config
-from thinkchat.prefill import Prefill, Preset
-from thinkchat.records import RecordError
-from thinkchat.settings import (
+from thinkchat.core.config import Config, load_config
+from thinkchat.core.prefill import Prefill, Preset
+from thinkchat.core.settings import (
     MOST_ALTERNATIVES,
     CacheType,
     Sampling,
@@ -24,15 +23,108 @@ from thinkchat.settings import (
     checked_markers,
     given,
     overlay,
+    template_args_table,
     template_args_text,
 )
-from thinkchat.text import well_formed
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import user_path
+from thinkchat.support.records import RecordError
+from thinkchat.support.text import well_formed
 
 if TYPE_CHECKING:
     from thinkchat.chat.workspace import Workspace
-    from thinkchat.generate.library import Library
+    from thinkchat.generate.presets import Library
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def _starting(names: Iterable[str], typed: str) -> list[CompletionItem]:
+    return [CompletionItem(name) for name in sorted(set(names)) if name.startswith(typed)]
+
+
+def _names_or_files(names: Iterable[str], typed: str) -> list[CompletionItem]:
+    """A shell lists either, so a file wins, as it does when the option is read."""
+    if (matches := _starting(names, typed)) and not any(Path().glob(f"{typed}*")):
+        return matches
+    return [CompletionItem(typed, type="file")]
+
+
+def complete_presets(_context: object, _option: object, typed: str) -> list[CompletionItem]:
+    from thinkchat.generate.presets import Library
+
+    return _starting(Library().presets, typed)
+
+
+def complete_profiles(_context: object, _option: object, typed: str) -> list[CompletionItem]:
+    try:
+        return _starting(load_config().profiles, typed)
+    except ThinkchatError:  # The command itself will say what is wrong.
+        return []
+
+
+def complete_models(_context: object, _option: object, typed: str) -> list[CompletionItem]:
+    from thinkchat.models.catalogue import installed
+
+    repos = [model.repo for model in installed()]
+    return _names_or_files(repos + [repo.rpartition("/")[2] for repo in repos], typed)
+
+
+def complete_cases(_context: object, _option: object, typed: str) -> list[CompletionItem]:
+    from thinkchat.lab.cases import BUILT_IN
+
+    return _names_or_files((each.stem for each in BUILT_IN.iterdir()), typed)
+
+
+def source_over(base: Source, named: Source, stored: bool) -> tuple[Source, str | None]:
+    """Naming another model leaves behind what belonged to the last one. Also gives a notice.
+
+    `stored`: `base` is a conversation's. A config may name no model, and still hold its markers.
+    """
+    is_file = bool(named.model and named.model.lower().endswith(".gguf"))
+    is_file = is_file and user_path(named.model or "").exists()
+    elsewhere = named.remote and (named.url, named.profile) != (base.url, base.profile)
+    elsewhere = elsewhere or (is_file and base.remote and not named.remote)
+    kept = Source(gpu_layers=base.gpu_layers, threads=base.threads) if elsewhere else base
+    notice = None
+    if base.model_specific and (elsewhere or _names_another(base, named.model)):
+        ownerless = not (base.model or (elsewhere if base.remote else stored))
+        values = {name: getattr(base, name) for name in base.model_specific}
+        kept = kept.replace(**values) if ownerless else kept.for_another_model()
+        replaced = set(named.model_specific) - {"template_args"}
+        if names := ", ".join(name for name in values if name not in replaced):
+            whose = "the conversation" if stored else "config.toml"
+            notice = (
+                f"Using {names} from {whose}, which names no model."
+                if ownerless
+                else f"Not using {names} from {whose}: this is another model."
+            )
+    arguments = template_args_text(template_args_table(kept.template_args, named.template_args))
+    return _anchored(overlay(kept, named).replace(template_args=arguments)), notice
+
+
+def _names_another(base: Source, model: str | None) -> bool:
+    if model in (None, base.model):
+        return False
+    return base.remote or _file_of(model) != _file_of(base.model)
+
+
+def _file_of(model: str | None) -> Path | str | None:
+    from thinkchat.models import catalogue
+
+    try:
+        path = catalogue.resolve(model) if model else catalogue.default_installed()
+    except ThinkchatError:
+        return model  # Loading it names the cause.
+    return path and path.resolve()
+
+
+def _anchored(source: Source) -> Source:
+    """A conversation may be continued from another working directory."""
+    if source.template:
+        source = source.replace(template=str(user_path(source.template).absolute()))
+    if source.model and not source.remote and Path(source.model).is_file():
+        source = source.replace(model=str(Path(source.model).absolute()))
+    return source
 
 
 def group(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -97,10 +189,10 @@ dialect = group(
                  metavar="KEY=VALUE", help="A variable for the template: JSON, or else text."),
 )  # fmt: skip
 backend = group(
-    click.option("--model", "-m", shell_complete=completion.models,
+    click.option("--model", "-m", shell_complete=complete_models,
                  help="A GGUF path, a pulled model's name or a server's model."),
     click.option("--url", help="Use the OpenAI-compatible server at this base URL."),
-    click.option("--profile", shell_complete=completion.profiles,
+    click.option("--profile", shell_complete=complete_profiles,
                  help="Use a server from the config file."),
     click.option("--template", type=click.Path(), metavar="FILE", help="Use this chat template."),
     dialect,
@@ -111,7 +203,7 @@ backend = group(
     _whole("--threads", 1, 512, "CPU threads."),
 )  # fmt: skip
 prefill = group(
-    click.option("--preset", "-p", multiple=True, shell_complete=completion.presets, metavar="NAME",
+    click.option("--preset", "-p", multiple=True, shell_complete=complete_presets, metavar="NAME",
                  help="A named prefill, such as skip."),
     click.option("--field", multiple=True, metavar="NAME=TEXT", help="Fill a preset's {{NAME}}."),
     click.option("--think", metavar="TEXT", help="The start of the reasoning."),
@@ -158,7 +250,7 @@ def is_given(value: object) -> bool:
 
 def open_library() -> "Library":
     """Names the files that could not be read."""
-    from thinkchat.generate.library import Library
+    from thinkchat.generate.presets import Library
 
     library = Library()
     for problem in library.problems:
@@ -227,8 +319,7 @@ class Choices:
 
     def workspace(self, keep_settings: bool = True) -> "Workspace":
         """It has the conversation that the options name open, with their settings over its own."""
-        from thinkchat.chat.erasing import open_store
-        from thinkchat.chat.workspace import Workspace
+        from thinkchat.chat.workspace import Workspace, open_store
 
         if self._values.get("conversation") == "":
             raise click.UsageError("--conversation needs an id. `thinkchat history` lists them.")

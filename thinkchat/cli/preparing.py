@@ -10,11 +10,11 @@ from pathlib import Path
 
 import click
 
-from thinkchat.engine.first_use import beside_engine, engine_due, installation
-from thinkchat.errors import ThinkchatError
+from thinkchat.engine.install.installer import beside_engine, engine_due, installation
 from thinkchat.models import catalogue
 from thinkchat.models.progress import PullProgress, Report
-from thinkchat.text import visible
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.text import visible
 
 _LINES_PER_STAGE = 10
 _QUIET_BELOW_BYTES = 50_000_000

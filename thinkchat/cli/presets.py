@@ -6,24 +6,24 @@ from typing import Any
 import click
 
 from thinkchat.cli import console, options
-from thinkchat.settings import given, overlay
+from thinkchat.core.settings import given, overlay
 
 
 @click.group("presets", invoke_without_command=True)
 @click.option("--json", "as_json", is_flag=True, help="List them as JSON.")
 @click.pass_context
-def command(context: click.Context, as_json: bool) -> None:
+def presets_command(context: click.Context, as_json: bool) -> None:
     """List, show, add and remove presets."""
     if not context.invoked_subcommand:
         context.invoke(list_command, as_json=as_json)
 
 
-@command.command("list")
+@presets_command.command("list")
 @click.argument("words", nargs=-1)
 @click.option("--json", "as_json", is_flag=True, help="List them as JSON.")
 def list_command(words: tuple[str, ...] | None, as_json: bool) -> None:
     """List the presets, or those that hold all WORDS."""
-    from thinkchat import records
+    from thinkchat.support import records
 
     presets = options.open_library().search(" ".join(words or ()))
     if as_json:
@@ -34,16 +34,16 @@ def list_command(words: tuple[str, ...] | None, as_json: bool) -> None:
         console.write(f"{each.name:{width}}  {each.kind:12}  {each.description}\n")
 
 
-@command.command("show")
+@presets_command.command("show")
 @click.argument("name")
 def show_command(name: str) -> None:
     """Print a preset as TOML."""
-    from thinkchat.generate.library import as_toml
+    from thinkchat.generate.presets import as_toml
 
     console.write(as_toml(options.open_library().get(name)))
 
 
-@command.command("add")
+@presets_command.command("add")
 @click.argument("name")
 @click.option("--description", default="", help="What the picker shows beside the name.")
 @options.prefill
@@ -62,7 +62,7 @@ def add_command(name: str, description: str, **values: Any) -> None:
     console.write(f"{path}\n")
 
 
-@command.command("rm")
+@presets_command.command("rm")
 @click.argument("name")
 def remove_command(name: str) -> None:
     """Delete one of your presets."""

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from thinkchat.cli import console, options
-from thinkchat.errors import ThinkchatError
+from thinkchat.support.errors import ThinkchatError
 
 if TYPE_CHECKING:
-    from thinkchat.config import Config
+    from thinkchat.core.config import Config
+    from thinkchat.core.settings import Source
     from thinkchat.prompt.builder import PromptBuilder
-    from thinkchat.settings import Source
 
 
 @click.command("prompt")
@@ -19,15 +19,15 @@ if TYPE_CHECKING:
 @options.backend
 @options.prefill
 @options.chat
-def command(prompt: tuple[str, ...], **values: Any) -> None:
+def prompt_command(prompt: tuple[str, ...], **values: Any) -> None:
     """Print exactly the text that the model would be given.
 
     --template FILE is enough; no model is loaded.
     """
-    from thinkchat.backends.remote.spaces import HeldSpaces
+    from thinkchat.backends.remote.route import HeldSpaces
     from thinkchat.chat.window import dropped_so_far
-    from thinkchat.messages import Message
-    from thinkchat.request import Request
+    from thinkchat.core.messages import Message
+    from thinkchat.core.request import Request
 
     choices = options.Choices(values)
     prefill, text = choices.preset().prefill, console.full_prompt(prompt)
@@ -61,7 +61,7 @@ def _builder(source: "Source", config: "Config") -> "PromptBuilder":
 
 
 async def _servers_builder(source: "Source", config: "Config") -> "PromptBuilder":
-    from thinkchat.backends.factory import make_backend
+    from thinkchat.backends.pool import make_backend
 
     backend = make_backend(source, config)
     try:

@@ -18,7 +18,7 @@ from thinkchat.cli import console, options
 @options.backend
 @options.prefill
 @options.chat
-def command(
+def serve_command(
     host: str, port: int, record: str | None, allow_origin: tuple[str, ...], **values: Any
 ) -> None:
     """Give prefill and a stable cache to any OpenAI client. Prints the base URL.
@@ -29,20 +29,20 @@ def command(
     import asyncio
 
     from thinkchat.backends.pool import Pool
-    from thinkchat.files import user_path
-    from thinkchat.serve import listening
-    from thinkchat.serve.asking import Offer
+    from thinkchat.serve import app
     from thinkchat.serve.guard import KEY_VARIABLE, Access
     from thinkchat.serve.log import Recording
+    from thinkchat.serve.parsing import Offer
     from thinkchat.serve.service import Service
+    from thinkchat.support.files import user_path
 
     choices = options.Choices(values | {"history": values["history"] or "exact"})
     offer = Offer(choices.defaults, choices.preset(), choices.sampling, choices.fields)
     origins = [origin.rstrip("/").lower() for origin in allow_origin]
     access = Access(os.environ.get(KEY_VARIABLE, "").strip(), origins)
-    with listening.bind(host, port, access) as listener:
+    with app.bind(host, port, access) as listener:
         recording = None if record is None else Recording(user_path(record))
         console.fetch_default_if_needed(offer.settings.source)
         # Clients' conversations stay off the disk, and do not push the chat's snapshots out.
         pool = Pool(choices.config.replace(snapshot_mb=0))
-        asyncio.run(listening.serve(Service(pool, offer, recording), listener, access))
+        asyncio.run(app.serve(Service(pool, offer, recording), listener, access))

@@ -10,8 +10,8 @@ from thinkchat.backends import events
 from thinkchat.chat.live import LiveReply
 from thinkchat.chat.workspace import Workspace
 from thinkchat.cli import console
+from thinkchat.core.prefill import Prefill, Preset
 from thinkchat.generate.events import Ended, Event, Opened, Spliced
-from thinkchat.prefill import Prefill, Preset
 from thinkchat.prompt.dialect import Dialect
 
 _PRINT_EVERY_S = 0.03

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import click
 
 from thinkchat.cli.options import dialect, group
-from thinkchat.config import load_config
-from thinkchat.errors import ThinkchatError
-from thinkchat.settings import Source
+from thinkchat.core.config import load_config
+from thinkchat.core.settings import Source
+from thinkchat.support.errors import ThinkchatError
 
 if TYPE_CHECKING:
     from thinkchat.backends.remote.kinds import Kind
@@ -55,7 +55,7 @@ def find_template(file: Path | None, source: Source, file_label: str) -> Found |
 async def _from_server(source: Source) -> Found:
     from thinkchat.backends.remote.connection import Connection
     from thinkchat.backends.remote.endpoint import resolve
-    from thinkchat.backends.remote.probe import models_sentence, recognise
+    from thinkchat.backends.remote.server import models_sentence, recognise
     from thinkchat.backends.remote.survey import ServerTemplate, survey
 
     connection = Connection(resolve(source, load_config()))

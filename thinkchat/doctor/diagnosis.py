@@ -11,29 +11,29 @@ from pathlib import Path
 from typing import Protocol
 
 from thinkchat.backends.embedded import model_path, model_template
-from thinkchat.backends.factory import make_backend
+from thinkchat.backends.pool import make_backend
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.backends.remote.connection import Connection
-from thinkchat.backends.remote.data import text_at
 from thinkchat.backends.remote.endpoint import Endpoint, resolve
 from thinkchat.backends.remote.kinds import KINDS
-from thinkchat.backends.remote.probe import recognise
-from thinkchat.config import Config, config_path, folder
+from thinkchat.backends.remote.server import recognise
+from thinkchat.backends.remote.stream import text_at
+from thinkchat.core.config import Config, config_path, folder
+from thinkchat.core.settings import Sampling, Settings, Source, given
 from thinkchat.doctor.checkup import CheckResult
 from thinkchat.doctor.live import findings
-from thinkchat.engine import build
 from thinkchat.engine.devices import free_memory
-from thinkchat.engine.first_use import engine_due
 from thinkchat.engine.fit import Fit
-from thinkchat.errors import ThinkchatError
-from thinkchat.generate.library import Library
+from thinkchat.engine.install import build
+from thinkchat.engine.install.installer import engine_due
+from thinkchat.generate.presets import Library
 from thinkchat.models.catalogue import default_installed
 from thinkchat.models.header import read_header
 from thinkchat.prompt.derive import derive_dialect
 from thinkchat.prompt.dialect import Dialect
-from thinkchat.settings import Sampling, Settings, Source, given
 from thinkchat.store.conversations import Store, store_path
-from thinkchat.text import counted, one_line, size_label
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.text import counted, one_line, size_label
 
 # For each kind of server that tells its version: the path, and the key in what it answers.
 _VERSIONS = {

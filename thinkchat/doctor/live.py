@@ -9,24 +9,27 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 
 from thinkchat.backends.protocol import Backend, CannotPrefill
-from thinkchat.doctor import prefills
+from thinkchat.core.logprobs import Token
+from thinkchat.core.messages import Message
+from thinkchat.core.prefill import BASELINE, Prefill, Preset
+from thinkchat.core.request import Tools
+from thinkchat.core.settings import Settings
 from thinkchat.doctor.checkup import (
     Assessment,
     CheckResult,
     Checkup,
+    check_answer_start,
+    check_budget,
+    check_skip,
+    check_steer,
     own_answer,
     own_reasoning,
     own_text,
     quoted,
 )
-from thinkchat.errors import Overflow, ThinkchatError, Unsupported
-from thinkchat.generate.fold import Fold
-from thinkchat.logprobs import Token
-from thinkchat.messages import Message
-from thinkchat.prefill import BASELINE, Prefill, Preset
-from thinkchat.request import Tools
-from thinkchat.settings import Settings
-from thinkchat.text import common_prefix
+from thinkchat.generate.reply_builder import Fold
+from thinkchat.support.errors import Overflow, ThinkchatError, Unsupported
+from thinkchat.support.text import common_prefix
 
 _OWN_PARSER = "Give the server a template and a parser for this model's calls."
 # Longer than the slack, so that reusing only the system text does not pass.
@@ -182,10 +185,10 @@ async def _plain_reply(checkup: Checkup) -> Assessment:
 
 CHECKS: dict[str, Callable[[Checkup], Awaitable[Assessment]]] = {
     "reply": _plain_reply,
-    "answer": prefills.answer_start,
-    "steer": prefills.steer,
-    "skip": prefills.skip,
-    "budget": prefills.budget,
+    "answer": check_answer_start,
+    "steer": check_steer,
+    "skip": check_skip,
+    "budget": check_budget,
     "cache": _cache,
     "logprobs": _probabilities,
     "tools": _tool_calls,

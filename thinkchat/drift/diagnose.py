@@ -2,11 +2,10 @@
 
 import re
 
-from thinkchat.prompt.dialect import THINK_TAGS, Dialect
-from thinkchat.prompt.words import squashed
-from thinkchat.records import Record
-from thinkchat.reply import Miss
-from thinkchat.text import common_prefix
+from thinkchat.core.reply import Miss
+from thinkchat.prompt.dialect import THINK_TAGS, Dialect, squashed
+from thinkchat.support.records import Record
+from thinkchat.support.text import common_prefix
 
 EXPLANATIONS = {
     "reasoning stripped": "An earlier reply is now written without its reasoning, so everything "

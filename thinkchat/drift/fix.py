@@ -1,4 +1,10 @@
-"""Patching a template so that it keeps the cached prefix, and proving that the patch helps."""
+"""Patching a template so that it keeps the cached prefix, and proving that the patch helps.
+
+Each is keyed on the template's content. None is trusted: `fix` keeps only those that its check
+shows to help. A replacement may call the macros `past_block` and `past_turn`, which `fix` adds.
+
+No edit may tell empty reasoning from none: llama-server removes an empty field before it renders.
+"""
 
 import json
 import re
@@ -6,12 +12,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from thinkchat.drift.check import Report, check_template
-from thinkchat.drift.patches import ONE_LINE, PATCHES, Patch
 from thinkchat.drift.simulate import lead_when_off
-from thinkchat.errors import ThinkchatError
-from thinkchat.prompt.dialect import THINKING_ON, Dialect
+from thinkchat.prompt.dialect import KEEP_SWITCHES, THINKING_ON, Dialect
 from thinkchat.prompt.template import Template
+from thinkchat.support.errors import ThinkchatError
 
+_KEEPS = (
+    "Old reasoning stays in the prompt: it fills the context, and the model sees text that its "
+    "makers removed."
+)
+_KEEPS_EMPTY = "Past replies without reasoning keep the empty block that they were generated after."
 _MODES: list[dict[str, Any]] = [{}, THINKING_ON, dict.fromkeys(THINKING_ON, False)]
 _PAST_BLOCK = """\
 {#- A past reply's think block, as it stood in the prompt when the reply was generated. #}
@@ -34,6 +44,175 @@ _PAST_TURN = """\
     {%- endif %}
 {%- endmacro %}
 """
+
+
+@dataclass(frozen=True)
+class Patch:
+    """`edits` are patterns with their replacements; `effect` is what changes for the model."""
+
+    summary: str
+    effect: str
+    edits: tuple[tuple[str, str], ...]
+
+    def apply(self, source: str) -> str:
+        for pattern, replacement in self.edits:
+            source = re.sub(pattern, replacement, source)
+        return source
+
+
+def _code(*pieces: str) -> str:
+    """A pattern for pieces of template code, however they are indented."""
+    return r"\s{0,80}".join(map(re.escape, pieces))
+
+
+def _keep_switch(name: str, value: str) -> Patch:
+    default = f"{{%- set {name} = {name} if {name} is defined else {value} %}}\n"
+    return Patch(
+        f"make the template's own switch {name} default to {value}",
+        "Old reasoning stays in the prompt and fills the context. The template offers this mode "
+        "itself, and a request can still switch it off.",
+        ((rf"(?s)\A(?=.*\b{name}\b)", default),),
+    )
+
+
+_AFTER_LAST_QUESTION = (
+    r"\b(?:loop\.index0|idx) ?> ?(?:\w{1,20}\.)?last_(?:query|user)_(?:index|idx)(?:\.value)?\b"
+)
+_ANY_REASONING = (
+    "message.reasoning or message.reasoning_content or message.thinking or "
+    '(message.content and message.content[0].type == "thinking")'
+)
+_ANALYSIS = '{{- "<|start|>assistant<|channel|>analysis<|message|>" + THOUGHT + "<|end|>" }}'
+_OWN_ANALYSIS = _ANALYSIS.replace("THOUGHT", "message.thinking")
+_ANY_ANALYSIS = _ANALYSIS.replace("THOUGHT", '(message.thinking or "")')
+_FINAL = '{{- "<|start|>assistant<|channel|>final<|message|>" + message.content + "<|end|>" }}'
+_OWN_REASONING = "message.get('reasoning_content')"
+
+ONE_LINE = Patch(
+    "add `and reasoning_content` to the last_query_index condition",
+    "Steps of a tool chain that have no reasoning lose their empty block at once, not at the next "
+    "question. That trades one large loss for a small one at each step; reasoning that is passed "
+    "back is still stripped.",
+    ((r"(loop\.index0 ?> ?\w{1,20}\.last_query_index)(?= ?-?%\})", r"\1 and reasoning_content"),),
+)
+
+# Earlier patches are preferred where two do the same.
+PATCHES = [
+    *(_keep_switch(name, json.dumps(value)) for name, value in KEEP_SWITCHES.items()),
+    Patch(
+        "write the block of every past reply in the model's own channel",
+        f"{_KEEPS} {_KEEPS_EMPTY}",
+        (
+            (
+                r"\{%- if thinking_text and [^%]{1,80} and message\.get\('tool_calls'\) -%\}"
+                r"\s{0,80}\{\{-[^}]{1,80}\}\}",
+                "{%- if role == 'model' and (thinking_text or enable_thinking or not "
+                "continue_same_model_turn) -%}{{- past_block(thinking_text) -}}",
+            ),
+            (_code(" and not future_final_message.found"), ""),
+            (_code("elif message.thinking %}", _OWN_ANALYSIS), f"else %}}{_ANY_ANALYSIS}"),
+            (_code(_FINAL), _ANY_ANALYSIS + _FINAL),
+        ),
+    ),
+    Patch(
+        "write the think block of every past reply, not only of those after the last question",
+        _KEEPS,
+        (
+            (_AFTER_LAST_QUESTION + r" and reasoning_content(?= ?-?%\})", "true"),
+            (_AFTER_LAST_QUESTION, "true"),
+        ),
+    ),
+    Patch(
+        "keep the reasoning of past replies, from `reasoning_content` or from the reply's text",
+        f"{_KEEPS} {_KEEPS_EMPTY}",
+        (
+            (
+                r"\{%-? if '</think>' in content -?%\}\s{0,80}"
+                r"\{%-? set content = content\.split\('</think>'\)\[-1\] -?%\}\s{0,80}"
+                r"\{%-? endif (-?)%\}",
+                r"{%- set content = past_turn(message) \1%}",
+            ),
+            (
+                _code(
+                    "{%- if not loop.last %}",
+                    r"{%- set content = message.content.split('</think>')[-1].lstrip('\n') %}",
+                    "{%- endif %}",
+                ),
+                "{%- set content = past_turn(message) %}",
+            ),
+        ),
+    ),
+    Patch(
+        "write the think block of a tool call that has no text",
+        _KEEPS,
+        (
+            (
+                _code("{%- if message.content %}", r"{{- '\n' + content }}", "{%- endif %}"),
+                # The call that follows starts with the block's last line break.
+                r"{{- '\\n' + (content if message.content else content[:-1]) }}",
+            ),
+        ),
+    ),
+    Patch(
+        "fill the block of past replies from `reasoning_content`",
+        _KEEPS,
+        (
+            (
+                _code("<think></think>{{render_content(message)}}"),
+                f"{{{{ past_block({_OWN_REASONING}) }}}}{{{{render_content(message)}}}}",
+            ),
+            (
+                r"(\{%- else -%\}\{\{'|<｜Assistant｜>)<think></think>'\}\}",
+                rf"\1' ~ past_block({_OWN_REASONING})}}}}",
+            ),
+            (
+                r"<\|START_RESPONSE\|>\{\{ ?message\.content ?\}\}",
+                rf"<|START_THINKING|>{{{{ {_OWN_REASONING} or '' }}}}<|END_THINKING|>\g<0>",
+            ),
+            (
+                r"\{%- if add_thoughts and [^%]{1,80} and loop\.last -%\}"
+                r"\s{0,80}\{\{[^}]{1,80}\}\}",
+                f"{{%- if add_thoughts -%}}{{{{ past_block({_OWN_REASONING}) }}}}",
+            ),
+        ),
+    ),
+    Patch(
+        "write the block of a past reply also when it is empty",
+        _KEEPS_EMPTY,
+        (
+            (_code("loop.last or (not loop.last and reasoning_content)"), "true"),
+            (_code("(idx == messages|length - 1 or reasoning_text)"), "true"),
+            (_code("is_after_last_user and thinking"), "true"),
+            (_code(_ANY_REASONING), "true"),
+            (
+                _code('set content = "<think></think>" ~ content'),
+                "set content = past_block('') ~ content",
+            ),
+            (
+                r"\) and reasoning_content -%\}",
+                ") and (reasoning_content or enable_thinking is not defined "
+                "or enable_thinking) -%}",
+            ),
+            (
+                r"if reasoning_content %\}(?=\s{0,80}\{\{- '<think>)",
+                "if reasoning_content or enable_thinking %}",
+            ),
+        ),
+    ),
+    Patch(
+        "write an empty block where a reply comes back without reasoning",
+        _KEEPS_EMPTY,
+        (
+            (
+                r"message\.reasoning_content is defined and message\.reasoning_content is string "
+                r"and message\.reasoning_content \| trim \| length > 0"
+                r"( %\}\s{0,80}\{\{[^}]{1,80})message\.reasoning_content",
+                r"message.reasoning_content or thinking_budget != 0"
+                r"\1(message.reasoning_content or '')",
+            ),
+        ),
+    ),
+]
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,45 @@
 """What a server reads for a logged request, and what it has cached afterwards."""
 
 import contextlib
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
+from typing import Any
 
-from thinkchat.drift.listing import (
-    LISTING,
-    REPLY_HEADER,
-    list_message,
-    list_reasoning,
-    list_tools,
-)
+from thinkchat.core.openai import Json, reasoning_of, text_of
+from thinkchat.core.prefill import Prefill
 from thinkchat.drift.requestlog import LoggedRequest
-from thinkchat.errors import ThinkchatError
-from thinkchat.openai import Json, reasoning_of, text_of
-from thinkchat.prefill import Prefill
-from thinkchat.prompt.calls.tidy import decoded
-from thinkchat.prompt.dialect import STRUCTURED_FIELDS, Dialect, read_tags
+from thinkchat.prompt.calls.convention import decoded
+from thinkchat.prompt.dialect import STRUCTURED_FIELDS, THINK_TAGS, Dialect, read_tags
 from thinkchat.prompt.template import Template, TemplateRejects
+from thinkchat.support.errors import ThinkchatError
+
+_END = "<|end|>"
+LISTING = replace(THINK_TAGS, stop=_END)
+REPLY_HEADER = "<|assistant|>\n"
+
+
+def list_tools(tools: list[Any]) -> str:
+    return f"<|tools|>\n{_json(tools)}{_END}\n" if tools else ""
+
+
+def list_message(message: Json) -> str:
+    block = list_reasoning(reasoning_of(message))
+    return f"<|{message['role']}|>\n{block}{text_of(message)}{list_calls(message)}{_END}\n"
+
+
+def list_reasoning(reasoning: str | None) -> str:
+    return f"{LISTING.opening}{reasoning}{LISTING.closing}" if reasoning else ""
+
+
+def list_calls(message: Json) -> str:
+    functions = (call["function"] for call in message.get("tool_calls") or [])
+    return "".join(
+        f"<|call|>{each.get('name')} {_json(decoded(each.get('arguments')))}" for each in functions
+    )
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,190 @@
-"""Finding where each request of a log departs from the one that it continues."""
+"""Finding where each request of a log departs from the one that it continues.
 
+A conversation is known by its dialogue: the messages after the system text, less their reasoning
+and whitespace. The system text cannot tell, since sub-agents share it and a date changes it.
+"""
+
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import accumulate, islice, takewhile
 
+from thinkchat.core.openai import SYSTEM_ROLES, Json, text_of
+from thinkchat.core.reply import Miss
 from thinkchat.drift.diagnose import blame_template, diagnose, with_cause
-from thinkchat.drift.lineage import Lineage
-from thinkchat.drift.listing import LISTING, list_message, list_tools
-from thinkchat.drift.prompts import listed, rendered
+from thinkchat.drift.prompts import LISTING, list_calls, list_message, list_tools, listed, rendered
 from thinkchat.drift.requestlog import LoggedRequest
-from thinkchat.openai import SYSTEM_ROLES, Json, text_of
 from thinkchat.prompt.derive import derive_dialect
+from thinkchat.prompt.dialect import squashed
 from thinkchat.prompt.template import Template, fingerprint
-from thinkchat.reply import Miss
-from thinkchat.text import CHARS_PER_TOKEN
+from thinkchat.support.text import CHARS_PER_TOKEN, common_prefix
 
+# Only so many requests are weighed from each index, which keeps the work linear in the log's size.
+_RECENT = 16
+_ALIKE_SYSTEM = 0.5
+_ALIKE_QUESTION = 0.8
 _PREFIX_CAUSES = ("system text changed", "message edited", "prompt changed", "text moved")
+
+
+@dataclass(eq=False)
+class _Request:
+    """`setup` hashes the model, tools and system text; `dialogue` has a hash for each message."""
+
+    line: int
+    setup: int
+    system: str
+    dialogue: list[int]
+    opening: str | None  # The text of a dialogue that has no reply yet.
+    continued: bool = False
+
+
+def _recent() -> deque[_Request]:
+    return deque(maxlen=_RECENT)
+
+
+class Lineage:
+    def __init__(self) -> None:
+        # A "start" is a hash of the first so many messages of a dialogue.
+        self._latest_with_start: dict[int, _Request] = {}
+        self._latest_with_setup: dict[tuple[int, int], _Request] = {}
+        self._by_dialogue: defaultdict[int, deque[_Request]] = defaultdict(_recent)
+        self._by_last_message: defaultdict[int, deque[_Request]] = defaultdict(_recent)
+        self._openings = _recent()
+
+    def add(self, logged: LoggedRequest) -> int | None:
+        """The line of the request that it continues, or None if it starts a conversation."""
+        request = _outline(logged)
+        starts = list(accumulate(request.dialogue, lambda start, each: hash((start, each))))
+        if parent := self._parent(request, starts, logged):
+            parent.continued = True
+        self._latest_with_start |= dict.fromkeys(starts, request)
+        self._latest_with_setup[starts[0], request.setup] = request
+        self._by_dialogue[starts[-1]].append(request)
+        self._by_last_message[request.dialogue[-1]].append(request)
+        if request.opening is not None:
+            self._openings.append(request)
+        return parent.line if parent else None
+
+    def _parent(
+        self, request: _Request, starts: list[int], logged: LoggedRequest
+    ) -> _Request | None:
+        same_start = set(self._with_same_start(request, starts))
+        if request.opening is not None:
+            # A request for a title repeats the first question, under a system text of its own.
+            same_start = {each for each in same_start if _alike(each.system, request.system)}
+        best = max(same_start, key=lambda each: _rank(each, request), default=None)
+        if request.opening is not None or (best and _waits_for(best, request)):
+            return best
+        # The start is gone or edited, so the end of an earlier request has to show the way.
+        candidates = same_start | set(self._ending_within(request))
+        best = max(candidates, key=lambda each: _rank(each, request), default=None)
+        return best or self._reworded_opening(request, logged)
+
+    def _with_same_start(self, request: _Request, starts: list[int]) -> Iterator[_Request]:
+        known = list(takewhile(self._latest_with_start.__contains__, starts))
+        if not known:
+            return
+        yield self._latest_with_start[known[-1]]
+        if same_setup := self._latest_with_setup.get((starts[0], request.setup)):
+            yield same_setup
+        # Two lengths, since the longest may be a side request that carries the history.
+        for contained in islice(filter(None, map(self._by_dialogue.get, reversed(known))), 2):
+            yield from contained
+
+    def _ending_within(self, request: _Request) -> Iterator[_Request]:
+        ending = filter(None, map(self._by_last_message.get, reversed(request.dialogue)))
+        for requests in islice(ending, 2):
+            # One shared message, such as "Go on.", proves nothing.
+            yield from (each for each in requests if _shared_end(each, request) > 1)
+
+    def _reworded_opening(self, request: _Request, logged: LoggedRequest) -> _Request | None:
+        """Clients add retrieved text or the time to the newest question, and take it out later."""
+        asked = _words(_text(list(takewhile(_is_no_reply, _split(logged)[1]))))
+        for each in reversed(self._openings):
+            if not each.continued and _alike(each.system, request.system):
+                was = _words(each.opening or "")
+                if len(was & asked) >= _ALIKE_QUESTION * max(1, min(len(was), len(asked))):
+                    return each
+        return None
+
+
+def _rank(earlier: _Request, request: _Request) -> tuple[int, ...]:
+    start = common_prefix(earlier.dialogue, request.dialogue)
+    contained = start == len(earlier.dialogue)
+    alike = _alike(earlier.system, request.system)
+    shared = min(start + _shared_end(earlier, request), len(earlier.dialogue))
+    return (
+        alike or contained,
+        shared,
+        start,
+        alike,
+        earlier.setup == request.setup,
+        # Of two conversations that open with the same words, one has yet to go on.
+        contained and not earlier.continued,
+        earlier.line,
+    )
+
+
+def _waits_for(earlier: _Request, request: _Request) -> bool:
+    return not earlier.continued and earlier.dialogue == request.dialogue[: len(earlier.dialogue)]
+
+
+def _shared_end(earlier: _Request, request: _Request) -> int:
+    """How many of the earlier request's last messages stand together in this one."""
+    was, now = earlier.dialogue[::-1], request.dialogue[::-1]
+    shared, position = 0, -1
+    for _ in range(min(now.count(was[0]), _RECENT)):
+        position = now.index(was[0], position + 1)
+        shared = max(shared, common_prefix(was, now[position:]))
+    return shared
+
+
+def _alike(was: str, now: str) -> bool:
+    """Whether one system text can be a version of the other, or was only added or removed."""
+    if was == now or not (was and now):
+        return True
+    old, new = _words(was), _words(now)
+    return len(old & new) >= _ALIKE_SYSTEM * max(len(old), len(new))
+
+
+@lru_cache(maxsize=4 * _RECENT)
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def _outline(logged: LoggedRequest) -> _Request:
+    system, dialogue = _split(logged)
+    model = logged.model.partition("@")[0]  # After the sign stands a preset.
+    return _Request(
+        logged.line,
+        hash((model, list_tools(logged.tools), _text(system))),
+        _text(system),
+        [_gist(message) for message in dialogue],
+        _text(dialogue) if all(map(_is_no_reply, dialogue)) else None,
+    )
+
+
+def _split(logged: LoggedRequest) -> tuple[list[Json], list[Json]]:
+    """The system messages and the dialogue, which always has at least one message."""
+    turns = logged.turns
+    system = list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, turns[:-1]))
+    return system, turns[len(system) :]
+
+
+def _is_no_reply(message: Json) -> bool:
+    return bool(message["role"] != "assistant")
+
+
+def _text(messages: list[Json]) -> str:
+    return "\n".join(map(text_of, messages))
+
+
+def _gist(message: Json) -> int:
+    text = text_of(message)
+    if message["role"] == "assistant":
+        text = text.rpartition("</think>")[2]
+    return hash((message["role"], squashed(text), list_calls(message)))
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Any
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB, NESTING_LIMIT, TooComplex, decode_text, parse_json, too_deep
-from thinkchat.openai import Json, check_message
+from thinkchat.core.openai import Json, check_message
 from thinkchat.prompt.dialect import KEEP_SWITCHES, THINKING_ON
-from thinkchat.text import size_label
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import MB, NESTING_LIMIT, TooComplex, decode_text, parse_json, too_deep
+from thinkchat.support.text import size_label
 
 LOG_LIMIT = 200 * MB
 LINE_LIMIT = 16 * MB

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from typing import Any, Literal
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.openai import assistant_message
+from thinkchat.core.openai import assistant_message
 from thinkchat.prompt.dialect import THINKING_ON, Dialect
 from thinkchat.prompt.template import Template, TemplateRejects
-from thinkchat.text import common_prefix
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.text import common_prefix
 
 FIRST_QUESTION = "What is in the notes?"
 TOOL_CALLS = 3

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from thinkchat.engine.native import Model
 from thinkchat.engine.snapshots import Checkpoint, Snapshot, Snapshots
-from thinkchat.text import common_prefix
+from thinkchat.support.text import common_prefix
 
 CHECKPOINT_EVERY = 128  # Tokens: the most that an edit inside a long text reads again.
 _REREAD_SECONDS = 0.5  # On a GPU, where a checkpoint costs more than reading so few.

@@ -1,11 +1,15 @@
-"""Which GPUs this build of the engine can use, and how much memory is free."""
+"""What the engine runs on: the GPUs, the free memory and the threads."""
 
 import ctypes
+import os
+import subprocess
+import sys
 
-from thinkchat import records
-from thinkchat.child import Child, Parent, first_packet
+from thinkchat.support import records
+from thinkchat.support.child import Child, Parent, first_packet
 
 _DISCRETE, _INTEGRATED = 1, 2  # ggml_backend_dev_type
+_FEW_CORES = 4  # The engine takes them all.
 
 
 class Memory(records.Record, frozen=True):
@@ -60,3 +64,33 @@ def free_memory() -> Memory:
 
 def main() -> None:
     Parent().send(records.dump(measure_memory()))
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def default_threads() -> int:
+    if sys.platform == "darwin":  # A step waits for its slowest thread: use no efficiency core.
+        query = ["sysctl", "-n", "hw.perflevel0.physicalcpu", "hw.physicalcpu"]
+        if counts := subprocess.run(query, capture_output=True, check=False).stdout.split():
+            return int(counts[0])
+    count = cores()
+    # Beyond a few, half are usually second threads of a core, which only slow decoding down.
+    return count if count <= _FEW_CORES else max(_FEW_CORES, count // 2)
+
+
+def waiting_variables() -> dict[str, str]:
+    """For the engine's environment, which OpenMP reads as it loads.
+
+    A step has hundreds of barriers. Where another program holds a thread's core, the others spin
+    for milliseconds at each by default. If they soon sleep instead, that thread gets their core.
+    """
+    chosen = {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
+    return {} if chosen or cores() > _FEW_CORES else {"GOMP_SPINCOUNT": "1000"}
+
+
+def favour_batches() -> None:
+    """This process's engines will spin as by default, since sleeping slows many lanes down."""
+    if waiting_variables():
+        os.environ["GOMP_SPINCOUNT"] = "300000"

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from thinkchat.core.settings import Source
 from thinkchat.engine.devices import Memory
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB
 from thinkchat.models.catalogue import resolve
-from thinkchat.models.header import Header, read_header
-from thinkchat.models.shape import Layer
-from thinkchat.settings import Source
-from thinkchat.text import size_label
+from thinkchat.models.header import Header, Layer, read_header
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import MB
+from thinkchat.support.text import size_label
 
 USUAL_BATCH, GPU_OUTPUTS = 512, 64
 _LARGE_BATCH = 2048  # A GPU reads faster so, for more working memory.

@@ -11,11 +11,11 @@ import numpy as np
 from llama_cpp._ggml import libggml
 from numpy.typing import NDArray
 
+from thinkchat.core.settings import CacheType
+from thinkchat.engine.devices import cores, default_threads
 from thinkchat.engine.fit import GPU_OUTPUTS, USUAL_BATCH, default_lanes
-from thinkchat.engine.threads import cores, default_threads
-from thinkchat.errors import ThinkchatError
-from thinkchat.models.shape import EXPERTS
-from thinkchat.settings import CacheType
+from thinkchat.models.header import EXPERTS
+from thinkchat.support.errors import ThinkchatError
 
 api: Any = llama_cpp
 _LOG_WARNING, _LOG_ERROR = 3, 4

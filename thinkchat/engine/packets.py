@@ -2,15 +2,15 @@
 
 from typing import Any, Literal
 
-from thinkchat import logprobs
+from thinkchat.core import logprobs
+from thinkchat.core.settings import CacheType, Sampling
 from thinkchat.engine.devices import Memory
 from thinkchat.engine.fit import Placement
-from thinkchat.errors import Unsupported
 from thinkchat.prompt.builder import Prompt
 from thinkchat.prompt.calls.grammar import CallGrammar
-from thinkchat.records import Record
-from thinkchat.settings import CacheType, Sampling
-from thinkchat.text import one_line
+from thinkchat.support.errors import Unsupported
+from thinkchat.support.records import Record
+from thinkchat.support.text import one_line
 
 
 class Packet(Record, frozen=True, tag=True):

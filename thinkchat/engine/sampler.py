@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from thinkchat.core.settings import Sampling
 from thinkchat.engine.native import Model, api
-from thinkchat.settings import Sampling
 
 _RANDOM_SEED = 0xFFFFFFFF
 _REPEAT_WINDOW = 64

@@ -8,7 +8,7 @@ from thinkchat.engine import packets
 from thinkchat.engine.cache import Cache, Lane, unshared
 from thinkchat.engine.native import NoRoom
 from thinkchat.engine.sequence import Sequence
-from thinkchat.text import common_prefix
+from thinkchat.support.text import common_prefix
 
 # Stop takes effect between batches: aborting one would leave a recurrent state undefined.
 _BATCH_SECONDS = 0.4

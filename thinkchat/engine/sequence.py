@@ -1,24 +1,71 @@
-"""One request inside the engine: its prompt's tokens, followed by those sampled so far."""
+"""One request inside the engine: its prompt's tokens, followed by those sampled so far.
+
+Its last tokens are taken off the prompt, and the model may then only choose tokens that spell the
+same text.
+"""
 
 import time
+from collections import deque
 from typing import TYPE_CHECKING
 
-from thinkchat import logprobs
+from thinkchat.core import logprobs
 from thinkchat.engine.cache import Lane
-from thinkchat.engine.healing import Healing
 from thinkchat.engine.native import Model
 from thinkchat.engine.packets import Began, Done, EndReason, Order, Token
 from thinkchat.engine.sampler import Sampler, Softmax
-from thinkchat.engine.tokenizer import Tokenizer
-from thinkchat.errors import Unsupported
-from thinkchat.text import utf8_decoder
+from thinkchat.engine.tokenizer import Tokenizer, Tokens
+from thinkchat.prompt.builder import Prompt
+from thinkchat.support.errors import Unsupported
+from thinkchat.support.text import utf8_decoder
 
 if TYPE_CHECKING:
-    from thinkchat.engine.calls import CallBinding
-    from thinkchat.engine.grammar import Grammar
+    from thinkchat.engine.grammar import CallBinding, Grammar
 
+_FURTHEST_BACK = 6
 _MOST_BOUNDARIES = 32
 _LONGEST_CUE = 32  # Tokens. A longer one only makes the next probe read more.
+
+
+class Healing:
+    """`kept` tokens of the prompt stay, which spell its text up to `offset`."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Prompt, tokens: Tokens) -> None:
+        self._tokenizer = tokenizer
+        self.kept, self.offset = len(tokens.ids), len(prompt.text)
+        floor = max([prompt.open_start, *prompt.cuts[-1:]])
+        first = max(1, tokens.pinned, len(tokens.ids) - _FURTHEST_BACK)
+        for index in range(first, len(tokens.ids)):
+            start = tokens.ends[index - 1]
+            spelled = b"".join(map(tokenizer.piece, tokens.ids[index:]))
+            removable = start >= floor and spelled == prompt.text[start:].encode()
+            if removable and tokenizer.longer_than(spelled):
+                self.kept, self.offset = index, start
+                break
+        self._removed = deque(tokens.ids[self.kept :])
+
+    @property
+    def _owed(self) -> bytes:
+        return b"".join(map(self._tokenizer.piece, self._removed))
+
+    def allowed(self) -> list[int] | None:
+        """The tokens that may come next, or None for any.
+
+        Of those that spell only a part of the text, the prompt's own is the one allowed: any other
+        would cut a word in a way that the model has seldom seen.
+        """
+        if not self._removed:
+            return None
+        return [self._removed[0], *self._tokenizer.longer_than(self._owed)]
+
+    def known(self, token: int) -> int:
+        """How many of the token's bytes the prompt already holds."""
+        return min(len(self._owed), len(self._tokenizer.piece(token)))
+
+    def accept(self, token: int) -> None:
+        if self._removed and token == self._removed[0]:
+            self._removed.popleft()
+        else:
+            self._removed.clear()
 
 
 def _grammar_for(order: Order, tokenizer: Tokenizer) -> "Grammar | None":
@@ -33,7 +80,7 @@ def _grammar_for(order: Order, tokenizer: Tokenizer) -> "Grammar | None":
 def _binding_for(order: Order, tokenizer: Tokenizer) -> "CallBinding | None":
     if order.calls is None:
         return None
-    from thinkchat.engine.calls import CallBinding
+    from thinkchat.engine.grammar import CallBinding
 
     return CallBinding(tokenizer, order.calls, order.prompt)
 

@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from thinkchat import records
-from thinkchat.config import folder
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import private_folder, replacing
-from thinkchat.records import Record
-from thinkchat.text import common_prefix
+from thinkchat.core.config import folder
+from thinkchat.support import records
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import private_folder, replacing
+from thinkchat.support.records import Record
+from thinkchat.support.text import common_prefix
 
 _HEADER_LIMIT = 16_000_000
 _LEAST_BORROWED = 32  # Tokens that another conversation's file must save to be worth loading.

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 
+from thinkchat.core.messages import Pin
 from thinkchat.engine.native import Model, api
-from thinkchat.messages import Pin
 from thinkchat.prompt.builder import Prompt
-from thinkchat.text import utf8_decoder
+from thinkchat.support.text import utf8_decoder
 
 # llama.cpp takes quadratic time over many markers, and overflows its stack on one very long word.
 _LONGEST_TEXT = 16_000

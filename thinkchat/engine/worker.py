@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from thinkchat import records
-from thinkchat.child import Parent
 from thinkchat.engine import devices, native, packets
 from thinkchat.engine.cache import Cache
 from thinkchat.engine.scheduler import Scheduler
 from thinkchat.engine.sequence import Sequence
 from thinkchat.engine.snapshots import Snapshots
 from thinkchat.engine.tokenizer import Tokenizer
-from thinkchat.errors import ThinkchatError
+from thinkchat.support import records
+from thinkchat.support.child import Parent
+from thinkchat.support.errors import ThinkchatError
 
 # Tokenisers' patterns and schemas are walked by recursion, and an overflow ends the process.
 _STACK_BYTES = 64 * 2**20

@@ -2,9 +2,9 @@
 
 from thinkchat.backends import events as backend
 from thinkchat.backends.protocol import Capabilities
-from thinkchat.errors import ThinkchatError
-from thinkchat.records import Record
-from thinkchat.reply import FinishReason, Probe, ReasoningEnd
+from thinkchat.core.reply import FinishReason, Probe, ReasoningEnd
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.records import Record
 
 
 class Opened(Record, frozen=True):

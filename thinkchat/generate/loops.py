@@ -7,7 +7,7 @@ or a list is no loop. Neither the period nor the order of the repeats matters.
 
 from thinkchat.backends import events
 from thinkchat.generate.events import Event, Looping, Spliced
-from thinkchat.generate.fold import Fold
+from thinkchat.generate.reply_builder import Fold
 from thinkchat.generate.verdicts import Policy, Splice, Stop, Verdict
 
 _BLOCK, _WINDOW, _REPEATS = 50, 32_000, 4

@@ -2,14 +2,14 @@
 
 from thinkchat.backends import events as backend_events
 from thinkchat.backends.protocol import Backend, CannotPrefill
-from thinkchat.generate.answers import json_filters
+from thinkchat.core.prefill import WRAP_UP, Preset
+from thinkchat.core.request import Request
 from thinkchat.generate.events import Event, Spliced
-from thinkchat.generate.fold import Fold
-from thinkchat.generate.leanings import ExitWhenSure, Probing
+from thinkchat.generate.filters import json_filters
 from thinkchat.generate.loops import EndLoops, EndOverrun
+from thinkchat.generate.probes import ExitWhenSure, Probing
+from thinkchat.generate.reply_builder import Fold
 from thinkchat.generate.verdicts import CLOSING_TOKENS, Policy, Splice, Stop, Verdict
-from thinkchat.prefill import WRAP_UP, Preset
-from thinkchat.request import Request
 
 TURN_CLOSING = (
     # With no line, or with the wrap-up line, SmolLM3 tends to copy its thought into the answer.

@@ -5,11 +5,11 @@ from typing import Any
 
 from thinkchat.backends.events import Notice
 from thinkchat.backends.protocol import Backend
+from thinkchat.core.reply import FinishReason, ReasoningEnd
+from thinkchat.core.request import Request
 from thinkchat.generate.events import Event, Looping, Probed
-from thinkchat.generate.fold import Fold
-from thinkchat.records import Record
-from thinkchat.reply import FinishReason, ReasoningEnd
-from thinkchat.request import Request
+from thinkchat.generate.reply_builder import Fold
+from thinkchat.support.records import Record
 
 CLOSING_TOKENS = 16  # More than the markers that close a reasoning take.
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
+from thinkchat.core.node import Node
 from thinkchat.judge.prose import RETRACTION, stated_phrase, stated_value
 from thinkchat.judge.sandbox import PATTERN_LIMIT_S, equivalent, matches
 from thinkchat.judge.values import (
@@ -17,9 +18,8 @@ from thinkchat.judge.values import (
     unstyled,
     without_labels,
 )
-from thinkchat.node import Node
-from thinkchat.records import Record
-from thinkchat.text import one_line
+from thinkchat.support.records import Record
+from thinkchat.support.text import one_line
 
 # Chinese, Japanese and Thai put no space between words.
 _LETTER = r"[^\W\u0e00-\u0e7f\u3040-\u9fff]"

@@ -11,8 +11,8 @@ import signal
 from dataclasses import replace
 from functools import lru_cache
 
-from thinkchat.child import Child, Json, Parent, Sandbox
-from thinkchat.errors import ThinkchatError
+from thinkchat.support.child import Child, Json, Parent, Sandbox
+from thinkchat.support.errors import ThinkchatError
 
 MATHS_LIMIT_S = 5
 PATTERN_LIMIT_S = 1

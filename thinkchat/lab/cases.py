@@ -15,10 +15,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB, parse_json, read_text, user_path
 from thinkchat.judge.checks import Case
 from thinkchat.judge.values import boxed
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import MB, parse_json, read_text, user_path
 
 BUILT_IN = Path(__file__).parent / "case_sets"
 _CHECKS = ("answer", "expect", "pattern")

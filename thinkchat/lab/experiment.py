@@ -11,17 +11,17 @@ from typing import Any, Literal
 
 from msgspec import structs
 
-from thinkchat import records
-from thinkchat.config import folder
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import parse_json, write_text
+from thinkchat.core.config import folder
+from thinkchat.core.node import Node
+from thinkchat.core.prefill import BASELINE, Preset
+from thinkchat.core.reply import ReasoningEnd, Reply
+from thinkchat.core.settings import SEEDS, Settings
 from thinkchat.judge.checks import Case, Judgement, judgement
 from thinkchat.lab import migrations
-from thinkchat.node import Node
-from thinkchat.prefill import BASELINE, Preset
-from thinkchat.records import Record
-from thinkchat.reply import ReasoningEnd, Reply
-from thinkchat.settings import SEEDS, Settings
+from thinkchat.support import records
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import parse_json, write_text
+from thinkchat.support.records import Record
 
 FIRST_SEED = 1
 ExperimentKind = Literal["compare", "sweep", "budgets", "lock-in", "tune"]

@@ -8,8 +8,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.migrations import MALFORMED, Json, message_to_3
+from thinkchat.core.migrations import MALFORMED, Json, message_to_3
+from thinkchat.support.errors import ThinkchatError
 
 
 def _to_4(line: Json) -> None:

@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.generate.library import Library
+from thinkchat.core.prefill import Preset
+from thinkchat.core.settings import Settings
+from thinkchat.generate.presets import Library
 from thinkchat.judge.checks import Case
 from thinkchat.lab.cases import read_cases
 from thinkchat.lab.experiment import ExperimentKind, Origin, Plan
 from thinkchat.lab.kinds.tune import candidates
-from thinkchat.prefill import Preset
-from thinkchat.settings import Settings
-from thinkchat.text import one_line
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.text import one_line
 
 DEPTH = 4
 

@@ -10,10 +10,10 @@ from statistics import fmean
 
 from thinkchat.backends.pool import Pool
 from thinkchat.backends.protocol import Capabilities
-from thinkchat.config import Config
-from thinkchat.errors import Overflow, ThinkchatError
-from thinkchat.files import MB, read_text
-from thinkchat.generate.leanings import SHARE_WHEN_WATCHING
+from thinkchat.core.config import Config
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.settings import Source
+from thinkchat.generate.probes import SHARE_WHEN_WATCHING
 from thinkchat.lab.experiment import (
     Experiment,
     Fingerprints,
@@ -26,10 +26,10 @@ from thinkchat.lab.experiment import (
 from thinkchat.lab.kinds import KINDS, schedule_of
 from thinkchat.lab.schedule import ExperimentProgress, Job, JobQueue, Schedule, missing
 from thinkchat.lab.writer import RunWriter
-from thinkchat.prefill import Prefill
 from thinkchat.prompt.template import fingerprint
-from thinkchat.settings import Source
-from thinkchat.text import estimate_tokens
+from thinkchat.support.errors import Overflow, ThinkchatError
+from thinkchat.support.files import MB, read_text
+from thinkchat.support.text import estimate_tokens
 
 _WEIGHT_SAMPLES = 64  # Megabytes of a model's file that are read, evenly spread.
 _CHANGED_WORDS = {"weights": "model's file", "template": "chat template", "server": "server"}

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from thinkchat.generate.fold import Fold
+from thinkchat.core.prefill import CUE, Preset
+from thinkchat.generate.reply_builder import Fold
 from thinkchat.lab.experiment import Experiment, Key, Plan, Run
-from thinkchat.prefill import CUE, Preset
 
 _OVERRUN = 1.5  # A reply that is already long is taken to go on for half as long again.
 _LONG = 1000  # Tokens, from which a reply is shown: it may be what the others are waiting for.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from statistics import fmean
 from typing import TypeVar
 
-from thinkchat.records import Record
+from thinkchat.support.records import Record
 
 Interval = tuple[float, float]
 ENOUGH_CASES = 20  # To rely on a finding.

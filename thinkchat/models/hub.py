@@ -1,20 +1,25 @@
 """Listing a hub repository and downloading its files.
 
+It runs in a child process, because it logs to the terminal and cannot be cancelled.
+
 huggingface_hub supplies the address, the token and the HTTP session. Its own download
 function starts from zero after an interruption, so it gets only the files that need it.
 """
 
 import hashlib
 import os
+import queue
 import re
+import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import constants, get_session, hf_hub_url
+from huggingface_hub import constants, get_session, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import OfflineModeIsEnabled
 
 # They are public, but in a lazy __all__ that mypy cannot read.
@@ -24,14 +29,65 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     parse_ratelimit_headers,
 )
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.models import large_files
 from thinkchat.models.progress import PullProgress, Report
+from thinkchat.support.child import Child, Json, Parent
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.text import one_line
 
+_POLL_S = 0.5
 RETRY_PAUSES_S = (0.5, 2.0, 5.0)
 _LONGEST_WAIT_S = 330  # The hub counts requests in windows of five minutes.
 _MAX_PAGES = 100
 _STEP = 1 << 20
+
+
+def fetch(
+    endpoint: str, repo: str, revision: str, path: str, target: Path, advance: Callable[[int], None]
+) -> None:
+    """The client cannot resume, so nothing is kept of a download that ends early."""
+    scratch = target.with_name(".large")
+    shutil.rmtree(scratch, ignore_errors=True)
+    results: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
+    child = Child(__name__, results.put)
+    try:
+        where = {"endpoint": endpoint, "repo_id": repo, "revision": revision, "filename": path}
+        child.send(where | {"local_dir": str(scratch)})
+        while True:
+            advance(_bytes_in(scratch))
+            with suppress(queue.Empty):
+                result = results.get(timeout=_POLL_S) or {"error": child.cause_of_death()}
+                break
+        if "error" in result:
+            raise ThinkchatError(
+                f"The hub's client could not fetch {path}: {one_line(result['error'], 200)}"
+            )
+        (scratch / path).replace(target)
+    finally:
+        child.close()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _bytes_in(folder: Path) -> int:
+    sizes = [0]
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # It has been given its final name meanwhile.
+            sizes += [path.stat().st_size] if path.is_file() else []
+    return max(sizes)
+
+
+def main() -> None:
+    parent = Parent()
+
+    def download(order: Json) -> None:
+        try:
+            hf_hub_download(**order, library_name="thinkchat")
+        except Exception as error:  # Its native part raises what it likes.
+            parent.send({"error": str(error) or type(error).__name__})
+        else:
+            parent.send({"done": True})
+
+    for order in parent:  # This ends, and the download with it, when the parent is gone.
+        threading.Thread(target=download, args=(order,), daemon=True).start()
 
 
 class NotServedError(ThinkchatError):
@@ -137,9 +193,7 @@ def _complete(
 ) -> None:
     partial.touch()
     if file.size > constants.MAX_HTTP_DOWNLOAD_SIZE and partial.stat().st_size < file.size:
-        large_files.fetch(
-            _endpoint(), repository.id, repository.revision, file.path, partial, advance
-        )
+        fetch(_endpoint(), repository.id, repository.revision, file.path, partial, advance)
     pauses, furthest = list(RETRY_PAUSES_S), partial.stat().st_size
     while (held := partial.stat().st_size) < file.size:
         advance(held)

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.text import one_line
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.text import one_line
 
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
 _REPO = re.compile(rf"(?:(?:https?://)?(?:huggingface|hf)\.co/)?({_WORD}/{_WORD})/?(?::(.+))?")

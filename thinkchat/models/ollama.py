@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB, read_text, user_path
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import MB, read_text, user_path
 
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # Of the installer for Linux.
 _TREES = ("manifests-v2", "manifests")  # Ollama looks for a name in this order.

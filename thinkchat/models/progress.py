@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from thinkchat.text import size_label
+from thinkchat.support.text import size_label
 
 
 @dataclass(frozen=True)

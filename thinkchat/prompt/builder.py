@@ -6,23 +6,20 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from thinkchat.errors import Unsupported
-from thinkchat.messages import Message, Part, Pin, ToolCall, ToolResult, Transcript
-from thinkchat.prefill import Prefill
-from thinkchat.prompt.calls.calling import Calling
+from thinkchat.core.messages import Message, Part, Pin, ToolCall, ToolResult, Transcript
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.request import Request
+from thinkchat.prompt.calls.convention import Calling, map_strings, tidy_messages, tidy_tool
 from thinkchat.prompt.calls.derive import derive_calling
 from thinkchat.prompt.calls.reader import CallReader
-from thinkchat.prompt.calls.tidy import map_strings, tidy_messages, tidy_tool
-from thinkchat.prompt.derive import derive_dialect
+from thinkchat.prompt.derive import ASK, derive_dialect
 from thinkchat.prompt.dialect import KNOWN, THINKING_ON, Dialect
 from thinkchat.prompt.exact import ExactHistory
-from thinkchat.prompt.frame import Frame, Head
-from thinkchat.prompt.markers import Markers, extract, markers_in, unused_characters
+from thinkchat.prompt.frame import Frame, Head, Markers, extract, markers_in, unused_characters
 from thinkchat.prompt.template import Template
-from thinkchat.prompt.trials import ASK
-from thinkchat.records import Record
-from thinkchat.request import Request
-from thinkchat.text import common_prefix
+from thinkchat.support.errors import Unsupported
+from thinkchat.support.records import Record
+from thinkchat.support.text import common_prefix
 
 _THOUGHT_START = 24  # Characters by which a thought is found in what the model wrote.
 

@@ -12,18 +12,22 @@ from typing import NamedTuple
 import cachetools
 import msgspec
 
-from thinkchat.files import MB
-from thinkchat.messages import Message, ToolCall, ToolResult, Transcript
-from thinkchat.prefill import Prefill
-from thinkchat.prompt.calls.calling import Calling
-from thinkchat.prompt.calls.convention import one_at_a_time, results_of
-from thinkchat.prompt.calls.samples import FIRST, TOOLS
-from thinkchat.prompt.calls.tidy import call_id
+from thinkchat.core.messages import Message, ToolCall, ToolResult, Transcript
+from thinkchat.core.prefill import Prefill
+from thinkchat.prompt.calls.convention import (
+    FIRST,
+    TOOLS,
+    Calling,
+    call_id,
+    one_at_a_time,
+    results_of,
+)
+from thinkchat.prompt.derive import ANSWER, ASK
 from thinkchat.prompt.dialect import LONGEST_HEADER, Dialect
 from thinkchat.prompt.frame import Frame, Head
 from thinkchat.prompt.template import Template, TemplateRejects
-from thinkchat.prompt.trials import ANSWER, ASK
-from thinkchat.text import common_prefix
+from thinkchat.support.files import MB
+from thinkchat.support.text import common_prefix
 
 _ALTERNATING = re.compile(r"u(?:(?:a|ct?)u|ct)*")  # User, answer, calls and tool results.
 

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from thinkchat.prefill import Prefill
+from thinkchat.core.prefill import Prefill
 from thinkchat.prompt import quoting
-from thinkchat.prompt.dialect import KNOWN, Dialect
-from thinkchat.prompt.words import BRACKETED, is_marker
-from thinkchat.text import GrowingText, held_back
+from thinkchat.prompt.dialect import BRACKETED, KNOWN, Dialect, is_marker
+from thinkchat.support.text import GrowingText, held_back
 
 # Two carry no text. "closed": the reasoning is over, or there will be none. "rethought": the
 # answer so far was reasoning. With "start" and "lead" the parser hands back all that it has not

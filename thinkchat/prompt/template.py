@@ -11,11 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from thinkchat.child import Child, Json, Sandbox
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB, read_text, user_path
-from thinkchat.settings import Source, template_args_table
-from thinkchat.text import one_line, size_label, well_formed
+from thinkchat.core.settings import Source, template_args_table
+from thinkchat.support.child import Child, Json, Sandbox
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import MB, read_text, user_path
+from thinkchat.support.text import one_line, size_label, well_formed
 
 SIZE_LIMIT = MB
 RENDER_LIMIT_S = 3

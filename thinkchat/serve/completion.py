@@ -4,16 +4,16 @@ import json
 import os
 import time
 
-from thinkchat import records
 from thinkchat.backends import events
-from thinkchat.chat import figures
+from thinkchat.core import figures
+from thinkchat.core.logprobs import Candidate
+from thinkchat.core.openai import Json, write_call
+from thinkchat.core.reply import Reply
 from thinkchat.generate.events import Event, Spliced
-from thinkchat.generate.fold import Fold
-from thinkchat.logprobs import Candidate
-from thinkchat.openai import Json, write_call
-from thinkchat.reply import Reply
-from thinkchat.serve.asking import Asked
-from thinkchat.text import estimate_tokens
+from thinkchat.generate.reply_builder import Fold
+from thinkchat.serve.parsing import Asked
+from thinkchat.support import records
+from thinkchat.support.text import estimate_tokens
 
 
 def _candidate(candidate: Candidate) -> Json:

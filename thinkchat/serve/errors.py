@@ -2,9 +2,9 @@
 
 import re
 
-from thinkchat.errors import Overflow, ThinkchatError, Unsupported
-from thinkchat.openai import Json
+from thinkchat.core.openai import Json
 from thinkchat.prompt.template import TemplateRejects
+from thinkchat.support.errors import Overflow, ThinkchatError, Unsupported
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

@@ -12,12 +12,12 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB, NESTING_LIMIT, TooComplex, decode_text, parse_json, too_deep
-from thinkchat.serve.delivery import error_response
 from thinkchat.serve.errors import ApiError
 from thinkchat.serve.log import log
-from thinkchat.text import size_label
+from thinkchat.serve.stream import error_response
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import MB, NESTING_LIMIT, TooComplex, decode_text, parse_json, too_deep
+from thinkchat.support.text import size_label
 
 KEY_VARIABLE = "THINKCHAT_SERVE_KEY"
 BODY_LIMIT = 8 * MB

@@ -9,12 +9,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from thinkchat.chat import figures
-from thinkchat.errors import ThinkchatError
-from thinkchat.openai import Json
-from thinkchat.serve.body import Body
+from thinkchat.core import figures
+from thinkchat.core.openai import Json
 from thinkchat.serve.completion import Completion
-from thinkchat.text import one_line, visible
+from thinkchat.serve.parsing import Body
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.text import one_line, visible
 
 # Only these are recorded, since some clients put keys into the body too.
 _RECORDED = set(Body.__struct_fields__)

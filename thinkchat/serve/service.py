@@ -9,20 +9,19 @@ import msgspec
 from thinkchat.backends import events
 from thinkchat.backends.pool import Pool, Slot
 from thinkchat.backends.protocol import Capabilities
-from thinkchat.chat.misses import explain_miss
-from thinkchat.errors import Overflow, ThinkchatError
+from thinkchat.core.openai import Json
+from thinkchat.core.reply import Miss
+from thinkchat.core.request import Request
 from thinkchat.generate.events import Ended, Event
+from thinkchat.generate.misses import explain_miss
 from thinkchat.generate.policies import policies_for
 from thinkchat.generate.run import run
-from thinkchat.openai import Json
-from thinkchat.reply import Miss
-from thinkchat.request import Request
-from thinkchat.serve.asking import Offer
-from thinkchat.serve.body import Body
 from thinkchat.serve.completion import Completion
 from thinkchat.serve.errors import ApiError, api_error
 from thinkchat.serve.log import Recording, describe, log
-from thinkchat.serve.memory import Memory, Recalled
+from thinkchat.serve.parsing import Body, Offer
+from thinkchat.serve.transcripts import Memory, Recalled
+from thinkchat.support.errors import Overflow, ThinkchatError
 
 _MANY_CHARACTERS_A_TOKEN = 8  # A prompt with more seldom fits, so hardly any is counted twice.
 

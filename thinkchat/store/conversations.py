@@ -11,19 +11,18 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import field
 
-from thinkchat import records
-from thinkchat.config import folder
-from thinkchat.errors import ThinkchatError
-from thinkchat.messages import Part, ToolCall, ToolResult
-from thinkchat.node import Node
-from thinkchat.records import Record
-from thinkchat.reply import Reply
-from thinkchat.settings import Settings
-from thinkchat.store.database import Database
+from thinkchat.core.config import folder
+from thinkchat.core.messages import Part, ToolCall, ToolResult
+from thinkchat.core.node import Node
+from thinkchat.core.reply import Reply
+from thinkchat.core.settings import Settings
+from thinkchat.store.database import Database, Presence, is_present
 from thinkchat.store.drafts import Draft
-from thinkchat.store.presence import Presence, is_present
 from thinkchat.store.prompts import Prompts
-from thinkchat.text import well_formed
+from thinkchat.support import records
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.records import Record
+from thinkchat.support.text import well_formed
 
 T = TypeVar("T")
 _CONVERSATION = "id, title, settings, created, updated, leaf, pinned, imported"

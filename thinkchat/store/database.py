@@ -1,7 +1,12 @@
-"""Opening the SQLite file safely, and turning its failures into messages."""
+"""Opening the SQLite file safely, and turning its failures into messages.
+
+Each holds a lock on a file of its own, which the system lets go however the process ends.
+"""
 
 import contextlib
+import fcntl
 import os
+import secrets
 import sqlite3
 import threading
 import time
@@ -9,13 +14,40 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import private_folder
-from thinkchat.records import RecordError
 from thinkchat.store.schema import APPLICATION_ID, MIGRATIONS
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import private_folder
+from thinkchat.support.records import RecordError
 
 _BUSY_S = 60  # Another process may be rewriting a large store, after a deletion.
 _LOG_BUSY_S = 1
+
+
+class Presence:
+    def __init__(self, folder: Path) -> None:
+        self.mark = secrets.token_hex(8)
+        self._path = private_folder(folder) / self.mark
+        try:
+            self._handle = os.open(self._path, os.O_CREAT | os.O_RDONLY, 0o600)
+        except OSError as error:
+            raise ThinkchatError(f"Cannot write in {folder}: {error.strerror}.") from None
+        fcntl.flock(self._handle, fcntl.LOCK_EX)
+
+    def close(self) -> None:
+        self._path.unlink(missing_ok=True)
+        os.close(self._handle)
+
+
+def is_present(folder: Path, mark: str | None) -> bool:
+    if not mark or not mark.isalnum():
+        return False
+    try:
+        with (folder / mark).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            (folder / mark).unlink()  # Left by a crash.
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 class Database:

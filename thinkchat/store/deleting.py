@@ -1,24 +1,34 @@
 """Deleting messages so that it can be undone, and erasing what deletions leave in the files.
 
+A template may respell a message, so searching for its text would not be safe. What is cut is all
+that lies between the messages that stay, each taken at the farthest place where it could stand.
+
 A deleted message leaves the tables at once, with every copy that later turns kept of it: its undo
 is in the window's memory. A deleted conversation is only hidden while its window lives.
 """
 
 import contextlib
+import re
 import sqlite3
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.node import Node
-from thinkchat.records import Record
-from thinkchat.reply import Reply, SentPrompt
-from thinkchat.store import redaction
+from thinkchat.core.node import Node
+from thinkchat.core.reply import Reply, SentPrompt
 from thinkchat.store.conversations import Store
 from thinkchat.store.prompts import PromptCopy
-from thinkchat.text import one_line
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.records import Record
+from thinkchat.support.text import one_line
 
+CUT = "\n[deleted]\n"
+_MARKER = r"<[^<>\s]{1,40}>|\[[\w/ ]{1,20}\]"
+_ROLE = r"(?i:assistant|model|user|human|system|final|analysis|response|instruction)"
+_MARKUP = re.compile(rf"{_MARKER}|{_ROLE}|[\s#:]")
+_HEADER_END = re.compile(rf"({_MARKER}|{_ROLE})[\s#:]*\Z")
+_UP_TO_ASSISTANT = re.compile(r".*?(assistant|model|response|/INST)", re.IGNORECASE | re.DOTALL)
 PROMPT_CHANGED = "Its stored prompt was changed: a message that it held has been deleted."
 _FAILED = "This reply failed."
 _BRANCH = """
@@ -28,6 +38,74 @@ _BRANCH = """
     )
     SELECT step FROM below ORDER BY step"""
 _Tree = dict[int, Node]
+
+
+def cut(prompt: SentPrompt, start: int, end: int) -> SentPrompt:
+    def moved(offset: int) -> int:
+        return offset if offset <= start else max(offset, end) - end + start + len(CUT)
+
+    return prompt.replace(
+        text=prompt.text[:start] + CUT + prompt.text[end:],
+        prefill_start=moved(prompt.prefill_start),
+        cached_end=None if prompt.cached_end is None else moved(prompt.cached_end),
+    )
+
+
+def without(
+    prompt: SentPrompt, before: Sequence[Node], after: Sequence[Node], deleted: Node
+) -> SentPrompt:
+    """`before` and `after` are the prompt's other messages, on either side of the deleted one."""
+    start, end = _between(prompt, before, after)
+    between, words = prompt.text[start:end], deleted.content.strip()
+    if words and words in between:
+        return cut(prompt, start, end)
+    if words and words in prompt.text[: prompt.prefill_start]:  # A neighbour was misplaced.
+        return cut(prompt, 0, prompt.prefill_start)
+    return without_strays(prompt, before, after, system="")
+
+
+def without_strays(
+    prompt: SentPrompt, before: Sequence[Node], after: Sequence[Node], system: str
+) -> SentPrompt:
+    """Cut what stands between these two runs of messages, if more than the template wrote it."""
+    start, end = _between(prompt, before, after)
+    between = prompt.text[start:end]
+    if start or not after:
+        return prompt if _is_markup(between) else cut(prompt, start, end)
+    # A template starts with words of its own. A whole turn after them has an assistant's header,
+    # like the last one; and a question that got no answer is joined to the next.
+    last_header = prompt.text[: prompt.prefill_start].rpartition(after[-1].content.strip() or "\0")[
+        2
+    ]
+    header = match[0] if (match := _UP_TO_ASSISTANT.match(last_header)) else last_header
+    between = between.replace(system.strip(), "")
+    joined = between.strip() and not _HEADER_END.search(between[-80:])
+    return cut(prompt, 0, end) if joined or (header.strip() and header in between) else prompt
+
+
+def _between(prompt: SentPrompt, before: Sequence[Node], after: Sequence[Node]) -> tuple[int, int]:
+    text, start, end = prompt.text, 0, prompt.prefill_start
+    for content, _ in _said(before):
+        if (found := text.find(content, start, end)) >= 0:
+            start = found + len(content)
+    for content, reasoning in _said(reversed(after)):
+        if (found := text.rfind(content, start, end)) >= 0:
+            end = found
+            found = text.rfind(reasoning, max(start, end - len(reasoning) - 200), end)
+            if reasoning and found >= 0 and _is_markup(text[found + len(reasoning) : end]):
+                end = found
+    return start, end
+
+
+def _said(nodes: Iterable[Node]) -> Iterable[tuple[str, str]]:
+    """A prompt leaves out a reply with no answer, and holds a repeated question once."""
+    said = (node for node in nodes if node.content and not node.content.isspace())
+    for (_, content), same in groupby(said, lambda node: (node.role, node.content)):
+        yield content.strip(), next(same).reasoning.strip()
+
+
+def _is_markup(text: str) -> bool:
+    return not _MARKUP.sub("", text)
 
 
 class Pruned(Record, frozen=True):
@@ -65,7 +143,7 @@ def prune(store: Store, conversation: str, top: Node, whole_branch: bool) -> Pru
             place = bisect_left(line, top.id, key=lambda above: above.id)
             below = line[place : place + 1] == [top]
             if prompt and below:
-                kept = redaction.without(prompt, *_sides(line, place, node, 1), top)
+                kept = without(prompt, *_sides(line, place, node, 1), top)
             if kept:
                 store.prompts.keep(message, kept)
             failed = below and node.reply is not None and node.reply.error is not None
@@ -99,7 +177,7 @@ def restore(store: Store, pruned: Pruned) -> None:
                     store.update(node.replace(reply=was.reply.replace(**since)))
             elif node.id in pruned.ids:
                 if prompt := pruned.prompts.get(node.id):
-                    prompt = redaction.cut(prompt, 0, prompt.prefill_start)
+                    prompt = cut(prompt, 0, prompt.prefill_start)
                 _clean_record(store, old, node, gone, bool(prompt))
             if prompt:
                 store.prompts.keep(node.id, prompt)
@@ -241,7 +319,7 @@ def _without_strays(prompt: SentPrompt, tree: _Tree, reply: Node, gone: list[int
     system = settings.system if settings else ""
     for place, child in enumerate([*line, reply]):
         if _any_between(gone, child.parent, child.id):
-            prompt = redaction.without_strays(prompt, *_sides(line, place, reply, 0), system)
+            prompt = without_strays(prompt, *_sides(line, place, reply, 0), system)
     return prompt
 
 

@@ -1,7 +1,7 @@
 """What the user has written and not yet sent."""
 
-from thinkchat.prefill import Prefill, Preset
-from thinkchat.records import Record
+from thinkchat.core.prefill import Prefill, Preset
+from thinkchat.support.records import Record
 
 
 class Typed(Record, frozen=True):

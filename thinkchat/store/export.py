@@ -4,12 +4,12 @@ import json
 import re
 from typing import Any
 
-from thinkchat import records
-from thinkchat.node import Node
-from thinkchat.reply import SentPrompt
+from thinkchat.core.node import Node
+from thinkchat.core.reply import SentPrompt
 from thinkchat.store.conversations import Conversation, Store
 from thinkchat.store.deleting import PROMPT_CHANGED
 from thinkchat.store.prompts import Difference
+from thinkchat.support import records
 
 FORMAT, VERSION = "thinkchat", 3
 # The blocks that a blank line does not end, in CommonMark.

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 
 from cachetools import LRUCache
 
-from thinkchat import records
-from thinkchat.reply import SentPrompt
+from thinkchat.core.reply import SentPrompt
 from thinkchat.store.database import Database
-from thinkchat.text import common_prefix
+from thinkchat.support import records
+from thinkchat.support.text import common_prefix
 
 _REMEMBERED = 4
 _Row = tuple[bytes, int | None, int | None]  # Compressed, its base, and what it keeps of that.

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable
 from sqlite3 import Connection
 
-from thinkchat.migrations import MALFORMED, message_to_3
+from thinkchat.core.migrations import MALFORMED, message_to_3
 
 APPLICATION_ID = 0x74686368
 

@@ -5,7 +5,7 @@ import unicodedata
 from dataclasses import dataclass
 
 from thinkchat.store.conversations import Store, searchable
-from thinkchat.text import one_line, well_formed
+from thinkchat.support.text import one_line, well_formed
 
 _TRIGRAM = 3
 _MOST_MARKS = 2000

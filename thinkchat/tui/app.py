@@ -9,11 +9,11 @@ from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
 from thinkchat.chat.workspace import Workspace
-from thinkchat.config import config_path, remember
-from thinkchat.errors import ThinkchatError
-from thinkchat.prefill import BASELINE, Preset
+from thinkchat.core.config import config_path, remember
+from thinkchat.core.prefill import BASELINE, Preset
+from thinkchat.support.errors import ThinkchatError
 from thinkchat.tui.chat import ChatScreen
-from thinkchat.tui.ending import Ending
+from thinkchat.tui.desktop import Ending
 from thinkchat.tui.host import Host
 from thinkchat.tui.internals import (
     allow_any_size,

@@ -12,12 +12,19 @@ from textual.message import Message
 from textual.screen import Screen
 from textual.timer import Timer
 
-from thinkchat.chat import changes
-from thinkchat.chat.workspace import Workspace
-from thinkchat.errors import ThinkchatError
-from thinkchat.prefill import Preset
-from thinkchat.reply import Reply
+from thinkchat.chat.workspace import (
+    BranchChanged,
+    Change,
+    ListChanged,
+    Problem,
+    Returned,
+    Switched,
+    Workspace,
+)
+from thinkchat.core.prefill import Preset
+from thinkchat.core.reply import Reply
 from thinkchat.store.drafts import Draft
+from thinkchat.support.errors import ThinkchatError
 from thinkchat.tui.frames import draw_while_live
 from thinkchat.tui.host import Commands, Keyed, host
 from thinkchat.tui.status import Status
@@ -27,7 +34,7 @@ from thinkchat.tui.widgets.messages import Line
 from thinkchat.tui.widgets.sidebar import Sidebar
 
 if TYPE_CHECKING:
-    from thinkchat.generate.library import Library
+    from thinkchat.generate.presets import Library
     from thinkchat.tui.commands.drafting import Drafting
 
 _SIDEBAR_FROM, _SIDEBAR_STAYS_FROM = 150, 120
@@ -36,7 +43,7 @@ _FIRST_PAINT_S = 0.1  # For the first frame to reach the terminal before more is
 
 
 class WorkspaceChanged(Message):
-    def __init__(self, change: changes.Change) -> None:
+    def __init__(self, change: Change) -> None:
         super().__init__()
         self.change = change
 
@@ -60,7 +67,9 @@ class ChatScreen(Keyed, Screen[None]):
     @cached_property
     def commands(self) -> Commands:
         """Imported after the first paint, to keep the launch quick."""
-        from thinkchat.tui.commands import conversations, insight, models, prefill, viewing, writing
+        from thinkchat.tui.commands import conversations, models, viewing, writing
+        from thinkchat.tui.commands.drafting import Prefilling
+        from thinkchat.tui.commands.viewing import Insight
 
         app, workspace, composer = host(self), self.workspace, self.composer
         drafting = self.drafting
@@ -68,10 +77,10 @@ class ChatScreen(Keyed, Screen[None]):
         return {
             **drafting.commands,
             **writer.commands,
-            **insight.Insight(app, workspace, composer, self.messages, writer.edit_reply).commands,
+            **Insight(app, workspace, composer, self.messages, writer.edit_reply).commands,
             **viewing.Viewing(app, workspace, self.messages, self.library).commands,
             **conversations.Conversations(app, workspace, self.sidebar).commands,
-            **prefill.Prefilling(app, workspace, composer, self.library).commands,
+            **Prefilling(app, workspace, composer, self.library).commands,
             **models.Models(app, workspace).commands,
             "stop": self._stop_or_go_back,
             "select": self._select,
@@ -90,7 +99,7 @@ class ChatScreen(Keyed, Screen[None]):
 
     @cached_property
     def library(self) -> "Library":
-        from thinkchat.generate.library import Library
+        from thinkchat.generate.presets import Library
 
         library = Library()
         for problem in library.problems:
@@ -108,7 +117,7 @@ class ChatScreen(Keyed, Screen[None]):
         self.workspace.listener = self._hear
         self.sidebar.display = self.app.size.width >= _SIDEBAR_FROM
         host(self).attempt(partial(self._restore_draft, self._first_preset, override=True))
-        self.post_message(WorkspaceChanged(changes.Switched()))
+        self.post_message(WorkspaceChanged(Switched()))
         self.call_after_refresh(self.set_timer, _FIRST_PAINT_S, self._start)
 
     def _start(self) -> None:
@@ -122,8 +131,8 @@ class ChatScreen(Keyed, Screen[None]):
 
     # From the workspace
 
-    def _hear(self, change: changes.Change) -> None:
-        if isinstance(change, changes.Switched):
+    def _hear(self, change: Change) -> None:
+        if isinstance(change, Switched):
             # At once: keys that are already on their way belong to the new conversation.
             self._draft_owner.set_draft(self.composer.draft)
             host(self).attempt(self._draft_owner.keep_draft)
@@ -137,17 +146,17 @@ class ChatScreen(Keyed, Screen[None]):
         current = self.workspace.current
         with host(self).toasting():
             match message.change:
-                case changes.Switched(showing, query):
+                case Switched(showing, query):
                     await self._show_branch(showing, query)
                     self._list_conversations()
-                case changes.BranchChanged(session, showing) if session is current:
+                case BranchChanged(session, showing) if session is current:
                     await self._show_branch(showing)
-                case changes.Returned(session, sent) if session is current:
+                case Returned(session, sent) if session is current:
                     if not self.composer.editor.value:
                         self.composer.take_back(sent)
-                case changes.ListChanged():
+                case ListChanged():
                     self._list_conversations()
-                case changes.Problem(text, grave):
+                case Problem(text, grave):
                     self.app.notify(text, severity="error" if grave else "warning")
             self._draw_status()
 

@@ -12,8 +12,8 @@ from textual.content import Content
 from textual.dom import DOMNode
 from textual.style import Style
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.text import visible
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.text import visible
 from thinkchat.tui.internals import PlainApp
 from thinkchat.tui.keys import Keymap
 from thinkchat.tui.render.painter import Painter

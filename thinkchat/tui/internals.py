@@ -25,7 +25,7 @@ from textual.widgets import Checkbox, OptionList
 from textual.widgets._select import SelectOverlay
 from textual.widgets._toast import Toast
 
-from thinkchat.text import visible
+from thinkchat.support.text import visible
 
 __all__ = [
     "FUNCTIONAL_KEYS",

@@ -5,8 +5,8 @@ from textual.timer import Timer
 
 from thinkchat.backends.events import Progress
 from thinkchat.chat.workspace import Workspace
-from thinkchat.reply import Reply
-from thinkchat.text import one_line
+from thinkchat.core.reply import Reply
+from thinkchat.support.text import one_line
 from thinkchat.tui.host import host, link, safe
 from thinkchat.tui.widgets import bars
 from thinkchat.tui.widgets.messages import Line
@@ -79,7 +79,7 @@ class Status:
 
     def _loading(self) -> Content:
         """The engine may have to be installed first, which sends no news: this looks again."""
-        from thinkchat.engine.first_use import installation
+        from thinkchat.engine.install.installer import installation
 
         if self._next_look:
             self._next_look.stop()

@@ -5,12 +5,12 @@ from pathlib import Path
 from textual.color import Color, ColorParseError
 from textual.theme import Theme
 
-from thinkchat import records
-from thinkchat.config import folder
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB, parse_toml, read_text, toml_files
-from thinkchat.records import Record
-from thinkchat.text import visible
+from thinkchat.core.config import folder
+from thinkchat.support import records
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import MB, parse_toml, read_text, toml_files
+from thinkchat.support.records import Record
+from thinkchat.support.text import visible
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the themes inside the package; a checkout keeps them beside it.

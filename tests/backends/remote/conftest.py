@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.scripted_server import ScriptedServer
 from thinkchat.backends.remote.backend import RemoteBackend
-from thinkchat.config import Config, Profile
-from thinkchat.settings import Source
+from thinkchat.core.config import Config, Profile
+from thinkchat.core.settings import Source
 
 
 @pytest.fixture(autouse=True)

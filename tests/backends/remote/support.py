@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from tests.support.scripted_server import model_list, raw_stream
 from tests.support.templates import THINKING
 from thinkchat.backends import events
-from thinkchat.errors import ThinkchatError
-from thinkchat.messages import Message
-from thinkchat.prefill import Prefill
-from thinkchat.request import Request
-from thinkchat.settings import Sampling, Settings
+from thinkchat.core.messages import Message
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.request import Request
+from thinkchat.core.settings import Sampling, Settings
+from thinkchat.support.errors import ThinkchatError
 
 CHAT, RAW = "/v1/chat/completions", "/v1/completions"
 STEER, SKIP = Prefill("Step 1:"), Prefill("Nothing to work out.", closed=True)

@@ -6,9 +6,9 @@ from tests.backends.remote.support import ANSWER, SKIP, STEER, Turn
 from thinkchat.backends.events import Answer, Closed, Reasoning
 from thinkchat.backends.remote.chat_reader import ChatReader
 from thinkchat.backends.remote.chunks import Chunk
-from thinkchat.backends.remote.continuations import Continuation
-from thinkchat.prefill import Prefill
-from thinkchat.reply import SentPrompt
+from thinkchat.backends.remote.kinds import Continuation
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.reply import SentPrompt
 
 FIELDS, TEXT = Continuation({}, echoes=True), Continuation({}, as_text=True)
 NONE = Prefill()

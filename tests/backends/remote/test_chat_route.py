@@ -16,8 +16,8 @@ from tests.backends.remote.support import (
 from tests.support.scripted_server import chat_stream, delta, error, in_turn, model_list, sse
 from tests.support.templates import THINKING
 from thinkchat.backends.events import Progress
-from thinkchat.errors import ThinkchatError
-from thinkchat.messages import Message
+from thinkchat.core.messages import Message
+from thinkchat.support.errors import ThinkchatError
 
 CLOSED = f"{SKIP.reasoning}\n</think>\n\n"
 HISTORY = Message.user("One"), Message.plain("assistant", "Two", "Hmm")

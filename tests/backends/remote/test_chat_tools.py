@@ -22,12 +22,12 @@ from tests.support.templates import OWN
 from thinkchat.backends.events import Answer, Called, Miscalled
 from thinkchat.backends.remote.chat_reader import ChatReader
 from thinkchat.backends.remote.chunks import Chunk
-from thinkchat.backends.remote.quoted import with_cuts
-from thinkchat.messages import Message, ToolCall, ToolResult, Transcript
-from thinkchat.prefill import Prefill
-from thinkchat.prompt.markers import Markers
-from thinkchat.reply import SentPrompt
-from thinkchat.request import Tools
+from thinkchat.backends.remote.route import with_cuts
+from thinkchat.core.messages import Message, ToolCall, ToolResult, Transcript
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.reply import SentPrompt
+from thinkchat.core.request import Tools
+from thinkchat.prompt.frame import Markers
 
 OFFERED = tuple({"type": "function", "function": {"name": name}} for name in "fgh")
 TOOLS = Tools(OFFERED)

@@ -5,7 +5,7 @@ import pytest
 from tests.backends.remote.support import CHAT, request, run
 from tests.support.scripted_server import Response, chat_stream, model_list
 from thinkchat.backends.remote.endpoint import parse_url
-from thinkchat.errors import ThinkchatError
+from thinkchat.support.errors import ThinkchatError
 
 KEY, TEAM = "sk-very/secret", "team-secret"
 ROUTES = {"/v1/models": model_list("m"), CHAT: chat_stream("ok")}

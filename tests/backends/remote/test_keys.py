@@ -11,7 +11,7 @@ from tests.backends.remote.support import CHAT, RAW, llama_routes, run
 from tests.support.chatting import thinkchat
 from tests.support.scripted_server import Response, chat_stream, delta, error, model_list, sse
 from tests.support.serving import serving, user
-from thinkchat.backends.remote.hiding import hide
+from thinkchat.backends.remote.endpoint import hide
 
 KEY = "sk-Zq7/Wx9+Kp2&Lm4/Vb8="
 PARTS = "Zq7", "Wx9", "Kp2", "Lm4", "Vb8"

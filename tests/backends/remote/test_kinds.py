@@ -30,8 +30,8 @@ from tests.support.scripted_server import (
 )
 from tests.support.templates import PLAIN, THINKING
 from thinkchat.backends.remote.kinds import hosted_kind
-from thinkchat.messages import Message, ToolCall, ToolResult
-from thinkchat.prefill import Prefill
+from thinkchat.core.messages import Message, ToolCall, ToolResult
+from thinkchat.core.prefill import Prefill
 from thinkchat.prompt.template import Template
 
 WITH_EOS = THINKING.read_text().replace("'<|im_end|>\\n'", "eos_token + '\\n'")

@@ -16,7 +16,7 @@ from tests.backends.remote.support import CHAT, run
 from tests.support.proxies import LocalProxy
 from tests.support.scripted_server import chat_stream, error, model_list
 from tests.support.servers import free_port
-from thinkchat.network import proxy_for
+from thinkchat.support.network import proxy_for
 
 HOST = "llm.example.test"
 ROUTES = {"/v1/models": model_list("m"), CHAT: chat_stream("o", "k")}

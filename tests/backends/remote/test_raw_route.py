@@ -31,7 +31,7 @@ from tests.support.scripted_server import (
 )
 from tests.support.templates import THINKING
 from thinkchat.backends.events import Counted, Progress
-from thinkchat.messages import Message
+from thinkchat.core.messages import Message
 from thinkchat.prompt.template import Template
 
 WITH_BOS = "{{ bos_token }}" + THINKING.read_text()

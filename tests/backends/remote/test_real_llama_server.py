@@ -20,10 +20,10 @@ from tests.support.templates import OWN, THINKING
 from tests.support.tiny_models import write_dense
 from thinkchat.backends.embedded import EmbeddedBackend
 from thinkchat.backends.events import Progress
-from thinkchat.config import Config
-from thinkchat.messages import Message
-from thinkchat.prefill import Prefill
-from thinkchat.settings import Source
+from thinkchat.core.config import Config
+from thinkchat.core.messages import Message
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.settings import Source
 
 PREFILLS = [STEER, SKIP, EMPTY_SKIP, ANSWER]
 QUESTION = "What is the capital of France?"

@@ -11,9 +11,9 @@ from tests.support.templates import OWN
 from tests.support.tiny_models import write_dense
 from thinkchat.backends.events import Called
 from thinkchat.backends.remote.tokenizer import Special, ollama_specials
-from thinkchat.messages import Message, Reasoning, ToolResult
-from thinkchat.prefill import Prefill
-from thinkchat.request import Tools
+from thinkchat.core.messages import Message, Reasoning, ToolResult
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.request import Tools
 
 TEMPLATE = OWN / "tools.jinja"
 TOOLS = Tools(({"type": "function", "function": {"name": "look", "parameters": {}}},))

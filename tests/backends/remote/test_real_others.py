@@ -14,7 +14,7 @@ from tests.backends.remote.support import (
     run,
 )
 from tests.support.servers import llama_cpp_python_server, llama_server, ollama_server
-from thinkchat.prefill import Prefill
+from thinkchat.core.prefill import Prefill
 from thinkchat.prompt.dialect import THINK_TAGS
 
 GO_TEMPLATE = """

@@ -7,7 +7,7 @@ import pytest
 from tests.backends.remote.support import CHAT, EMPTY_SKIP, RAW, TEMPLATE, request, run
 from tests.support.scripted_server import Response, chat_stream, error, raw_stream
 from thinkchat.backends.remote.kinds import KINDS
-from thinkchat.settings import Sampling
+from thinkchat.core.settings import Sampling
 
 ALL = {
     "temperature": 0.6,

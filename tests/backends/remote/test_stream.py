@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from thinkchat.backends.remote.chunks import is_error, read_chunk
 from thinkchat.backends.remote.stream import LINE_LIMIT, NESTING_LIMIT, StreamReader, Unreadable
-from thinkchat.errors import ThinkchatError
+from thinkchat.support.errors import ThinkchatError
 
 objects = st.lists(st.dictionaries(st.sampled_from("abc"), st.text(max_size=8)), max_size=4)
 LAYOUTS = {

@@ -22,10 +22,10 @@ from thinkchat.backends.events import Answer
 from thinkchat.backends.reading import Reading
 from thinkchat.backends.remote.chat_reader import ChatReader
 from thinkchat.backends.remote.chunks import Chunk
-from thinkchat.prefill import Prefill
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.reply import SentPrompt
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.template import Template
-from thinkchat.reply import SentPrompt
 
 REPORTED = CORPUS.parent / "inputs" / "streams.jsonl"
 NOTES, REPLY = "<|kind|>notes<|body|>", "<|kind|>reply<|body|>"

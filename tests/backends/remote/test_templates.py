@@ -19,7 +19,7 @@ from tests.backends.remote.support import (
 from tests.backends.remote.test_raw_route import HISTORY, python_server
 from tests.support.scripted_server import chat_stream, raw_stream
 from tests.support.templates import PLAIN, THINKING
-from thinkchat.messages import Message
+from thinkchat.core.messages import Message
 from thinkchat.prompt.derive import derive_dialect
 
 CHATS = {CHAT: chat_stream("c")}

@@ -6,15 +6,14 @@ from typing import Any, NoReturn
 from msgspec import Struct
 
 from thinkchat.backends.events import Called, Miscalled
-from thinkchat.backends.remote.data import Json, at, count_at, records_at, text_at
 from thinkchat.backends.remote.kinds import Chat
-from thinkchat.backends.remote.stream import read_json
-from thinkchat.errors import Unsupported
-from thinkchat.messages import Message, ToolCall, Transcript
-from thinkchat.openai import new_call_id
-from thinkchat.prompt.calls.tidy import decoded
+from thinkchat.backends.remote.stream import Json, at, count_at, read_json, records_at, text_at
+from thinkchat.core.messages import Message, ToolCall, Transcript
+from thinkchat.core.openai import new_call_id
+from thinkchat.core.request import Tools
+from thinkchat.prompt.calls.convention import decoded
 from thinkchat.prompt.quoting import Code
-from thinkchat.request import Tools
+from thinkchat.support.errors import Unsupported
 
 
 def tool_fields(tools: Tools | None, how: Chat) -> Json:

@@ -9,9 +9,16 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from thinkchat.backends.protocol import CannotPrefill
-from thinkchat.backends.remote.body import (
+from thinkchat.backends.remote.chat_calls import Details, as_ollama_takes_them, tool_fields
+from thinkchat.backends.remote.chat_reader import ChatReader
+from thinkchat.backends.remote.exchange import read_chunks
+from thinkchat.backends.remote.faults import ServerFault
+from thinkchat.backends.remote.kinds import Continuation
+from thinkchat.backends.remote.route import HttpCall, marker_notices, unused_joiner
+from thinkchat.backends.remote.server import (
     UNSENT_ARGUMENTS,
     UNSENT_EFFORT,
+    Server,
     drop_refused_field,
     logprob_fields,
     nested,
@@ -19,28 +26,19 @@ from thinkchat.backends.remote.body import (
     sampling_notices,
     too_long,
 )
-from thinkchat.backends.remote.chat_calls import Details, as_ollama_takes_them, tool_fields
-from thinkchat.backends.remote.chat_reader import ChatReader
-from thinkchat.backends.remote.continuations import Continuation
-from thinkchat.backends.remote.data import Json, at, merged, text_at
-from thinkchat.backends.remote.exchange import read_chunks
-from thinkchat.backends.remote.faults import ServerFault
-from thinkchat.backends.remote.probe import Server
-from thinkchat.backends.remote.quoted import marker_notices, unused_joiner
-from thinkchat.backends.remote.route import HttpCall
+from thinkchat.backends.remote.stream import Json, at, merged, text_at
 from thinkchat.backends.remote.tokenizer import ServerTokenizer
-from thinkchat.messages import Message
-from thinkchat.openai import reasoning_of, write_messages
-from thinkchat.prefill import Prefill
-from thinkchat.prompt.calls.tidy import map_strings
-from thinkchat.prompt.dialect import THINK_TAGS, between
-from thinkchat.prompt.markers import Markers
-from thinkchat.prompt.trials import ANSWER, ASK, THOUGHT
-from thinkchat.prompt.words import squashed
-from thinkchat.reply import SentPrompt, Usage
-from thinkchat.request import Request
-from thinkchat.settings import Sampling, Settings, template_args_table
-from thinkchat.text import estimate_tokens
+from thinkchat.core.messages import Message
+from thinkchat.core.openai import reasoning_of, write_messages
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.reply import SentPrompt, Usage
+from thinkchat.core.request import Request
+from thinkchat.core.settings import Sampling, Settings, template_args_table
+from thinkchat.prompt.calls.convention import map_strings
+from thinkchat.prompt.derive import ANSWER, ASK, THOUGHT
+from thinkchat.prompt.dialect import THINK_TAGS, between, squashed
+from thinkchat.prompt.frame import Markers
+from thinkchat.support.text import estimate_tokens
 
 if TYPE_CHECKING:
     from thinkchat.prompt.builder import PromptBuilder

@@ -1,17 +1,69 @@
-"""Every server's stream chunks, read into one shape."""
+"""Reading every server's stream chunks into one shape, with their probabilities and counts."""
 
+import math
 import re
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from typing import Any
 
 from msgspec import Struct
 
 from thinkchat.backends.events import Progress
-from thinkchat.backends.remote.data import Json, at, count_at, records_at, text_at
-from thinkchat.openai import REASONING_KEYS
+from thinkchat.backends.remote.stream import Json, at, count_at, records_at, text_at
+from thinkchat.core.logprobs import Candidate, Token
+from thinkchat.core.openai import REASONING_KEYS
+from thinkchat.core.reply import Usage
+from thinkchat.support.text import estimate_tokens, well_formed
 
 _CACHED = "prompt_tokens_details.cached_tokens", "cached_tokens", "prompt_cache_hit_tokens"
 _REASONING = "completion_tokens_details.reasoning_tokens", "reasoning_tokens"
 _KEEP_ALIVE = re.compile(r"keepalive (\d{1,9})/(\d{1,9})")
+_LONGEST_TOKEN = 12  # A longer chunk is taken to hold several.
+
+
+def read_logprobs(value: Any, alternatives: int) -> Iterator[Token]:
+    for entry in _entries(value):
+        if chosen := _candidate(entry):
+            top = filter(None, map(_candidate, records_at(entry, "top_logprobs")))
+            best = sorted(top, key=lambda each: -each.logprob)[:alternatives]
+            yield Token(chosen.raw, chosen.logprob, tuple(best))
+
+
+def respelled(tokens: tuple[Token, ...], text: str) -> tuple[Token, ...]:
+    """Ollama gives U+FFFD for each byte of a part of a character. The chunk's text has them."""
+    sizes = [len(each.raw.replace("\ufffd".encode(), b"?")) for each in tokens]
+    data = well_formed(text).encode()
+    if sum(sizes) != len(data) or not any("\ufffd" in each.text for each in tokens):
+        return tokens
+    edges = pairwise(accumulate(sizes, initial=0))
+    return tuple(
+        it.replace(raw=data[low:high]) for it, (low, high) in zip(tokens, edges, strict=True)
+    )
+
+
+def _entries(value: Any) -> list[Json]:
+    """Ollama's list, the chat route's lists, or the columns of the older completions route."""
+    if not isinstance(value, dict):
+        return records_at({"content": value}, "content")
+    columns = [value.get(key) for key in ("tokens", "token_logprobs")]
+    if not all(isinstance(each, list) for each in columns):
+        return records_at(value, "reasoning_content") + records_at(value, "content")
+    tops = records_at(value, "top_logprobs")
+    rows = [{"token": token, "logprob": logprob} for token, logprob in zip(*columns, strict=False)]
+    for row, top in zip(rows, tops, strict=False):
+        row["top_logprobs"] = [{"token": text, "logprob": each} for text, each in top.items()]
+    return rows
+
+
+def _candidate(entry: Json) -> Candidate | None:
+    logprob, numbers = entry.get("logprob"), entry.get("bytes")
+    if not isinstance(logprob, int | float) or not -math.inf < logprob <= 1:
+        return None
+    try:
+        raw = bytes(iter(numbers))  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raw = well_formed(text_at(entry, "token")).encode()
+    return Candidate(raw, min(0.0, max(logprob, -9999.0)))
 
 
 class Chunk(Struct):
@@ -131,3 +183,71 @@ def _speed(chunk: Chunk, value: Any) -> float | None:
     """One token has no speed: it comes with the prompt."""
     valid = isinstance(value, int | float) and 0 < value < 1e9
     return float(value) if valid and (chunk.generated or 0) > 1 else None
+
+
+class Tally:
+    """`known` is what was counted before the request was sent."""
+
+    def __init__(self, known: Usage) -> None:
+        self.tokens_per_s: float | None = None
+        self.cached: int | None = None
+        self._known = known
+        self._prompt = known.prompt
+        self._reported: int | None = None
+        self._reported_reasoning: int | None = None
+        self._unreported = 0  # Estimated, since the last report.
+        self._seen = 0  # Estimated, in all.
+        # Where the reasoning stands: by the estimate, and by the server if it said so just then.
+        self._thought_seen = 0
+        self._thought_reported: int | None = None
+        self._answered = False
+
+    def add(self, chunk: Chunk) -> None:
+        text = chunk.reasoning + chunk.text
+        for piece in chunk.calls or ():
+            text += text_at(piece, "function.name") + text_at(piece, "function.arguments")
+        if text:
+            size = 1 if len(text) <= _LONGEST_TOKEN else estimate_tokens(text)
+            self._seen += size
+            self._unreported += size
+        if chunk.generated is not None:
+            self._reported, self._unreported = chunk.generated, 0
+        self._reported_reasoning = chunk.reasoning_count or self._reported_reasoning
+        self._prompt = chunk.prompt or self._prompt
+        self.cached = self.cached if chunk.cached is None else chunk.cached
+        self.tokens_per_s = chunk.tokens_per_s or self.tokens_per_s
+
+    @property
+    def has_thought(self) -> bool:
+        return self._thought_seen > 0
+
+    def thought(self) -> None:
+        """Everything so far was reasoning."""
+        self._thought_seen, self._answered = self._seen, False
+        self._thought_reported = None if self._unreported else self._reported
+
+    def answered(self) -> None:
+        self._answered = True
+
+    def usage(self) -> Usage:
+        generated = (self._reported or 0) + self._unreported
+        estimated = ("generated",) if self._unreported else ()
+        if self._reported_reasoning:
+            reasoning, exact = self._reported_reasoning, True
+        elif not self._thought_seen:
+            reasoning, exact = 0, True
+        elif not self._answered:
+            reasoning, exact = generated, not self._unreported
+        elif self._thought_reported is not None:
+            reasoning, exact = self._thought_reported, True
+        else:
+            reasoning, exact = round(generated * self._thought_seen / self._seen), False
+        return Usage(
+            prompt=self._prompt,
+            cached=self.cached,
+            prefill=self._known.prefill,
+            generated=generated,
+            reasoning=min(reasoning, generated),
+            warmed=self._known.warmed,
+            estimated=self._known.estimated + estimated + (() if exact else ("reasoning",)),
+        )

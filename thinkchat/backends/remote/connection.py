@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 
 import httpx
 
-from thinkchat.backends.remote.data import Json
 from thinkchat.backends.remote.endpoint import Endpoint
 from thinkchat.backends.remote.faults import ServerFault, http_fault, quoted
-from thinkchat.backends.remote.stream import StreamReader, Unreadable, read_json
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB
-from thinkchat.network import certificates, connection_remedy, root_cause
-from thinkchat.text import size_label, well_formed
+from thinkchat.backends.remote.stream import Json, StreamReader, Unreadable, read_json
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import MB
+from thinkchat.support.network import certificates, connection_remedy, root_cause
+from thinkchat.support.text import size_label, well_formed
 
 CONNECT_LIMIT_S = 15
 BODY_LIMIT = 32 * MB

@@ -18,15 +18,19 @@ from thinkchat.backends.events import (
     Sampled,
     TextEvent,
 )
-from thinkchat.backends.remote.chunks import Chunk, is_error, read_chunk
+from thinkchat.backends.remote.chunks import (
+    Chunk,
+    Tally,
+    is_error,
+    read_chunk,
+    read_logprobs,
+    respelled,
+)
 from thinkchat.backends.remote.connection import BrokenStream, Patience, Stopped, unless_stopped
 from thinkchat.backends.remote.faults import quoted, stream_fault
-from thinkchat.backends.remote.logprobs import read_logprobs, respelled
-from thinkchat.backends.remote.probe import Server
-from thinkchat.backends.remote.quoted import without_joiner
-from thinkchat.backends.remote.route import HttpCall
-from thinkchat.backends.remote.tally import Tally
-from thinkchat.errors import ThinkchatError
+from thinkchat.backends.remote.route import HttpCall, without_joiner
+from thinkchat.backends.remote.server import Server
+from thinkchat.support.errors import ThinkchatError
 
 _LENGTH = ("length", "model_length", "max_tokens")
 _FAILED = ("error", "abort", "aborted", "insufficient_system_resource", "content_filter")

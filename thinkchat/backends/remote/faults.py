@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
-from thinkchat.backends.remote.data import at, count_at, text_at
 from thinkchat.backends.remote.endpoint import Endpoint
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import parse_json
-from thinkchat.text import one_line, visible
+from thinkchat.backends.remote.stream import at, count_at, text_at
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import parse_json
+from thinkchat.support.text import one_line, visible
 
 RETRIES = 3
 LONGEST_RETRY_WAIT_S = 60

@@ -1,15 +1,17 @@
 """What differs from one server to the next, as data. Paths use {api} and {root}."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from msgspec import field
 
-from thinkchat.backends.remote import continuations
-from thinkchat.backends.remote.continuations import Continuer
-from thinkchat.errors import ThinkchatError
-from thinkchat.records import Record
+from thinkchat.backends.remote.stream import Json
+from thinkchat.core.prefill import Prefill
+from thinkchat.prompt.dialect import THINK_TAGS, Dialect
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.records import Record
 
+_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 Fields = Mapping[str, Any]
 
 _PLAIN = {name: name for name in ("temperature", "top_p", "max_tokens")}
@@ -20,6 +22,113 @@ _LLAMA = _SEEDED | {name: name for name in _BEYOND_OPENAI}
 _HUGGING_FACE = _LLAMA | {"repeat_penalty": "repetition_penalty"}
 _OLLAMA = {name: f"options.{name}" for name in _LLAMA} | {"max_tokens": "options.num_predict"}
 _USAGE = {"stream_options": {"include_usage": True}}
+
+
+class Continuation(Record, frozen=True):
+    """The last message and the body fields that carry a prefill.
+
+    `certain`: the server documents the effect. `as_text`: the tags travel in the text, so the
+    server's reasoning parser does not know where the model stands, and its labels can be wrong.
+    `echoes`: whether the reply begins with the prefill again; None where that has to be learnt.
+    """
+
+    message: Json | None
+    fields: Json = field(default_factory=dict)
+    certain: bool = True
+    as_text: bool = False
+    echoes: bool | None = False
+
+
+# Given the model's dialect where it is known. None: this server cannot take this prefill.
+Continuer = Callable[[Prefill, Dialect | None], Continuation | None]
+
+
+def llama(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    # With both fields empty, the server drops the message and the assistant header with it.
+    reasoning = prefill.reasoning or ("" if prefill.answer else "\n")
+    message = {"content": prefill.answer} | ({"reasoning_content": reasoning} if reasoning else {})
+    closes = prefill.closed and not prefill.answer
+    fields = _CONTINUE | {"continue_final_message": "content"} if closes else {}
+    return Continuation(message, fields, echoes=None)
+
+
+def vllm(prefill: Prefill, dialect: Dialect | None) -> Continuation | None:
+    if not prefill.closed:
+        return None  # The message passes through the template, which closes or doubles the block.
+    return Continuation({"content": _as_content(prefill, dialect)}, _CONTINUE, as_text=True)
+
+
+def omlx(prefill: Prefill, dialect: Dialect | None) -> Continuation | None:
+    # It continues as vLLM does, but some builds take the flag and start a new turn all the same.
+    if not ((sent := vllm(prefill, dialect)) and sent.message):
+        return None
+    return Continuation(sent.message | {"partial": True}, certain=False, as_text=True)
+
+
+def sglang(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    fields = {"continue_final_message": True, "separate_reasoning": False}
+    message = {"content": _after_generation_prompt(prefill, dialect)}
+    return Continuation(message, fields, certain=dialect is not None, as_text=True)
+
+
+def tabby(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    fields = {"response_prefix": _after_generation_prompt(prefill, dialect)}
+    return Continuation(None, fields, certain=dialect is not None, as_text=True)
+
+
+def _after_generation_prompt(prefill: Prefill, dialect: Dialect | None) -> str:
+    dialect = dialect or THINK_TAGS
+    return dialect.spell(prefill).removeprefix(dialect.opened)
+
+
+def _flagged(flag: str, prefill: Prefill, echoes: bool | None) -> Continuation:
+    # These APIs have no field that closes the reasoning; an answer that has begun implies it.
+    message: Json = {"content": prefill.answer or ("\n" if prefill.closed else ""), flag: True}
+    if prefill.reasoning:
+        message["reasoning_content"] = prefill.reasoning
+    return Continuation(message, certain=_only_answer(prefill), echoes=echoes)
+
+
+def deepseek(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    return _flagged("prefix", prefill, echoes=None)
+
+
+def kimi(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    return _flagged("partial", prefill, echoes=None if prefill.reasoning else False)
+
+
+def mistral(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    thinking = [{"type": "text", "text": prefill.reasoning}]
+    parts: list[Json] = [{"type": "thinking", "thinking": thinking, "closed": prefill.closed}]
+    parts += [{"type": "text", "text": prefill.answer}] if prefill.answer else []
+    message = {"content": prefill.answer if _only_answer(prefill) else parts, "prefix": True}
+    return Continuation(message, certain=_only_answer(prefill), echoes=True)
+
+
+def openrouter(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    # What becomes of the message is up to the provider that it is passed to.
+    return Continuation({"content": _as_content(prefill, dialect)}, certain=False, echoes=None)
+
+
+def groq(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    message = {"content": _as_content(prefill, dialect)}
+    certain = _only_answer(prefill)
+    return Continuation(message, certain=certain, echoes=False if certain else None)
+
+
+def dashscope(prefill: Prefill, dialect: Dialect | None) -> Continuation | None:
+    if not prefill.closed:
+        return None  # It continues a message only while thinking is off.
+    message = {"content": _as_content(prefill, dialect), "partial": True}
+    return Continuation(message, {"enable_thinking": False}, certain=_only_answer(prefill))
+
+
+def _as_content(prefill: Prefill, dialect: Dialect | None) -> str:
+    return prefill.answer if _only_answer(prefill) else (dialect or THINK_TAGS).spell(prefill)
+
+
+def _only_answer(prefill: Prefill) -> bool:
+    return bool(prefill.answer and not prefill.reasoning)
 
 
 def _without(spellings: Mapping[str, str], *names: str) -> Mapping[str, str]:
@@ -128,7 +237,7 @@ _VLLM = Kind(
     owners=("vllm",),
     survey="tokenizer",
     raw=_KEEP_SPECIAL.replace(no_bos={"add_special_tokens": False}),
-    chat=Chat(continuer=continuations.vllm, templated=True),
+    chat=Chat(continuer=vllm, templated=True),
     tokenizing=Tokenizing("{root}/tokenize", "prompt", "add_special_tokens", "{root}/detokenize"),
     sampling=_HUGGING_FACE,
     top_k_off=-1,
@@ -148,7 +257,7 @@ KINDS = {
         survey="props",
         raw=Raw(no_limit=None, markers_field="preserved_tokens", counts_prompt=True),
         chat=Chat(
-            continuer=continuations.llama,
+            continuer=llama,
             preview_path="{root}/apply-template",
             templated=True,
             effort_field=_TEMPLATES_EFFORT,
@@ -178,7 +287,7 @@ KINDS = {
         label="SGLang",
         owners=("sglang",),
         raw=_KEEP_SPECIAL.replace(fixed_temperature=1),
-        chat=Chat(continuer=continuations.sglang, templated=True),
+        chat=Chat(continuer=sglang, templated=True),
     ),
     "ollama": Kind(
         "Ollama",
@@ -218,7 +327,7 @@ KINDS = {
         owners=("tabbyAPI",),
         survey="props",
         raw=Raw(no_limit=None, no_bos={"add_bos_token": False}),
-        chat=Chat(continuer=continuations.tabby, effort_field=_TEMPLATES_EFFORT),
+        chat=Chat(continuer=tabby, effort_field=_TEMPLATES_EFFORT),
         tokenizing=Tokenizing("{api}/token/encode", "text", "add_bos_token"),
         sampling=_without(_HUGGING_FACE, "seed"),
         loaded_path="{api}/model",
@@ -237,7 +346,7 @@ KINDS = {
         "oMLX",
         owners=("omlx",),
         raw=Raw(no_limit=None, logprobs=None),
-        chat=Chat(continuer=continuations.omlx, templated=True, effort_field=_TEMPLATES_EFFORT),
+        chat=Chat(continuer=omlx, templated=True, effort_field=_TEMPLATES_EFFORT),
         fields=_USAGE | {"return_progress": True},
         sampling=_HUGGING_FACE,
     ),
@@ -255,7 +364,7 @@ KINDS = {
         "api.deepseek.com",
         chat=Chat(
             prefill_path="{root}/beta/chat/completions",
-            continuer=continuations.deepseek,
+            continuer=deepseek,
             needs_reasoning=True,
             thinking_off=_THINKING_DISABLED,
         ),
@@ -265,7 +374,7 @@ KINDS = {
     "mistral": _hosted(
         "Mistral",
         "api.mistral.ai",
-        chat=Chat(continuer=continuations.mistral, reasoning_field=None),
+        chat=Chat(continuer=mistral, reasoning_field=None),
         fields={},  # It refuses fields that it does not know.
         sampling=_BASIC | {"seed": "random_seed"},
     ),
@@ -275,7 +384,7 @@ KINDS = {
         "api.moonshot.cn",
         "api.kimi.com",
         chat=Chat(
-            continuer=continuations.kimi,
+            continuer=kimi,
             needs_reasoning=True,
             thinking_off=_THINKING_DISABLED,
         ),
@@ -287,7 +396,7 @@ KINDS = {
         chat=Chat(
             # Or it cuts the middle out of a prompt that is too long. The first is the older form.
             fields={"transforms": [], "plugins": [{"id": "context-compression", "enabled": False}]},
-            continuer=continuations.openrouter,
+            continuer=openrouter,
             reasoning_field="reasoning",
             effort_field="reasoning.effort",
         ),
@@ -303,7 +412,7 @@ KINDS = {
     "groq": _hosted(
         "Groq",
         "api.groq.com",
-        chat=Chat(continuer=continuations.groq, reasoning_field="reasoning"),
+        chat=Chat(continuer=groq, reasoning_field="reasoning"),
         sampling=_PLAIN | {"seed": "seed"},
     ),
     "dashscope": _hosted(
@@ -312,7 +421,7 @@ KINDS = {
         "dashscope-intl.aliyuncs.com",
         "dashscope-us.aliyuncs.com",
         chat=Chat(
-            continuer=continuations.dashscope,
+            continuer=dashscope,
             effort_field=None,
             thinking_off={"enable_thinking": False},
         ),

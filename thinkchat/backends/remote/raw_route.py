@@ -6,7 +6,19 @@ from functools import partial
 
 from thinkchat.backends.events import TextEvent
 from thinkchat.backends.reading import Reading
-from thinkchat.backends.remote.body import (
+from thinkchat.backends.remote.chunks import Chunk
+from thinkchat.backends.remote.faults import ServerFault
+from thinkchat.backends.remote.kinds import Raw
+from thinkchat.backends.remote.route import (
+    HttpCall,
+    Unrenderable,
+    joined_at,
+    marker_notices,
+    unused_joiner,
+    with_cuts,
+)
+from thinkchat.backends.remote.server import (
+    Server,
     drop_refused_field,
     is_set,
     logprob_fields,
@@ -15,24 +27,18 @@ from thinkchat.backends.remote.body import (
     sampling_notices,
     too_long,
 )
-from thinkchat.backends.remote.chunks import Chunk
-from thinkchat.backends.remote.data import Json, merged
-from thinkchat.backends.remote.faults import ServerFault
-from thinkchat.backends.remote.kinds import Raw
-from thinkchat.backends.remote.probe import Server
-from thinkchat.backends.remote.quoted import joined_at, marker_notices, unused_joiner, with_cuts
-from thinkchat.backends.remote.route import HttpCall, Unrenderable
+from thinkchat.backends.remote.stream import Json, merged
 from thinkchat.backends.remote.survey import unsent_by_renderer, writes_unknown_eos
 from thinkchat.backends.remote.tokenizer import ServerTokenizer, Vocabulary
-from thinkchat.errors import ThinkchatError, Unsupported
-from thinkchat.messages import Transcript
+from thinkchat.core.messages import Transcript
+from thinkchat.core.reply import SentPrompt, Usage
+from thinkchat.core.request import Request
+from thinkchat.core.settings import Sampling
 from thinkchat.prompt.builder import Prompt, PromptBuilder
 from thinkchat.prompt.dialect import THINK_TAGS
-from thinkchat.prompt.markers import markers_in
-from thinkchat.reply import SentPrompt, Usage
-from thinkchat.request import Request
-from thinkchat.settings import Sampling
-from thinkchat.text import common_prefix, estimate_tokens
+from thinkchat.prompt.frame import markers_in
+from thinkchat.support.errors import ThinkchatError, Unsupported
+from thinkchat.support.text import common_prefix, estimate_tokens
 
 # Some templates write their BOS out instead of using the variable.
 _KNOWN_BOS = (

@@ -1,16 +1,128 @@
-"""What the raw and the chat route have in common."""
+"""What the raw and the chat route have in common.
 
+A server that takes token ids gets them cut inside the marker. One that takes only text gets an
+invisible character there, which is taken out of the reply again.
+
+Most tokens carry their space in front, so a prompt that ends in one leaves the model only odd
+ways to go on. Some APIs refuse such a prefill outright.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Protocol
 
-from thinkchat.backends.events import TextEvent
+from thinkchat.backends.events import Answer, Called, Event, Miscalled, Reasoning, TextEvent
 from thinkchat.backends.remote.chunks import Chunk
-from thinkchat.backends.remote.data import Json
 from thinkchat.backends.remote.faults import ServerFault
-from thinkchat.errors import Unsupported
-from thinkchat.messages import Transcript
-from thinkchat.records import Record
-from thinkchat.reply import SentPrompt, Usage
-from thinkchat.request import Request
+from thinkchat.backends.remote.stream import Json
+from thinkchat.core.messages import Message, ToolCall, ToolResult, Transcript
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.reply import SentPrompt, Usage
+from thinkchat.core.request import Request
+from thinkchat.prompt.frame import Markers
+from thinkchat.support.errors import Unsupported
+from thinkchat.support.records import Record
+from thinkchat.support.text import one_line, visible
+
+_INVISIBLE = "\u2060\u2061\u2062\u2063\u2064\u200b"
+_ESCAPED_IN_JSON = re.compile(r'\\.|["\n\t]')
+
+
+def _texts(message: Message) -> list[str]:
+    texts = []
+    for part in message.parts:
+        if isinstance(part, ToolCall):
+            texts += [part.name, part.arguments]
+        else:
+            texts.append(part.content if isinstance(part, ToolResult) else part.text)
+    return texts
+
+
+def with_cuts(reply: Message, markers: Markers) -> Message:
+    """The reply, whose transcript is cut inside each marker that its parts hold as text.
+
+    A transcript does not say which markers were tokens: a server gives no ids, and takes no pins.
+    """
+    transcript, said = reply.transcript, "\n".join(_texts(reply))
+    if not (transcript and (found := set(markers.find(said)))):
+        return reply
+    written = transcript.text
+    spans = [(0, len(written), {name for name in found if written.count(name) <= said.count(name)})]
+    # The others also stand there as real markers, so the text is followed through the transcript.
+    position = 0
+    for piece in _ESCAPED_IN_JSON.split(said):
+        # Bare punctuation may be JSON's own, which not every format of calls has.
+        if re.search(r"[\w`]", piece) and (start := written.find(piece, position)) >= 0:
+            position = start + len(piece)
+            spans.append((start, position, set(markers.find(piece))))
+    cuts = set(transcript.cuts)
+    for start, end, names in spans:
+        for name in names:
+            inside = markers.mask(name, "\0").index("\0")
+            matches = re.compile(re.escape(name)).finditer(written, start, end)
+            cuts |= {match.start() + inside for match in matches}
+    return reply.replace(transcript=transcript.replace(cuts=tuple(sorted(cuts))))
+
+
+def unused_joiner(text: str) -> str:
+    """An invisible character that the text does not hold, so any in the reply is a copy of ours."""
+    unused = (char for char in _INVISIBLE if char not in text and _escape(char) not in text)
+    return next(unused, "\U000e0001")
+
+
+def joined_at(text: str, cuts: Iterable[int], joiner: str) -> str:
+    return joiner.join(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+
+
+def without_joiner(events: list[TextEvent], joiner: str) -> list[TextEvent]:
+    kept: list[TextEvent] = []
+    for event in events:
+        if isinstance(event, Called):
+            arguments = event.call.arguments.replace(joiner, "").replace(_escape(joiner), "")
+            kept.append(event.replace(call=event.call.replace(arguments=arguments)))
+        elif not isinstance(event, Reasoning | Answer | Miscalled):
+            kept.append(event)
+        elif (text := event.text.replace(joiner, "")) or isinstance(event, Miscalled):
+            kept.append(event.replace(text=text))
+    return kept
+
+
+def _escape(character: str) -> str:
+    return json.dumps(character)[1:-1]
+
+
+def marker_notices(markers: Markers, request: Request, joiner: str) -> list[str]:
+    texts = [request.settings.system, request.prefill.reasoning, request.prefill.answer]
+    texts += [text for message in request.messages for text in _texts(message)]
+    if not (found := markers.find("\n".join(texts))):
+        return []
+    outcome = "it went with an invisible character inside" if joiner else "it went as it is"
+    return [
+        f"The text holds {visible(one_line(found[0]))}, which the server may read as a chat "
+        f"marker: {outcome}."
+    ]
+
+
+class HeldSpaces:
+    """`prefill` is what to send. The reply keeps the user's spaces, and not the model's copy."""
+
+    def __init__(self, prefill: Prefill, newlines: bool = False) -> None:
+        text = prefill.open_text
+        kept = text.rstrip(None if newlines else " \t") or text
+        self._held = text[len(kept) :]
+        self._kind = Answer if prefill.closed else Reasoning
+        self.prefill = Prefill(prefill.reasoning, True, kept) if prefill.closed else Prefill(kept)
+
+    def without_copy(self, event: Event) -> Event | None:
+        if not (self._held and isinstance(event, Reasoning | Answer)):
+            return event
+        text = event.text
+        while text and isinstance(event, self._kind) and self._held.startswith(text[0]):
+            text, self._held = text[1:], self._held[1:]
+        self._held = "" if text else self._held
+        return event.replace(text=text) if text else None
 
 
 class Unrenderable(Unsupported):

@@ -9,13 +9,13 @@ from msgspec import Struct
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.backends.remote.chat_route import ChatRoute
 from thinkchat.backends.remote.faults import ServerFault
-from thinkchat.backends.remote.probe import Server
 from thinkchat.backends.remote.route import HttpCall, Route
+from thinkchat.backends.remote.server import Server
 from thinkchat.backends.remote.survey import ServerTemplate, Survey, survey, writes_unknown_eos
 from thinkchat.backends.remote.tokenizer import ServerTokenizer
-from thinkchat.errors import ThinkchatError
+from thinkchat.core.request import Request
 from thinkchat.prompt.template import Template
-from thinkchat.request import Request
+from thinkchat.support.errors import ThinkchatError
 
 if TYPE_CHECKING:  # Slow to load, and of no use without a template.
     from thinkchat.backends.remote.raw_route import RawRoute

@@ -7,19 +7,18 @@ from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any
 
-from thinkchat.backends.remote.body import UNSENT_ARGUMENTS, UNSENT_EFFORT
 from thinkchat.backends.remote.chat_calls import as_ollama_takes_them
-from thinkchat.backends.remote.data import Json, at, count_at, records_at, text_at
 from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.backends.remote.kinds import Ignored, Kind, Raw
-from thinkchat.backends.remote.probe import Server
-from thinkchat.errors import ThinkchatError
+from thinkchat.backends.remote.server import UNSENT_ARGUMENTS, UNSENT_EFFORT, Server
+from thinkchat.backends.remote.stream import Json, at, count_at, records_at, text_at
+from thinkchat.core.request import Request
+from thinkchat.core.settings import template_args_table
+from thinkchat.prompt.derive import ANSWER, ASK
 from thinkchat.prompt.dialect import THINKING_ON
 from thinkchat.prompt.template import Template, TemplateRejects
-from thinkchat.prompt.trials import ANSWER, ASK
-from thinkchat.records import Record
-from thinkchat.request import Request
-from thinkchat.settings import template_args_table
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.records import Record
 
 _NAME = "The server's chat template"
 _Renderer = Callable[[list[Json], Json], Awaitable[str]]  # Takes the template's arguments.

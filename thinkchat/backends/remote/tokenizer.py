@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Iterable
 from itertools import pairwise
 
-from thinkchat.backends.remote.data import Json, at, text_at
 from thinkchat.backends.remote.kinds import Tokenizing
-from thinkchat.backends.remote.probe import Server
-from thinkchat.records import Record
+from thinkchat.backends.remote.server import Server
+from thinkchat.backends.remote.stream import Json, at, text_at
+from thinkchat.support.records import Record
 
 _AT_ONCE = 4
 _CONTROL, _USER_DEFINED = 3, 4  # GGUF's types of token.

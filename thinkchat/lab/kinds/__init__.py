@@ -6,13 +6,13 @@ A new kind needs its name in `ExperimentKind`, its module, and a line in `KINDS`
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from thinkchat.chat import figures
+from thinkchat.core import figures
 from thinkchat.judge.checks import CHECK
 from thinkchat.lab.experiment import Experiment, ExperimentKind, Plan, Run
 from thinkchat.lab.kinds import budgets, compare, lock_in, tune
 from thinkchat.lab.report.results import Analysis, Results, Selection
 from thinkchat.lab.schedule import Schedule
-from thinkchat.text import one_line
+from thinkchat.support.text import one_line
 
 
 @dataclass(frozen=True)

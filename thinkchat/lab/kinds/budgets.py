@@ -5,19 +5,24 @@ from statistics import fmean
 
 from msgspec.structs import asdict
 
+from thinkchat.core.prefill import Preset
 from thinkchat.lab.experiment import Experiment, Plan, Run
-from thinkchat.lab.report.results import Analysis, Curve, RatePlot, Summary, Table, unjudged
-from thinkchat.lab.report.scores import (
+from thinkchat.lab.report.results import (
     COUNTS_AS_WRONG,
+    Analysis,
+    Curve,
+    RatePlot,
     Score,
+    Summary,
+    Table,
     is_right,
     limit_notes,
     score,
     scored_row,
+    unjudged,
 )
 from thinkchat.lab.schedule import Schedule, repeats_of, sharing_thoughts
 from thinkchat.lab.stats import ENOUGH_CASES, Interval, gain_in_words, gain_interval, grouped
-from thinkchat.prefill import Preset
 
 
 class BudgetScore(Score, frozen=True):

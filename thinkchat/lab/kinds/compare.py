@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from thinkchat.chat.figures import as_json
+from thinkchat.core.figures import as_json
 from thinkchat.judge.checks import CHECK
 from thinkchat.lab.experiment import Experiment, Run
 from thinkchat.lab.report.results import (
@@ -21,7 +21,7 @@ from thinkchat.lab.report.results import (
 )
 from thinkchat.lab.schedule import Job, Schedule, Trial, repeats_of
 from thinkchat.lab.stats import Estimate, bootstrap, estimate, grouped, mean
-from thinkchat.text import one_line
+from thinkchat.support.text import one_line
 
 _OUTCOMES = {
     (True, True): "both pass",

@@ -12,6 +12,7 @@ from functools import partial
 
 from msgspec import UNSET, UnsetType
 
+from thinkchat.core.prefill import BASELINE, Prefill, Preset
 from thinkchat.judge.checks import Case, conclusion, finished, same_value
 from thinkchat.lab.experiment import Experiment, Flaw, Origin, Plan, Run
 from thinkchat.lab.kinds.flaws import corrupt
@@ -31,8 +32,7 @@ from thinkchat.lab.report.results import (
 )
 from thinkchat.lab.schedule import Job, Schedule, Trial, repeats_of
 from thinkchat.lab.stats import ENOUGH_CASES, Estimate, bootstrap, estimate, grouped, mean
-from thinkchat.prefill import BASELINE, Prefill, Preset
-from thinkchat.text import counted
+from thinkchat.support.text import counted
 
 _RESAMPLES = 1000
 _NO_LENGTH = "The data shows no length at which the model stops recovering"

@@ -14,7 +14,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from thinkchat.lab.report.results import Plot, Point, RatePlot, Results, Selection, Table
-from thinkchat.text import visible
+from thinkchat.support.text import visible
 
 _Link = Callable[[Selection], Style]
 _PLOT_HEIGHT = 17  # Thirteen rows inside the frame, so that the ticks are evenly spaced.

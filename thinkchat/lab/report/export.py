@@ -7,10 +7,10 @@ import os
 import re
 from pathlib import Path
 
-from thinkchat import records
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import write_text
 from thinkchat.lab.report.results import Json, Results, Table
+from thinkchat.support import records
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import write_text
 
 _REPLIES = {"baseline": "baseline_", "primed": "primed_", "result": ""}  # With their CSV prefixes.
 _CSV_VERDICTS = "finish", "check", "leaked", "concluded", "reason"

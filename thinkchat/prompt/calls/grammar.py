@@ -5,11 +5,21 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from thinkchat.errors import Unsupported
-from thinkchat.messages import ToolCall
-from thinkchat.openai import Json
-from thinkchat.prompt.calls.format import Braces, CallFormat, Elements, Envelope, Keywords, Tags
-from thinkchat.prompt.calls.markup import ID, KIND, MARKER, tags
+from thinkchat.core.messages import ToolCall
+from thinkchat.core.openai import Json
+from thinkchat.core.request import Tools
+from thinkchat.prompt.calls.format import (
+    ID,
+    KIND,
+    MARKER,
+    Braces,
+    CallFormat,
+    Elements,
+    Envelope,
+    Keywords,
+    Tags,
+    tags,
+)
 from thinkchat.prompt.calls.rules import (
     GAP,
     Member,
@@ -20,9 +30,9 @@ from thinkchat.prompt.calls.rules import (
     without,
 )
 from thinkchat.prompt.dialect import Dialect
-from thinkchat.records import Record
-from thinkchat.request import Tools
-from thinkchat.text import common_prefix
+from thinkchat.support.errors import Unsupported
+from thinkchat.support.records import Record
+from thinkchat.support.text import common_prefix
 
 _ID = r"[0-9A-Za-z_\-]{1,64}"
 _KEYWORD, _KEY = r"[0-9A-Za-z_.$\-]{1,64}", r'[^\s<>"\x2f][^\n<>"]{0,63}'

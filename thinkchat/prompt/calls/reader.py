@@ -4,15 +4,13 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from thinkchat.messages import ToolCall
-from thinkchat.openai import Json, new_call_id
-from thinkchat.prompt.calls.bodies import NAME, Bodies
-from thinkchat.prompt.calls.cursor import CUT_OFF, Cursor, Malformed, Step
-from thinkchat.prompt.calls.format import CallFormat, Envelope
-from thinkchat.prompt.calls.markup import MARKER, lead, tags
-from thinkchat.prompt.calls.schema import spell
+from thinkchat.core.messages import ToolCall
+from thinkchat.core.openai import Json, new_call_id
+from thinkchat.prompt.calls.bodies import NAME, Bodies, spell
+from thinkchat.prompt.calls.format import MARKER, CallFormat, Envelope, lead, tags
+from thinkchat.prompt.calls.values import CUT_OFF, Cursor, Malformed, Step
 from thinkchat.prompt.quoting import is_subject
-from thinkchat.text import well_formed
+from thinkchat.support.text import well_formed
 
 _LONGEST_HEADER = 300
 _MOST_CLOSERS = 8

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
-from thinkchat.openai import Json
+from thinkchat.core.openai import Json
 
 GAP = r"[ \t\r\n]{0,64}"  # Unbounded, a small model would fill its token limit with it.
 _MOST_PROPERTIES = 5000  # As in OpenAI's API. Compiling them takes quadratic time.

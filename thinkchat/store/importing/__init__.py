@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.records import Record
 from thinkchat.store.conversations import Conversation, Store
 from thinkchat.store.importing.documents import Report, documents
+from thinkchat.store.importing.fields import Omissions
 from thinkchat.store.importing.formats import Unrecognised, read
-from thinkchat.store.importing.omissions import Omissions
 from thinkchat.store.importing.saving import Arrival, Saver
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.records import Record
 
 
 class Imported(Record, frozen=True):

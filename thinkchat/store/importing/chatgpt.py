@@ -5,8 +5,16 @@ import json
 import re
 
 from thinkchat.store.importing import fields
-from thinkchat.store.importing.fields import Json, items, key, moment, table, tables, text
-from thinkchat.store.importing.omissions import Omissions
+from thinkchat.store.importing.fields import (
+    Json,
+    Omissions,
+    items,
+    key,
+    moment,
+    table,
+    tables,
+    text,
+)
 from thinkchat.store.importing.tree import LINK, Entry, ForeignChat, in_order
 
 # Private-use characters enclose what the web page shows as a link or a card.

@@ -1,4 +1,8 @@
-"""The JSON documents in a file, a pipe or a zip, with progress as they are read."""
+"""The JSON documents in a file, a pipe or a zip, with progress as they are read.
+
+The standard decoder does the parsing. The streaming parser ijson refuses or garbles half a
+surrogate pair, which a browser writes wherever it has cut a title in the middle of an emoji.
+"""
 
 import contextlib
 import io
@@ -10,19 +14,98 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Any
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import MB
-from thinkchat.store.importing.omissions import Omissions
-from thinkchat.store.importing.stream import SIZE_LIMIT, Document
-from thinkchat.text import size_label
+from thinkchat.store.importing.fields import Omissions
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import ESCAPED_SURROGATE, MB, TooComplex, parse_json
+from thinkchat.support.text import size_label
 
+SIZE_LIMIT = 2000 * MB  # Of one value: what an export of format 1 can come to.
+BLOCK = MB
+_LONGEST_TOKEN = 12  # An escaped surrogate pair. A fault nearer the end may only be the cut.
+_VISIBLE = re.compile("[^ \t\r\n\ufeff]")
+_DECODER = json.JSONDecoder()
 Report = Callable[[int, int], None]
 _CHATGPT_PART = re.compile(r"conversations(-\d+)?\.json")
 _CHATGPT_INNER = re.compile(r"Conversations__.*\.zip")  # In an export from the privacy portal.
 # The last three are for a password, a rare compression and a name that is not UTF-8.
 _BAD_ZIP = zipfile.BadZipFile, RuntimeError, NotImplementedError, UnicodeDecodeError
+
+
+class Document:
+    """`more` gives up to so many further characters. `is_list` is known once a value is read."""
+
+    def __init__(self, name: str, more: Callable[[int], str], zipped: bool) -> None:
+        self.name, self.zipped, self.is_list = name, zipped, False
+        self._more = more
+        self._text, self._at, self._first_line = "", 0, 1
+
+    def values(self) -> Iterator[Any]:
+        """The items of a list, or else each value in turn, as in JSON Lines."""
+        self.is_list = self._take("[")
+        if not self.is_list:
+            yield self._value()
+            while self._peek():
+                yield self._value()
+            return
+        if not self._take("]"):
+            yield self._value()
+            while self._take(","):
+                yield self._value()
+            if not self._take("]"):
+                raise self._invalid("Expecting ',' delimiter", self._at)
+        if self._peek():
+            raise self._invalid("Extra data", self._at)
+
+    def _fill(self) -> bool:
+        held = len(self._text) - self._at
+        if held > SIZE_LIMIT:
+            raise ThinkchatError(
+                f"A conversation in {self.name} is over the limit of {size_label(SIZE_LIMIT)}."
+            )
+        # Doubling keeps the repeated tries at a long value linear in all.
+        if not (block := self._more(max(BLOCK, held))):
+            return False
+        self._first_line += self._text.count("\n", 0, self._at)
+        self._text, self._at = self._text[self._at :] + block, 0
+        return True
+
+    def _peek(self) -> str:
+        while not (found := _VISIBLE.search(self._text, self._at)):
+            self._at = len(self._text)
+            if not self._fill():
+                return ""
+        self._at = found.start()
+        return found[0]
+
+    def _take(self, mark: str) -> bool:
+        found = self._peek() == mark
+        self._at += found
+        return found
+
+    def _value(self) -> Any:
+        self._peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+                break
+            except json.JSONDecodeError as error:
+                near_end = error.pos >= len(self._text) - _LONGEST_TOKEN
+                if not ((near_end or error.msg.startswith("Unterminated")) and self._fill()):
+                    raise self._invalid(error.msg, error.pos) from None
+            except (RecursionError, ValueError):
+                raise TooComplex(self.name) from None
+        if ESCAPED_SURROGATE.search(self._text, self._at, end):
+            value = parse_json(self._text[self._at : end], self.name)
+        self._at = end
+        return value
+
+    def _invalid(self, reason: str, position: int) -> ThinkchatError:
+        if "\0" in self._text:
+            return ThinkchatError(f"{self.name} is a binary file, not text.")
+        line = self._first_line + self._text.count("\n", 0, position)
+        return ThinkchatError(f"{self.name}, line {line}: not valid JSON ({reason}).")
 
 
 def documents(path: Path, report: Report, omissions: Omissions) -> Iterator[Document]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from thinkchat.errors import ThinkchatError
 from thinkchat.store.importing import (
     chatgpt,
     llama_cpp,
@@ -14,12 +13,12 @@ from thinkchat.store.importing import (
     sharegpt,
     sillytavern,
 )
-from thinkchat.store.importing.fields import Json, table, text
-from thinkchat.store.importing.omissions import Omissions
+from thinkchat.store.importing.documents import Document
+from thinkchat.store.importing.fields import Json, Omissions, table, text
 from thinkchat.store.importing.saving import Arrival
-from thinkchat.store.importing.stream import Document
 from thinkchat.store.importing.tree import ForeignChat, UnreadableChat, assemble
-from thinkchat.text import one_line
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.text import one_line
 
 _Reader = Callable[[Json, Omissions], ForeignChat]
 _CLIENTS: tuple[tuple[Callable[[Json], bool], _Reader], ...] = (

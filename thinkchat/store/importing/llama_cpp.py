@@ -6,10 +6,18 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from thinkchat.store.importing import fields
-from thinkchat.store.importing.fields import Json, items, key, moment, table, tables, text
-from thinkchat.store.importing.omissions import Omissions
+from thinkchat.store.importing.fields import (
+    Json,
+    Omissions,
+    items,
+    key,
+    moment,
+    table,
+    tables,
+    text,
+)
 from thinkchat.store.importing.tree import LINK, Entry, ForeignChat, in_line, in_order
-from thinkchat.text import fenced
+from thinkchat.support.text import fenced
 
 _THOUGHT = re.compile(r"<<<reasoning_content_start>>>(.*?)(?:<<<reasoning_content_end>>>|\Z)", re.S)
 _TOOL = re.compile(r"<<<AGENTIC_TOOL_CALL_START>>>.*?(?:<<<AGENTIC_TOOL_CALL_END>>>|\Z)", re.S)

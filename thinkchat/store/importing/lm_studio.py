@@ -1,8 +1,7 @@
 """LM Studio's .conversation.json: a list of turns, each with its versions."""
 
 from thinkchat.store.importing import fields
-from thinkchat.store.importing.fields import Json, moment, table, tables, text
-from thinkchat.store.importing.omissions import Omissions
+from thinkchat.store.importing.fields import Json, Omissions, moment, table, tables, text
 from thinkchat.store.importing.tree import Entry, ForeignChat, in_line
 
 

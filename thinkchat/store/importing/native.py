@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from thinkchat import records
-from thinkchat.errors import ThinkchatError
-from thinkchat.messages import Written
-from thinkchat.migrations import MALFORMED, message_to_3
-from thinkchat.node import Node
-from thinkchat.openai import read_messages
-from thinkchat.settings import Settings
+from thinkchat.core.messages import Written
+from thinkchat.core.migrations import MALFORMED, message_to_3
+from thinkchat.core.node import Node
+from thinkchat.core.openai import read_messages
+from thinkchat.core.settings import Settings
 from thinkchat.store.conversations import Conversation
 from thinkchat.store.export import FORMAT, VERSION, Archive, message_json
 from thinkchat.store.importing.fields import LAST_TIME, Json, table
 from thinkchat.store.importing.saving import Arrival, fingerprint
-from thinkchat.text import one_line
+from thinkchat.support import records
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.text import one_line
 
 
 def is_export(data: Json) -> bool:

@@ -3,10 +3,18 @@
 import html
 import re
 
-from thinkchat.openai import reasoning_of
+from thinkchat.core.openai import reasoning_of
 from thinkchat.store.importing import fields
-from thinkchat.store.importing.fields import Json, items, key, moment, table, tables, text
-from thinkchat.store.importing.omissions import Omissions
+from thinkchat.store.importing.fields import (
+    Json,
+    Omissions,
+    items,
+    key,
+    moment,
+    table,
+    tables,
+    text,
+)
 from thinkchat.store.importing.tree import Entry, ForeignChat, in_line, in_order
 
 # A quoted line is taken whole: the thought itself may speak of </details>.

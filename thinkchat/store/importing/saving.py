@@ -7,11 +7,11 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
-from thinkchat.errors import ThinkchatError
-from thinkchat.node import Node
-from thinkchat.records import Record
+from thinkchat.core.node import Node
 from thinkchat.store.conversations import Conversation, Store
 from thinkchat.store.export import Archive
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.records import Record
 
 BATCH_MESSAGES = 500
 TURN_S = 0.6

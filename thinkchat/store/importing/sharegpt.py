@@ -1,9 +1,8 @@
 """ShareGPT: lists of `from` and `value`, as in data sets for fine-tuning."""
 
-from thinkchat.openai import reasoning_of
+from thinkchat.core.openai import reasoning_of
 from thinkchat.store.importing import fields
-from thinkchat.store.importing.fields import Json, items, table, tables, text
-from thinkchat.store.importing.omissions import Omissions
+from thinkchat.store.importing.fields import Json, Omissions, items, table, tables, text
 from thinkchat.store.importing.tree import Entry, ForeignChat, in_line
 
 _ROLES = {

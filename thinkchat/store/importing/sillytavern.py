@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from thinkchat.store.importing import fields
-from thinkchat.store.importing.fields import Json, items, moment, table, tables, text
-from thinkchat.store.importing.omissions import Omissions
+from thinkchat.store.importing.fields import Json, Omissions, items, moment, table, tables, text
 from thinkchat.store.importing.tree import Entry, ForeignChat, in_line
 
 _GATHERED = "sillytavern"

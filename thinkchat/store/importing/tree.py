@@ -5,18 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from thinkchat.messages import Message
-from thinkchat.node import Node
-from thinkchat.openai import SYSTEM_ROLES, read_messages
-from thinkchat.records import Record
-from thinkchat.reply import Reply
-from thinkchat.settings import Settings
+from thinkchat.core.messages import Message
+from thinkchat.core.node import Node
+from thinkchat.core.openai import SYSTEM_ROLES, read_messages
+from thinkchat.core.reply import Reply
+from thinkchat.core.settings import Settings
 from thinkchat.store.conversations import Conversation
 from thinkchat.store.export import FORMAT, VERSION, Archive
-from thinkchat.store.importing.fields import items, paragraphs, position
-from thinkchat.store.importing.omissions import Omissions
+from thinkchat.store.importing.fields import Omissions, items, paragraphs, position
 from thinkchat.store.importing.saving import Arrival, fingerprint
-from thinkchat.text import one_line
+from thinkchat.support.records import Record
+from thinkchat.support.text import one_line
 
 LINK = "link"  # The role of an entry that only holds the tree together.
 # Without a turn in the place of a lone image, the replies on both sides would run together.

@@ -6,14 +6,14 @@ from collections.abc import Awaitable
 from pathlib import Path
 
 from thinkchat.chat.workspace import Workspace
-from thinkchat.errors import ThinkchatError
-from thinkchat.files import new_file, user_path, write_text
 from thinkchat.store.conversations import Conversation, Store
 from thinkchat.store.export import EXPORTERS
 from thinkchat.store.importing import Imported, import_file
-from thinkchat.text import size_label, well_formed
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import new_file, user_path, write_text
+from thinkchat.support.text import size_label, well_formed
 from thinkchat.tui.host import Commands, Host, safe
-from thinkchat.tui.screens.form import Field, Form, ask_line
+from thinkchat.tui.screens.dialog import Field, Form, ask_line
 from thinkchat.tui.widgets.bars import TextBar
 from thinkchat.tui.widgets.sidebar import Sidebar
 

@@ -1,25 +1,83 @@
-"""Commands on the message that is being written, and the hints above it."""
+"""Commands on the message that is being written, on its prefill and on the budget."""
 
 import asyncio
+from collections.abc import Awaitable, Sequence
 
 from textual.app import SuspendNotSupported
 from textual.content import Content
+from textual.style import Style
 
-from thinkchat.chat.attaching import Attaching
-from thinkchat.chat.attachments import MENTION, attached
+from thinkchat.chat.attachments import MENTION, Attaching, Mention, attached
 from thinkchat.chat.workspace import Workspace
-from thinkchat.errors import ThinkchatError
-from thinkchat.generate.library import Library
+from thinkchat.core.prefill import BASELINE
+from thinkchat.generate.presets import Library
 from thinkchat.models import catalogue
 from thinkchat.store.drafts import Typed
-from thinkchat.tui import hints
-from thinkchat.tui.host import Commands, Host
-from thinkchat.tui.slash import SlashCommands
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.text import one_line
+from thinkchat.tui.host import Commands, Host, link, safe
+from thinkchat.tui.keys import SlashCommands, SlashOffer
+from thinkchat.tui.screens.dialog import ask_line
 from thinkchat.tui.widgets.composer import Composer
 from thinkchat.tui.widgets.messages import Line
 
+_MOST_SUGGESTIONS, _MOST_OFFERS, _MOST_CHIPS = 8, 7, 4
 _PAUSE_S = 0.1  # Files are read only when the typing pauses.
 _ROWS_IN_USE = 8  # By the bars, the editors and a line of the conversation.
+
+
+def command_menu(offers: Sequence[SlashOffer], highlighted: int, room: int) -> Content:
+    """`room` is the number of rows that the window has to spare."""
+    most = max(1, min(_MOST_OFFERS, room - 1))
+    first = max(0, highlighted - most + 1)
+    column = max(len(each.label) for each in offers)
+    rows = [
+        safe(f"{'›' if at == highlighted else ' '} {each.label:{column}}  ", "$accent")
+        + safe(each.detail, "$foreground" if at == highlighted else "")
+        for at, each in enumerate(offers)
+    ][first : first + most]
+    if more := len(offers) - len(rows):
+        rows.append(safe(f"  ↑↓ {more} more"))
+    return Content("\n").join(rows)
+
+
+def path_suggestions(typed: int, mentions: list[str]) -> Content:
+    longer = [each for each in mentions if len(each) > typed][:_MOST_SUGGESTIONS]
+    names = [
+        each.strip('@"').rstrip("/").rpartition("/")[2] + "/" * each.endswith("/")
+        for each in longer
+    ]
+    return safe("tab ", "$accent") + safe("  ".join(names)) if names else Content()
+
+
+def attachment_rows(
+    attaching: Attaching, detached: Sequence[str], problems: bool, room: int
+) -> list[Content]:
+    """A row for each mention that attaches anything, and with `problems` for those that do not."""
+    found = list(enumerate(attaching.mentions))
+    rows = [_chip(attaching, at, each, detached) for at, each in found if each.files]
+    if len(rows) > (most := max(1, min(_MOST_CHIPS, room))):
+        files = attached(attaching.mentions, detached)
+        names = [one_line(each.name, 40) for _, each in found if each.files][most - 1 :]
+        total = f"+ {len(files)} files in all, {attaching.size_of(files)}: {', '.join(names)}"
+        rows[most - 1 :] = [link(safe(total, "$success"), "attachments")]
+    notes = [safe(each.refusal, "$error") for _, each in found if each.refusal]
+    notes += [safe(each.hint, "$warning") for _, each in found if each.hint]
+    return rows + notes[:2] * problems
+
+
+def _chip(attaching: Attaching, index: int, mention: Mention, detached: Sequence[str]) -> Content:
+    name, files = one_line(mention.name, 40), attached([mention], detached)
+    if not files:
+        return link(safe(f"− {name} is not attached"), "attachments")
+    facts = [attaching.size_of(files)]
+    if len(mention.files) > 1 or mention.left_out:
+        left_out = mention.left_out + len(mention.files) - len(files)
+        facts = [f"{len(files)} file{'s' * (len(files) > 1)}", *facts]
+        facts += [f"{left_out} left out"] * bool(left_out)
+    remove = Style.from_meta({"@click": f"app.do('detach', '{index}')"})
+    chip = link(safe(f"+ {name} ({', '.join(facts)})", "$success"), "attachments")
+    return chip + " " + safe("✕", "$primary").stylize(remove)
 
 
 class Drafting:
@@ -47,14 +105,14 @@ class Drafting:
         offers, highlighted = editor.offers
         if offers:
             self.attaching.mentions = []
-            self._hint.show(hints.command_menu(offers, highlighted, room))
+            self._hint.show(command_menu(offers, highlighted, room))
             return
         await asyncio.sleep(_PAUSE_S * bool(editor.text))
         await self.attaching.look(editor.typed)
         names = {file.name for file in attached(self.attaching.mentions)}
         editor.detached = tuple(each for each in editor.detached if each in names)
-        suggestions = hints.path_suggestions(*editor.path_completions())
-        rows = hints.attachment_rows(self.attaching, editor.detached, not suggestions, room)
+        suggestions = path_suggestions(*editor.path_completions())
+        rows = attachment_rows(self.attaching, editor.detached, not suggestions, room)
         self._hint.show(Content("\n").join(filter(None, [*rows, suggestions])))
 
     async def review(self) -> None:
@@ -94,3 +152,74 @@ def _edited(before: Typed, text: str) -> Typed:
     inert = {each[0] for each in MENTION.finditer(before.text) if each.start() in offsets}
     pasted = tuple(each.start() for each in MENTION.finditer(text) if each[0] in inert)
     return before.replace(text=text, pasted=pasted, held=())
+
+
+class Prefilling:
+    def __init__(
+        self, app: Host, workspace: Workspace, composer: Composer, library: Library
+    ) -> None:
+        self._app, self._workspace = app, workspace
+        self._composer, self._library = composer, library
+        self._typed = BASELINE
+        self.commands: Commands = {
+            "cycle_preset": self.cycle_preset,
+            "presets": self.pick_preset,
+            "toggle_closed": composer.closed.toggle,
+            "toggle_sticky": composer.sticky.toggle,
+            "clear_prefill": self.clear,
+            "save_prefill": self.save,
+            "budget": self.set_budget,
+        }
+
+    def cycle_preset(self) -> None:
+        presets = [BASELINE, *self._library.presets.values()]
+        names = [each.name for each in presets]
+        current = self._composer.chosen.name
+        index = names.index(current) if current in names else 0
+        typed = self._composer.preset
+        if typed.prefill and not typed.name:  # What was typed by hand stays in the cycle.
+            self._typed = typed
+        following = presets[(index + 1) % len(presets)]
+        if following is BASELINE:
+            following, self._typed = self._typed, BASELINE
+        self._composer.preset = following
+
+    def pick_preset(self, name: str = "") -> Awaitable[None] | None:
+        if not name:
+            return self._browse()
+        off = name == "off" and name not in self._library.presets
+        self._composer.preset = BASELINE if off else self._library.get(name)
+        return None
+
+    def set_budget(self, tokens: str = "") -> Awaitable[None] | None:
+        async def ask() -> None:
+            now = "off" if self._composer.budget is None else str(self._composer.budget)
+            if answer := await ask_line(self._app, "Thinking budget", "Tokens, or off", now):
+                self.set_budget(answer)
+
+        if not tokens:
+            return ask()
+        if not (tokens.isdecimal() and len(tokens) < 10) and tokens.lower() not in ("off", "none"):
+            raise ThinkchatError("A budget is a number of tokens, such as 200, or off.")
+        self._composer.budget = int(tokens) if tokens.isdecimal() else None
+        self._workspace.typed(self._composer.draft)
+        return None
+
+    async def _browse(self) -> None:
+        from thinkchat.tui.screens.presets import PresetScreen
+
+        capabilities = self._workspace.capabilities
+        builder = capabilities.builder if capabilities else None
+        screen = PresetScreen(self._library, builder, self._composer.chosen.name)
+        if preset := await self._app.push_screen_wait(screen):
+            self._composer.preset = preset
+        self._composer.editor.focus()
+
+    def clear(self) -> None:
+        self._composer.preset = BASELINE
+
+    async def save(self) -> None:
+        from thinkchat.tui.screens.presets import save_as_preset
+
+        if saved := await save_as_preset(self._app, self._library, self._composer.preset):
+            self._composer.preset = saved

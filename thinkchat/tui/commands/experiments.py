@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from thinkchat.chat.workspace import Workspace
-from thinkchat.generate.library import Library
+from thinkchat.generate.presets import Library
 from thinkchat.lab.experiment import (
     Experiment,
     ExperimentKind,
@@ -15,11 +15,10 @@ from thinkchat.lab.experiment import (
 )
 from thinkchat.lab.kinds import schedule_of
 from thinkchat.lab.runner import BackgroundRunner
-from thinkchat.text import counted
+from thinkchat.support.text import counted
 from thinkchat.tui.host import Host
-from thinkchat.tui.screens.experiment_form import TITLES, experiment_form
+from thinkchat.tui.screens.experiments import TITLES, ResultScreen, experiment_form
 from thinkchat.tui.screens.picker import Choice, Picker
-from thinkchat.tui.screens.results import ResultScreen
 
 _LISTED = 200
 

@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from thinkchat import records
 from thinkchat.chat.workspace import Workspace
-from thinkchat.config import remember
-from thinkchat.errors import ThinkchatError
+from thinkchat.core.config import remember
+from thinkchat.core.settings import Source
 from thinkchat.models import catalogue
-from thinkchat.settings import Source
-from thinkchat.text import size_label
+from thinkchat.support import records
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.text import size_label
 from thinkchat.tui.host import Commands, Host
-from thinkchat.tui.screens.form import ask_line
+from thinkchat.tui.screens.dialog import ask_line
 from thinkchat.tui.screens.picker import Choice, Picker
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class Models:
 
     def _prepare_first_reply(self) -> None:
         importlib.import_module("thinkchat.chat.live")
-        for name in ("conversations", "drafting", "insight", "prefill", "viewing", "writing"):
+        for name in ("conversations", "drafting", "viewing", "writing"):
             importlib.import_module(f"thinkchat.tui.commands.{name}")
         self._app.painter.prepare()
 
@@ -84,7 +84,7 @@ class Models:
             self._use(chosen)
 
     async def _file(self, name: str) -> Source | None:
-        from thinkchat.models.browsing import named_file
+        from thinkchat.models.catalogue import named_file
         from thinkchat.models.header import read_header
 
         if not (path := named_file(Path.cwd(), name)):
@@ -158,7 +158,7 @@ class Models:
         ]
 
     async def _choose(self, title: str, choices: _Choices, query: str = "") -> Source | None:
-        from thinkchat.engine.first_use import engine_due
+        from thinkchat.engine.install.installer import engine_due
 
         others: _Choices = []
         if not catalogue.pulled_default():
@@ -193,7 +193,7 @@ class Models:
         if choice == _URL:
             return await self._ask_for_server()
         from thinkchat.tui.screens.download import DownloadScreen
-        from thinkchat.tui.screens.path_picker import pick_gguf
+        from thinkchat.tui.screens.picker import pick_gguf
 
         picking = (
             pick_gguf(self._app)

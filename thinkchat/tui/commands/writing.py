@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 from thinkchat.chat import resuming
 from thinkchat.chat.live import LiveReply
 from thinkchat.chat.workspace import Workspace
-from thinkchat.errors import ThinkchatError
-from thinkchat.generate.library import Library
-from thinkchat.node import Node
-from thinkchat.prefill import BASELINE, Preset
+from thinkchat.core.node import Node
+from thinkchat.core.prefill import BASELINE, Preset
+from thinkchat.generate.presets import Library
 from thinkchat.store.drafts import Outgoing, Typed
+from thinkchat.support.errors import ThinkchatError
 from thinkchat.tui.commands.drafting import Drafting
 from thinkchat.tui.host import Commands, Host
 from thinkchat.tui.keys import Action
@@ -48,7 +48,7 @@ class Writing:
         preset = self._composer.preset
 
         async def ask_first() -> None:
-            from thinkchat.tui.screens.preset_form import fill_blanks
+            from thinkchat.tui.screens.presets import fill_blanks
 
             if filled := await fill_blanks(self._app, preset):
                 use(filled)
@@ -155,7 +155,7 @@ class Writing:
     async def edit_reply(self, node: Node, offered: Node) -> None:
         """The editor starts with `offered`, which may be a part of the reply."""
         from thinkchat.tui.screens.edit import EditReply
-        from thinkchat.tui.screens.preset_form import save_as_preset
+        from thinkchat.tui.screens.presets import save_as_preset
 
         if edit := await self._app.push_screen_wait(EditReply(offered)):
             if edit.action == "preset":

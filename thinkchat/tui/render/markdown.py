@@ -14,8 +14,7 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
-from thinkchat.tui.render.block_rules import block_rules
-from thinkchat.tui.render.inline_rules import inline_rules
+from thinkchat.tui.render.rules import block_rules, inline_rules
 from thinkchat.tui.render.writer import Writer
 
 Row = list[Segment]

@@ -1,10 +1,13 @@
-"""One block of text as rows of cells, in a theme's colours."""
+"""A text that may still be growing, as rows of cells in a theme's colours."""
 
 import os
 import re
+import time
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, Literal
 
 from rich.console import Console, RenderableType
 from rich.segment import Segment
@@ -13,16 +16,27 @@ from rich.text import Text
 from rich.theme import Theme
 from textual.strip import Strip
 
-from thinkchat.text import visible
-from thinkchat.tui.render import token_tints
-from thinkchat.tui.render.blocks import Fence, dedent_line
+from thinkchat.core.logprobs import Logprobs, Side
+from thinkchat.support.text import visible
+from thinkchat.tui.render.blocks import (
+    Block,
+    Cursor,
+    Fence,
+    dedent_line,
+    markdown_blocks,
+    plain_blocks,
+    thought_blocks,
+)
 from thinkchat.tui.themes import Colours
 
 if TYPE_CHECKING:
     from thinkchat.tui.render.writer import Writer
 
-# From, to and the name of a theme colour, "found" for the words of a search, or a token's.
+PREFIX = "token:"
+BELOW = (0.8, 0.5, 0.2)  # The probabilities under which the levels 1, 2 and 3 begin.
+_RISING = sorted(BELOW)
 Tint = tuple[int, int, str]
+# From, to and the name of a theme colour, "found" for the words of a search, or a token's.
 SHOWN_WHITESPACE = str.maketrans(" \t\n", "·→↵")
 _MARKER = re.compile(r"<[^<>\s·]{2,60}>|\[/?[A-Z][A-Z_·]{2,40}\]")
 _DOLLAR_BUT_NO_PRICE = re.compile(r"\$(?![0-9])")
@@ -46,6 +60,35 @@ _TOKEN_COLOURS = {
     "Generic.Inserted": "success",
     "Generic.Deleted": "error",
 }
+Mode = Literal["markdown", "thought", "plain", "raw", "tokens"]
+_BLOCKS = {"markdown": markdown_blocks, "thought": thought_blocks}
+
+
+def level_of(probability: float) -> int:
+    return len(BELOW) - bisect_right(_RISING, probability)
+
+
+def spot_under(style: Style | None) -> int | None:
+    """The index of the spot that is drawn in this style."""
+    index: int | None = style.meta.get("spot") if style else None
+    return index
+
+
+class TokenTints:
+    """Follows a reply as it grows, so that a frame costs only its new tokens."""
+
+    def __init__(self) -> None:
+        self._logprobs: Logprobs | None = None
+        self._tints: dict[Side, list[Tint]] = {}
+
+    def of(self, logprobs: Logprobs, side: Side) -> tuple[Tint, ...]:
+        done = sum(map(len, self._tints.values()))
+        if logprobs is not self._logprobs or done > len(logprobs.spots):
+            self._logprobs, self._tints, done = logprobs, {"reasoning": [], "answer": []}, 0
+        for index, spot in enumerate(logprobs.spots[done:], done):
+            name = f"{PREFIX}{level_of(logprobs.probability(spot))}:{index}"
+            self._tints[spot.side].append((spot.start, spot.end, name))
+        return tuple(self._tints[side])
 
 
 @lru_cache(maxsize=32)
@@ -99,7 +142,7 @@ class Painter:
     def _style(self, name: str) -> Style:
         if name == "found":
             return Style.parse(f"bold reverse {self.colours.warning}")
-        if name.startswith(token_tints.PREFIX):
+        if name.startswith(PREFIX):
             _, level, spot = name.split(":")
             return _with_spot(self._doubts[int(level)], int(spot))
         if name not in self._tint_styles:
@@ -185,3 +228,82 @@ def restyled(row: Strip, start: int, end: int, style: Style) -> Strip:
         segments += [Segment(part, part_style) for part, part_style in parts if part]
         position += len(text)
     return Strip(segments, row.cell_length)
+
+
+class _Tints:
+    """Finds the tints of a block without a look at all the others: each token may have one."""
+
+    def __init__(self, tints: tuple[Tint, ...]) -> None:
+        self._tints = tints
+        self._order = sorted(range(len(tints)), key=lambda index: tints[index][0])
+        self._starts = [tints[index][0] for index in self._order]
+        self._reaches = list(accumulate((tints[index][1] for index in self._order), max))
+
+    def within(self, start: int, end: int) -> tuple[Tint, ...]:
+        """Counted from `start`, and in the order given, so that a later tint lies on top."""
+        near = self._order[bisect_right(self._reaches, start) : bisect_left(self._starts, end)]
+        tints = (self._tints[index] for index in sorted(near))
+        return tuple(
+            (max(0, low - start), high - start, name) for low, high, name in tints if high > start
+        )
+
+
+class Layout:
+    """For one width, theme and set of tints. Each `advance` must bring an extension of the text."""
+
+    def __init__(self, painter: Painter, mode: Mode, width: int, tints: tuple[Tint, ...]) -> None:
+        self.rows: list[Strip] = []
+        self.painter, self._mode, self.width, self._tints = painter, mode, width, _Tints(tints)
+        self._cursor = Cursor()
+        self._settled_rows = 0
+        self._blocks: list[tuple[int, int, int]] = []  # The offset, first row and end row of each.
+
+    def retint(self, tints: tuple[Tint, ...]) -> None:
+        """For the text to come: the rows that are settled stay as they are."""
+        self._tints = _Tints(tints)
+
+    def rows_around(self, offset: int) -> range:
+        """Those of the block that holds this character."""
+        index = bisect_right(self._blocks, offset, key=lambda block: block[0])
+        return range(*self._blocks[index - 1][1:]) if index else range(0)
+
+    def row_before(self, paragraph: int) -> int:
+        """The last row of text before the blank line that ends at this offset."""
+        return self.rows_around(paragraph - len("\n\n")).stop - 1
+
+    def advance(self, text: str, seconds: float = float("inf")) -> bool:
+        """Lay out what is new. False if time ran out first, so that keys can be answered."""
+        deadline, settled = time.perf_counter() + seconds, True
+        del self.rows[self._settled_rows :]
+        while self._blocks and self._blocks[-1][2] > self._settled_rows:
+            self._blocks.pop()
+        blocks = _BLOCKS.get(self._mode, plain_blocks)
+        for block in blocks(text, self._cursor):
+            if rows := self._paint(text, block):
+                self.rows += [Strip([])] * block.gap + rows
+                self._blocks.append((block.start, len(self.rows) - len(rows), len(self.rows)))
+            settled &= block.settled
+            if settled:
+                self._cursor, self._settled_rows = block.after, len(self.rows)
+                if time.perf_counter() > deadline:
+                    return False
+        return True
+
+    def _paint(self, text: str, block: Block) -> list[Strip]:
+        with_newline = self._mode in ("raw", "tokens")
+        start, end = block.start, block.after.offset if with_newline else block.end
+        source, painter = text[start:end], self.painter
+        tints = self._tints.within(start, end)
+        if self._mode == "thought" and not block.fence:
+            return painter.thought(source, self.width, tints)
+        if self._mode == "tokens":
+            return painter.plain(source.replace("\n", "↵"), self.width, tints)
+        if self._mode != "markdown":
+            return (painter.raw if self._mode == "raw" else painter.plain)(
+                source, self.width, tints
+            )
+        if not source:
+            return []
+        if block.fence:
+            return painter.code(source, block.fence, self.width, tints)
+        return painter.prose(source, self.width, tints)

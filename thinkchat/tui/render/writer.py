@@ -110,13 +110,14 @@ def _rows(formula: Formula, width: int) -> list["Row"]:
     """Nothing, if it is to be shown as its source."""
     if formula.latex is None:
         return []
-    from thinkchat.tui.render.maths import grids, latex
+    from thinkchat.tui.render.maths import latex
+    from thinkchat.tui.render.maths.latex import width_of
 
     converted = latex.convert(formula.latex)
     if not converted:
         return []
     # Wrapping would shuffle the rows of a matrix.
-    if formula.display and grids.width_of(converted.tall) <= width:
+    if formula.display and width_of(converted.tall) <= width:
         return converted.tall
     lines = groupby(converted.flat, lambda glyph: glyph.char == "\n")
     return [list(line) for is_break, line in lines if not is_break]

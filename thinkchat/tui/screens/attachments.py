@@ -4,8 +4,7 @@ from textual.app import ComposeResult
 from textual.widgets import Label, OptionList
 from textual.widgets.option_list import Option
 
-from thinkchat.chat.attaching import Attaching
-from thinkchat.chat.attachments import attached
+from thinkchat.chat.attachments import Attaching, attached
 from thinkchat.tui.host import safe
 from thinkchat.tui.screens.dialog import Dialog
 

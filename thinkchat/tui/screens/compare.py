@@ -8,16 +8,16 @@ from textual.content import Content
 from textual.screen import Screen
 from textual.widgets import Select
 
-from thinkchat.chat import figures
-from thinkchat.chat.difference import changed_words, differences
 from thinkchat.chat.live import LiveReply
 from thinkchat.chat.workspace import Workspace
-from thinkchat.generate.library import Library
-from thinkchat.prefill import BASELINE, Preset
-from thinkchat.text import one_line
+from thinkchat.core import figures
+from thinkchat.core.figures import changed_words, differences
+from thinkchat.core.prefill import BASELINE, Preset
+from thinkchat.generate.presets import Library
+from thinkchat.support.text import one_line
 from thinkchat.tui.frames import draw_while_live
 from thinkchat.tui.host import Commands, Keyed, host, safe
-from thinkchat.tui.screens.preset_form import fill_blanks
+from thinkchat.tui.screens.presets import fill_blanks
 from thinkchat.tui.widgets import bars
 from thinkchat.tui.widgets.messages import ReplyView
 from thinkchat.tui.widgets.text_view import TextView

@@ -1,14 +1,19 @@
-"""The frame that all dialogs share."""
+"""The frame that all dialogs share, and the dialog of labelled fields."""
 
-from typing import ClassVar, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, TypeVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Vertical
+from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.screen import ModalScreen
-from textual.widgets import Button
+from textual.widgets import Button, Label, Select
 
-from thinkchat.tui.host import safe
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.tui.host import Host, safe
+from thinkchat.tui.widgets.editors import ExactArea, LineInput
+from thinkchat.tui.widgets.messages import Line
 
 T = TypeVar("T")
 
@@ -42,3 +47,85 @@ class Dialog(ModalScreen[T | None]):
     def finish(self, result: T | None) -> None:
         if self.is_active:  # A second key can arrive while the first is closing the dialog.
             self.dismiss(result)
+
+
+@dataclass(frozen=True)
+class Field:
+    key: str
+    label: str
+    value: str = ""
+    hint: str = ""
+    kind: Literal["line", "text"] = "line"
+    choices: Sequence[str] = ()
+
+
+def number(text: str) -> object:
+    """None if empty. Text that is no number is passed on, for the record's check to name."""
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return text.strip() or None
+
+
+def shown(value: object) -> str:
+    return "" if value is None else str(value)
+
+
+class Form(Dialog[T]):
+    """`accept` turns the values into the result, or raises the error to show."""
+
+    AUTO_FOCUS = "LineInput, ExactArea"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("ctrl+s", "submit", show=False),
+        # Or keys that arrive together with these would still go to the old field.
+        Binding("tab", "app.focus_next", show=False, priority=True),
+        Binding("shift+tab", "app.focus_previous", show=False, priority=True),
+    ]
+
+    def __init__(
+        self,
+        title: str,
+        fields: Sequence[Field],
+        accept: Callable[[dict[str, str]], T],
+        verb: str = "Save",
+    ) -> None:
+        super().__init__(title, "form")
+        self._fields, self._accept, self._verb = fields, accept, verb
+        self.inputs = {field.key: _input(field) for field in fields}
+        self._error = Line("failure")
+
+    def body(self) -> ComposeResult:
+        with VerticalScroll(can_focus=False):
+            for field in self._fields:
+                yield Horizontal(Label(safe(field.label)), self.inputs[field.key], classes="field")
+        yield self._error
+        yield Horizontal(button(f"^s {self._verb}", "screen.submit", True), classes="buttons")
+
+    def on_input_submitted(self) -> None:
+        self.action_submit()
+
+    def action_submit(self) -> None:
+        try:
+            self.finish(self._accept({key: str(each.value) for key, each in self.inputs.items()}))
+        except ThinkchatError as error:
+            self._error.show(safe(str(error)))
+
+
+def _input(field: Field) -> LineInput | ExactArea | Select[str]:
+    if field.choices:
+        options = [(safe(choice), choice) for choice in field.choices]
+        return Select(options, value=field.value, allow_blank=False, compact=True)
+    if field.kind == "text":
+        return ExactArea(field.value, placeholder=field.hint, compact=True)
+    return LineInput(field.value, placeholder=field.hint, compact=True)
+
+
+async def ask_line(
+    app: Host, title: str, label: str, value: str = "", hint: str = ""
+) -> str | None:
+    field = Field("line", label, value, hint)
+    return await app.push_screen_wait(
+        Form(title, [field], lambda values: values["line"].strip(), "OK")
+    )

@@ -6,10 +6,10 @@ from pathlib import Path
 from textual.app import ComposeResult
 from textual.widgets import Label, ProgressBar
 
-from thinkchat.engine.first_use import beside_engine, installation
-from thinkchat.errors import ThinkchatError
+from thinkchat.engine.install.installer import beside_engine, installation
 from thinkchat.models.catalogue import DEFAULT_LABEL
 from thinkchat.models.progress import PullProgress
+from thinkchat.support.errors import ThinkchatError
 from thinkchat.tui.host import safe
 from thinkchat.tui.screens.dialog import Dialog
 

@@ -10,11 +10,10 @@ from textual.containers import Horizontal
 from textual.widgets import Label
 
 from thinkchat.chat.resuming import continued
-from thinkchat.node import Node
-from thinkchat.prefill import Prefill
+from thinkchat.core.node import Node
+from thinkchat.core.prefill import Prefill
 from thinkchat.tui.screens.dialog import Dialog, button
-from thinkchat.tui.widgets.editors import ExactArea, HoldingArea
-from thinkchat.tui.widgets.inputs import Tick
+from thinkchat.tui.widgets.editors import ExactArea, HoldingArea, Tick
 
 
 @dataclass(frozen=True)

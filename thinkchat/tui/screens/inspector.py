@@ -9,10 +9,10 @@ from textual.containers import Horizontal, VerticalScroll
 from textual.content import Content
 
 from thinkchat.backends.protocol import Capabilities
-from thinkchat.chat import figures
-from thinkchat.node import Node
-from thinkchat.reply import Miss, Reply, SentPrompt
-from thinkchat.text import size_label
+from thinkchat.core import figures
+from thinkchat.core.node import Node
+from thinkchat.core.reply import Miss, Reply, SentPrompt
+from thinkchat.support.text import size_label
 from thinkchat.tui.host import host, safe
 from thinkchat.tui.render.painter import Tint
 from thinkchat.tui.screens.dialog import Dialog, button

@@ -1,8 +1,10 @@
-"""A list to choose from, narrowed by typing."""
+"""A list to choose from, or a GGUF file to find, narrowed by typing."""
 
 import asyncio
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
 from rich.cells import cell_len
@@ -12,9 +14,11 @@ from textual.content import Content
 from textual.widgets import Label, OptionList
 from textual.widgets.option_list import Option
 
-from thinkchat.tui.host import safe
+from thinkchat.models import catalogue
+from thinkchat.models.header import read_header
+from thinkchat.tui.host import Host, safe
 from thinkchat.tui.screens.dialog import Dialog
-from thinkchat.tui.widgets.inputs import LineInput
+from thinkchat.tui.widgets.editors import LineInput
 
 T = TypeVar("T")
 
@@ -127,3 +131,38 @@ class Picker(Dialog[T]):
     def on_option_list_option_highlighted(self) -> None:
         if self._preview and self.highlighted is not None:
             self._preview(self.highlighted)
+
+
+class PathPicker(Picker[Path]):
+    """Lists the folder that the typed path leads to, from `place` on."""
+
+    PLACEHOLDER = "Type a name or a path; Tab completes it"
+    MOST_ROWS = 500
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("tab", "complete", show=False)]
+
+    def __init__(self, place: Path) -> None:
+        super().__init__(f"GGUF file in {place}", [])
+        self._place = place
+
+    def matching(self, query: str) -> list[Choice[Path]]:
+        entries = catalogue.entries(self._place, query)[: self.MOST_ROWS]
+        return [Choice(path, name) for name, path in entries]
+
+    def action_complete(self) -> None:
+        chosen = next((each.label for each in self._shown if each.value == self.highlighted), None)
+        self.filter.value = catalogue.completed(self._place, self.filter.value, chosen)
+        self.filter.cursor_position = len(self.filter.value)
+
+
+async def pick_gguf(app: Host) -> Path | None:
+    """A file that is no model is refused with the reason, and the choosing goes on."""
+    place = Path.cwd()
+    while chosen := await app.push_screen_wait(PathPicker(place)):
+        if os.path.isdir(chosen):  # noqa: PTH112 (pathlib's can raise)
+            place = chosen.resolve()
+            continue
+        place = chosen.parent.resolve()
+        with app.toasting():
+            await asyncio.to_thread(read_header, chosen)
+            return place / chosen.name
+    return None

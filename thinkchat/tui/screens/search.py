@@ -12,11 +12,11 @@ from textual.widgets.option_list import Option
 
 from thinkchat.store.conversations import Store
 from thinkchat.store.search import Hit, Passage, marks, passages
-from thinkchat.text import one_line
+from thinkchat.support.text import one_line
 from thinkchat.tui.host import host, safe
 from thinkchat.tui.screens.dialog import Dialog
 from thinkchat.tui.screens.picker import Picker
-from thinkchat.tui.widgets.inputs import LineInput
+from thinkchat.tui.widgets.editors import LineInput
 
 _PAGE, _PAUSE_S = 50, 0.08
 

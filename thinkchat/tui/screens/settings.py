@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import get_args
 
-from thinkchat import records
 from thinkchat.backends.remote import ROUTES
-from thinkchat.settings import (
+from thinkchat.core.settings import (
     CacheType,
     Sampling,
     Settings,
@@ -13,7 +12,8 @@ from thinkchat.settings import (
     checked_markers,
     template_args_text,
 )
-from thinkchat.tui.screens.form import Field, Form, number, shown
+from thinkchat.support import records
+from thinkchat.tui.screens.dialog import Field, Form, number, shown
 
 _SAMPLING = {
     "temperature": ("Temperature", "the model's default"),

@@ -5,8 +5,8 @@ from textual.geometry import Size
 from textual.widget import Widget
 
 from thinkchat.backends.events import Progress
-from thinkchat.chat import figures
-from thinkchat.reply import Reply
+from thinkchat.core import figures
+from thinkchat.core.reply import Reply
 from thinkchat.tui.host import host, link, safe
 
 _BAR_CELLS = 12

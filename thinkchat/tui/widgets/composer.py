@@ -5,14 +5,12 @@ from textual.containers import Horizontal, Vertical
 from textual.message import Message
 from textual.widgets import Button
 
-from thinkchat.prefill import BASELINE, Prefill, Preset
+from thinkchat.core.prefill import BASELINE, Prefill, Preset
 from thinkchat.prompt.dialect import read_tags
 from thinkchat.store.drafts import Draft, Outgoing, Typed
-from thinkchat.text import one_line
+from thinkchat.support.text import one_line
 from thinkchat.tui.host import safe
-from thinkchat.tui.widgets.editors import ChatEditor
-from thinkchat.tui.widgets.inputs import Tick
-from thinkchat.tui.widgets.message_editor import MessageEditor
+from thinkchat.tui.widgets.editors import ChatEditor, MessageEditor, Tick
 
 
 class _PrefillPanel(Vertical):

@@ -11,10 +11,9 @@ from textual.message import Message
 from textual.widget import Widget
 from textual.widgets import Static
 
-from thinkchat.chat.shown import Shown
-from thinkchat.errors import ThinkchatError
-from thinkchat.node import Node
-from thinkchat.text import common_prefix
+from thinkchat.core.node import Node, Shown
+from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.text import common_prefix
 from thinkchat.tui.host import Keyed, host, safe
 from thinkchat.tui.internals import forget_drawn_rows
 from thinkchat.tui.widgets.messages import MessageView, QuestionView, ReplyView

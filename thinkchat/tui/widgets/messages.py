@@ -6,18 +6,15 @@ from textual.content import Content
 from textual.widget import Widget
 from textual.widgets import Static
 
-from thinkchat.chat import figures
-from thinkchat.chat.leanings import Mark, marks_of
-from thinkchat.chat.shown import Shown
-from thinkchat.logprobs import unpacked
-from thinkchat.messages import Written
-from thinkchat.node import Node
-from thinkchat.reply import Reply
+from thinkchat.chat.probes import Mark, marks_of
+from thinkchat.core import figures
+from thinkchat.core.logprobs import unpacked
+from thinkchat.core.messages import Written
+from thinkchat.core.node import Node, Shown
+from thinkchat.core.reply import Reply
 from thinkchat.tui.host import host, link, safe
-from thinkchat.tui.render.painter import Tint
-from thinkchat.tui.render.token_tints import TokenTints, spot_under
-from thinkchat.tui.widgets.text_view import TextView
-from thinkchat.tui.widgets.thought_view import ThoughtView
+from thinkchat.tui.render.painter import Tint, TokenTints, spot_under
+from thinkchat.tui.widgets.text_view import TextView, ThoughtView
 
 _FOLD_ABOVE_CHARS, _FOLD_ABOVE_LINES = 1200, 14
 _LONGEST_SHOWN = 200_000

@@ -10,7 +10,7 @@ from textual.widgets import OptionList
 from textual.widgets.option_list import Option
 
 from thinkchat.store.conversations import Conversation
-from thinkchat.text import one_line
+from thinkchat.support.text import one_line
 from thinkchat.tui.host import Keyed, safe
 
 _LISTED = 200

@@ -1,7 +1,9 @@
 """A text of any length as one widget, drawn a row at a time."""
 
 import time
+from collections.abc import Sequence
 
+from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
 from rich.style import Style
 from textual.geometry import Region, Size
@@ -9,14 +11,17 @@ from textual.selection import Selection
 from textual.strip import Strip
 from textual.widget import Widget
 
+from thinkchat.chat.probes import Mark
+from thinkchat.support.text import one_line, visible
 from thinkchat.tui.host import host
 from thinkchat.tui.parser import right_of_way_s
-from thinkchat.tui.render.layout import Layout, Mode
-from thinkchat.tui.render.painter import Tint, restyled
+from thinkchat.tui.render.painter import Layout, Mode, Tint, restyled, spot_under
 
 # A long text is laid out in slices, with pauses in which keys are answered.
 _FIRST_SLICE_S, _SLICE_S, _PAUSE_S = 0.015, 0.006, 0.004
 _DRAW_WHILE_BEHIND_S = 0.2
+_WIDE, _NARROW, _WIDE_FROM = 18, 2, 56
+_CURSOR = Style(reverse=True, bold=True)
 
 
 class TextView(Widget):
@@ -141,3 +146,80 @@ class TextView(Widget):
 
     def selection_updated(self, selection: Selection | None) -> None:
         self.refresh()
+
+
+class ThoughtView(TextView):
+    def __init__(self) -> None:
+        super().__init__("thought", "reasoning")
+        self._marks: Sequence[Mark] | None = None
+        self._by_row: dict[int, int] = {}
+
+    def show_marks(self, marks: Sequence[Mark] | None) -> None:
+        """An empty list keeps the margin free, so that the first mark moves no text."""
+        if marks != self._marks:
+            moves_text, self._marks = (marks is None) != (self._marks is None), marks
+            self.refresh(layout=moves_text)
+
+    def margin(self, width: int) -> int:
+        return 0 if self._marks is None else _WIDE if width >= _WIDE_FROM else _NARROW
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        layout, marks = self._laid_out, enumerate(self._marks or ())
+        self._by_row = {layout.row_before(it.probe.offset): at for at, it in marks if layout}
+        return super().render_lines(crop)
+
+    def row(self, y: int) -> Strip:
+        row, width = super().row(y), self.size.width
+        if not self._marks or (index := self._by_row.get(y)) is None:
+            return row
+        mark, margin, colours = self._marks[index], self.margin(width), host(self).painter.colours
+        said = one_line(visible(mark.answer), 9) if mark.probe.answer else ""
+        note = f" {'◆' if mark.changed else '·'} {set_cell_size(said, 10)}{mark.confidence:>4}"
+        style = Style(color=colours.accent if mark.changed else colours.muted, bold=mark.changed)
+        style += Style.from_meta({"mark": index})
+        beside = Strip([Segment(set_cell_size(note, margin), style)])
+        return row.adjust_cell_length(width - margin) + beside
+
+
+class TokenText(TextView):
+    """Tokens are known by the index of their spot."""
+
+    ALLOW_SELECT = False
+
+    def __init__(self) -> None:
+        super().__init__("tokens")
+        self.cursor = 0
+
+    def row(self, y: int) -> Strip:
+        row = super().row(y)
+        segments = [
+            Segment(text, style + _CURSOR if style and spot_under(style) == self.cursor else style)
+            for text, style, _ in row
+        ]
+        return Strip(segments, row.cell_length)
+
+    def _spots_in(self, y: int) -> list[tuple[int, int]]:
+        """Each with its column."""
+        found, column = [], 0
+        for text, style, _ in self.rows[y]:
+            if (spot := spot_under(style)) is not None:
+                found.append((spot, column))
+            column += cell_len(text)
+        return found
+
+    def place_of(self, spot: int, offset: int) -> tuple[int, int]:
+        """The column and row of a spot that starts at this offset."""
+        if not self._laid_out:
+            return 0, 0
+        self.lay_out_all()
+        rows = self._laid_out.rows_around(offset)
+        places = ((x, y) for y in rows for each, x in self._spots_in(y) if each == spot)
+        return next(places, (0, rows.start))
+
+    def spot_near(self, column: int, row: int, step: int) -> int | None:
+        """In this row, or in the nearest one in that direction that has any but the cursor's."""
+        row = max(0, min(row, len(self.rows) - 1))
+        for y in range(row, len(self.rows) if step > 0 else -1, 1 if step > 0 else -1):
+            if spots := [each for each in self._spots_in(y) if each[0] != self.cursor]:
+                return min(spots, key=lambda each: abs(each[1] - column))[0]
+        return None

@@ -6,7 +6,85 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from thinkchat.tui.render.maths import symbols
+from pylatexenc.latex2text import get_default_latex_context_db
+
+# The library also has commands that it drops or abridges; only its single characters are safe.
+SYMBOLS: dict[str, str] = {
+    spec.macroname: spec.simplify_repl
+    for spec in get_default_latex_context_db().iter_macro_specs()
+    if isinstance(spec.simplify_repl, str) and len(spec.simplify_repl.strip()) == 1
+} | {
+    "%": "%",
+    "|": "‖",
+    "Box": "□",
+    "Im": "ℑ",
+    "Leftrightarrow": "⇔",
+    "Longleftrightarrow": "⇔",
+    "Longrightarrow": "⇒",
+    "Re": "ℜ",
+    "Vert": "‖",
+    "blacksquare": "■",
+    "bot": "⊥",
+    "checkmark": "✓",
+    "colon": ":",
+    "degree": "°",
+    "gets": "←",
+    "gt": ">",
+    "iff": "⇔",
+    "impliedby": "⇐",
+    "implies": "⇒",
+    "lVert": "‖",
+    "land": "∧",
+    "lnot": "¬",
+    "lor": "∨",
+    "lt": "<",
+    "mid": "∣",
+    "ne": "≠",
+    "neg": "¬",
+    "prime": "′",
+    "rVert": "‖",
+    "triangle": "△",
+}
+SPACES = dict.fromkeys([",", ":", ";", " ", "\n", "enspace"], " ") | {"quad": "  ", "qquad": "    "}
+FUNCTIONS = {
+    *("sin", "cos", "tan", "cot", "sec", "csc", "arcsin", "arccos", "arctan"),
+    *("sinh", "cosh", "tanh", "coth", "log", "ln", "lg", "exp", "gcd", "lcm"),
+    *("det", "dim", "ker", "deg", "arg", "Pr"),
+}
+LIMITS = {"lim", "limsup", "liminf", "max", "min", "sup", "inf"}
+# These only size or place what follows them.
+DELIMITER_SIZES = {"left", "right", "middle"} | {
+    size + side for size in ("big", "Big", "bigg", "Bigg") for side in ("", "l", "r", "m")
+}
+UNSEEN = DELIMITER_SIZES | {
+    *("!", "displaystyle", "textstyle", "limits", "nolimits", "nonumber", "notag", "rm", "bf"),
+}
+ACCENTS = {
+    "hat": "\u0302",
+    "widehat": "\u0302",
+    "tilde": "\u0303",
+    "widetilde": "\u0303",
+    "bar": "\u0304",
+    "dot": "\u0307",
+    "ddot": "\u0308",
+    "vec": "\u20d7",
+    "overrightarrow": "\u20d7",
+}
+STROKES = {"overline": "\u0305", "underline": "\u0332", "cancel": "\u0336", "not": "\u0338"}
+ALPHABETS = {"mathbb": "doublestruck", "mathcal": "script", "mathfrak": "fraktur"}
+SUPERSCRIPTS = dict(
+    zip(
+        "0123456789+−=()abcdefghijklmnoprstuvwxyzT⊤",
+        "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁼⁽⁾ᵃᵇᶜᵈᵉᶠᵍʰⁱʲᵏˡᵐⁿᵒᵖʳˢᵗᵘᵛʷˣʸᶻᵀᵀ",
+        strict=True,
+    )
+)
+SUBSCRIPTS = dict(
+    zip("0123456789+−=()aehijklmnoprstuvx", "₀₁₂₃₄₅₆₇₈₉₊₋₌₍₎ₐₑₕᵢⱼₖₗₘₙₒₚᵣₛₜᵤᵥₓ", strict=True)
+)
+RELATIONS = "=<>≤≥⩽⩾≠≈≡∼≃≅∝≪≫∈∉∋⊂⊃⊆⊇→←↔⇒⇐⇔⟶⟵⟹⟺↦⇌∣∤∥⊥∴∵"
+OPERATORS = "+−±∓×÷·⋅*∗∘∪∩∖∧∨⊕⊗"
+LARGE_OPERATORS = "∑∏∫∬∭∮⋃⋂"
 
 
 class UnconvertibleError(Exception):
@@ -56,9 +134,9 @@ _FACTORS = {
 _STARTS_FACTOR = _FACTORS | {AtomKind.OPEN, AtomKind.FUNCTION, AtomKind.LARGE}
 _ENDS_FACTOR = _FACTORS | {AtomKind.CLOSE}
 _KINDS = {
-    **dict.fromkeys(symbols.RELATIONS, AtomKind.RELATION),
-    **dict.fromkeys(symbols.OPERATORS, AtomKind.OPERATOR),
-    **dict.fromkeys(symbols.LARGE_OPERATORS, AtomKind.LARGE),
+    **dict.fromkeys(RELATIONS, AtomKind.RELATION),
+    **dict.fromkeys(OPERATORS, AtomKind.OPERATOR),
+    **dict.fromkeys(LARGE_OPERATORS, AtomKind.LARGE),
     **dict.fromkeys("([{⟨⌊⌈", AtomKind.OPEN),
     **dict.fromkeys(")]}⟩⌋⌉", AtomKind.CLOSE),
     **dict.fromkeys(",;:.|‖", AtomKind.PUNCTUATION),
@@ -230,7 +308,7 @@ def mixed_number(whole: Atom, part: Atom) -> Atom | None:
 def root(index: list[Atom], radicand: list[Atom], origin: int) -> Atom:
     degree = flat(index)
     sign = {"": "√", "2": "√", "3": "∛", "4": "∜"}.get(spelled(degree))
-    raised = [] if sign else _shifted(degree, symbols.SUPERSCRIPTS)
+    raised = [] if sign else _shifted(degree, SUPERSCRIPTS)
     if raised is None:
         raise UnconvertibleError
     bare = len(radicand) == 1 and radicand[0].kind is AtomKind.VALUE and not radicand[0].suffixes
@@ -274,6 +352,6 @@ def with_script(base: Atom, mark: Glyph, script: list[Atom]) -> Atom:
     if mark.char == "^" and not spelled(row).strip("∘′†"):
         marks = [glyph._replace(char=glyph.char.replace("∘", "°")) for glyph in row]
         return with_suffix(base, "^", marks)
-    shifted = _shifted(row, symbols.SUPERSCRIPTS if mark.char == "^" else symbols.SUBSCRIPTS)
+    shifted = _shifted(row, SUPERSCRIPTS if mark.char == "^" else SUBSCRIPTS)
     bare = len(row) == 1 and (mark.char == "_" or base.kind is AtomKind.LARGE)
     return with_suffix(base, mark.char, shifted or [mark, *(row if bare else bracketed(row))])

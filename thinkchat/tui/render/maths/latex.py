@@ -10,9 +10,29 @@ from typing import Any, NamedTuple
 
 from pylatexenc import latexwalker, macrospec
 from pylatexenc.latex2text import fmt_math_text_style
+from rich.cells import cell_len
 
-from thinkchat.tui.render.maths import atoms, grids, symbols
-from thinkchat.tui.render.maths.atoms import Atom, AtomKind, Glyph, Row, UnconvertibleError, glyphs
+from thinkchat.tui.render.maths import atoms
+from thinkchat.tui.render.maths.atoms import (
+    ACCENTS,
+    ALPHABETS,
+    DELIMITER_SIZES,
+    FUNCTIONS,
+    LIMITS,
+    SPACES,
+    STROKES,
+    SYMBOLS,
+    UNSEEN,
+    Atom,
+    AtomKind,
+    Glyph,
+    Row,
+    UnconvertibleError,
+    arranged,
+    flat,
+    glyphs,
+    spelled,
+)
 
 Node = Any  # pylatexenc has no type annotations.
 
@@ -20,10 +40,137 @@ _FRACTIONS = {"frac", "dfrac", "tfrac", "cfrac"}
 _BINOMIALS = {"binom", "dbinom", "tbinom"}
 _TEXTS = {"text", "textbf", "textit", "textrm", "texttt", "textsf", "mbox", "operatorname", "tag"}
 _FONTS = {"mathrm", "mathbf", "mathit", "mathsf", "mathtt", "boldsymbol", "bm"}
-_ONE_ARGUMENT = {"boxed", "pmod", *_TEXTS, *_FONTS}.union(
-    symbols.ACCENTS, symbols.STROKES, symbols.ALPHABETS
-)
+_ONE_ARGUMENT = {"boxed", "pmod", *_TEXTS, *_FONTS}.union(ACCENTS, STROKES, ALPHABETS)
 _CONTEXT = macrospec.LatexContextDb()
+
+
+class Shape(NamedTuple):
+    """A side is its character for one row, then those for the top, the middle and the bottom."""
+
+    columns: str  # l, c or r for each, repeated as needed; | is a line between two.
+    left: str = ""
+    right: str = ""
+    gap: str = "  "
+    flat_cell_gap: str = ", "
+    flat_row_gap: str = "; "
+
+
+ALIGNED = Shape("rl", gap=" ", flat_cell_gap=" ", flat_row_gap="\n")
+LINES = ALIGNED._replace(columns="l")
+SHAPES = {
+    **dict.fromkeys(["aligned", "align", "split", "eqnarray"], ALIGNED),
+    **dict.fromkeys(["gather", "gathered", "equation", "multline"], LINES),
+    **dict.fromkeys(["cases", "dcases"], Shape("l", "{⎧⎨⎩", flat_cell_gap=" ")),
+    **dict.fromkeys(["matrix", "smallmatrix", "array"], Shape("r")),
+    "pmatrix": Shape("r", "(⎛⎜⎝", ")⎞⎟⎠"),
+    "bmatrix": Shape("r", "[⎡⎢⎣", "]⎤⎥⎦"),
+    "vmatrix": Shape("r", "|│││", "|│││"),
+    "Vmatrix": Shape("r", "‖‖‖‖", "‖‖‖‖"),
+}
+_SIDES = {
+    side[0]: side for shape in SHAPES.values() for side in (shape.left, shape.right) if side
+} | {"}": "}⎫⎬⎭"}
+Cell = list[Atom]
+
+
+def width_of(rows: list[Row]) -> int:
+    return max((cell_len(spelled(row)) for row in rows), default=0)
+
+
+def tall_rows(atoms: list[Atom]) -> list[Row]:
+    """A line whose matrices take several rows."""
+    if not any(atom.tall for atom in atoms):
+        return [flat(atoms)]
+    line = arranged(atoms)
+    blocks = [atom.tall or [atom.glyphs] for atom in line]
+    for at, atom in enumerate(line):
+        # A bracket beside a grid grows to its height.
+        inward = {AtomKind.OPEN: at + 1, AtomKind.CLOSE: at - 1}.get(atom.kind, -1)
+        if atom.text in _SIDES and 0 <= inward < len(line) and line[inward].tall:
+            blocks[at] = _side(_SIDES[atom.text], len(line[inward].tall), atom.glyphs[0].origin)
+    return _beside(blocks)
+
+
+def _padded(row: Row, width: int, align: str = "l") -> Row:
+    room = width - width_of([row])
+    before = {"r": room, "c": room // 2}.get(align, 0)
+    # Padding comes from nowhere in the source, so no tint covers it.
+    return glyphs(" " * before, -1) + row + glyphs(" " * (room - before), -1)
+
+
+def _beside(blocks: list[list[Row]]) -> list[Row]:
+    rows: list[Row] = [[] for _ in range(max(map(len, blocks)))]
+    for block in blocks:
+        top, width = (len(rows) - len(block)) // 2, width_of(block)
+        for index, row in enumerate(rows):
+            row += _padded(block[index - top] if 0 <= index - top < len(block) else [], width)
+    return rows
+
+
+def _split(atoms: list[Atom]) -> list[list[Cell]]:
+    """Rows of cells. A row with no cells is a horizontal rule."""
+    rows: list[list[Cell]] = [[[]]]
+    for atom in atoms:
+        if atom.kind is AtomKind.NEXT_ROW:
+            rows.append([[]])
+        elif atom.kind is AtomKind.NEXT_CELL:
+            rows[-1].append([])
+        elif atom.kind is AtomKind.RULE:
+            rows.insert(-1, [])
+        else:
+            rows[-1][-1].append(atom)
+    return [row for row in rows if not row or any(row)]
+
+
+def _side(pieces: str, height: int, origin: int) -> list[Row]:
+    middle = [pieces[2]] * (height - 2)
+    if pieces[0] in "{}":
+        middle = [pieces[2] if index == (height - 3) // 2 else "⎪" for index in range(height - 2)]
+    return [glyphs(char, origin) for char in (pieces[1], *middle, pieces[3])]
+
+
+def _stacked(rows: list[list[Cell]], shape: Shape, origin: int) -> list[Row]:
+    cells = [[tall_rows(cell) for cell in row] for row in rows]
+    count = max(map(len, cells), default=0)
+    widths = [max(width_of(row[at]) for row in cells if at < len(row)) for at in range(count)]
+    aligns = shape.columns.replace("|", "") or "l"
+    lined = {len(shape.columns[:at].replace("|", "")) for at in _bars(shape.columns)}
+    gaps = ["", *(" │ " if at in lined else shape.gap for at in range(1, count))]
+    stacked: list[Row] = []
+    for row in cells:
+        blocks: list[list[Row]] = []
+        for at, cell in enumerate(row):
+            blocks.append([glyphs(gaps[at], -1)])
+            blocks.append([_padded(line, widths[at], aligns[at % len(aligns)]) for line in cell])
+        rule = "─" * (sum(widths) + len("".join(gaps)))
+        stacked += _beside(blocks) if row else [glyphs(rule, origin)]
+    return stacked
+
+
+def _bars(columns: str) -> list[int]:
+    return [at for at, char in enumerate(columns) if char == "|"]
+
+
+def _joined(rows: list[Row], gap: str) -> Row:
+    return [glyph for row in rows for glyph in (*glyphs(gap, -1), *row)][len(gap) :]
+
+
+def grid(atoms: list[Atom], shape: Shape, start: int, end: int) -> Atom:
+    rows = _split(atoms)
+    lines = [_joined([flat(cell) for cell in row], shape.flat_cell_gap) for row in rows if row]
+    closing = shape.right[:1] or ("}" if shape.left else "")
+    line = glyphs(shape.left[:1], start) + _joined(lines, shape.flat_row_gap) + glyphs(closing, end)
+    stacked = _stacked(rows, shape, start)
+    if len(stacked) < 2:
+        return Atom(AtomKind.VALUE if shape.left else AtomKind.COMPOUND, line)
+    blocks = [stacked]
+    if shape.left:
+        blocks = [_side(shape.left, len(stacked), start), [glyphs(" ", -1)], stacked]
+    if shape.right:
+        blocks += [[glyphs(" ", -1)], _side(shape.right, len(stacked), end)]
+    return Atom(AtomKind.VALUE if shape.left else AtomKind.COMPOUND, line, tall=_beside(blocks))
+
+
 _CONTEXT.add_context_category(
     "maths",
     macros=[
@@ -57,11 +204,11 @@ def convert(latex: str) -> Converted | None:
         line = _sequence(nodes)
         if any(atom.kind in (AtomKind.NEXT_CELL, AtomKind.NEXT_ROW) for atom in line):
             aligned = any(atom.kind is AtomKind.NEXT_CELL for atom in line)
-            line = [grids.grid(line, grids.ALIGNED if aligned else grids.LINES, 0, len(latex))]
+            line = [grid(line, ALIGNED if aligned else LINES, 0, len(latex))]
         flat = atoms.flat(line)
         if not atoms.spelled(flat).strip():
             return None
-        return Converted(flat, grids.tall(line) if any(atom.tall for atom in line) else [flat])
+        return Converted(flat, tall_rows(line) if any(atom.tall for atom in line) else [flat])
     except (latexwalker.LatexWalkerError, UnconvertibleError, RecursionError):
         return None
 
@@ -110,7 +257,7 @@ def _sequence(nodes: list[Node]) -> list[Atom]:
             line.append(atoms.with_script(base, item.glyphs[0], _script(pending)))
         elif _is_token(item, "!", "'") and line and not spaced:
             line.append(atoms.with_suffix(line.pop(), "!", item.glyphs))
-        elif getattr(item, "macroname", "") in symbols.DELIMITER_SIZES:
+        elif getattr(item, "macroname", "") in DELIMITER_SIZES:
             if pending and _is_token(pending[0], "."):
                 pending.popleft()
         else:
@@ -174,21 +321,21 @@ def _token(token: _Token) -> Atom:
 
 
 def _bare_command(name: str, origin: int) -> list[Atom]:
-    if name in symbols.UNSEEN:
+    if name in UNSEEN:
         return []
     if name in ("\\", "hline"):
         return [Atom(AtomKind.RULE if name == "hline" else AtomKind.NEXT_ROW, [])]
-    if name in symbols.SPACES:
-        return [Atom(AtomKind.SPACE, glyphs(symbols.SPACES[name], origin))]
-    if name in symbols.FUNCTIONS or name in symbols.LIMITS:
+    if name in SPACES:
+        return [Atom(AtomKind.SPACE, glyphs(SPACES[name], origin))]
+    if name in FUNCTIONS or name in LIMITS:
         return [
             Atom(AtomKind.LARGE if name[:3] == "lim" else AtomKind.FUNCTION, glyphs(name, origin))
         ]
     if name in ("mod", "bmod"):
         return [Atom(AtomKind.OPERATOR, glyphs("mod", origin))]
     # Commands of one letter make foreign letters in text; here they are more likely a pattern's.
-    if name in symbols.SYMBOLS and not (len(name) == 1 and name.isalpha()):
-        return [atoms.symbol(symbols.SYMBOLS[name], origin)]
+    if name in SYMBOLS and not (len(name) == 1 and name.isalpha()):
+        return [atoms.symbol(SYMBOLS[name], origin)]
     raise UnconvertibleError
 
 
@@ -222,15 +369,15 @@ def _command(name: str, arguments: list[Node], origin: int) -> list[Atom]:
 
 
 def _decorated(name: str, inside: list[Atom], row: Row, origin: int) -> Atom:
-    if name in symbols.ALPHABETS:
-        style = symbols.ALPHABETS[name]
+    if name in ALPHABETS:
+        style = ALPHABETS[name]
         row = [glyph._replace(char=fmt_math_text_style(glyph.char, style)) for glyph in row]
-    elif name in symbols.ACCENTS and len(row) != 1:
-        arrow = symbols.ACCENTS[name] == symbols.ACCENTS["vec"]
+    elif name in ACCENTS and len(row) != 1:
+        arrow = ACCENTS[name] == ACCENTS["vec"]
         label = "vec" if arrow else name.removeprefix("wide")
         return Atom(AtomKind.VALUE, glyphs(label, origin) + atoms.bracketed(row))
     else:
-        mark = symbols.ACCENTS.get(name) or symbols.STROKES[name]
+        mark = ACCENTS.get(name) or STROKES[name]
         row = [
             glyph._replace(char=char)
             for glyph in row
@@ -249,7 +396,7 @@ def _boxed(inside: list[Atom]) -> list[Atom]:
 
     if not inside:
         raise UnconvertibleError
-    rows = grids.tall(inside)
+    rows = tall_rows(inside)
     tall = [marked(row) for row in rows] if len(rows) > 1 else []
     whole = inside[0] if len(inside) == 1 else Atom(AtomKind.COMPOUND, [])
     return [replace(whole, glyphs=marked(atoms.flat(inside)), tall=tall)]
@@ -266,13 +413,13 @@ def _words(node: Node) -> Row:
 
 def _environment(node: Node) -> Atom:
     name = node.environmentname.removesuffix("*")
-    if name not in grids.SHAPES:
+    if name not in SHAPES:
         raise UnconvertibleError
-    shape = grids.SHAPES[name]
+    shape = SHAPES[name]
     if name == "array":
         arguments = node.nodeargd.argnlist
         columns = atoms.spelled(_words(arguments[0])).replace(" ", "") if arguments else ""
         if not re.fullmatch("[lcr|]+", columns):
             raise UnconvertibleError
         shape = shape._replace(columns=columns)
-    return grids.grid(_sequence(node.nodelist), shape, node.pos, node.pos + node.len - 1)
+    return grid(_sequence(node.nodelist), shape, node.pos, node.pos + node.len - 1)

@@ -1,0 +1,60 @@
+"""The probes of a stored thought: making them, and marking them for people to read."""
+
+from collections.abc import Callable
+from contextlib import aclosing
+
+from thinkchat.backends.pool import Pool
+from thinkchat.chat.session import Session
+from thinkchat.core import figures
+from thinkchat.core.node import Node
+from thinkchat.core.reply import Probe, Reply
+from thinkchat.generate.probes import probe_finished
+from thinkchat.support.records import Record
+from thinkchat.support.text import one_line
+
+
+class Mark(Record, frozen=True):
+    """`changed`: its answer is the first, or differs from the last that a probe found."""
+
+    probe: Probe
+    changed: bool
+
+    @property
+    def answer(self) -> str:
+        return one_line(self.probe.answer or "no short answer", 40)
+
+    @property
+    def confidence(self) -> str:
+        return figures.percent(self.probe.confidence)
+
+
+def marks_of(reply: Reply) -> list[Mark]:
+    marks, last = [], None
+    for probe in reply.probes:
+        marks.append(Mark(probe, probe.answer not in (None, last)))
+        last = probe.answer or last
+    return marks
+
+
+async def probe_afterwards(
+    pool: Pool, session: Session, node: Node, report: Callable[[Node], None]
+) -> None:
+    """Replaces the reply's probes. Each is stored and reported as it comes."""
+    reply = (node.reply or Reply("stop", closed=True)).replace(probes=())
+    request = session.request_for(session.question_of(node))
+    request = request.replace(messages=request.messages[reply.dropped :] or request.messages)
+    async with (
+        pool.slot(request.settings.source, lambda: None) as slot,
+        aclosing(probe_finished(slot.backend, request, node.message, reply.preset.cue)) as results,
+    ):
+        async for result in results:
+            reply = reply.replace(
+                probes=(*reply.probes, *filter(None, [result.probe])),
+                usage=reply.usage.with_probed(result.tokens, result.exact),
+            )
+            with session.store.database.writing():
+                node = session.store.message(node.id)  # A deletion may have changed its record.
+                record = (node.reply or reply).replace(probes=reply.probes, usage=reply.usage)
+                node = node.replace(reply=record)
+                session.store.update(node)
+            report(node)

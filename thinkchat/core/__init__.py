@@ -1,0 +1,1 @@
+"""What every layer shares: messages, requests, replies and settings."""

@@ -1,0 +1,99 @@
+"""The probability of each token of a reply, and where in its text the token stands."""
+
+import base64
+import math
+import zlib
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from thinkchat.support.records import Record
+
+Side = Literal["reasoning", "answer"]
+_SCALE, _FLOOR = 10_000, -9999.0  # Stored to four decimals, as whole numbers.
+_MOST_BYTES = 200_000_000  # Unpacked. An import can hold anything.
+_Index = Annotated[int, Meta(ge=0)]
+
+
+class Candidate(Record, frozen=True, array_like=True):
+    """A token's bytes, which may be part of a character, and its logprob before sampling."""
+
+    raw: bytes
+    logprob: float
+
+    @property
+    def probability(self) -> float:
+        return math.exp(min(0.0, self.logprob))
+
+    @property
+    def text(self) -> str:
+        return self.raw.decode(errors="backslashreplace")
+
+    @property
+    def whole(self) -> bool:
+        return "\ufffd" not in self.raw.decode(errors="replace")
+
+
+class Token(Candidate, frozen=True):
+    """The candidate that was sampled, and the likeliest ones. What ends a turn has no bytes."""
+
+    top: tuple[Candidate, ...] = ()
+
+
+class Spot(Record, frozen=True, array_like=True):
+    """Whole characters of a reply, which `count` tokens from index `first` on have written."""
+
+    side: Side
+    start: _Index
+    end: _Index
+    first: _Index
+    count: Annotated[int, Meta(ge=1)] = 1
+
+
+@dataclass(eq=False)
+class Logprobs:
+    """Both lists only grow. Tokens that spell markers or tool calls have no spot."""
+
+    tokens: list[Token] = field(default_factory=list)
+    spots: list[Spot] = field(default_factory=list)
+
+    def at(self, spot: Spot) -> list[Token]:
+        return self.tokens[spot.first : spot.first + spot.count]
+
+    def probability(self, spot: Spot) -> float:
+        return math.prod(token.probability for token in self.at(spot))
+
+    def before(self, reasoning: int, answer: int) -> "Logprobs":
+        """Only those that lie within so many characters of each side."""
+        kept = Logprobs()
+        for spot in self.spots:
+            if spot.end <= (reasoning if spot.side == "reasoning" else answer):
+                kept.spots.append(spot.replace(first=len(kept.tokens)))
+                kept.tokens += self.at(spot)
+        return kept
+
+    def packed(self) -> str | None:
+        if not self.tokens:
+            return None
+        rows = [
+            [(each.raw, round(max(_FLOOR, each.logprob) * -_SCALE)) for each in (it, *it.top)]
+            for it in self.tokens
+        ]
+        return base64.b64encode(zlib.compress(msgspec.msgpack.encode((rows, self.spots)))).decode()
+
+
+@lru_cache(maxsize=8)
+def unpacked(packed: str | None) -> Logprobs:
+    """Not to be changed. Empty if it is damaged, since the reply is whole without it."""
+    shape = tuple[list[Annotated[list[tuple[bytes, _Index]], Meta(min_length=1)]], list[Spot]]
+    try:
+        data = zlib.decompressobj().decompress(base64.b64decode(packed or ""), _MOST_BYTES)
+        rows, spots = msgspec.msgpack.decode(data, type=shape)
+    except (ValueError, zlib.error, msgspec.DecodeError):
+        return Logprobs()
+    lists = ([Candidate(raw, -cost / _SCALE) for raw, cost in row] for row in rows)
+    tokens = [Token(chosen.raw, chosen.logprob, tuple(top)) for chosen, *top in lists]
+    return Logprobs(tokens, [each for each in spots if each.first + each.count <= len(tokens)])

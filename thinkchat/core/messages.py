@@ -1,0 +1,144 @@
+"""A message as a list of parts, with who wrote each piece of its text."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal, Self
+
+from msgspec import Meta
+
+from thinkchat.support.records import Record
+
+Role = Literal["user", "assistant", "tool"]
+Author = Literal["user", "model", "thinkchat"]
+
+
+class Span(Record, frozen=True):
+    author: Author
+    length: Annotated[int, Meta(ge=0)]
+
+
+class Written(Record, frozen=True, omit_defaults=True):
+    """Text whose spans, end to end, say who wrote each character."""
+
+    text: str = ""
+    spans: tuple[Span, ...] = ()
+
+    @classmethod
+    def by(cls, author: Author, text: str) -> Self:
+        return cls(text, (Span(author, len(text)),) if text else ())
+
+    def __add__(self, more: "Written") -> Self:
+        spans, added = list(self.spans), list(more.spans)
+        if spans and added and spans[-1].author == added[0].author:
+            spans[-1] = Span(added[0].author, spans[-1].length + added.pop(0).length)
+        return type(self)(self.text + more.text, (*spans, *added))
+
+    def ranges(self) -> Iterator[tuple[int, int, Author]]:
+        start = 0
+        for span in self.spans:
+            yield start, start + span.length, span.author
+            start += span.length
+
+    def between(self, low: int, high: int) -> Self:
+        sizes = ((author, min(end, high) - max(start, low)) for start, end, author in self.ranges())
+        spans = tuple(Span(author, size) for author, size in sizes if size > 0)
+        return type(self)(self.text[low:high], spans)
+
+    def text_by(self, author: Author) -> str:
+        return "".join(self.text[start:end] for start, end, who in self.ranges() if who == author)
+
+
+class Text(Written, frozen=True, tag="text"):
+    """What a user says, or a model answers."""
+
+
+class Reasoning(Written, frozen=True, tag="reasoning"):
+    """What stands inside the think block."""
+
+
+class ToolCall(Record, frozen=True, tag="tool_call"):
+    """`arguments` is JSON, as it was written: spelled again, it would break the cache."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+class ToolResult(Record, frozen=True, tag="tool_result"):
+    call: str
+    content: str
+
+
+Part = Text | Reasoning | ToolCall | ToolResult
+
+
+class Pin(Record, frozen=True):
+    """Token ids to use from `offset` on, for as long as they spell the text there.
+
+    Generated text does not always tokenise back to the ids that it came from.
+    """
+
+    offset: int
+    ids: tuple[int, ...]
+
+
+class Transcript(Record, frozen=True):
+    """A reply as the model saw and wrote it, from the end of the assistant header.
+
+    `cuts` are offsets that no token may span; `template` is the fingerprint of the template
+    whose spelling this is.
+    """
+
+    text: str
+    template: str
+    cuts: tuple[int, ...] = ()
+    pins: tuple[Pin, ...] = ()
+
+
+class BaseMessage(Record, frozen=True):
+    """What one side says, in order."""
+
+    role: Role
+    parts: tuple[Part, ...] = ()
+
+    @property
+    def thought(self) -> Reasoning:
+        return sum((part for part in self.parts if isinstance(part, Reasoning)), Reasoning())
+
+    @property
+    def body(self) -> Text:
+        return sum((part for part in self.parts if isinstance(part, Text)), Text())
+
+    @property
+    def calls(self) -> tuple[ToolCall, ...]:
+        return tuple(part for part in self.parts if isinstance(part, ToolCall))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Reasoning))
+
+    @property
+    def content(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+
+class Message(BaseMessage, frozen=True):
+    """A message for a prompt. A reply's `transcript` lets a later prompt repeat it exactly."""
+
+    transcript: Transcript | None = None
+
+    @classmethod
+    def user(cls, text: str) -> Self:
+        return cls("user", (Text.by("user", text),))
+
+    @classmethod
+    def assistant(
+        cls, answer: Text, thought: Reasoning, transcript: Transcript | None = None
+    ) -> Self:
+        return cls("assistant", tuple(part for part in (thought, answer) if part.text), transcript)
+
+    @classmethod
+    def plain(cls, role: Role, content: str, reasoning: str = "") -> Self:
+        """A message that was all written by its own side."""
+        if role == "assistant":
+            return cls.assistant(Text.by("model", content), Reasoning.by("model", reasoning))
+        return cls.user(content)

@@ -1,0 +1,138 @@
+"""How a reply came about, and what it cost."""
+
+from typing import Literal, Self
+
+from thinkchat.core.messages import Transcript
+from thinkchat.core.prefill import BASELINE, Prefill, Preset
+from thinkchat.core.settings import Settings
+from thinkchat.support.records import Record
+
+# "interrupted" is what a reply is stored as while it streams, so a crash leaves it marked.
+FinishReason = Literal["stop", "length", "cancelled", "error", "interrupted"]
+ReasoningEnd = Literal["model", "turn", "prefill", "budget", "user", "sure", "loop"]
+
+
+class Usage(Record, frozen=True):
+    """Token counts. None is unknown; `estimated` names the counts that are not exact.
+
+    `prefill` counts what the user wrote. `carried` counts the rest of a reply that is continued.
+    `probed` counts the cues of probes and what they wrote.
+    """
+
+    prompt: int | None = None
+    cached: int | None = None
+    prefill: int | None = None
+    generated: int | None = None
+    reasoning: int | None = None
+    warmed: int | None = None
+    estimated: tuple[str, ...] = ()
+    carried: int = 0
+    probed: int = 0
+
+    def with_probed(self, tokens: int, exact: bool) -> Self:
+        estimated = self.estimated if exact else tuple(sorted({*self.estimated, "probed"}))
+        return self.replace(probed=self.probed + tokens, estimated=estimated) if tokens else self
+
+    @property
+    def evaluated(self) -> int | None:
+        return None if self.prompt is None or self.cached is None else self.prompt - self.cached
+
+    @property
+    def answer(self) -> int | None:
+        if self.generated is None or self.reasoning is None:
+            return None
+        return self.generated - self.reasoning
+
+    @property
+    def reuse(self) -> float | None:
+        return self.cached / self.prompt if self.prompt and self.cached is not None else None
+
+
+class Timing(Record, frozen=True):
+    first_token_s: float | None = None
+    wall_s: float | None = None
+    tokens_per_s: float | None = None
+    shared: bool = False
+
+
+class SentPrompt(Record, frozen=True):
+    """What the model was given, and what it added. Offsets count characters.
+
+    On a chat route the server renders the prompt: `text` then only lists the messages, and
+    `exact` is false.
+    """
+
+    text: str
+    prefill_start: int
+    cached_end: int | None = None
+    exact: bool = True
+    generated: str = ""
+
+
+class Miss(Record, frozen=True):
+    """Why a prompt did not extend the one before. `hidden`: this turn did not wait for it."""
+
+    cause: str
+    explanation: str
+    offset: int
+    before: str
+    was: str
+    now: str
+    tokens_lost: int | None = None
+    estimated: bool = False
+    hidden: bool = False
+
+
+class Probe(Record, frozen=True):
+    """What the model would have answered after `at` tokens of its thought, or `offset` characters.
+
+    There is no `answer` if it had no short one. `confidence` is the geometric mean of the
+    probabilities of the answer's tokens.
+    """
+
+    at: int
+    offset: int
+    answer: str | None = None
+    confidence: float | None = None
+
+
+class Reply(Record, frozen=True):
+    """How an assistant message came about.
+
+    `prefill` is what the user wrote of it, and `preset` has the other rules, which continuing it
+    follows too. `dropped` counts the messages that were left out of its prompt.
+    """
+
+    finish: FinishReason = "interrupted"
+    error: str | None = None
+    closed: bool = False
+    prefill: Prefill = Prefill()
+    preset: Preset = BASELINE
+    applied: bool | None = None
+    looping: bool = False
+    model: str | None = None
+    route: str | None = None
+    settings: Settings | None = None
+    context: int | None = None
+    context_used: int | None = None
+    dropped: int = 0
+    usage: Usage = Usage()
+    timing: Timing = Timing()
+    fingerprint: str | None = None
+    miss: Miss | None = None
+    notices: tuple[str, ...] = ()
+    transcript: Transcript | None = None
+    reasoning_end: ReasoningEnd | None = None
+    probes: tuple[Probe, ...] = ()
+    logprobs: str | None = None  # As `Logprobs.packed` gives them.
+
+    @property
+    def is_probed(self) -> bool:
+        exits = self.preset.exit_when_sure is not None
+        return exits or bool(self.settings and self.settings.probes)
+
+    @classmethod
+    def under(cls, preset: Preset) -> Self:
+        """What is known of a reply before it starts."""
+        # The text stands once, or a reply that goes on from an edit would keep what was cut out.
+        return cls(prefill=preset.prefill, preset=preset.replace(prefill=Prefill()))

@@ -1,0 +1,69 @@
+"""What a backend is asked to write."""
+
+from typing import Any
+
+from msgspec import field
+
+from thinkchat.core.messages import Message
+from thinkchat.core.prefill import Prefill
+from thinkchat.core.settings import Settings
+from thinkchat.support.records import Record
+
+
+class Tools(Record, frozen=True):
+    """The functions that a reply may call, each as OpenAI's `tools` lists it.
+
+    With `required`, the answer is a call: to the function `named`, if one is. If `allowed` names
+    any functions, the others stay in the prompt but may not be called.
+    """
+
+    offered: tuple[dict[str, Any], ...]
+    required: bool = False
+    named: str | None = None
+    parallel: bool = True  # Whether one reply may make several calls.
+    allowed: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [tool.get("function", tool).get("name", "") for tool in self.offered]
+
+    @property
+    def choices(self) -> list[str]:
+        """The names of the functions that this reply may call."""
+        return [self.named] if self.named else list(self.allowed) or self.names
+
+
+class Request(Record, frozen=True):
+    """A conversation that ends with the user's message or tool results, and the reply's start.
+
+    `resumes` is that start as a message, where it comes from an earlier reply: it says who wrote
+    what, and which token ids to use again. `reasoning_limit` keeps an engine from writing ahead
+    of a policy that is going to end the reasoning there. The answer must match the JSON `schema`,
+    and ends before the first of the `stops`.
+
+    `picked` is the end of the prefill, where the user chose it as one token. A `probed` thought
+    will be gone back to at its paragraph ends, by requests that are `aside`: nothing follows those.
+
+    `effort` is the model's own reasoning effort, and `template_args` go over the source's. Both
+    reach the template, or the server that renders it.
+    """
+
+    messages: tuple[Message, ...]
+    settings: Settings = field(default_factory=Settings)
+    prefill: Prefill = Prefill()
+    resumes: Message | None = None
+    conversation: str | None = None
+    reasoning_limit: int | None = None
+    tools: Tools | None = None
+    schema: dict[str, Any] | None = None
+    stops: tuple[str, ...] = ()
+    picked: str = ""
+    probed: bool = False
+    aside: bool = False
+    effort: str | None = None
+    template_args: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def binds_answer(self) -> bool:
+        """Whether the answer has a set form. That takes effect once the prefill is closed."""
+        return self.schema is not None or bool(self.tools and self.tools.required)

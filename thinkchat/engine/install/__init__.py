@@ -1,0 +1,1 @@
+"""Installing the engine. Setup reads `variant` before any library is there."""

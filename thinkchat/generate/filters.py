@@ -1,0 +1,259 @@
+"""The policies that hold an answer and its tool calls to the request, by editing the events."""
+
+import json
+
+from thinkchat.backends import events
+from thinkchat.backends.protocol import Backend
+from thinkchat.core.request import Request, Tools
+from thinkchat.generate.events import Event
+from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.verdicts import Policy, Restart, Stop, Verdict
+from thinkchat.support.text import held_back, one_line
+
+_ANSWERING = events.Answer | events.Called | events.Miscalled
+_LONGEST_STRAY = 4  # Characters.
+_NOT_JSON = "The answer is not valid JSON, which only the embedded engine can enforce."
+_Answering = events.Answer | events.Called | events.Miscalled
+
+
+class Filter(Policy):
+    """A policy that sees each of the backend's events first, and says what passes in its place."""
+
+    def passing(self, event: events.Event) -> list[events.Event]:
+        raise NotImplementedError
+
+    def leftover(self) -> list[events.Event]:
+        """What it still holds back when the last pass is over."""
+        return []
+
+
+class BindAnswer(Filter):
+    """A schema or a forced call binds from a pass's first token, so the answer gets a new pass."""
+
+    _reasoning = _over = False
+
+    def passing(self, event: events.Event) -> list[events.Event]:
+        if self._reasoning and isinstance(event, events.Closed | _ANSWERING):
+            self._over = True
+            return [events.Closed()]
+        return [event]
+
+    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+        if isinstance(event, events.Prompted):
+            # On a chat route the server forces the call itself.
+            self._reasoning = not reply.closed and event.prompt.exact
+        over, self._over = self._over, False
+        return Restart() if over else None
+
+
+class RetryStrayEnding(Filter):
+    """Asks again for an answer that is at most a stray sign, straight after the closing marker.
+
+    SmolLM3 sometimes closes a formula there, and ends its turn. The next pass has the template's
+    own gap after the marker, which is where a model has learnt to answer.
+    """
+
+    def __init__(self) -> None:
+        self._closing = self._held = ""
+        self._has_thought = self._done = self._restart = False
+
+    async def prepare(self, backend: Backend, request: Request) -> None:
+        dialect = (await backend.open()).dialect
+        self._closing = dialect.closing.lstrip() if dialect and not dialect.header_end else ""
+        self._done = not self._closing
+
+    def passing(self, event: events.Event) -> list[events.Event]:
+        if self._done:
+            return [event]
+        if isinstance(event, events.Reasoning):
+            self._has_thought = True
+        elif isinstance(event, events.Answer) and self._has_thought:
+            text = self._held + event.text
+            if len(text) <= _LONGEST_STRAY and not any(map(str.isalnum, text)):
+                self._held = text
+                return []
+        if not isinstance(event, _ANSWERING | events.Finished):
+            return [event]
+        if isinstance(event, events.Finished) and event.reason == "stop" and event.transcript:
+            written = event.transcript.text
+            self._restart = self._closing.strip() in written and self._closing not in written
+        held, self._held = self._held, ""
+        self._done = self._restart or not isinstance(event, events.Finished)
+        self._has_thought = False
+        return [events.Answer(held), event] if held and not self._restart else [event]
+
+    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+        restart, self._restart = self._restart, False
+        return Restart() if restart and reply.closed else None
+
+
+class _Cut(Filter):
+    """Ends an answer early. Its transcript then holds more than was passed on, and is dropped.
+
+    That of a chat route stays, since it holds only what the server wants back.
+    """
+
+    _cut = _renders_prompt = False
+
+    def passing(self, event: events.Event) -> list[events.Event]:
+        if isinstance(event, events.Prompted):
+            self._renders_prompt = event.prompt.exact
+        if not self._cut:
+            return self._before_cut(event)
+        if isinstance(event, events.Finished):
+            transcript = None if self._renders_prompt else event.transcript
+            return [event.replace(reason="stop", transcript=transcript)]
+        return [] if isinstance(event, _ANSWERING) else [event]
+
+    def _before_cut(self, event: events.Event) -> list[events.Event]:
+        raise NotImplementedError
+
+    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+        return Stop() if self._cut else None
+
+
+class StopStrings(_Cut):
+    def __init__(self, stops: tuple[str, ...]) -> None:
+        self._stops = stops
+        self._held = ""
+
+    def _before_cut(self, event: events.Event) -> list[events.Event]:
+        if isinstance(event, events.Answer):
+            text = self._held + event.text
+            hits = [(text.find(stop) + len(stop), stop) for stop in self._stops if stop in text]
+            self._cut = bool(hits)
+            end = text.find(min(hits)[1]) if hits else len(text) - held_back(text, self._stops)
+            self._held = text[end:]
+            return [events.Answer(text[:end])] if end else []
+        if self._held and isinstance(event, events.Called | events.Rethought | events.Finished):
+            held, self._held = self._held, ""
+            return [events.Answer(held), event]
+        return [event]
+
+
+class OneCall(_Cut):
+    _calls = 0
+
+    def _before_cut(self, event: events.Event) -> list[events.Event]:
+        self._calls += isinstance(event, events.Called)
+        self._cut = self._calls > 1
+        return [] if self._cut else [event]
+
+
+class OneJsonValue(_Cut):
+    """A grammar keeps the answer valid where there is one. Elsewhere, remarks after it are cut."""
+
+    def __init__(self, start: str) -> None:
+        self._text, self._end = start, _json_end(start)
+
+    async def prepare(self, backend: Backend, request: Request) -> None:
+        if (await backend.open()).enforces_schemas:
+            self.schema = {"type": ["object", "array"]}
+
+    def _before_cut(self, event: events.Event) -> list[events.Event]:
+        if isinstance(event, events.Answer):
+            passed, self._text = len(self._text), self._text + event.text
+            if not self._end and ("}" in event.text or "]" in event.text):
+                self._end = _json_end(self._text)
+            if self._end and self._text[self._end :].strip():
+                self._cut = True
+                return [events.Answer(self._text[passed : self._end])] if passed < self._end else []
+        ended = isinstance(event, events.Finished) and event.reason == "stop"
+        return [events.Notice(_NOT_JSON)] * bool(ended and self._text and not self._end) + [event]
+
+
+def _json_end(text: str) -> int | None:
+    try:
+        return json.JSONDecoder().raw_decode(text, len(text) - len(text.lstrip()))[1]
+    except (ValueError, RecursionError):
+        return None
+
+
+def json_filters(request: Request) -> list[Filter]:
+    """An answer that the user has started as something else is left alone."""
+    start = request.prefill.answer
+    return [BindAnswer(), OneJsonValue(start)] if start.lstrip()[:1] in ("", "{", "[") else []
+
+
+def filtered(event: events.Event, filters: list[Filter]) -> list[events.Event]:
+    passed = [event]
+    for policy in filters:
+        passed = [kept for each in passed for kept in policy.passing(each)]
+    return passed
+
+
+class CheckCalls(Filter):
+    """Goes back to the start of a call that cannot be read, and lets the model write it again.
+
+    The second try is not forced to be a call, since the first may never have been meant as one.
+    The first try is held back, with all that follows it, in case the second brings no call.
+    """
+
+    def __init__(self, tools: Tools) -> None:
+        self._tools = tools
+        self._held: list[events.Event] = []
+        self._delivered = False
+        self._renders_prompt = False
+        self._retrying = False  # The pass under way began at a broken call, and has made none.
+        self._restart = self._restarting = False
+        self._differs = False  # The transcript holds something other than what was passed on.
+
+    def passing(self, event: events.Event) -> list[events.Event]:
+        first_try_held = bool(self._held) and not self._retrying
+        if isinstance(event, events.Prompted):
+            self._renders_prompt = event.prompt.exact
+        elif isinstance(event, events.Finished):
+            return [self._finished(event, first_try_held)]
+        elif isinstance(event, _Answering) and first_try_held:
+            self._held.append(event)
+            self._restart, self._restarting = not self._restarting, True
+            return []
+        elif isinstance(event, events.Miscalled):
+            return self._broken(event)
+        elif isinstance(event, events.Called):
+            return self._called(event)
+        return [event]
+
+    def _finished(self, event: events.Finished, first_try_held: bool) -> events.Finished:
+        if first_try_held and (event.reason == "stop" or self._restarting):
+            self._restart = self._retrying = True
+            self._restarting = False
+        elif self._renders_prompt and (self._differs or (self._held and self._retrying)):
+            return event.replace(transcript=None)
+        return event
+
+    def _broken(self, event: events.Miscalled) -> list[events.Event]:
+        # A server that renders the prompt cannot be given the earlier calls of this reply.
+        if self._retrying or (self._delivered and not self._renders_prompt):
+            self._held = []
+            return self._released(event)
+        self._held = [event]
+        return []
+
+    def _called(self, event: events.Called) -> list[events.Event]:
+        self._held, self._retrying = [], False
+        return self._released(event)
+
+    def _released(self, event: events.Event) -> list[events.Event]:
+        if isinstance(event, events.Miscalled):
+            notice = f"A tool call could not be read, and is given as text: {event.problem}."
+            return [events.Answer(event.text), events.Notice(notice)]
+        if not isinstance(event, events.Called):
+            return [event]
+        tools, call = self._tools, event.call
+        name = one_line(call.name, 80)
+        if (tools.named or tools.allowed) and call.name not in tools.choices:
+            self._differs = True
+            return [events.Notice(f"A call to {name} was left out, as tool_choice rules it out.")]
+        self._delivered = True
+        if call.name not in tools.names:
+            return [event, events.Notice(f"The model called {name}, which was not offered.")]
+        return [event]
+
+    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+        restart, self._restart = self._restart, False
+        return Restart() if restart else None
+
+    def leftover(self) -> list[events.Event]:
+        held, self._held = self._held, []
+        return [released for event in held for released in self._released(event)]

@@ -1,0 +1,220 @@
+"""Adding a run's events up to a reply."""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+
+from thinkchat.backends import events as backend
+from thinkchat.backends.protocol import Capabilities
+from thinkchat.core.logprobs import Logprobs, Side, Spot, Token, unpacked
+from thinkchat.core.messages import Message, Reasoning, Text, ToolCall
+from thinkchat.core.node import Node
+from thinkchat.core.reply import Reply, SentPrompt, Timing, Usage
+from thinkchat.core.request import Request
+from thinkchat.generate.events import Ended, Event, Looping, Opened, Probed, Spliced
+from thinkchat.prompt.template import fingerprint
+from thinkchat.support.text import GrowingText, utf8_decoder, well_formed
+
+
+class Placer:
+    """Tokens come before their text, which may be held back a while, or dropped as a marker."""
+
+    def __init__(self, logprobs: Logprobs) -> None:
+        self.logprobs = logprobs
+        self.restart()
+
+    def restart(self) -> None:
+        """A new pass begins."""
+        self.waiting: deque[tuple[str, int, int]] = deque()  # Characters, first token, count.
+        self._decoder, self._first = utf8_decoder(), len(self.logprobs.tokens)
+        self._side: Side | None = None
+        self._placed = 0  # Characters of the first that waits.
+
+    def add(self, tokens: Iterable[Token]) -> None:
+        for token in tokens:
+            self.logprobs.tokens.append(token)
+            if characters := self._decoder.decode(token.raw):
+                after = len(self.logprobs.tokens)
+                self.waiting.append((characters, self._first, after - self._first))
+                self._first = after
+
+    def place(self, side: Side, offset: int, text: str) -> None:
+        """`text` has been added to that side of the reply, at `offset`."""
+        pending = "".join(characters for characters, _, _ in self.waiting)
+        starts = not self._side and text.startswith(self.waiting[0][0])
+        goes_on = (starts or side == self._side) and pending.startswith(text, self._placed)
+        # After a marker the last match is the right one: the marker may hold the same letters.
+        at = self._placed if goes_on else pending.rfind(text, self._placed)
+        if at < 0:
+            return
+        self._side, start, end = side, -at, len(text)  # Counted from the start of `text`.
+        while self.waiting and start < end:
+            characters, first, count = self.waiting[0]
+            stop = start + len(characters)
+            if stop > 0 and not self._placed:
+                spot = Spot(side, max(0, offset + start), offset + stop, first, count)
+                self.logprobs.spots.append(spot)
+            if stop > end:
+                self._placed = end - start
+                return
+            self.waiting.popleft()
+            start, self._placed = stop, 0
+
+
+class Fold:
+    """A reply so far, which can be read after any event. `facts` is what is known beforehand."""
+
+    def __init__(self, request: Request, facts: Reply) -> None:
+        prefill = request.prefill
+        start = request.resumes or Message.assistant(
+            Text.by("user", prefill.answer), Reasoning.by("user", prefill.reasoning)
+        )
+        self.closed = prefill.closed
+        self.calls: list[ToolCall] = []
+        self.usage = Usage()
+        self.context_used: int | None = None
+        self.capabilities: Capabilities | None = None
+        self.prompt: SentPrompt | None = None
+        self.progress: backend.Progress | None = None  # While the prompt is being read.
+        self.waiting = self.done = False
+        self.shared = False  # Another reply used the device at the same time.
+        end = facts.reasoning_end or ("prefill" if prefill.closed and not request.resumes else None)
+        self._facts = facts.replace(settings=request.settings, reasoning_end=end)
+        self._thought, self._answer, self._transcript = start.thought, start.body, start.transcript
+        self._new_thought, self._new_answer = GrowingText(), GrowingText()
+        self._began = self._first_token = self._last_token = self._ended = 0.0
+        self._speeds: list[float | None] = []
+        carried = unpacked(facts.logprobs)
+        self.logprobs = Logprobs(carried.tokens[:], carried.spots[:])
+        self._placer = Placer(self.logprobs)
+        self._probed, self._probed_exactly = 0, True
+
+    @property
+    def message(self) -> Message:
+        written = Message.assistant(
+            self._answer + Text.by("model", str(self._new_answer)),
+            self._thought + Reasoning.by("model", str(self._new_thought)),
+            self._facts.transcript or self._transcript,
+        )
+        return written.replace(parts=(*written.parts, *self.calls)) if self.calls else written
+
+    @property
+    def reply(self) -> Reply:
+        return self._facts.replace(
+            closed=self.closed,
+            usage=self.usage.with_probed(self._probed, self._probed_exactly),
+            context_used=self.context_used,
+            timing=self._timing(),
+        )
+
+    @property
+    def node(self) -> Node:
+        return Node.of(self.message, self.reply)
+
+    @property
+    def can_splice(self) -> bool:
+        """Whether a line can still be added to the reasoning."""
+        return bool(not self.closed and self.capabilities and not self.capabilities.no_prefill)
+
+    def note(self, **facts: object) -> None:
+        self._facts = self._facts.replace(**facts)
+
+    def add(self, event: Event) -> None:
+        self.waiting = isinstance(event, backend.Waiting)
+        match event:
+            case backend.Counted(usage):
+                self.usage, self.context_used = usage, event.context_used
+                if usage.generated and not self._first_token:
+                    self._tick()
+            case backend.Answer(text):
+                if self._placer.waiting:
+                    self._placer.place("answer", len(self.message.content), text)
+                self._new_answer.add(text)
+                self._close()
+                self._tick()
+            case backend.Reasoning(text):
+                if self._placer.waiting:
+                    self._placer.place("reasoning", len(self.message.reasoning), text)
+                self._new_thought.add(text)
+                if self.closed:
+                    self.closed = False
+                    self.note(reasoning_end=None)
+                self._tick()
+            case backend.Sampled(tokens):
+                self._placer.add(tokens)
+            case backend.Transcribed(transcript):
+                self.note(transcript=transcript)
+            case backend.Called(call):
+                self.calls.append(call)
+                self._close()
+                self._tick()
+            case backend.Closed():
+                self._close()
+            case backend.Rethought():
+                self._new_thought.add(str(self._new_answer))
+                self._new_answer, self.closed = GrowingText(), False
+                self.logprobs.spots[:] = [it for it in self.logprobs.spots if it.side != "answer"]
+            case backend.Progress(done, total):
+                self.progress = event if done < total else None
+            case backend.Notice(text) if text not in self._facts.notices:
+                self.note(notices=(*self._facts.notices, text))
+            case backend.Prompted(prompt, route):
+                self.prompt = prompt
+                self.note(route=route, fingerprint=fingerprint(prompt.text))
+            case backend.Finished():
+                self._finish_pass(event)
+            case Opened(capabilities):
+                self._open(capabilities)
+            case Spliced():
+                self._splice(event)
+            case Probed(probe, tokens, exact):
+                self._probed, self._probed_exactly = self._probed + tokens, exact
+                self.note(probes=(*self._facts.probes, *filter(None, [probe])))
+            case Looping(now):
+                self.note(looping=now)
+            case Ended(finish, error):
+                self.done, self.progress = True, None
+                self._ended = self._ended or time.perf_counter()
+                self.note(finish=finish, error=error and well_formed(str(error)))
+                self.note(logprobs=self.logprobs.packed())
+
+    def _open(self, capabilities: Capabilities) -> None:
+        self.capabilities, self._began = capabilities, self._began or time.perf_counter()
+        self.note(model=capabilities.model, route=capabilities.route, context=capabilities.context)
+        if capabilities.dialect and not capabilities.dialect.reasons:
+            self.closed = True
+            self.note(reasoning_end=None)
+
+    def _close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            if self._thought.text or str(self._new_thought):
+                self.note(reasoning_end="model")
+
+    def _splice(self, spliced: Spliced) -> None:
+        self._thought = self.message.thought + Reasoning.by("thinkchat", spliced.text)
+        self._new_thought, self.closed = GrowingText(), True
+        self.note(reasoning_end=spliced.cause)
+        if spliced.cause == "loop":
+            self.note(looping=True)
+
+    def _finish_pass(self, finished: backend.Finished) -> None:
+        self._ended = time.perf_counter()
+        self._speeds.append(finished.tokens_per_s)
+        self._placer.restart()
+        self.note(transcript=finished.transcript, applied=finished.applied)
+
+    def _tick(self) -> None:
+        self._last_token, self._ended = time.perf_counter(), 0.0
+        self._first_token, self.progress = self._first_token or self._last_token, None
+
+    def _timing(self) -> Timing:
+        if not self._began:
+            return Timing()
+        # The backend's own figure is the better one, but it covers only one pass.
+        speed = self._speeds[0] if self.done and len(self._speeds) == 1 else None
+        seconds, generated = self._last_token - self._first_token, self.usage.generated or 0
+        if speed is None and seconds > 0 and generated > 1:
+            speed = (generated - 1) / seconds
+        first = self._first_token - self._began if self._first_token else None
+        return Timing(first, (self._ended or time.perf_counter()) - self._began, speed, self.shared)

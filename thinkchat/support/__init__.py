@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of chats: files, records, text and child processes."""

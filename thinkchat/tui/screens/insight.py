@@ -1,0 +1,243 @@
+"""A reply's probes and its tokens, from any of which the user can go on."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from rich.cells import set_cell_size
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, VerticalScroll
+from textual.content import Content
+from textual.geometry import Region
+from textual.widgets import OptionList
+
+from thinkchat.chat.probes import Mark, marks_of
+from thinkchat.core.logprobs import Candidate, Logprobs, Spot
+from thinkchat.core.node import Node
+from thinkchat.core.reply import Reply
+from thinkchat.support.text import one_line, visible
+from thinkchat.tui.host import host, safe
+from thinkchat.tui.render.painter import BELOW, SHOWN_WHITESPACE, TokenTints, spot_under
+from thinkchat.tui.screens.dialog import Dialog, button
+from thinkchat.tui.widgets import bars
+from thinkchat.tui.widgets.messages import Line
+from thinkchat.tui.widgets.text_view import TextView, TokenText
+
+Probing = Callable[[Callable[[Node], None]], Awaitable[None]]
+_DIVIDER = "\n\n"
+_PAGE, _LABEL = 10, 14
+_KEYS = "←→↑↓ move   n p next, previous doubt   1-9 go on with that one   tab list"
+
+
+@dataclass(frozen=True)
+class FromMark:
+    action: Literal["answer", "edit"]
+    offset: int
+
+
+def _row(mark: Mark) -> Content:
+    colour = "bold $accent" if mark.changed else "$foreground" if mark.probe.answer else "$muted"
+    answer = set_cell_size(one_line(mark.answer, 24), 24)
+    return (
+        safe(f"token {mark.probe.at:>5,}  ", "$muted")
+        + safe(f"{'◆' if mark.changed else '·'} {answer}", colour)
+        + safe(f" {mark.confidence:>4} ")
+        + bars.meter(mark.probe.confidence or 0, 12, "$accent")
+    )
+
+
+class LeaningScreen(Dialog[FromMark]):
+    """`probing` makes new probes. It is run at once for a thought that has none."""
+
+    AUTO_FOCUS = "OptionList"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("a", "leave('answer')", show=False),
+        Binding("e", "leave('edit')", show=False),
+        Binding("r", "probe", show=False),
+    ]
+
+    def __init__(self, node: Node, index: int | None, probing: Probing) -> None:
+        super().__init__("Leanings: what the model would have answered", "wide leanings")
+        self._node, self._first, self._probing = node, index, probing
+        self._marks: list[Mark] = []
+        self.list, self._state = OptionList(compact=True), Line("note")
+        self._passage = TextView("thought")
+        self._scroller = VerticalScroll(self._passage)
+
+    def body(self) -> ComposeResult:
+        yield from (self.list, self._state, self._scroller)
+        yield Horizontal(
+            button("a Answer from here", "screen.leave('answer')", True),
+            button("e Edit from here", "screen.leave('edit')"),
+            button("r Probe again", "screen.probe"),
+            classes="buttons",
+        )
+
+    def on_mount(self) -> None:
+        self._show(self._node)
+        changes = [at for at, each in enumerate(self._marks) if each.changed]
+        self.list.highlighted = max(changes, default=0) if self._first is None else self._first
+        if not self._marks:
+            self.action_probe()
+
+    def _show(self, node: Node) -> None:
+        self._node, self._marks = node, marks_of(node.reply or Reply())
+        highlighted = self.list.highlighted
+        self.list.set_options(map(_row, self._marks))
+        self.list.highlighted = highlighted or 0
+
+    def action_probe(self) -> None:
+        async def probe() -> None:
+            self._state.show(safe("Probing…", "$evaluated"))
+            with host(self).toasting():
+                await self._probing(self._show)
+            too_short = "There is no probe. They are made between the paragraphs of a thought."
+            self._state.show(safe("" if self._marks else too_short))
+
+        self.run_worker(probe(), exclusive=True)
+
+    def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
+        """Shows what the model thought since the probe before."""
+        offsets = [0, *(each.probe.offset for each in self._marks)][event.option_index :]
+        if len(offsets) > 1:
+            self._passage.show(self._node.reasoning[offsets[0] : offsets[1]].strip())
+            self._scroller.anchor()
+
+    def action_leave(self, action: Literal["answer", "edit"]) -> None:
+        if self._marks and (index := self.list.highlighted) is not None:
+            self.finish(FromMark(action, self._marks[index].probe.offset))
+
+
+@dataclass(frozen=True)
+class Pick:
+    spot: Spot
+    token: str
+
+
+def _label(text: str) -> str:
+    return visible(text.translate(SHOWN_WHITESPACE)) or "(end of turn)"
+
+
+def _percent(probability: float) -> str:
+    return "<0.1%" if probability < 0.001 else f"{probability:.1%}"
+
+
+class _Scroller(VerticalScroll, inherit_bindings=False):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding(key, f"screen.{action}", show=False)
+        for key, action in {
+            "left": "step(-1)",
+            "right": "step(1)",
+            "up": "climb(-1)",
+            "down": "climb(1)",
+            "pageup": f"climb(-{_PAGE})",
+            "pagedown": f"climb({_PAGE})",
+            "home": "step(-9999999)",
+            "end": "step(9999999)",
+            "enter,tab": "to_list",
+        }.items()
+    ]
+
+
+class TokenScreen(Dialog[Pick]):
+    AUTO_FOCUS = "_Scroller"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("n", "doubt(1)", show=False),
+        Binding("p", "doubt(-1)", show=False),
+        *(Binding(str(at + 1), f"pick({at})", show=False) for at in range(9)),
+    ]
+
+    def __init__(self, node: Node, logprobs: Logprobs, cursor: int) -> None:
+        super().__init__("Tokens: the stronger the tint, the less likely", "wide tokens")
+        self._logprobs, self.text = logprobs, TokenText()
+        lead = node.reasoning + _DIVIDER if node.reasoning else ""
+        self._starts = {"reasoning": 0, "answer": len(lead)}
+        tints, shift = TokenTints(), len(lead)
+        thought = [
+            (low, min(high, len(node.reasoning)), it)
+            for low, high, it in tints.of(logprobs, "reasoning")
+        ]
+        answer = [(low + shift, high + shift, it) for low, high, it in tints.of(logprobs, "answer")]
+        self.text.show(lead + node.content, (*thought, *answer))
+        self.text.cursor = cursor
+        self._scroller, self._chosen = _Scroller(self.text), Line("chosen")
+        self.alternatives, self._keys = OptionList(compact=True), Line("note")
+
+    def body(self) -> ComposeResult:
+        yield self._chosen
+        yield Horizontal(self._scroller, self.alternatives)
+        yield self._keys
+
+    def on_mount(self) -> None:
+        self._keys.show(safe(_KEYS))
+        self.call_after_refresh(self._move_to, self.text.cursor)
+
+    @property
+    def _spot(self) -> Spot:
+        return self._logprobs.spots[self.text.cursor]
+
+    @property
+    def _top(self) -> tuple[Candidate, ...]:
+        return self._logprobs.at(self._spot)[0].top
+
+    def _place(self) -> tuple[int, int]:
+        return self.text.place_of(
+            self.text.cursor, self._starts[self._spot.side] + self._spot.start
+        )
+
+    def _move_to(self, index: int) -> None:
+        self.text.cursor = max(0, min(index, len(self._logprobs.spots) - 1))
+        self.text.refresh()
+        around = Region(0, max(0, self._place()[1] - 1), 1, 3)
+        self.call_after_refresh(self._scroller.scroll_to_region, around, animate=False)
+        tokens = self._logprobs.at(self._spot)
+        written = _label(b"".join(each.raw for each in tokens).decode(errors="replace"))
+        facts = f"  {_percent(self._logprobs.probability(self._spot))}, in the {self._spot.side}"
+        facts += f", as {len(tokens)} tokens" * (len(tokens) > 1)
+        self._chosen.show(safe(written, "bold $primary") + safe(facts))
+        rows = [self._row(at, each, each.raw == tokens[0].raw) for at, each in enumerate(self._top)]
+        self.alternatives.set_options(rows)
+
+    def _row(self, index: int, candidate: Candidate, sampled: bool) -> Content:
+        colour = "$primary" if sampled else "$foreground" if candidate.whole else "$muted"
+        return (
+            safe(f"{index + 1 if index < 9 else ' '} ", "$accent")
+            + safe(set_cell_size(_label(candidate.text), _LABEL), colour)
+            + safe(f" {_percent(candidate.probability):>6} ")
+            + bars.meter(candidate.probability, 6, "$primary")
+        )
+
+    def action_step(self, by: int) -> None:
+        self._move_to(self.text.cursor + by)
+
+    def action_climb(self, by: int) -> None:
+        column, row = self._place()
+        spot = self.text.spot_near(column, row + by, by)
+        if spot is not None and (spot > self.text.cursor) == (by > 0):
+            self._move_to(spot)
+
+    def action_doubt(self, by: int) -> None:
+        logprobs, cursor = self._logprobs, self.text.cursor
+        ahead = range(cursor + by, len(logprobs.spots) if by > 0 else -1, by)
+        unsure = (at for at in ahead if logprobs.probability(logprobs.spots[at]) < BELOW[1])
+        self._move_to(next(unsure, cursor))
+
+    def action_to_list(self) -> None:
+        self.alternatives.focus().action_first()
+
+    def action_pick(self, index: int) -> None:
+        if index >= len(self._top):
+            return
+        if self._top[index].whole:
+            self.finish(Pick(self._spot, self._top[index].text))
+        else:
+            self.app.notify("That token is only a part of a character.", severity="warning")
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.action_pick(event.option_index)
+
+    def on_click(self, event: events.Click) -> None:
+        if (spot := spot_under(event.style)) is not None:
+            self._move_to(spot)
