@@ -87,7 +87,7 @@ async def through_thinkchat(source: Source, warmed: str | None) -> tuple[list[Co
             workspace.send(step.text, presets) if step.text else workspace.answer(question, presets)
         )
         await workspace.current.settle()
-        reply, prompt, question = live.fold.reply, live.fold.prompt, live.question
+        reply, prompt, question = live.so_far.reply, live.so_far.prompt, live.question
         assert not reply.error, reply.error
         costs.append((reply.usage.evaluated, reply.timing.first_token_s))
         start = prompt.text.rindex(step.text) if step.text else prompt.prefill_start

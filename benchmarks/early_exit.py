@@ -29,9 +29,9 @@ from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling, Settings, Source
 from thinkchat.generate.events import Event
 from thinkchat.generate.policies import policies_for
-from thinkchat.generate.presets import Library
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.generate.probes import is_stated, is_sure
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.run import run
 from thinkchat.judge.checks import Case, check_text, same_value
 from thinkchat.lab.cases import read_cases
@@ -57,7 +57,7 @@ OPEN_PROMPTS = [
 ]
 
 
-class Timed(Fold):
+class Timed(ReplyBuilder):
     """`trail` has the reasoning's tokens, its characters and the seconds, as they grew."""
 
     def __init__(self, request: Request, facts: Reply) -> None:
@@ -74,22 +74,22 @@ class Timed(Fold):
 async def write(backend: Backend, prompt: str, preset: Preset, limit: int, seed: int = 1) -> Timed:
     settings = Settings(sampling=Sampling(seed=seed, max_tokens=limit))
     request, facts = Request((Message.user(prompt),), settings, preset.prefill), Reply.under(preset)
-    fold = Timed(request, facts)
+    so_far = Timed(request, facts)
     async for event in run(backend, request, policies_for(preset, request)):
-        fold.add(event)
-    assert not fold.reply.error, fold.reply.error
-    return fold
+        so_far.add(event)
+    assert not so_far.reply.error, so_far.reply.error
+    return so_far
 
 
-def figures(fold: Fold, case: Case) -> dict:
-    reply, thought = fold.reply, fold.message.reasoning
-    judged = check_text(case, fold.message.content)
+def figures(so_far: ReplyBuilder, case: Case) -> dict:
+    reply, thought = so_far.reply, so_far.message.reasoning
+    judged = check_text(case, so_far.message.content)
     stated = (is_stated(it.answer or "", thought[: it.offset]) for it in reply.probes)
     return {
         "reasoning": reply.usage.reasoning,
         "probed": reply.usage.probed,
         "answered": (reply.usage.generated or 0) - (reply.usage.reasoning or 0),
-        "answer_ends": fold.message.content[-160:],
+        "answer_ends": so_far.message.content[-160:],
         "reasoning_end": reply.reasoning_end,
         "finish": reply.finish,
         "wanted": case.answer,
@@ -120,8 +120,8 @@ async def run_all(
     backend: Backend, file: Path, preset: Preset, cases: dict[int, Case], limit: int
 ) -> list[dict]:
     async def one(row: int) -> None:
-        fold = await write(backend, cases[row].prompt, preset, limit)
-        keep(file, {"row": row} | figures(fold, cases[row]))
+        so_far = await write(backend, cases[row].prompt, preset, limit)
+        keep(file, {"row": row} | figures(so_far, cases[row]))
 
     await for_each(sorted(cases.keys() - {row["row"] for row in rows_of(file)}), one)
     return rows_of(file)
@@ -138,7 +138,7 @@ def replay(row: dict, rules: Preset, must_be_stated: bool) -> tuple[int, bool | 
 
 
 async def tune(backend: Backend, problems: list[Case]) -> None:
-    never = Library().get("auto").replace(exit_when_sure=1, agree=10)
+    never = PresetLibrary().get("auto").replace(exit_when_sure=1, agree=10)
     cases, file = {row: problems[row] for row in TUNING}, RESULTS / "exit-tuning.jsonl"
     rows = await run_all(backend, file, never, cases, TUNING_LIMIT)
     print(
@@ -164,25 +164,25 @@ async def held_out(backend: Backend, problems: list[Case]) -> None:
     def arm(name: str) -> dict[int, dict]:
         return {it["row"]: it for it in rows_of(file) if it["arm"] == name}
 
-    def note(name: str, row: int, fold: Timed, tokens: int = 0, seconds: float = 0) -> None:
-        facts = {"arm": name, "row": row} | figures(fold, problems[row])
+    def note(name: str, row: int, so_far: Timed, tokens: int = 0, seconds: float = 0) -> None:
+        facts = {"arm": name, "row": row} | figures(so_far, problems[row])
         facts["reasoning"] += tokens
         facts["wall_s"] = seconds
         keep(file, facts | ({} if name == "auto" else {"probed": 0, "probes": []}))
 
     async def auto_and_baseline(row: int) -> None:
-        question, preset = problems[row].prompt, Library().get("auto").replace(budget=LIMIT)
-        fold = auto = await write(backend, question, preset, LIMIT + ANSWER_LIMIT)
+        question, preset = problems[row].prompt, PresetLibrary().get("auto").replace(budget=LIMIT)
+        so_far = auto = await write(backend, question, preset, LIMIT + ANSWER_LIMIT)
         trail, tokens, seconds = auto.trail, 0, 0.0
         if auto.reply.reasoning_end == "sure":
             tokens, _, seconds = trail[-1]
             start = Prefill(auto.message.thought.text_by("model"))
             rest = Preset(prefill=start, budget=LIMIT - tokens)
-            fold = await write(backend, question, rest, LIMIT - tokens + ANSWER_LIMIT, seed=2)
-            trail = trail + [(n + tokens, at, s + seconds) for n, at, s in fold.trail]
-        keep(THOUGHTS, {"row": row, "text": fold.message.reasoning, "trail": trail})
+            so_far = await write(backend, question, rest, LIMIT - tokens + ANSWER_LIMIT, seed=2)
+            trail = trail + [(n + tokens, at, s + seconds) for n, at, s in so_far.trail]
+        keep(THOUGHTS, {"row": row, "text": so_far.message.reasoning, "trail": trail})
         note("auto", row, auto, seconds=auto.reply.timing.wall_s)
-        note("baseline", row, fold, tokens, seconds + fold.reply.timing.wall_s)
+        note("baseline", row, so_far, tokens, seconds + so_far.reply.timing.wall_s)
 
     left = sorted(HELD_OUT - arm("baseline").keys())
     if left and arm("baseline") and not THOUGHTS.exists():
@@ -199,9 +199,9 @@ async def held_out(backend: Backend, problems: list[Case]) -> None:
             keep(file, whole[row] | {"arm": f"budget {budget}"})
             return
         start = Preset(prefill=Prefill(thought["text"][: cut[1]]), budget=0)
-        fold = await write(backend, problems[row].prompt, start, ANSWER_LIMIT)
-        timing = fold.reply.timing  # A real budget would not read the thought again.
-        note(f"budget {budget}", row, fold, cut[0], cut[2] + timing.wall_s - timing.first_token_s)
+        so_far = await write(backend, problems[row].prompt, start, ANSWER_LIMIT)
+        timing = so_far.reply.timing  # A real budget would not read the thought again.
+        note(f"budget {budget}", row, so_far, cut[0], cut[2] + timing.wall_s - timing.first_token_s)
 
     await for_each(sorted(HELD_OUT - arm(f"budget {budget}").keys()), cut_at_budget)
     for name in "baseline", "auto", f"budget {budget}":
@@ -214,7 +214,7 @@ async def held_out(backend: Backend, problems: list[Case]) -> None:
 async def open_prompts(backend: Backend, _: list[Case]) -> None:
     cases = {row: Case(prompt) for row, prompt in enumerate(OPEN_PROMPTS)}
     file = RESULTS / "exit-open.jsonl"
-    for row in await run_all(backend, file, Library().get("auto"), cases, 500):
+    for row in await run_all(backend, file, PresetLibrary().get("auto"), cases, 500):
         print(OPEN_PROMPTS[row["row"]], row["reasoning_end"], row["probed"], row["probes"])
 
 

@@ -23,7 +23,7 @@ from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling, Settings, Source
 from thinkchat.engine.devices import free_memory, measure_memory
 from thinkchat.engine.fit import Fit
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.run import run
 from thinkchat.models.header import read_header
 
@@ -56,19 +56,19 @@ async def trial(source: Source) -> str:
     fit = Fit(read_header(FOLDER / source.model), source, memory := free_memory())
     chosen, backend = fit.choose(), EmbeddedBackend(source, Config())
     request = Request((Message.user(prompt(4000)),), Settings(sampling=Sampling(max_tokens=32)))
-    fold, before = Fold(request, Reply()), measure_memory().gpu_free
+    so_far, before = ReplyBuilder(request, Reply()), measure_memory().gpu_free
     async for event in run(backend, request, []):
-        fold.add(event)
+        so_far.add(event)
     # The engine's process took some before it asked.
     taken = memory.gpu_free - measure_memory().gpu_free
     await backend.close()
-    assert not fold.reply.error, fold.reply.error
-    loaded = fold.capabilities.place, fold.capabilities.context
+    assert not so_far.reply.error, so_far.reply.error
+    loaded = so_far.capabilities.place, so_far.capabilities.context
     first = "as chosen" if loaded == (fit.place(chosen), chosen.context) else "AFTER STEPPING DOWN"
     return (
         f"{before / GB:.1f} GB free: {loaded[0]}, {loaded[1]:,} tokens, {first}; estimated "
         f"{fit.gpu_bytes(chosen) / GB:.2f} GB, took {taken / GB:.2f} GB; "
-        f"{fold.reply.timing.tokens_per_s:.0f} tokens/s"
+        f"{so_far.reply.timing.tokens_per_s:.0f} tokens/s"
     )
 
 

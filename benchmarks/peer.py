@@ -40,7 +40,7 @@ from thinkchat.core.settings import Sampling, Settings, Source
 from thinkchat.engine import devices, native
 from thinkchat.engine.devices import favour_batches
 from thinkchat.generate.policies import policies_for
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.run import run
 
 LANES, LANES_CONTEXT = 16, 16 * 1536
@@ -110,11 +110,11 @@ class Engine:
 
     async def _reply(self, text: str, tokens: int) -> Reply:
         request = Request((Message.user(text),), Settings(sampling=Sampling(max_tokens=tokens)))
-        fold = Fold(request, Reply())
+        so_far = ReplyBuilder(request, Reply())
         async for event in run(self._backend, request, policies_for(Preset(), request)):
-            fold.add(event)
-        assert fold.reply.usage.generated, fold.reply
-        return fold.reply
+            so_far.add(event)
+        assert so_far.reply.usage.generated, so_far.reply
+        return so_far.reply
 
     def reply(self, text: str, tokens: int) -> Reply:
         return self._runner.run(self._reply(text, tokens))

@@ -19,7 +19,7 @@ from thinkchat.core.messages import Message
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import BASELINE, Prefill, Preset
 from thinkchat.core.settings import Sampling, Settings, Source
-from thinkchat.generate.presets import Library
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.models.catalogue import default_installed
 from thinkchat.store.conversations import Conversation, Store
 
@@ -101,7 +101,7 @@ def steer_trials(_: list[str]) -> list[Trial]:
 
 
 def preset_trials(names: list[str]) -> list[Trial]:
-    library, fields = Library(), {"reader": "a child of eight"}
+    library, fields = PresetLibrary(), {"reader": "a child of eight"}
     return [
         Trial(
             each if isinstance(each, tuple) else (each,),

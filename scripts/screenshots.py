@@ -26,7 +26,7 @@ from textual.pilot import Pilot
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.chat.workspace import Workspace
 from thinkchat.core.config import Config, folder
-from thinkchat.core.node import Node, Shown
+from thinkchat.core.node import MessageState, Node
 from thinkchat.core.prefill import BASELINE
 from thinkchat.core.settings import Settings, Source
 from thinkchat.lab.kinds.budgets import BudgetSummary
@@ -49,9 +49,9 @@ Scene = Callable[[ThinkchatApp, Pilot[None]], Awaitable[object]]
 
 def replayed(question: Node, node: Node) -> SimpleNamespace:
     """A finished reply, with the figures that were measured when it ran."""
-    fold = SimpleNamespace(reply=node.reply, progress=None, waiting=False, done=True)
-    fold.capabilities = None
-    return SimpleNamespace(question=question, node=node, shown=Shown(node), fold=fold)
+    so_far = SimpleNamespace(reply=node.reply, progress=None, waiting=False, done=True)
+    so_far.capabilities = None
+    return SimpleNamespace(question=question, node=node, shown=MessageState(node), so_far=so_far)
 
 
 def pressing(*keys: str) -> Scene:

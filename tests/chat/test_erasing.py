@@ -47,7 +47,7 @@ async def typed(workspace, text):
     await until(lambda: workspace.capabilities)
     workspace.typed(Draft(Typed(text)))
     workspace.current.keep_draft()
-    await until(lambda: not workspace.standby.working)
+    await until(lambda: not workspace.warmup.working)
 
 
 async def test_a_deleted_conversation(server, home):

@@ -47,10 +47,10 @@ async def test_only_what_the_user_wrote_is_theirs_and_the_preset_stays(smollm2):
         second = await go_on(workspace, resuming.continued(first))
         changed = Prefill(second.reasoning.replace("9,", "nine,"))
         third = await go_on(workspace, resuming.edited(second, changed, changed))
-        hurried = workspace.resume(resuming.hurried(third))
-        hurried.answer_now()
+        for_answer_now = workspace.resume(resuming.for_answer_now(third))
+        for_answer_now.answer_now()
         await workspace.current.settle()
-        last = workspace.store.message(hurried.id)
+        last = workspace.store.message(for_answer_now.id)
     own = COUNTING.prefill.reasoning
     written = [each.message.thought.text_by("user") for each in (first, second, third, last)]
     assert written == [own, own, own + "nine", own + "nine"]
@@ -75,10 +75,10 @@ async def test_answer_now_on_a_thought_that_filled_the_context(smollm2):
         nearly = Preset(prefill=Prefill(", ".join(map(str, range(1, 18))) + ","))
         full = await say(workspace, "Count to 500.", nearly)
         assert (full.reply.finish, full.reply.context_used) == ("length", 128)
-        hurried = workspace.resume(resuming.hurried(full))
-        hurried.answer_now()
+        for_answer_now = workspace.resume(resuming.for_answer_now(full))
+        for_answer_now.answer_now()
         await workspace.current.settle()
-    assert (hurried.fold.reply.error, bool(hurried.node.content)) == (None, True)
+    assert (for_answer_now.so_far.reply.error, bool(for_answer_now.node.content)) == (None, True)
 
 
 async def test_the_sides_of_a_comparison_are_treated_alike_near_the_end(smollm2):
@@ -90,7 +90,7 @@ async def test_the_sides_of_a_comparison_are_treated_alike_near_the_end(smollm2)
         workspace.configure(settings.replace(sampling=Sampling(temperature=0, max_tokens=110)))
         replies = workspace.send("Count to 500.", [COUNTING, long])
         await workspace.current.settle()
-    left, right = (each.fold.reply for each in replies)
+    left, right = (each.so_far.reply for each in replies)
     assert left.dropped == right.dropped > 0
     assert left.usage.generated == right.usage.generated == 110
     assert left.context_used + right.usage.generated > 256  # Together they did not fit.
@@ -134,13 +134,13 @@ async def test_a_backend_takes_no_more_requests_than_it_has_lanes():
                 workspace.new()
                 replies += workspace.send(f"No. {number}", [BASELINE])
             await until(lambda: len(server.bodies(RAW)) == 4)
-            waiting = [each for each in replies if each.fold.waiting]
+            waiting = [each for each in replies if each.so_far.waiting]
             waiting[1].stop()
-            await until(lambda: waiting[1].fold.done)
+            await until(lambda: waiting[1].so_far.done)
             gate.set()
             await until(lambda: not workspace.writing)
         assert (len(waiting), len(server.bodies(RAW))) == (2, 5)
-    assert [each.fold.reply.finish for each in waiting] == ["stop", "cancelled"]
+    assert [each.so_far.reply.finish for each in waiting] == ["stop", "cancelled"]
 
 
 async def test_the_queue_is_sent_in_order_and_held_after_a_stop():
@@ -272,7 +272,7 @@ async def test_the_budget_of_a_conversation_holds_for_each_reply_without_its_own
         sides = workspace.send("Count.", [COUNTING, COUNTING.replace(budget=5)])
         await workspace.current.settle()
         workspace.current.keep_draft()
-        assert [each.fold.usage.reasoning for each in sides] == [3, 5]
+        assert [each.so_far.usage.reasoning for each in sides] == [3, 5]
         assert resuming.preset_of(sides[0].node).budget is None
     later = as_json("ask", "-c", "Again.", "--think", "1, 2, 3, 4, 5,", "--temperature", 0)
     assert later["usage"]["reasoning"] == 3

@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support.templates import CORPUS, OWN, THINKING, needs_corpus
-from thinkchat.cli.template import command
+from thinkchat.cli.template import drift_command as command
 from thinkchat.drift import requestlog
 from thinkchat.support.errors import ThinkchatError
 

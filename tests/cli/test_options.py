@@ -8,7 +8,7 @@ from thinkchat.cli import options
 from thinkchat.cli.main import cli
 from thinkchat.core.config import config_path
 from thinkchat.core.settings import Sampling, Source
-from thinkchat.generate.presets import Library
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.models.catalogue import models_folder
 from thinkchat.store.conversations import Store
 from thinkchat.support.files import write_text
@@ -127,8 +127,8 @@ def test_a_preset_is_saved_with_its_sampling():
     run = CliRunner().invoke
     assert run(cli, ["presets", "add", "a", *SAMPLING]).exit_code == 0
     assert run(cli, ["presets", "add", "b", "-p", "a", "--close", "--top-k", "7"]).exit_code == 0
-    assert Library().get("a").sampling == SAMPLED
-    assert Library().get("b").sampling == SAMPLED.replace(top_k=7)
+    assert PresetLibrary().get("a").sampling == SAMPLED
+    assert PresetLibrary().get("b").sampling == SAMPLED.replace(top_k=7)
 
 
 @pytest.mark.parametrize("option", ["--model", "--template"])

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from tests.support.chatting import as_json, scripted_model, thinkchat
 from tests.support.templates import CORPUS, EXPECTED, OWN, PLAIN, THINKING
-from thinkchat.cli.template import command
+from thinkchat.cli.template import template_command as command
 from thinkchat.core.prefill import Prefill
 from thinkchat.prompt.derive import derive_dialect
 from thinkchat.prompt.template import Template

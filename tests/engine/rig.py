@@ -38,7 +38,7 @@ def loaded(path, context, lanes, **more):
 @dataclass
 class Result:
     sequence: Sequence
-    start: packets.Began | None
+    start: packets.Started | None
     done: packets.Done
     message: Message
     prefill: Prefill  # That goes on from the last character.
@@ -108,7 +108,7 @@ class Rig:
         prompt = self.builder.build(request.replace(picked=more.pop("picked", "")))
         until = {None: None, "history": prompt.history_end, "draft": prompt.user_spans[-1]}[warm]
         sampling = Sampling(temperature=more.pop("temperature", 1.0), seed=seed, max_tokens=tokens)
-        order = packets.Order(prompt, sampling, chat, until, **more)
+        order = packets.GenerateRequest(prompt, sampling, chat, until, **more)
         sequence = Sequence(len(self.sequences), order, self.tokenizer)
         sequence.sample = partial(self._sample, sequence)
         self.sequences.append(sequence)
@@ -126,25 +126,25 @@ class Rig:
         while sequence in self.scheduler.sequences:
             assert self.scheduler.has_work
             self.scheduler.step()
-        start = next(iter(self.heard(sequence, packets.Began)), None)
+        start = next(iter(self.heard(sequence, packets.Started)), None)
         (done,) = self.heard(sequence, packets.Done)
         result = Result(sequence, start, done, *self._reply(sequence, start, done))
         if logits := self.logits.get(sequence.call):
-            if not self.heard(sequence, packets.Waiting):
+            if not self.heard(sequence, packets.Queued):
                 assert self.decoded[sequence.call] == result.evaluated - result.healed
             assert self.distance(logits, sequence.ids) < self.tolerance
         return result
 
     def _reply(self, sequence, start, done):
         prompt = sequence.order.prompt
-        tokens = [each for each in self.heard(sequence, packets.Token) if not each.ends_turn]
+        tokens = [each for each in self.heard(sequence, packets.Generated) if not each.ends_turn]
         reading = Reading(self.builder.dialect, prompt.start)
         written = reading.feed("".join(each.text for each in tokens) + done.rest) + reading.finish()
         reasoning, answer = (
             own + "".join(each.text for each in written if isinstance(each, kind))
             for own, kind in (
-                (prompt.start.reasoning, events.Reasoning),
-                (prompt.start.answer, events.Answer),
+                (prompt.start.reasoning, events.ReasoningDelta),
+                (prompt.start.answer, events.AnswerDelta),
             )
         )
         pin = Pin(start.written_from, tuple(each.id for each in tokens)) if tokens else None
@@ -157,7 +157,7 @@ class Rig:
 
     def so_far(self, sequence):
         """The reply of a sequence that is still being written."""
-        (start,) = self.heard(sequence, packets.Began)
+        (start,) = self.heard(sequence, packets.Started)
         return self._reply(sequence, start, packets.Done("cancelled"))[0]
 
     def distance(self, logits, ids):

@@ -101,7 +101,7 @@ def order_for(name, request, **sampling):
     own = builder_for(name)
     prompt, reader = own.build(request), own.call_reader(request)
     grammar = call_grammar(reader.form, own.dialect, request.tools, reader.forced)
-    return packets.Order(prompt, Sampling(**sampling), calls=grammar)
+    return packets.GenerateRequest(prompt, Sampling(**sampling), calls=grammar)
 
 
 @pytest.fixture

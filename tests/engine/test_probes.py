@@ -34,7 +34,7 @@ def test_probes_leave_the_thought_alone_share_its_batches_and_are_dropped(path):
             rig.step(1)
         so_far, first = rig.so_far(thought), len(rig.batches)
         cued = Prefill(so_far.reasoning[: so_far.reasoning.rindex("\n\n") + 2] + CUE)
-        probe = rig.run([QUESTION], cued, resumes=so_far, temperature=0, tokens=4, aside=True)
+        probe = rig.run([QUESTION], cued, resumes=so_far, temperature=0, tokens=4, is_probe=True)
         assert probe.evaluated <= len(CUE)
         assert all(thought.call in batch for batch in rig.batches[first:])
         assert sum(bool(lane.tokens) for lane in rig.cache.lanes) == 1
@@ -45,7 +45,7 @@ def test_probing_a_thought_that_is_not_cached_reads_it_once(path):
     rig, thought = endless(Rig(path)), ""
     for paragraph in range(4):
         thought += f"Paragraph {paragraph}. " * 8 + "\n\n"
-        probe = rig.run([QUESTION], Prefill(thought + CUE), tokens=2, aside=True)
+        probe = rig.run([QUESTION], Prefill(thought + CUE), tokens=2, is_probe=True)
     assert probe.evaluated < len(thought) / 4 + 2 * len(CUE)
 
 
@@ -55,14 +55,14 @@ def test_probabilities_are_the_softmax_of_the_cold_logits(path, alternatives):
     other = rig.submit(["Another."], tokens=40, chat="b")
     sequence = rig.submit([QUESTION], START, tokens=12, temperature=2, logprobs=alternatives)
     sequence = rig.finish(in_paragraphs(rig, sequence)).sequence
-    tokens = rig.heard(sequence, packets.Token)
+    tokens = rig.heard(sequence, packets.Generated)
     colds = rig.cold_logits(sequence.ids, rig.logits[sequence.call])
     for token, (_, cold) in zip(tokens, colds, strict=True):
         expected = cold - np.logaddexp.reduce(cold)
-        assert token.odds.logprob == pytest.approx(expected[token.id], abs=0.03)
+        assert token.probabilities.logprob == pytest.approx(expected[token.id], abs=0.03)
         best = np.sort(expected)[::-1][:alternatives]
-        assert [each.logprob for each in token.odds.top] == pytest.approx(best, abs=0.03)
-    assert not any(each.odds for each in rig.heard(other, packets.Token))
+        assert [each.logprob for each in token.probabilities.top] == pytest.approx(best, abs=0.03)
+    assert not any(each.probabilities for each in rig.heard(other, packets.Generated))
 
 
 @pytest.mark.parametrize("picked", [" Par", " Parish", " Lyon"])

@@ -32,7 +32,7 @@ def test_sixteen_write_in_one_batch_and_read_their_common_start_once(path):
     sequences = [rig.submit([FIRST * 3 + f" No. {n}"], tokens=60, chat=f"c{n}") for n in range(17)]
     results = list(map(rig.finish, sequences))
     assert max(len(set(batch)) for batch in rig.batches) == 16
-    assert rig.heard(sequences[16], packets.Waiting)
+    assert rig.heard(sequences[16], packets.Queued)
     assert sum(each.evaluated for each in results) < results[0].start.prompt + 16 * 40
 
 
@@ -98,7 +98,7 @@ def test_a_full_cache_makes_the_newest_wait_and_cuts_nothing(path, disk):
     assert [(each.done.reason, each.sequence.generated) for each in results] == [
         ("length", 400)
     ] * 4
-    waited = [bool(rig.heard(each, packets.Waiting)) for each in sequences]
+    waited = [bool(rig.heard(each, packets.Queued)) for each in sequences]
     assert waited == [False, True, True, True]
 
 
@@ -107,7 +107,7 @@ def test_waiting_does_not_change_what_is_written(dense):
         rig = endless(Rig(dense, context=context, disk=0))
         options = {"tokens": 300, "temperature": 0}
         sequences = [rig.submit([f"{n}?"], chat=f"c{n}", **options) for n in range(2)]
-        return rig.finish(sequences[1]).sequence.ids, len(rig.heard(sequences[1], packets.Waiting))
+        return rig.finish(sequences[1]).sequence.ids, len(rig.heard(sequences[1], packets.Queued))
 
     (cramped, waits), (roomy, none) = write(512), write(4096)
     assert (cramped, waits, none) == (roomy, 1, 0)
@@ -155,7 +155,7 @@ def test_a_held_sequence_writes_nothing_until_it_may_proceed(dense):
     while rig.scheduler.has_work:
         rig.step(1)
     assert 5 <= held.generated <= 8  # It finishes a character first.
-    assert isinstance(rig.reports[held.call][-1], packets.Held)
+    assert isinstance(rig.reports[held.call][-1], packets.Paused)
     rig.scheduler.proceed(held.call)
     assert rig.finish(held).message == rig.run([FIRST], tokens=30).message
 

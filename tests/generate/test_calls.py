@@ -35,54 +35,54 @@ async def reply_after(*tries, **choice):
 
     with scripted_model(model) as server:
         source = Source(url=server.url, template=str(TOOLS_TEMPLATE))
-        fold = await fold_of(source, request(seed=1).replace(tools=Tools(TOOLS, **choice)))
+        so_far = await fold_of(source, request(seed=1).replace(tools=Tools(TOOLS, **choice)))
         seeds = [body["seed"] for body in server.bodies(RAW)]
     assert not waiting
     assert len(set(seeds)) == len(seeds)
-    calls = [(made.name, json.loads(made.arguments)["path"]) for made in fold.calls]
-    return fold, calls, turns
+    calls = [(made.name, json.loads(made.arguments)["path"]) for made in so_far.calls]
+    return so_far, calls, turns
 
 
 async def test_a_broken_call_is_written_once_more_from_its_start():
-    fold, calls, turns = await reply_after(f"{THOUGHT}I will look.\n{BROKEN}", "\n" + call("a"))
+    so_far, calls, turns = await reply_after(f"{THOUGHT}I will look.\n{BROKEN}", "\n" + call("a"))
     assert turns[1].rstrip() == f"{THOUGHT}I will look."
-    assert (calls, fold.message.content.strip()) == ([("read", "a")], "I will look.")
-    assert (fold.reply.notices, fold.reply.finish) == ((), "stop")
-    assert fold.reply.transcript.text.endswith(f"I will look.\n{call('a')}")
+    assert (calls, so_far.message.content.strip()) == ([("read", "a")], "I will look.")
+    assert (so_far.reply.notices, so_far.reply.finish) == ((), "stop")
+    assert so_far.reply.transcript.text.endswith(f"I will look.\n{call('a')}")
 
 
 async def test_the_calls_before_a_broken_one_stay_and_are_not_made_twice():
     first = call("</tool_call>")
     written = f"{THOUGHT}{first}\n{BROKEN}\n{call('c')}"
-    fold, calls, turns = await reply_after(written, f"\n{call('b')}\n{call('c')}")
+    so_far, calls, turns = await reply_after(written, f"\n{call('b')}\n{call('c')}")
     assert turns[1] == THOUGHT + first
     assert calls == [("read", "</tool_call>"), ("read", "b"), ("read", "c")]
-    assert (fold.message.content, fold.reply.notices) == ("", ())
+    assert (so_far.message.content, so_far.reply.notices) == ("", ())
 
 
 @pytest.mark.parametrize("second", [BROKEN, ""])
 async def test_a_call_that_fails_twice_is_text_with_a_notice(second):
-    fold, calls, _ = await reply_after(THOUGHT + BROKEN, second)
-    assert (calls, fold.message.content.strip(), fold.reply.finish) == ([], BROKEN, "stop")
-    (notice,) = fold.reply.notices
+    so_far, calls, _ = await reply_after(THOUGHT + BROKEN, second)
+    assert (calls, so_far.message.content.strip(), so_far.reply.finish) == ([], BROKEN, "stop")
+    (notice,) = so_far.reply.notices
     assert notice.startswith("A tool call could not be read")
 
 
 async def test_a_call_that_the_token_limit_cut_off_is_not_tried_again():
-    fold, calls, _ = await reply_after(raw_stream(THOUGHT, BROKEN[:45], finish="length"))
-    assert (calls, fold.message.content, fold.reply.finish) == ([], BROKEN[:45], "length")
-    assert "could not be read" in fold.reply.notices[0]
+    so_far, calls, _ = await reply_after(raw_stream(THOUGHT, BROKEN[:45], finish="length"))
+    assert (calls, so_far.message.content, so_far.reply.finish) == ([], BROKEN[:45], "length")
+    assert "could not be read" in so_far.reply.notices[0]
 
 
 async def test_a_call_to_a_tool_that_was_not_offered_has_a_notice():
-    fold, calls, _ = await reply_after(THOUGHT + call("a", "open"))
+    so_far, calls, _ = await reply_after(THOUGHT + call("a", "open"))
     assert calls == [("open", "a")]
-    assert fold.reply.notices == ("The model called open, which was not offered.",)
+    assert so_far.reply.notices == ("The model called open, which was not offered.",)
 
 
 @pytest.mark.parametrize("choice", [{"named": "read"}, {"allowed": ("read",)}])
 async def test_a_call_that_tool_choice_rules_out_is_never_delivered(choice):
     written = f"{THOUGHT}{call('a')}\n{call('b', 'shell')}"
-    fold, calls, _ = await reply_after(written, **choice)
-    assert (calls, fold.message.content, fold.reply.transcript) == ([("read", "a")], "", None)
-    assert "shell was left out" in fold.reply.notices[0]
+    so_far, calls, _ = await reply_after(written, **choice)
+    assert (calls, so_far.message.content, so_far.reply.transcript) == ([("read", "a")], "", None)
+    assert "shell was left out" in so_far.reply.notices[0]

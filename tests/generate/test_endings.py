@@ -18,7 +18,7 @@ from thinkchat.core.settings import Source
 from thinkchat.generate import loops
 from thinkchat.generate.loops import Repetition
 from thinkchat.generate.policies import policies_for
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.run import run
 
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
@@ -71,9 +71,9 @@ async def test_a_looping_thought_is_wrapped_up(name):
         return ["Done."] if WRAP_UP in prompt else endless("Start.\n" + LOOPS[name])
 
     with scripted_model(model, context=100_000) as server:
-        fold = await fold_of(Source(url=server.url), request())
-    reply = fold.reply
-    assert (fold.message.content, reply.finish, reply.reasoning_end) == ("Done.", "stop", "loop")
+        so_far = await fold_of(Source(url=server.url), request())
+    reply = so_far.reply
+    assert (so_far.message.content, reply.finish, reply.reasoning_end) == ("Done.", "stop", "loop")
     assert reply.looping
     assert reply.notices == ("The reasoning was repeating itself, so it was wrapped up.",)
 
@@ -122,10 +122,10 @@ async def test_a_reply_that_never_repeats_itself_ends_too(monkeypatch):
 
 async def test_a_thought_that_would_fill_the_context_leaves_room_for_the_answer(smollm2):
     asked = request(COUNTING, "Count to 500.", temperature=0)
-    fold = await fold_of(embedded(smollm2, ctx=400), asked)
-    assert fold.message.reasoning.endswith(WRAP_UP)
-    assert fold.message.content.strip()
-    assert "room in the context" in fold.reply.notices[0]
+    so_far = await fold_of(embedded(smollm2, ctx=400), asked)
+    assert so_far.message.reasoning.endswith(WRAP_UP)
+    assert so_far.message.content.strip()
+    assert "room in the context" in so_far.reply.notices[0]
 
 
 async def test_a_budget_never_turns_a_prompt_that_fits_into_an_error(smollm2):
@@ -133,14 +133,14 @@ async def test_a_budget_never_turns_a_prompt_that_fits_into_an_error(smollm2):
     for words in range(190, 256, 5):
         asked = request(Prefill(), "Say hi." + " a" * words, temperature=0)
         for budget in (None, 128):
-            fold = Fold(asked, Reply())
+            so_far = ReplyBuilder(asked, Reply())
             async for event in run(backend, asked, policies_for(Preset(budget=budget), asked)):
-                fold.add(event)
-            if budget is None and fold.reply.error:
+                so_far.add(event)
+            if budget is None and so_far.reply.error:
                 break
         else:
-            assert fold.reply.error is None, words
-            answered[256 - await backend.measure(asked)] = bool(fold.message.content)
+            assert so_far.reply.error is None, words
+            answered[256 - await backend.measure(asked)] = bool(so_far.message.content)
     await backend.close()
     assert min(answered) < 8
     assert [free for free, did in answered.items() if free >= 45 and not did] == []
@@ -153,17 +153,17 @@ async def test_a_turn_that_ends_straight_after_the_closing_marker_still_answers(
         return ["It is 29."] if closed else ["So $\\boxed{29}.", "\n</think>", stray]
 
     with scripted_model(model) as server:
-        fold = await fold_of(Source(url=server.url), request())
-    assert (fold.message.reasoning, fold.message.content) == ("So $\\boxed{29}.", "It is 29.")
-    assert fold.reply.reasoning_end == "model"
+        so_far = await fold_of(Source(url=server.url), request())
+    assert (so_far.message.reasoning, so_far.message.content) == ("So $\\boxed{29}.", "It is 29.")
+    assert so_far.reply.reasoning_end == "model"
 
 
 @pytest.mark.parametrize("written", [["\n\n", "$"], ["\n\n", "✅"], ["$", "5"], ["B"]])
 async def test_a_short_answer_that_is_meant_stays(written):
     with scripted_model(lambda _: ["Hm.", "\n</think>", *written]) as server:
-        fold = await fold_of(Source(url=server.url), request())
+        so_far = await fold_of(Source(url=server.url), request())
         assert len(server.bodies(RAW)) == 1
-    assert fold.message.content == "".join(written).strip()
+    assert so_far.message.content == "".join(written).strip()
 
 
 async def test_once_a_model_leaves_out_its_opening_marker_the_prompt_has_it(tmp_path):
@@ -175,12 +175,14 @@ async def test_once_a_model_leaves_out_its_opening_marker_the_prompt_has_it(tmp_
         source = Source(url=server.url, template=str(template))
         backend, replies = make_backend(source, Config()), []
         for _ in range(2):
-            fold, kinds = Fold(request(), Reply()), []
+            so_far, kinds = ReplyBuilder(request(), Reply()), []
             async for event in run(backend, request(), policies_for(Preset(), request())):
-                fold.add(event)
+                so_far.add(event)
                 kinds.append(type(event).__name__)
-            assert (fold.message.reasoning, fold.message.content) == ("Two and two.", "Four.")
-            replies.append((turn_of(fold.prompt.text), "Rethought" in kinds, fold.reply.notices))
+            assert (so_far.message.reasoning, so_far.message.content) == ("Two and two.", "Four.")
+            replies.append(
+                (turn_of(so_far.prompt.text), "Rethought" in kinds, so_far.reply.notices)
+            )
         await backend.close()
     assert replies[0][:2] == ("", True)
     assert "left out its opening marker" in replies[0][2][0]

@@ -32,9 +32,9 @@ def test_the_built_in_preset_gives_only_json_where_the_model_would_not(smollm2):
 
 async def test_the_reasoning_before_it_is_free(smollm2):
     asked = request(Prefill("1, 2, 3, 4, 5,"), SUM, temperature=0, max_tokens=12)
-    fold = await fold_of(embedded(smollm2), asked, preset=Preset(budget=6, json=True))
-    assert fold.message.reasoning.startswith("1, 2, 3, 4, 5, 6, 7")
-    assert fold.message.content.lstrip()[0] in "{["
+    so_far = await fold_of(embedded(smollm2), asked, preset=Preset(budget=6, json=True))
+    assert so_far.message.reasoning.startswith("1, 2, 3, 4, 5, 6, 7")
+    assert so_far.message.content.lstrip()[0] in "{["
 
 
 @pytest.mark.parametrize(
@@ -48,12 +48,12 @@ async def test_the_reasoning_before_it_is_free(smollm2):
     ],
 )
 async def test_on_a_server_the_answer_ends_with_its_json(start, chunks, answer):
-    fold = await from_a_server(start, *chunks)
-    assert (fold.message.content.strip(), fold.reply.finish) == (answer, "stop")
-    assert not [notice for notice in fold.reply.notices if "JSON" in notice]
+    so_far = await from_a_server(start, *chunks)
+    assert (so_far.message.content.strip(), so_far.reply.finish) == (answer, "stop")
+    assert not [notice for notice in so_far.reply.notices if "JSON" in notice]
 
 
 async def test_what_a_server_gets_wrong_is_kept_and_reported():
-    fold = await from_a_server("{", '"net": 20 * 2 }', " To clarify")
-    assert fold.message.content == '{"net": 20 * 2 } To clarify'
-    assert "not valid JSON" in fold.reply.notices[-1]
+    so_far = await from_a_server("{", '"net": 20 * 2 }', " To clarify")
+    assert so_far.message.content == '{"net": 20 * 2 } To clarify'
+    assert "not valid JSON" in so_far.reply.notices[-1]

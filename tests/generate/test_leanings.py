@@ -31,13 +31,13 @@ async def scripted_fold(model, preset=SURE, asked=None, slots=4):
         server.routes["/props"]["default_generation_settings"]["n_ctx"] = 100_000
         # About a token a word, as in the stream.
         server.routes["/tokenize"] = lambda got: {"tokens": [1] * len(got.body["content"].split())}
-        fold = await fold_of(Source(url=server.url), asked or request(), preset=preset)
-        fold.sent = server.bodies(RAW)
-        return fold
+        so_far = await fold_of(Source(url=server.url), asked or request(), preset=preset)
+        so_far.sent = server.bodies(RAW)
+        return so_far
 
 
-def answers(fold):
-    return [each.answer for each in fold.reply.probes]
+def answers(so_far):
+    return [each.answer for each in so_far.reply.probes]
 
 
 @pytest.mark.parametrize(
@@ -73,29 +73,35 @@ def test_whether_the_thought_has_reached_a_value(answer, thought, stated):
 
 @pytest.mark.parametrize("slots", [1, 4])
 async def test_a_sure_probe_ends_the_thought_and_leaves_the_answer_to_the_model(slots):
-    fold = await scripted_fold(leaning_model(["7", "8", "9"]), slots=slots)
-    reply, thought = fold.reply, fold.message.thought
-    assert (reply.reasoning_end, fold.message.content, answers(fold)) == ("sure", "Answer.", ["7"])
+    so_far = await scripted_fold(leaning_model(["7", "8", "9"]), slots=slots)
+    reply, thought = so_far.reply, so_far.message.thought
+    assert (reply.reasoning_end, so_far.message.content, answers(so_far)) == (
+        "sure",
+        "Answer.",
+        ["7"],
+    )
     assert thought.text_by("thinkchat").strip() == WRAP_UP and "so 9" not in thought.text
     assert thought.text[: reply.probes[0].offset].endswith("so 7.\n\n")
     assert reply.probes[0].confidence == pytest.approx(0.99)
     assert 0 < reply.usage.probed < 0.12 * reply.usage.reasoning
-    assert fold.sent[1]["temperature"] == 0
+    assert so_far.sent[1]["temperature"] == 0
 
 
 @pytest.mark.parametrize("slots", [1, 4])
 async def test_an_unsure_model_is_only_watched_and_its_thought_stays_whole(slots):
     plain = await scripted_fold(leaning_model(["7", "8", "9"], waits=0), Preset())
-    fold = await scripted_fold(leaning_model(["7", "8", "9"], 0.9), slots=slots)
-    assert answers(fold)[:2] == ["7", "8"] and fold.reply.reasoning_end == "model"
-    assert fold.message.reasoning == plain.message.reasoning
-    assert fold.reply.usage.reasoning == pytest.approx(plain.reply.usage.reasoning, abs=1)
+    so_far = await scripted_fold(leaning_model(["7", "8", "9"], 0.9), slots=slots)
+    assert answers(so_far)[:2] == ["7", "8"] and so_far.reply.reasoning_end == "model"
+    assert so_far.message.reasoning == plain.message.reasoning
+    assert so_far.reply.usage.reasoning == pytest.approx(plain.reply.usage.reasoning, abs=1)
     assert (len(plain.sent), plain.reply.probes, plain.reply.usage.probed) == (1, (), 0)
 
 
 async def test_probes_must_agree_if_the_preset_says_so():
-    fold = await scripted_fold(leaning_model(["7", "8", "8", "9"]), SURE.replace(agree=2), slots=1)
-    assert (answers(fold), fold.reply.reasoning_end) == (["7", "8", "8"], "sure")
+    so_far = await scripted_fold(
+        leaning_model(["7", "8", "8", "9"]), SURE.replace(agree=2), slots=1
+    )
+    assert (answers(so_far), so_far.reply.reasoning_end) == (["7", "8", "8"], "sure")
 
 
 @pytest.mark.parametrize(
@@ -103,33 +109,33 @@ async def test_probes_must_agree_if_the_preset_says_so():
 )
 async def test_an_answer_that_has_settled_ends_the_thought(confidence, settle, end):
     model = leaning_model(["7", "7", "8", "8", "8", "9"], confidence)
-    fold = await scripted_fold(model, SURE.replace(settle=settle), slots=1)
-    assert fold.reply.reasoning_end == end
-    assert answers(fold)[-1] == ("8" if end == "sure" else "9")
+    so_far = await scripted_fold(model, SURE.replace(settle=settle), slots=1)
+    assert so_far.reply.reasoning_end == end
+    assert answers(so_far)[-1] == ("8" if end == "sure" else "9")
 
 
 async def test_a_budget_counts_across_pauses():
-    fold = await scripted_fold(leaning_model(["7", "8"], 0.5), SURE.replace(budget=300), slots=1)
-    assert fold.reply.reasoning_end == "budget" and 300 <= fold.reply.usage.reasoning < 310
+    so_far = await scripted_fold(leaning_model(["7", "8"], 0.5), SURE.replace(budget=300), slots=1)
+    assert so_far.reply.reasoning_end == "budget" and 300 <= so_far.reply.usage.reasoning < 310
 
 
 async def test_a_word_problem_is_stopped_though_the_model_prefers_to_answer_in_prose():
     model, kind = leaning_model(["7", "8"]), [sampled(" prose", 0.56, (" number", 0.18))]
-    fold = await scripted_fold(lambda it: kind if it.endswith(probes.KIND_CUE) else model(it))
-    assert fold.reply.reasoning_end == "sure"
+    so_far = await scripted_fold(lambda it: kind if it.endswith(probes.KIND_CUE) else model(it))
+    assert so_far.reply.reasoning_end == "sure"
 
 
 @pytest.mark.parametrize("kind", ["code", "prose", "The"])
 async def test_an_open_request_is_not_cut_however_sure_the_model_is(kind):
-    fold = await scripted_fold(leaning_model(["55", "55", "55"], kind=kind))
-    assert (answers(fold), fold.reply.reasoning_end, len(fold.sent)) == ([None], "model", 2)
+    so_far = await scripted_fold(leaning_model(["55", "55", "55"], kind=kind))
+    assert (answers(so_far), so_far.reply.reasoning_end, len(so_far.sent)) == ([None], "model", 2)
 
 
 async def test_probes_that_find_no_short_answer_back_off():
     model = leaning_model(["{ essay"] * 7, waits=0)
-    fold = await scripted_fold(model, Preset(), watched(request()), slots=1)
-    assert answers(fold) == [None] * 3
-    assert [each.at // 245 for each in fold.reply.probes] == [1, 2, 6]
+    so_far = await scripted_fold(model, Preset(), watched(request()), slots=1)
+    assert answers(so_far) == [None] * 3
+    assert [each.at // 245 for each in so_far.reply.probes] == [1, 2, 6]
 
 
 @pytest.mark.parametrize(
@@ -137,9 +143,13 @@ async def test_probes_that_find_no_short_answer_back_off():
     [(["7", "}"], "gives no token probabilities"), (error(500, "Out of memory"), "Out of memory")],
 )
 async def test_a_probe_that_fails_costs_the_reply_nothing(probe, said):
-    fold = await scripted_fold(leaning_model(["7", "8"], failure=probe))
-    assert (fold.message.content, fold.reply.error, fold.reply.probes) == ("Answer.", None, ())
-    assert said in fold.reply.notices[0]
+    so_far = await scripted_fold(leaning_model(["7", "8"], failure=probe))
+    assert (so_far.message.content, so_far.reply.error, so_far.reply.probes) == (
+        "Answer.",
+        None,
+        (),
+    )
+    assert said in so_far.reply.notices[0]
 
 
 @pytest.mark.parametrize("allowed", [False, True])
@@ -157,9 +167,9 @@ async def test_a_hosted_api_is_probed_only_with_leave(allowed):
     )
     with ScriptedServer({"/v1/models": model_list("m"), CHAT: replies}) as server:
         config = Config(profiles={"p": Profile(server.url, kind="kimi", paid_probes=allowed)})
-        fold = await fold_of(Source(profile="p"), request(), preset=SURE, config=config)
+        so_far = await fold_of(Source(profile="p"), request(), preset=SURE, config=config)
     assert (len(server.bodies(CHAT)) > 1) == allowed
-    assert allowed or "paid_probes" in fold.reply.notices[0]
+    assert allowed or "paid_probes" in so_far.reply.notices[0]
 
 
 @pytest.fixture(scope="module", params=["embedded", "one lane", "8646", "9222", "chat", "ollama"])
@@ -183,18 +193,18 @@ async def test_a_real_model_is_probed_and_stopped(real, monkeypatch):
     steps = "".join(f"Check {number}: the total is 42.\n\n" for number in range(1, 6))
     asked = request(Prefill(steps + "Check"), "What is the total?", max_tokens=80, **GREEDY)
     preset = Preset(exit_when_sure=0.3, cue="Check: the total is")
-    fold = await fold_of(real[0], asked, preset=preset, config=real[1])
-    assert (fold.reply.reasoning_end, {*answers(fold)}) == ("sure", {"42"})
-    assert [each for each in fold.reply.notices if "repeat_penalty" not in each] == []
-    assert fold.message.reasoning.endswith(f"\n\n{WRAP_UP}")
-    assert fold.message.content and fold.reply.usage.probed > 10
+    so_far = await fold_of(real[0], asked, preset=preset, config=real[1])
+    assert (so_far.reply.reasoning_end, {*answers(so_far)}) == ("sure", {"42"})
+    assert [each for each in so_far.reply.notices if "repeat_penalty" not in each] == []
+    assert so_far.message.reasoning.endswith(f"\n\n{WRAP_UP}")
+    assert so_far.message.content and so_far.reply.usage.probed > 10
 
 
 async def test_real_probabilities_cover_the_text_in_whole_characters(real):
     start = Prefill(answer="界 🙂 界 🙂 界 🙂 界 🙂")
     asked = watched(request(start, "Repeat.", max_tokens=12, **GREEDY), logprobs=3)
-    fold = await fold_of(real[0], asked, config=real[1])
-    text, logprobs = fold.message.content, fold.logprobs
+    so_far = await fold_of(real[0], asked, config=real[1])
+    text, logprobs = so_far.message.content, so_far.logprobs
     written = "".join(text[spot.start : spot.end] for spot in logprobs.spots)
     assert written.startswith(" 界 🙂") and text.startswith(start.answer + written)
     assert all(len(each.top) == 3 and each.logprob <= 0 for each in logprobs.tokens)

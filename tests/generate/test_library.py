@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from thinkchat.core.prefill import Prefill, Preset
 from thinkchat.core.settings import Sampling
-from thinkchat.generate.presets import Library, as_toml, preset_folder, read_preset
+from thinkchat.generate.presets import PresetLibrary, as_toml, preset_folder, read_preset
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import write_text
 
@@ -28,7 +28,7 @@ def test_whitespace_survives_exactly(tmp_path, reasoning, closed, answer, encodi
 
 
 def test_the_built_in_presets_cover_each_kind():
-    library = Library()
+    library = PresetLibrary()
     assert not library.problems
     assert {each.prefill.kind for each in library.presets.values()} == {
         "baseline",
@@ -43,7 +43,7 @@ def test_a_broken_file_is_named_and_the_rest_load():
     write_text(preset_folder() / "bad.toml", 'closed = true\nreasoning = "open\n')
     write_text(preset_folder() / "typo.toml", '\n\nclosed = "yes"\n')
     write_text(preset_folder() / "good.toml", 'reasoning = "<think>\\nHm\\n</think>\\n\\n"')
-    library = Library()
+    library = PresetLibrary()
     assert library.get("good").prefill == Prefill("Hm", closed=True)
     assert "bad.toml" in library.problems[0]
     assert "line 2" in library.problems[0]
@@ -52,7 +52,7 @@ def test_a_broken_file_is_named_and_the_rest_load():
 
 def test_editing_keeps_comments_and_never_overwrites_another():
     write_text(preset_folder() / "a.toml", '# why\nreasoning = "one"\n')
-    library = Library()
+    library = PresetLibrary()
     path = library.save(Preset("b", prefill=Prefill("two")), replaces="a")
     assert "# why" in path.read_text()
     assert "a" not in library.presets
@@ -62,7 +62,7 @@ def test_editing_keeps_comments_and_never_overwrites_another():
 
 
 def test_a_built_in_preset_can_be_overridden_but_not_deleted():
-    library = Library()
+    library = PresetLibrary()
     original = library.get("skip")
     library.save(Preset("skip", prefill=Prefill("Mine", True)), replaces="skip")
     assert library.get("skip") != original

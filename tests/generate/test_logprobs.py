@@ -13,10 +13,10 @@ from tests.support.chatting import as_json, flags, thinkchat
 from thinkchat.backends import events
 from thinkchat.backends.reading import Reading
 from thinkchat.backends.remote.chunks import read_logprobs
-from thinkchat.core.logprobs import Candidate, Logprobs, Spot, Token, unpacked
+from thinkchat.core.logprobs import Candidate, Logprobs, Token, TokenSpan, unpacked
 from thinkchat.core.prefill import Prefill
 from thinkchat.core.reply import Reply
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.prompt.dialect import THINK_TAGS
 from thinkchat.support.text import utf8_decoder
 
@@ -24,14 +24,14 @@ TEXT = st.text("ink<> \n界🙂", min_size=1, max_size=20).filter(lambda it: it 
 
 
 def folded(pieces, start):
-    fold, reading = Fold(request(start), Reply()), Reading(THINK_TAGS, start)
+    so_far, reading = ReplyBuilder(request(start), Reply()), Reading(THINK_TAGS, start)
     decoder = utf8_decoder()
     for raw in pieces:
         for event in [events.Sampled((Token(raw, -1),)), *reading.feed(decoder.decode(raw))]:
-            fold.add(event)
+            so_far.add(event)
     for event in reading.finish():
-        fold.add(event)
-    return fold
+        so_far.add(event)
+    return so_far
 
 
 @given(TEXT, TEXT, st.sets(st.integers(1, 150)))
@@ -39,8 +39,8 @@ def test_every_character_has_one_spot_however_the_bytes_are_cut(thought, answer,
     data = f"{thought}\n</think>\n\n{answer}".encode()
     cuts = cuts | {data.index(b"\n</think>")}  # No token reaches across a marker.
     edges = [0, *sorted(cut for cut in cuts if cut < len(data)), len(data)]
-    fold = folded([data[low:high] for low, high in pairwise(edges)], Prefill("So "))
-    logprobs = fold.logprobs
+    so_far = folded([data[low:high] for low, high in pairwise(edges)], Prefill("So "))
+    logprobs = so_far.logprobs
     assert len(logprobs.tokens) == len(edges) - 1
     for side, text, start in ("reasoning", "So " + thought, 3), ("answer", answer, 0):
         spots = [each for each in logprobs.spots if each.side == side]
@@ -49,15 +49,15 @@ def test_every_character_has_one_spot_however_the_bytes_are_cut(thought, answer,
 
 def test_a_character_of_several_tokens_is_one_spot_with_their_joint_probability():
     logprobs = folded([b"a", b"\xe7", b"\x95", b"\x8c"], Prefill(closed=True)).logprobs
-    assert logprobs.spots == [Spot("answer", 0, 1, 0), Spot("answer", 1, 2, 1, 3)]
+    assert logprobs.spots == [TokenSpan("answer", 0, 1, 0), TokenSpan("answer", 1, 2, 1, 3)]
     assert logprobs.probability(logprobs.spots[1]) == pytest.approx(math.exp(-3))
 
 
 def test_a_healed_token_starts_in_the_prefill():
-    fold = Fold(request(Prefill(answer="It is Pa")), Reply())
-    fold.add(events.Sampled((Token(b" Paris", -1),)))
-    fold.add(events.Answer("ris"))
-    assert fold.logprobs.spots == [Spot("answer", 5, 11, 0)]
+    so_far = ReplyBuilder(request(Prefill(answer="It is Pa")), Reply())
+    so_far.add(events.Sampled((Token(b" Paris", -1),)))
+    so_far.add(events.AnswerDelta("ris"))
+    assert so_far.logprobs.spots == [TokenSpan("answer", 5, 11, 0)]
 
 
 def test_they_are_stored_in_few_bytes_and_come_back():
@@ -68,7 +68,7 @@ def test_they_are_stored_in_few_bytes_and_come_back():
 
     tops = [tuple(candidate() for _ in range(5)) for _ in range(1000)]
     tokens = [Token(top[0].raw, top[0].logprob, top) for top in tops]
-    spots = [Spot("reasoning", at * 5, at * 5 + 5, at) for at in range(1000)]
+    spots = [TokenSpan("reasoning", at * 5, at * 5 + 5, at) for at in range(1000)]
     packed = Logprobs(tokens, spots).packed()
     assert len(packed) < 55 * len(tokens)
     assert (unpacked(packed).tokens, unpacked(packed).spots) == (tokens, spots)

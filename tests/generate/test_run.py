@@ -14,7 +14,7 @@ from thinkchat.core.reply import Reply
 from thinkchat.core.settings import Source
 from thinkchat.generate.events import Ended
 from thinkchat.generate.policies import TURN_CLOSING, policies_for
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.run import run
 from thinkchat.generate.verdicts import Policy, Splice, Stop
 
@@ -23,28 +23,28 @@ COUNTING = Prefill("1, 2, 3, 4, 5, 6, 7,")
 
 
 async def fold_of(source, asked, *more, budget=None, config=None, preset=None):
-    backend, fold = make_backend(source, config or Config()), Fold(asked, Reply())
-    fold.events = []
+    backend, so_far = make_backend(source, config or Config()), ReplyBuilder(asked, Reply())
+    so_far.events = []
     try:
         async for event in run(
             backend, asked, [*policies_for(preset or Preset(budget=budget), asked), *more]
         ):
-            fold.add(event)
-            fold.events.append(event)
+            so_far.add(event)
+            so_far.events.append(event)
     finally:
         await backend.close()
-    assert [each for each in fold.events if isinstance(each, Ended)] == fold.events[-1:]
-    return fold
+    assert [each for each in so_far.events if isinstance(each, Ended)] == so_far.events[-1:]
+    return so_far
 
 
 async def test_a_turn_that_ends_inside_the_reasoning_gets_its_answer(source):
     asked = request(Prefill("Hello"), "Say hello.", temperature=0, max_tokens=12)
-    fold = await fold_of(source, asked)
-    thought, reply = fold.message.thought, fold.reply
+    so_far = await fold_of(source, asked)
+    thought, reply = so_far.message.thought, so_far.reply
     assert [span.author for span in thought.spans] == ["user", "model", "thinkchat"]
     assert thought.text in (f"Hello{mark}\n\n{TURN_CLOSING}" for mark in ".!")
-    assert fold.message.content.strip()
-    assert (reply.reasoning_end, fold.node.wrapped_up, reply.error) == ("turn", False, None)
+    assert so_far.message.content.strip()
+    assert (reply.reasoning_end, so_far.node.wrapped_up, reply.error) == ("turn", False, None)
 
 
 async def test_closing_the_reasoning_reads_only_the_closing_tokens(smollm2):
@@ -68,9 +68,9 @@ async def test_closing_the_reasoning_reads_only_the_closing_tokens(smollm2):
 @pytest.mark.parametrize("space", ["", " "])
 async def test_a_trailing_space_does_not_change_the_answer(source, space):
     prefill = Prefill(answer="The capital of France is" + space)
-    fold = await fold_of(source, request(prefill, FRANCE, temperature=0, max_tokens=2))
-    assert fold.message.content == "The capital of France is Paris."
-    assert fold.message.body.text_by("user") == prefill.answer
+    so_far = await fold_of(source, request(prefill, FRANCE, temperature=0, max_tokens=2))
+    assert so_far.message.content == "The capital of France is Paris."
+    assert so_far.message.body.text_by("user") == prefill.answer
 
 
 async def test_a_hosted_api_is_not_sent_a_trailing_space():
@@ -79,32 +79,36 @@ async def test_a_hosted_api_is_not_sent_a_trailing_space():
     ) as server:
         config = Config(profiles={"p": Profile(server.url, kind="mistral")})
         asked = request(Prefill(answer="It is  "))
-        fold = await fold_of(Source(profile="p"), asked, config=config)
+        so_far = await fold_of(Source(profile="p"), asked, config=config)
         assert server.bodies(CHAT)[0]["messages"][-1]["content"] == "It is"
-    assert fold.message.content == "It is  Paris."
+    assert so_far.message.content == "It is  Paris."
 
 
 @pytest.mark.parametrize(("typed", "sent"), [("Here: \n", "Here:"), ("Here:\t", "Here:")])
 async def test_an_api_that_refuses_all_trailing_whitespace(typed, sent):
     with ScriptedServer({"/v1/models": model_list("m"), CHAT: chat_stream(typed, "Yes")}) as server:
         config = Config(profiles={"p": Profile(server.url, kind="openrouter")})
-        fold = await fold_of(Source(profile="p"), request(Prefill(answer=typed)), config=config)
+        so_far = await fold_of(Source(profile="p"), request(Prefill(answer=typed)), config=config)
         replies = [each["content"] for each in server.bodies(CHAT)[-1]["messages"][1:]]
-    assert ("".join(replies), fold.message.content) == (sent, typed + "Yes")
+    assert ("".join(replies), so_far.message.content) == (sent, typed + "Yes")
 
 
 async def test_a_model_that_stays_silent_is_asked_only_once_more():
     with scripted_model(lambda _: [""]) as server:
-        fold = await fold_of(Source(url=server.url), request(Prefill("So")))
+        so_far = await fold_of(Source(url=server.url), request(Prefill("So")))
         assert len(server.bodies(RAW)) == 2
-    assert (fold.reply.finish, fold.node.unanswered) == ("stop", True)
+    assert (so_far.reply.finish, so_far.node.unanswered) == ("stop", True)
 
 
 async def test_a_server_that_cannot_prefill_is_not_asked_again():
     with ScriptedServer({"/v1/models": model_list("m"), CHAT: chat_stream("<think>hm")}) as server:
-        fold = await fold_of(Source(url=server.url), request())
+        so_far = await fold_of(Source(url=server.url), request())
         assert len(server.bodies(CHAT)) == 1
-    assert (fold.message.reasoning, fold.reply.finish, fold.reply.closed) == ("hm", "stop", False)
+    assert (so_far.message.reasoning, so_far.reply.finish, so_far.reply.closed) == (
+        "hm",
+        "stop",
+        False,
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,15 +123,15 @@ async def test_a_server_that_cannot_prefill_is_not_asked_again():
 )
 async def test_what_ended_the_thought(prefill, budget, chunks, end):
     with scripted_model(lambda _: chunks) as server:
-        fold = await fold_of(Source(url=server.url), request(prefill), budget=budget)
-    assert (fold.reply.reasoning_end, fold.message.content) == (end, "Yes")
+        so_far = await fold_of(Source(url=server.url), request(prefill), budget=budget)
+    assert (so_far.reply.reasoning_end, so_far.message.content) == (end, "Yes")
 
 
 async def test_a_budget_is_exact_however_fast_the_engine_is(smollm2):
     for budget in (1, 7, 40):
         asked = request(COUNTING, "Count to 500.", temperature=0, max_tokens=45)
-        fold = await fold_of(embedded(smollm2), asked, budget=budget)
-        assert (fold.reply.reasoning_end, fold.usage.reasoning) == ("budget", budget)
+        so_far = await fold_of(embedded(smollm2), asked, budget=budget)
+        assert (so_far.reply.reasoning_end, so_far.usage.reasoning) == ("budget", budget)
 
 
 async def test_the_engine_goes_on_from_a_limit_at_which_no_policy_acts(smollm2):
@@ -140,8 +144,8 @@ async def test_the_engine_goes_on_from_a_limit_at_which_no_policy_acts(smollm2):
             return None
 
     asked = request(COUNTING, "Count to 500.", temperature=0, max_tokens=9)
-    fold = await fold_of(embedded(smollm2), asked, Late())
-    assert (fold.usage.reasoning, fold.reply.finish) == (5, "length")
+    so_far = await fold_of(embedded(smollm2), asked, Late())
+    assert (so_far.usage.reasoning, so_far.reply.finish) == (5, "length")
 
 
 async def test_a_budget_that_is_not_reached_changes_nothing(smollm2):
@@ -152,10 +156,10 @@ async def test_a_budget_that_is_not_reached_changes_nothing(smollm2):
 
 async def test_a_budget_near_the_end_of_the_context_leaves_room_for_the_answer(smollm2):
     asked = request(COUNTING, "Count to 500.", temperature=0)
-    fold = await fold_of(embedded(smollm2, ctx=160), asked, budget=1000)
-    assert fold.message.reasoning.endswith(WRAP_UP)
-    assert (fold.reply.error, bool(fold.message.content)) == (None, True)
-    assert "room in the context" in fold.reply.notices[0]
+    so_far = await fold_of(embedded(smollm2, ctx=160), asked, budget=1000)
+    assert so_far.message.reasoning.endswith(WRAP_UP)
+    assert (so_far.reply.error, bool(so_far.message.content)) == (None, True)
+    assert "room in the context" in so_far.reply.notices[0]
 
 
 @pytest.mark.parametrize(
@@ -168,12 +172,12 @@ async def test_a_policy_of_ones_own(smollm2, verdict, finish, ending):
             return verdict if "10" in reply.message.reasoning and not reply.closed else None
 
     asked = request(COUNTING, "Count to 500.", temperature=0, max_tokens=30)
-    fold = await fold_of(embedded(smollm2), asked, AtTen())
-    assert (fold.reply.finish, fold.message.thought.text_by("thinkchat")) == (finish, ending)
+    so_far = await fold_of(embedded(smollm2), asked, AtTen())
+    assert (so_far.reply.finish, so_far.message.thought.text_by("thinkchat")) == (finish, ending)
 
 
 async def test_a_newline_at_the_start_of_a_reply_is_kept_for_the_next_miss():
     with scripted_model(lambda _: ["\n", "Hello"]) as server:
-        fold = await fold_of(Source(url=server.url, template=str(PLAIN)), request())
-    assert fold.prompt.text.endswith("assistant\n")
-    assert fold.prompt.generated == "\nHello"
+        so_far = await fold_of(Source(url=server.url, template=str(PLAIN)), request())
+    assert so_far.prompt.text.endswith("assistant\n")
+    assert so_far.prompt.generated == "\nHello"

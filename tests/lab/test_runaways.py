@@ -9,7 +9,7 @@ from thinkchat.core.messages import Message
 from thinkchat.core.reply import Reply, Usage
 from thinkchat.core.request import Request
 from thinkchat.core.settings import Settings
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.lab.experiment import Experiment, Plan
 from thinkchat.lab.schedule import ExperimentProgress
 
@@ -82,8 +82,8 @@ def test_a_limit_of_the_users_takes_the_place_of_the_guard(tmp_path):
 
 def test_the_progress_names_a_long_reply():
     progress = ExperimentProgress(Experiment.create(Plan("tune", "", "", Settings(), ())))
-    fold = Fold(Request((Message.user("Hi"),), Settings()), Reply())
-    progress.writing.add(fold)
+    so_far = ReplyBuilder(Request((Message.user("Hi"),), Settings()), Reply())
+    progress.writing.add(so_far)
     assert "1 writing ·" in str(progress)
-    fold.usage = Usage(generated=5200)
+    so_far.usage = Usage(generated=5200)
     assert "1 writing, one at 5,200 tokens ·" in str(progress)

@@ -24,7 +24,7 @@ from thinkchat.core.config import Config, config_path
 from thinkchat.core.prefill import Preset
 from thinkchat.core.reply import Reply, Usage
 from thinkchat.core.settings import Sampling, Settings, Source
-from thinkchat.generate.presets import Library
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.judge.checks import Case
 from thinkchat.lab import schedule
 from thinkchat.lab.experiment import Experiment, Plan, Run, open_experiment, saved_experiments
@@ -207,7 +207,7 @@ class Instant:
         return Capabilities("m", "CPU", "embedded", lanes=4)
 
     async def generate(self, request, stop):
-        for event in events.Answer("It is 4."), events.Counted(Usage(generated=3)):
+        for event in events.AnswerDelta("It is 4."), events.Counted(Usage(generated=3)):
             yield event
         yield events.Finished("stop")
 
@@ -216,7 +216,7 @@ class Instant:
 async def test_ten_times_the_cases_take_ten_times_the_calls(kind, few, monkeypatch):
     monkeypatch.setattr(pool, "make_backend", lambda *_: Instant())
     monkeypatch.setattr("os.fsync", lambda _: None)
-    presets = (Library().get("skip"),) * (kind == "compare")
+    presets = (PresetLibrary().get("skip"),) * (kind == "compare")
 
     async def calls(count):
         cases = tuple(Case(f"{count} {n}", "4", None, ("One.",), "5") for n in range(count))

@@ -9,7 +9,7 @@ from tests.lab.support import THOUGHT, prompts, roomy, sums, thinker, turn_of
 from tests.support.chatting import as_json, flags, thinkchat
 from tests.support.serving import serving, user
 from thinkchat.core.prefill import Prefill, Preset
-from thinkchat.generate.presets import Library
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.lab.experiment import saved_experiments
 from thinkchat.lab.kinds.tune import Standing, _losers, _winner, candidates
 
@@ -47,9 +47,9 @@ def test_the_shortest_budget_that_is_enough_wins_and_becomes_a_preset(tmp_path, 
     assert held_out == {"baseline": 24, "brief": 24}
 
     assert "the front" in saved.stdout
-    assert "100% right against 100%" in Library().get("mine").description
+    assert "100% right against 100%" in PresetLibrary().get("mine").description
     assert reply.content == "It is 1005."
-    assert reply.reasoning_content.endswith(Library().get("brief").wrap_up)
+    assert reply.reasoning_content.endswith(PresetLibrary().get("brief").wrap_up)
     assert "What is" not in (tmp_path / "raw.jsonl").read_text()
 
 
@@ -63,7 +63,7 @@ def test_nothing_beats_the_baseline(tmp_path, needs, why):
     assert results["best"] == results["baseline"]
     assert f"Nothing beats the baseline: {why}" in results["finding"]
     assert "No preset was saved" in done.stderr
-    assert "mine" not in Library().presets
+    assert "mine" not in PresetLibrary().presets
 
 
 def test_a_winner_is_not_chosen_on_the_held_out_cases(tmp_path):
@@ -116,7 +116,9 @@ def test_clearly_more_accuracy_is_worth_more_tokens():
 
 def test_candidates_are_distinct_and_need_no_fields():
     own = [Preset("budget 64", prefill=Prefill("Hm")), Preset("same", budget=128)]
-    names = [each.label for each in candidates([*Library().presets.values(), *own], 1600, True)]
+    names = [
+        each.label for each in candidates([*PresetLibrary().presets.values(), *own], 1600, True)
+    ]
     assert len(set(names)) == len(names)
     assert {"skip", "auto", "sure at 0.8", "same", "budget 1024", "one pass"} <= set(names)
     assert not {"audience", "budget 128", "budget 2048"} & set(names)

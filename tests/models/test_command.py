@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.models.samples import gguf_bytes
-from thinkchat.cli.models import command
+from thinkchat.cli.models import models_command as command
 from thinkchat.cli.preparing import pull_with_progress
 from thinkchat.models import catalogue
 from thinkchat.support.errors import ThinkchatError

@@ -17,11 +17,11 @@ from tests.prompt.tool_support import (
     spelled,
 )
 from thinkchat.backends.events import (
-    Answer,
+    AnswerDelta,
     Called,
     Closed,
     Miscalled,
-    Reasoning,
+    ReasoningDelta,
     Rethought,
     Withheld,
 )
@@ -234,7 +234,7 @@ def test_where_only_one_call_counts_it_does_not_wait_for_the_end_of_the_turn():
 def test_a_broken_call_says_what_is_wrong_and_keeps_the_calls_before_it():
     broken = "\n" + in_json('{"mode": 1, "mode": 2}')
     text, called, miscalled = events_of(f"So.\n{CALL}{broken}")
-    assert (text, type(called)) == (Answer("So."), Called)
+    assert (text, type(called)) == (AnswerDelta("So."), Called)
     assert (miscalled.text.strip(), miscalled.problem) == (broken.strip(), "it gives mode twice")
 
 
@@ -304,9 +304,9 @@ def test_a_call_in_the_thought_counts_only_if_it_ends_the_turn(text, expected):
 
 def test_a_call_that_ends_the_thought_closes_it_unless_a_limit_did():
     thought, closed, called = events_of(f"So.{CALL}", request=request_for())
-    assert (thought, closed, type(called)) == (Reasoning("So."), Closed(), Called)
+    assert (thought, closed, type(called)) == (ReasoningDelta("So."), Closed(), Called)
     cut = events_of(CALL, request=request_for(), complete=False)
-    assert {type(event) for event in cut} == {Reasoning}
+    assert {type(event) for event in cut} == {ReasoningDelta}
 
 
 def test_a_thought_without_its_opening_marker_may_muse_on_a_call_too():
@@ -314,7 +314,7 @@ def test_a_thought_without_its_opening_marker_may_muse_on_a_call_too():
     calls = builder.call_reader(SKIPPING)
     reading = Reading(builder.dialect, Prefill(closed=True), "", calls, unseen_prompt=True)
     events = shown(reading.feed(f"Hm.\n{CALL}\nBetter not.\n</think>\n\nNo.") + reading.finish())
-    assert events[-3:] == [Rethought(), Closed(), Answer("No.")]
+    assert events[-3:] == [Rethought(), Closed(), AnswerDelta("No.")]
     assert "".join(event.text for event in events[:-3]) == f"Hm.\n{CALL}\nBetter not."
 
 

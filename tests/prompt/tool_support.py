@@ -107,7 +107,7 @@ def read(reading, chunks, complete=True):
     found = [event for chunk in chunks for event in reading.feed(chunk)] + reading.finish(complete)
     reasoning, answer = (
         "".join(event.text for event in found if isinstance(event, kind))
-        for kind in (events.Reasoning, events.Answer)
+        for kind in (events.ReasoningDelta, events.AnswerDelta)
     )
     calls = [
         (event.call.name, json.loads(event.call.arguments))

@@ -505,8 +505,11 @@ def test_the_command_takes_a_piped_zip_and_prints_only_ids(store, tmp_path):
 
 
 def test_the_command_shows_progress_only_for_a_large_file(store, monkeypatch):
-    assert CliRunner().invoke(conversations.command, [str(SAMPLES / "sharegpt.json")]).stderr == ""
+    assert (
+        CliRunner().invoke(conversations.import_command, [str(SAMPLES / "sharegpt.json")]).stderr
+        == ""
+    )
     monkeypatch.setattr(conversations, "QUIET_BELOW_BYTES", 1)
-    result = CliRunner().invoke(conversations.command, [str(SAMPLES / "chatgpt.json")])
+    result = CliRunner().invoke(conversations.import_command, [str(SAMPLES / "chatgpt.json")])
     assert result.stderr.endswith("564 bytes of 564 bytes\n")
     assert store.conversation(result.stdout.strip())

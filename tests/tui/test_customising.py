@@ -6,7 +6,7 @@ from tests.support.chatting import scripted_model, thinkchat, thinks_then_answer
 from tests.tui.driver import scripted
 from thinkchat.core.config import config_path, folder, load_config
 from thinkchat.core.prefill import Prefill
-from thinkchat.generate.presets import Library, preset_folder
+from thinkchat.generate.presets import PresetLibrary, preset_folder
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import write_text
 from thinkchat.tui.keys import Keymap
@@ -28,10 +28,10 @@ async def test_the_preset_library():
         await ui.press("ctrl+r", "ctrl+s", "ctrl+o", "tab")
         await ui.type("Second")
         await ui.press("ctrl+s")
-        assert Library().get("[/mine]-copy").description == "Second"
+        assert PresetLibrary().get("[/mine]-copy").description == "Second"
         await ui.press("f8", "down", "enter")
         await ui.type("mine")
-        assert [each.name for each in Library().search("mine]")] == ["[/mine]"]
+        assert [each.name for each in PresetLibrary().search("mine]")] == ["[/mine]"]
         await ui.press("enter")
 
         await ui.click_on("keep")
@@ -50,7 +50,7 @@ async def test_a_number_left_empty_in_a_preset_takes_its_default():
         for key, value in {"name": "mine", "agree": "", "settle": "4"}.items():
             ui.app.screen.inputs[key].value = value
         await ui.press("ctrl+s")
-    saved = Library().get("mine")
+    saved = PresetLibrary().get("mine")
     assert (saved.agree, saved.settle, saved.budget) == (1, 4, None)
 
 
@@ -64,15 +64,15 @@ async def test_saving_the_prefill_and_a_part_of_the_reasoning():
         await ui.command("save as a preset")
         await ui.type("typed")
         await ui.press("enter")
-    assert Library().get("leap").prefill == Prefill("Then leap.")
-    assert Library().get("typed").prefill == Prefill("Typed.", closed=True)
+    assert PresetLibrary().get("leap").prefill == Prefill("Then leap.")
+    assert PresetLibrary().get("typed").prefill == Prefill("Typed.", closed=True)
 
 
 async def test_cycling_comes_back_to_what_was_typed():
     async with scripted() as ui:
         await ui.press("tab")
         await ui.type("Mine")
-        await ui.press(*["ctrl+t"] * (len(Library().presets) + 1))
+        await ui.press(*["ctrl+t"] * (len(PresetLibrary().presets) + 1))
         assert ui.composer.preset.prefill == Prefill("Mine")
 
 

@@ -6,7 +6,7 @@ from tests.lab.support import sums, thinker
 from tests.lab.test_lock_in import gullible, problems
 from tests.support.scripted_server import HANG, sse
 from tests.tui.driver import scripted
-from thinkchat.generate.presets import Library
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.lab.experiment import open_experiment, saved_experiments
 
 
@@ -24,7 +24,7 @@ async def test_tune_from_the_form_to_a_preset_in_the_chat(tmp_path):
         await ui.send("/preset mine")
         await ui.send("What is 3 plus 1000?")
         assert ui.path[-1].reply.preset.name == "mine"
-    assert Library().get("mine").prefill == Library().get("skip").prefill
+    assert PresetLibrary().get("mine").prefill == PresetLibrary().get("skip").prefill
 
 
 async def test_a_sweep_runs_beside_the_chat_and_stops_and_goes_on(tmp_path):

@@ -26,7 +26,7 @@ async def test_a_skipped_turn_with_its_figures_and_its_prompt(smollm2):
         assert not ui.composer.preset.prefill
 
         await ui.type("And of Spain, please? ")
-        await ui.until(lambda: not ui.workspace.standby.working)
+        await ui.until(lambda: not ui.workspace.warmup.working)
         await ui.send("")
         await ui.see("warmed)")
         await ui.press("f3")

@@ -67,7 +67,7 @@ async def test_reading_a_conversation_loads_no_model_until_a_key_is_typed(hybrid
         await ui.press("ctrl+l", "enter", "up", "up", "escape")
         await ui.see("An old question", "tiny-dense")
         await ui.pilot.pause()
-        assert (ui.workspace.capabilities, ui.workspace.standby.working) == (None, False)
+        assert (ui.workspace.capabilities, ui.workspace.warmup.working) == (None, False)
         await ui.press("x")
         await ui.until(lambda: ui.workspace.capabilities)
         assert ui.workspace.capabilities.model == "tiny-dense"
@@ -91,7 +91,7 @@ async def test_warm_up_that_was_off_at_launch_can_be_turned_on(smollm2):
             await ui.send("And a lake.")
             assert not ui.path[-1].reply.usage.warmed
             await ui.command("warm-up")
-            await ui.until(lambda: ui.workspace.config.warm_up and not ui.workspace.standby.working)
+            await ui.until(lambda: ui.workspace.config.warm_up and not ui.workspace.warmup.working)
             await ui.send("And a sea.")
             assert ui.path[-1].reply.usage.warmed > 0
 

@@ -125,7 +125,7 @@ class EmbeddedBackend:
         while True:
             self.process = process = EngineProcess()
             try:
-                with process.call(packets.Survey()) as call:
+                with process.call(packets.ListDevices()) as call:
                     memory = (await call.expect(packets.Devices)).memory
                     fit = Fit(header, source, memory, config.lanes)
                     placement = next(attempts := attempts or fit.attempts())
@@ -168,7 +168,7 @@ class EmbeddedBackend:
             grammar = await asyncio.to_thread(
                 call_grammar, calls.form, dialect, request.tools, forced
             )
-        order = packets.Order(
+        order = packets.GenerateRequest(
             prompt,
             overlay(self._defaults, request.settings.sampling),
             request.conversation,
@@ -179,7 +179,7 @@ class EmbeddedBackend:
             calls=grammar,
             logprobs=request.settings.logprobs,
             probed=request.probed and reading.thinking,
-            aside=request.aside,
+            is_probe=request.is_probe,
         )
         with process.call(order) as call:
             reports = _Reports(call, stop, prompt, reading, request)
@@ -197,9 +197,11 @@ class EmbeddedBackend:
         # The word that is being typed may still change its tokens.
         last_word = len(re.split(r"\s", draft[-40:])[-1]) if draft[-40:].isascii() else 0
         until = prompt.history_end + len(draft) - last_word
-        with process.call(packets.Order(prompt, Sampling(), request.conversation, until)) as call:
+        with process.call(
+            packets.GenerateRequest(prompt, Sampling(), request.conversation, until)
+        ) as call:
             while not isinstance(packet := await call.next(), packets.Done):
-                if isinstance(packet, packets.Read):
+                if isinstance(packet, packets.Processed):
                     report(events.Progress(packet.done, packet.total))
 
     async def measure(self, request: Request) -> int | None:
@@ -263,21 +265,21 @@ class _Reports:
 
     def take(self, report: packets.Report) -> Iterator[events.Event]:
         match report:
-            case packets.Token() if not self._turn_over:
+            case packets.Generated() if not self._turn_over:
                 yield from self._token(report)
-            case packets.Began():
+            case packets.Started():
                 yield from self._began(report)
-            case packets.Read(done, total):
+            case packets.Processed(done, total):
                 yield events.Progress(done, total)
-            case packets.Waiting():
+            case packets.Queued():
                 yield events.Waiting()
-            case packets.Held() if not self._stop.is_set():
+            case packets.Paused() if not self._stop.is_set():
                 # The policies have seen every token. Some, such as markers, were no reasoning.
-                self._call.send(packets.Proceed(one_token=self._reading.thinking))
+                self._call.send(packets.Resume(one_token=self._reading.thinking))
             case packets.Done():
                 yield from self._done(report)
 
-    def _began(self, began: packets.Began) -> Iterator[events.Event]:
+    def _began(self, began: packets.Started) -> Iterator[events.Event]:
         prompt, self._written_from = self._prompt, began.written_from
         self._sent = SentPrompt(prompt.text, prompt.prefill_start, began.cached_end)
         yield events.Prompted(self._sent, ROUTE)
@@ -285,11 +287,11 @@ class _Reports:
         yield self._counted()
         yield events.Progress(0, began.prompt - began.cached)
 
-    def _token(self, token: packets.Token) -> Iterator[events.Event]:
+    def _token(self, token: packets.Generated) -> Iterator[events.Event]:
         reading = self._reading
         self._generated += not token.retyped
-        if token.odds:
-            yield events.Sampled((token.odds,))
+        if token.probabilities:
+            yield events.Sampled((token.probabilities,))
         if token.ends_turn and not (token.text and reading.thinking):
             self._turn_over = True
         else:
@@ -298,7 +300,7 @@ class _Reports:
             if self._probed and reading.thinking and "\n" in token.text:
                 yield events.Transcribed(self._transcript())
             yield from written
-            self._has_thought |= any(isinstance(each, events.Reasoning) for each in written)
+            self._has_thought |= any(isinstance(each, events.ReasoningDelta) for each in written)
             if reading.thinking:
                 self._reasoning += not token.retyped
             elif not self._has_thought:

@@ -42,7 +42,7 @@ class Transcribed(Record, frozen=True):
     transcript: Transcript
 
 
-class Reasoning(Record, frozen=True):
+class ReasoningDelta(Record, frozen=True):
     text: str
 
 
@@ -55,7 +55,7 @@ class Closed(Record, frozen=True):
     guessed: bool = False
 
 
-class Answer(Record, frozen=True):
+class AnswerDelta(Record, frozen=True):
     text: str
 
 
@@ -101,7 +101,7 @@ class Finished(Record, frozen=True):
     tokens_per_s: float | None = None
 
 
-TextEvent = Reasoning | Closed | Answer | Withheld | Called | Miscalled | Rethought
+TextEvent = ReasoningDelta | Closed | AnswerDelta | Withheld | Called | Miscalled | Rethought
 Event = (
     Notice | Prompted | Waiting | Progress | Sampled | Transcribed | TextEvent | Counted | Finished
 )

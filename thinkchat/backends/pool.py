@@ -29,7 +29,7 @@ def make_backend(source: Source, config: Config) -> Backend:
 
 
 @dataclass(eq=False)
-class Slot:
+class Permit:
     """The right to run one request. `shared` turns true if another runs at the same time."""
 
     backend: Backend
@@ -43,7 +43,7 @@ class _Member:
     capabilities: Capabilities | None = None
     opening: asyncio.Task[Capabilities] | None = None
     users: int = 0  # Those that wait for a slot count too.
-    slots: list[Slot] = field(default_factory=list)
+    slots: list[Permit] = field(default_factory=list)
     freed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -115,10 +115,10 @@ class Pool:
     @contextlib.asynccontextmanager
     async def slot(
         self, source: Source, on_wait: Callable[[], None], at_once: int = 0
-    ) -> AsyncIterator[Slot]:
+    ) -> AsyncIterator[Permit]:
         """`at_once` raises the limit, for a server that can do more than it says."""
         with self.using(source) as member:
-            slot = Slot(member.backend, await self.open(source))
+            slot = Permit(member.backend, await self.open(source))
             while len(member.slots) >= max(slot.capabilities.lanes, at_once):
                 on_wait()
                 member.freed.clear()

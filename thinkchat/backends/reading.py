@@ -4,11 +4,11 @@ from collections import deque
 from typing import Literal
 
 from thinkchat.backends.events import (
-    Answer,
+    AnswerDelta,
     Called,
     Closed,
     Miscalled,
-    Reasoning,
+    ReasoningDelta,
     Rethought,
     TextEvent,
     Withheld,
@@ -83,7 +83,7 @@ def _events(pieces: list[Piece]) -> list[TextEvent]:
     events: list[TextEvent] = []
     for kind, text in pieces:
         if kind in ("answer", "reasoning"):
-            events.append(Answer(text) if kind == "answer" else Reasoning(text))
+            events.append(AnswerDelta(text) if kind == "answer" else ReasoningDelta(text))
         elif kind in ("closed", "rethought"):
             events.append(Closed() if kind == "closed" else Rethought())
     return events
@@ -202,7 +202,7 @@ class _Calls:
 
     def _on_text(self, event: TextEvent) -> None:
         held = self._held
-        if isinstance(event, Answer | Reasoning):
+        if isinstance(event, AnswerDelta | ReasoningDelta):
             self._code.add(event.text)
         else:
             self._code = self._code.after_thought()
@@ -210,7 +210,7 @@ class _Calls:
             self._out.add(event)
             return
         held.items.append(event)
-        has_words = isinstance(event, Answer | Reasoning) and event.text.strip()
+        has_words = isinstance(event, AnswerDelta | ReasoningDelta) and event.text.strip()
         if (
             isinstance(event, Closed | Rethought)
             or (held.in_thought and has_words)
@@ -229,8 +229,10 @@ class _Calls:
             self._out.add(Closed())
         for item in held.items:
             if verdict == "text" and isinstance(item, Found):
-                self._out.add(Reasoning(item.text) if held.in_thought else Answer(item.text))
-            elif not (verdict == "calls" and isinstance(item, Reasoning)):
+                self._out.add(
+                    ReasoningDelta(item.text) if held.in_thought else AnswerDelta(item.text)
+                )
+            elif not (verdict == "calls" and isinstance(item, ReasoningDelta)):
                 self._out.add(item)
 
 
@@ -243,11 +245,11 @@ class _Held:
 
     @property
     def text(self) -> str:
-        return "".join(item.text for item in self.items if isinstance(item, Found | Answer))
+        return "".join(item.text for item in self.items if isinstance(item, Found | AnswerDelta))
 
     def runs_on(self, value_end: str, complete: bool) -> bool:
         """Whether what follows the calls reads as the rest of a value that quoted their end."""
-        text = "".join(item.text for item in self.items if isinstance(item, Answer))
+        text = "".join(item.text for item in self.items if isinstance(item, AnswerDelta))
         scraps = any(isinstance(item, Found) and item.is_scrap for item in self.items)
         return bool(value_end) and (value_end in text or (scraps and complete))
 
@@ -261,7 +263,7 @@ class _Output:
         self._has_text = self._after_call = False
 
     def add(self, item: Found | TextEvent) -> None:
-        if isinstance(item, Answer):
+        if isinstance(item, AnswerDelta):
             self._add_text(item.text)
         elif not isinstance(item, Found):
             if isinstance(item, Rethought):
@@ -286,13 +288,13 @@ class _Output:
         if words := text.rstrip():
             said = "".join(self._space) + words
             is_first = self._after_call and not self._has_text
-            self._events.append(Answer(said.lstrip() if is_first else said))
+            self._events.append(AnswerDelta(said.lstrip() if is_first else said))
             self._space, self._has_text, self._after_call = [], True, False
         self._space.append(text[len(words) :])
 
     def _flush(self) -> None:
         if (space := "".join(self._space)) and not self._after_call:
-            self._events.append(Answer(space))
+            self._events.append(AnswerDelta(space))
         self._space = []
 
 

@@ -60,6 +60,8 @@ def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
 
 def files_under(folder: Path, glob: str = "**") -> Iterator[tuple[str, bool]]:
     """Each name that matches, and whether it is fit: not ignored, not hidden and not a link."""
+    from pathspec import GitIgnoreSpec
+
     folder, wanted = folder.resolve(), GitIgnoreSpec.from_lines([f"/{glob}"])
     deepest = None if "**" in glob else glob.count("/")
     waiting, looked_at = [(folder, _rules_above(folder))], 0

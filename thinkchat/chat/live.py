@@ -7,16 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from thinkchat.backends.events import Notice, Waiting
-from thinkchat.backends.pool import Pool, Slot
+from thinkchat.backends.pool import Permit, Pool
 from thinkchat.chat.window import fit_window
-from thinkchat.core.node import Node, Shown
+from thinkchat.core.node import MessageState, Node
 from thinkchat.core.reply import Reply
 from thinkchat.core.request import Request
 from thinkchat.generate.events import Ended, Event, Opened
 from thinkchat.generate.loops import EndLoops
-from thinkchat.generate.misses import Earlier, explain_miss
+from thinkchat.generate.misses import PreviousPrompt, explain_miss
 from thinkchat.generate.policies import Controls, policies_for
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.run import run
 from thinkchat.store.conversations import Store
 from thinkchat.support.errors import ThinkchatError
@@ -27,7 +27,7 @@ _LONGEST_BURST_S, _PAUSE_S = 0.003, 0.001
 
 
 @dataclass(frozen=True)
-class Precedent:
+class TurnContext:
     """What the replies to one question share.
 
     `last` is the reply before the question, whose window they keep. `largest` is the request
@@ -36,7 +36,7 @@ class Precedent:
 
     question: Node
     last: Reply | None
-    earlier: Earlier | None
+    earlier: PreviousPrompt | None
     largest: Request
 
 
@@ -47,10 +47,15 @@ class LiveReply:
     """
 
     def __init__(
-        self, store: Store, request: Request, facts: Reply, precedent: Precedent, budget: int | None
+        self,
+        store: Store,
+        request: Request,
+        facts: Reply,
+        precedent: TurnContext,
+        budget: int | None,
     ) -> None:
         self.request, self.question = request, precedent.question
-        self.fold = Fold(request, facts)
+        self.so_far = ReplyBuilder(request, facts)
         self.listener: Callable[[Event], None] | None = None
         self.revision = 0  # Goes up with every event.
         self.unsaved: str | None = None  # Why the reply could not be stored.
@@ -61,10 +66,10 @@ class LiveReply:
         self._controls = Controls(preset.wrap_up)
         self._policies = [self._controls, *policies_for(preset, request)]
         self._writing: asyncio.Task[Ended] | None = None
-        self._slot: Slot | None = None
+        self._slot: Permit | None = None
         self._begun = self._abandoned = False
         assert request.conversation
-        row = self.fold.node.replace(parent=self.question.id)
+        row = self.so_far.node.replace(parent=self.question.id)
         self._row = store.add(request.conversation, row, live=True)
 
     @property
@@ -74,11 +79,11 @@ class LiveReply:
     @property
     def node(self) -> Node:
         row = self._row
-        return self.fold.node.replace(id=row.id, parent=row.parent, created=row.created)
+        return self.so_far.node.replace(id=row.id, parent=row.parent, created=row.created)
 
     @property
-    def shown(self) -> Shown:
-        return Shown(self.node, live=not self.fold.done, logprobs=self.fold.logprobs)
+    def shown(self) -> MessageState:
+        return MessageState(self.node, live=not self.so_far.done, logprobs=self.so_far.logprobs)
 
     def stop(self) -> None:
         """What was written is kept."""
@@ -94,8 +99,8 @@ class LiveReply:
 
     def answer_now(self) -> None:
         """End the reasoning with the wrap-up line, and let the model answer."""
-        if self.fold.capabilities and self.fold.capabilities.no_prefill:
-            raise ThinkchatError(self.fold.capabilities.no_prefill)
+        if self.so_far.capabilities and self.so_far.capabilities.no_prefill:
+            raise ThinkchatError(self.so_far.capabilities.no_prefill)
         self._controls.answer_now()
 
     def let_go_on(self) -> None:
@@ -126,7 +131,7 @@ class LiveReply:
         except ThinkchatError as error:
             return Ended("error", error)
 
-    async def _follow_run(self, slot: Slot, interactive: bool) -> Ended:
+    async def _follow_run(self, slot: Permit, interactive: bool) -> Ended:
         self._add(Opened(slot.capabilities))
         dropped = await self._fit(slot, interactive)
         request = self.request.replace(messages=self.request.messages[dropped:])
@@ -141,20 +146,22 @@ class LiveReply:
                 if interactive and time.perf_counter() - paused > _LONGEST_BURST_S:
                     await asyncio.sleep(_PAUSE_S)
                     paused = time.perf_counter()
-        fold, earlier = self.fold, self._precedent.earlier
-        if earlier and fold.prompt and not ending.error:
+        so_far, earlier = self.so_far, self._precedent.earlier
+        if earlier and so_far.prompt and not ending.error:
             with contextlib.suppress(ThinkchatError):  # The reply is whole without this.
                 dialect = slot.capabilities.dialect
-                fold.note(
-                    miss=await explain_miss(slot.backend, dialect, earlier, fold.reply, fold.prompt)
+                so_far.note(
+                    miss=await explain_miss(
+                        slot.backend, dialect, earlier, so_far.reply, so_far.prompt
+                    )
                 )
         return ending
 
-    async def _fit(self, slot: Slot, interactive: bool) -> int:
+    async def _fit(self, slot: Permit, interactive: bool) -> int:
         """How many of the oldest messages to leave out."""
         precedent, context = self._precedent, slot.capabilities.context
         before, dropped = await fit_window(slot.backend, context, precedent.largest, precedent.last)
-        self.fold.note(dropped=dropped)
+        self.so_far.note(dropped=dropped)
         if dropped > before or (dropped and not interactive):  # A command has no earlier screen.
             self._add(
                 Notice(
@@ -165,8 +172,8 @@ class LiveReply:
         return dropped
 
     def _add(self, event: Event) -> None:
-        self.fold.shared = bool(self._slot and self._slot.shared)
-        self.fold.add(event)
+        self.so_far.shared = bool(self._slot and self._slot.shared)
+        self.so_far.add(event)
         self.revision += 1
         if self.listener:
             self.listener(event)
@@ -180,8 +187,8 @@ class LiveReply:
         try:
             with self._store.database.writing():
                 self._store.update(node, live=not done)
-                if done and self.fold.prompt:
-                    self._store.prompts.keep(node.id, self.fold.prompt)
+                if done and self.so_far.prompt:
+                    self._store.prompts.keep(node.id, self.so_far.prompt)
             self.unsaved = None
         except ThinkchatError as error:
             self.unsaved = f"The reply was not saved. {error}"

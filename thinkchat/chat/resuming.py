@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from itertools import accumulate
 from typing import TypeVar
 
-from thinkchat.core.logprobs import Spot, unpacked
+from thinkchat.core.logprobs import TokenSpan, unpacked
 from thinkchat.core.messages import Message, Reasoning, Text
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import BASELINE, Prefill, Preset
@@ -84,7 +84,7 @@ def continued(node: Node) -> Start:
     return Start(node, node.thought, node.body, node.reply.closed if node.reply else True)
 
 
-def hurried(node: Node) -> Start:
+def for_answer_now(node: Node) -> Start:
     """For an answer at once. A thought that has filled the context gives up its end for it."""
     start, reply = continued(node), node.reply or Reply()
     thought, tokens = start.thought, (reply.usage.reasoning or 0) + reply.usage.carried
@@ -101,7 +101,7 @@ def cut_at(node: Node, offset: int) -> Start:
     return Start(node, node.thought.between(0, offset), Text(), closed=False)
 
 
-def branched(node: Node, spot: Spot, token: str, closes: bool) -> Start:
+def branched(node: Node, spot: TokenSpan, token: str, closes: bool) -> Start:
     """With another token in the place of the spot's. `closes`: the reasoning ends there."""
     if spot.side == "answer":
         answer = node.body.between(0, spot.start) + Text.by("user", token)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from thinkchat.chat.window import for_prompt
 from thinkchat.core.messages import Message
-from thinkchat.core.node import Node, Shown
+from thinkchat.core.node import MessageState, Node
 from thinkchat.core.prefill import Preset
 from thinkchat.core.reply import Reply, SentPrompt
 from thinkchat.core.request import Request
@@ -28,7 +28,7 @@ from thinkchat.support.text import one_line, well_formed
 if TYPE_CHECKING:
     from thinkchat.chat.live import LiveReply
     from thinkchat.chat.resuming import Start
-    from thinkchat.generate.misses import Earlier
+    from thinkchat.generate.misses import PreviousPrompt
 
 
 class Busy(ThinkchatError):
@@ -141,7 +141,7 @@ class Session:
     def _in_memory(self, message: int) -> "LiveReply | None":
         return next((each for each in (*self.live, *self.unsaved) if each.id == message), None)
 
-    def shown(self, nodes: Sequence[Node]) -> list[Shown]:
+    def shown(self, nodes: Sequence[Node]) -> list[MessageState]:
         shown = []
         for node in nodes:
             siblings, reply = self.siblings(node), self._in_memory(node.id)
@@ -149,12 +149,12 @@ class Session:
             if reply:
                 shown.append(replace(reply.shown, branch=branch))
             else:
-                shown.append(Shown(node, branch, self.store.written_elsewhere(node.id)))
+                shown.append(MessageState(node, branch, self.store.written_elsewhere(node.id)))
         return shown
 
     def prompt_of(self, message: int) -> SentPrompt | None:
         reply = self._in_memory(message)
-        return reply.fold.prompt if reply else self.store.prompts.get(message)
+        return reply.so_far.prompt if reply else self.store.prompts.get(message)
 
     def siblings(self, node: Node) -> list[int]:
         return self.store.children(self.id, node.parent)
@@ -296,11 +296,11 @@ class Session:
         return Request(messages, self.settings, conversation=self.id)
 
     def _commit(self, question: Node, orders: list[tuple[Request, Reply]]) -> list["LiveReply"]:
-        from thinkchat.chat.live import LiveReply, Precedent
+        from thinkchat.chat.live import LiveReply, TurnContext
 
         last = self.store.message(question.parent).reply if question.parent else None
         largest = max((each for each, _ in orders), key=_prefill_size)
-        precedent = Precedent(question, last, self._earlier(question), largest)
+        precedent = TurnContext(question, last, self._earlier(question), largest)
         with self.store.database.writing():
             replies = [
                 LiveReply(
@@ -314,9 +314,9 @@ class Session:
         self.conversation = self.conversation.replace(**values)
         return replies
 
-    def _earlier(self, question: Node) -> "Earlier | None":
+    def _earlier(self, question: Node) -> "PreviousPrompt | None":
         """What the cache last saw: this question redone, the one it edits, or the last turn."""
-        from thinkchat.generate.misses import Earlier
+        from thinkchat.generate.misses import PreviousPrompt
 
         store = self.store
         asked = [question.id, *reversed(self.siblings(question))]
@@ -327,7 +327,7 @@ class Session:
                 if node.reply and PROMPT_CHANGED in node.reply.notices:
                     return None  # It is no longer what the cache saw.
                 if node.reply and not node.failed_at_once:
-                    return Earlier(
+                    return PreviousPrompt(
                         node.reply, prompt, candidate != question.parent, node.unanswered
                     )
         return None

@@ -27,7 +27,7 @@ async def warm_up(
         await backend.warm(request.replace(messages=request.messages[dropped:]), report)
 
 
-class Standby:
+class Warmup:
     """Calls `changed` when there is news of it, and `loaded` when a model has been opened."""
 
     def __init__(self, pool: Pool, changed: Callable[[], None], loaded: Callable[[], None]) -> None:
@@ -47,7 +47,7 @@ class Standby:
         return None if self._hushed else self._failure
 
     @contextlib.contextmanager
-    def hushed(self) -> Iterator[None]:
+    def mute_errors(self) -> Iterator[None]:
         """While the user is getting a model, the lack of one is no news."""
         self._hushed += 1
         self._changed()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from thinkchat.backends.pool import Pool
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.chat.session import Busy, Session
-from thinkchat.chat.warmup import Standby
+from thinkchat.chat.warmup import Warmup
 from thinkchat.core.config import Config
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import Preset
@@ -23,7 +23,7 @@ from thinkchat.support.records import Record
 if TYPE_CHECKING:
     from thinkchat.chat.live import LiveReply
     from thinkchat.chat.resuming import Start
-    from thinkchat.core.logprobs import Spot
+    from thinkchat.core.logprobs import TokenSpan
 
 _LOOK_EVERY_S, _TRY_EVERY_S = 0.5, 0.2
 
@@ -88,7 +88,7 @@ class Workspace:
         self.store, self.config, self.defaults = store, config, defaults
         self.listener: Callable[[Change], None] = lambda change: None
         self.pool = Pool(config)
-        self.standby = Standby(self.pool, lambda: self._tell(StatusChanged()), self.prepare)
+        self.warmup = Warmup(self.pool, lambda: self._tell(StatusChanged()), self.prepare)
         self._sessions: dict[str, Session] = {}
         self.current = self._new_session()
         self._watcher: asyncio.Task[None] | None = None
@@ -141,7 +141,7 @@ class Workspace:
 
     def _switch(self, session: Session, showing: int | None = None, query: str = "") -> None:
         self.current = session
-        self.standby.rest()
+        self.warmup.rest()
         self._tell(Switched(showing, query))
         self.prepare()
 
@@ -158,7 +158,7 @@ class Workspace:
             self.pool.unload_all_but(settings.source)
         self.current.change(settings=settings, imported=False)
         self.current.engaged = True
-        self.standby.rest()
+        self.warmup.rest()
         self.prepare()
         self._tell(StatusChanged())
 
@@ -291,7 +291,7 @@ class Workspace:
     def resume(self, start: "Start") -> "LiveReply":
         return self._start(self.current, [self.current.resume(start)])[0]
 
-    async def branch(self, node: Node, spot: "Spot", token: str) -> None:
+    async def branch(self, node: Node, spot: "TokenSpan", token: str) -> None:
         """Go on with another token at that spot, or end the reply there if that is what it does."""
         from thinkchat.chat.resuming import branched
         from thinkchat.prompt.dialect import THINK_TAGS
@@ -312,7 +312,7 @@ class Workspace:
         session.require_idle()
         if self.store.written_elsewhere(message):
             raise ThinkchatError("Another window or command is still writing this reply.")
-        self.standby.rest()
+        self.warmup.rest()
         try:
             await probe_afterwards(self.pool, session, self.store.message(message), report)
         finally:
@@ -327,7 +327,7 @@ class Workspace:
     ) -> list["LiveReply"]:
         session.live, session.engaged = replies, True
         if session is self.current:
-            self.standby.rest()
+            self.warmup.rest()
         session.writing = asyncio.create_task(self._write(session, sent))
         self._tell(BranchChanged(session), ListChanged())
         return replies
@@ -344,11 +344,11 @@ class Workspace:
         last = replies[-1].node
         if last.failed_at_once:
             if session is self.current:
-                self.standby.give_up(session.settings.source)
+                self.warmup.give_up(session.settings.source)
             if sent:
                 self._tell(Returned(session, sent))
         # After a stop, a failure or a comparison, the user decides what becomes of the queue.
-        elif len(replies) == 1 and replies[0].fold.reply.finish in ("stop", "length"):
+        elif len(replies) == 1 and replies[0].so_far.reply.finish in ("stop", "length"):
             self._go_on_with_queue(session)
         self._branch_changed(session)
 
@@ -383,7 +383,7 @@ class Workspace:
     def prepare(self) -> None:
         if not (self._watcher and self.current.engaged) or self.current.live:
             return
-        self.standby.prepare(self.current, self.config.warm_up)
+        self.warmup.prepare(self.current, self.config.warm_up)
         for notice in self.capabilities.notices if self.capabilities else ():
             if notice not in self._told:
                 self._told.add(notice)
@@ -431,7 +431,7 @@ class Workspace:
         if self._watcher:
             self._watcher.cancel()
         self._watcher, self.listener = None, lambda change: None
-        self.standby.rest()
+        self.warmup.rest()
         for session in self._sessions.values():
             for reply in session.live:
                 reply.abandon()

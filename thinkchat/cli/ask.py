@@ -36,7 +36,7 @@ def ask_command(prompt: tuple[str, ...], as_json: bool, **values: Any) -> None:
         live = asyncio.run(run_turn(workspace, text, preset, quiet=as_json))
     finally:
         workspace.store.close()
-    reply = live.fold.reply
+    reply = live.so_far.reply
     if as_json:
         session = workspace.current
         click.echo(json.dumps(figures.as_json(live.node, session.id if session.saved else None)))

@@ -33,7 +33,7 @@ from thinkchat.support.text import well_formed
 
 if TYPE_CHECKING:
     from thinkchat.chat.workspace import Workspace
-    from thinkchat.generate.presets import Library
+    from thinkchat.generate.presets import PresetLibrary
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -50,9 +50,9 @@ def _names_or_files(names: Iterable[str], typed: str) -> list[CompletionItem]:
 
 
 def complete_presets(_context: object, _option: object, typed: str) -> list[CompletionItem]:
-    from thinkchat.generate.presets import Library
+    from thinkchat.generate.presets import PresetLibrary
 
-    return _starting(Library().presets, typed)
+    return _starting(PresetLibrary().presets, typed)
 
 
 def complete_profiles(_context: object, _option: object, typed: str) -> list[CompletionItem]:
@@ -248,11 +248,11 @@ def is_given(value: object) -> bool:
     return value is not None and value is not False and value != ()
 
 
-def open_library() -> "Library":
+def open_library() -> "PresetLibrary":
     """Names the files that could not be read."""
-    from thinkchat.generate.presets import Library
+    from thinkchat.generate.presets import PresetLibrary
 
-    library = Library()
+    library = PresetLibrary()
     for problem in library.problems:
         note(problem)
     return library
@@ -277,7 +277,7 @@ class Choices:
         return config.replace(warm_up=False) if "no_warm_up" in self._values else config
 
     @cached_property
-    def library(self) -> "Library":
+    def library(self) -> "PresetLibrary":
         return open_library()
 
     @property

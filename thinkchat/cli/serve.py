@@ -32,12 +32,12 @@ def serve_command(
     from thinkchat.serve import app
     from thinkchat.serve.guard import KEY_VARIABLE, Access
     from thinkchat.serve.log import Recording
-    from thinkchat.serve.parsing import Offer
+    from thinkchat.serve.parsing import Defaults
     from thinkchat.serve.service import Service
     from thinkchat.support.files import user_path
 
     choices = options.Choices(values | {"history": values["history"] or "exact"})
-    offer = Offer(choices.defaults, choices.preset(), choices.sampling, choices.fields)
+    offer = Defaults(choices.defaults, choices.preset(), choices.sampling, choices.fields)
     origins = [origin.rstrip("/").lower() for origin in allow_origin]
     access = Access(os.environ.get(KEY_VARIABLE, "").strip(), origins)
     with app.bind(host, port, access) as listener:

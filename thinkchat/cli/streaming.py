@@ -39,10 +39,10 @@ class _Printer:
 
     def hear(self, event: Event) -> None:
         match event:
-            case events.Answer(text):
+            case events.AnswerDelta(text):
                 self._answer.append(text)
                 self._begun = True
-            case events.Reasoning(text):
+            case events.ReasoningDelta(text):
                 self._thought.append(text)
                 self._begun, self._doubtful = True, False
             case events.Closed(guessed=True):

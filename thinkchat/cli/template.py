@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from thinkchat.cli.template_source import Found, find_template, server_options
+from thinkchat.cli.template_source import FoundTemplate, find_template, server_options
 from thinkchat.core.settings import HistoryMode, Source
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import visible
@@ -87,7 +87,7 @@ def fix(file: Path | None, patch: str, **server: Any) -> None:
     say(lines, err=True)
 
 
-def _named_template(file: Path | None, source: Source) -> Found:
+def _named_template(file: Path | None, source: Source) -> FoundTemplate:
     if not (found := find_template(file, source, "FILE")):
         raise click.UsageError("Name a template: FILE, --url or --profile.")
     return found

@@ -29,14 +29,14 @@ server_options = group(
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundTemplate:
     """`server` is the kind of server that gave the template, if one did."""
 
     template: "Template"
     server: "Kind | None" = None
 
 
-def find_template(file: Path | None, source: Source, file_label: str) -> Found | None:
+def find_template(file: Path | None, source: Source, file_label: str) -> FoundTemplate | None:
     """None if neither is named. The config's own server is never a default: a check is explicit."""
     if file and source.remote:
         option = "--url" if source.url else "--profile"
@@ -49,10 +49,10 @@ def find_template(file: Path | None, source: Source, file_label: str) -> Found |
         import asyncio
 
         return asyncio.run(_from_server(source))
-    return Found(_from_file(file).configured(source)) if file else None
+    return FoundTemplate(_from_file(file).configured(source)) if file else None
 
 
-async def _from_server(source: Source) -> Found:
+async def _from_server(source: Source) -> FoundTemplate:
     from thinkchat.backends.remote.connection import Connection
     from thinkchat.backends.remote.endpoint import resolve
     from thinkchat.backends.remote.server import models_sentence, recognise
@@ -79,7 +79,7 @@ async def _from_server(source: Source) -> Found:
     template = replace(found.template.configured(named), name=f"The template of {place}")
     if not (template.bos or template.eos):
         template = replace(template, bos=_BOS, eos=_EOS)
-    return Found(template, server.kind)
+    return FoundTemplate(template, server.kind)
 
 
 def _from_file(path: Path) -> "Template":

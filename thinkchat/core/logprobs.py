@@ -43,7 +43,7 @@ class Token(Candidate, frozen=True):
     top: tuple[Candidate, ...] = ()
 
 
-class Spot(Record, frozen=True, array_like=True):
+class TokenSpan(Record, frozen=True, array_like=True):
     """Whole characters of a reply, which `count` tokens from index `first` on have written."""
 
     side: Side
@@ -58,12 +58,12 @@ class Logprobs:
     """Both lists only grow. Tokens that spell markers or tool calls have no spot."""
 
     tokens: list[Token] = field(default_factory=list)
-    spots: list[Spot] = field(default_factory=list)
+    spots: list[TokenSpan] = field(default_factory=list)
 
-    def at(self, spot: Spot) -> list[Token]:
+    def at(self, spot: TokenSpan) -> list[Token]:
         return self.tokens[spot.first : spot.first + spot.count]
 
-    def probability(self, spot: Spot) -> float:
+    def probability(self, spot: TokenSpan) -> float:
         return math.prod(token.probability for token in self.at(spot))
 
     def before(self, reasoning: int, answer: int) -> "Logprobs":
@@ -88,7 +88,7 @@ class Logprobs:
 @lru_cache(maxsize=8)
 def unpacked(packed: str | None) -> Logprobs:
     """Not to be changed. Empty if it is damaged, since the reply is whole without it."""
-    shape = tuple[list[Annotated[list[tuple[bytes, _Index]], Meta(min_length=1)]], list[Spot]]
+    shape = tuple[list[Annotated[list[tuple[bytes, _Index]], Meta(min_length=1)]], list[TokenSpan]]
     try:
         data = zlib.decompressobj().decompress(base64.b64decode(packed or ""), _MOST_BYTES)
         rows, spots = msgspec.msgpack.decode(data, type=shape)

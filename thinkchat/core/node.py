@@ -48,7 +48,7 @@ class Node(BaseMessage, frozen=True):
 
 
 @dataclass(frozen=True)
-class Shown:
+class MessageState:
     """`branch` is its place among its siblings, and their number."""
 
     node: Node

@@ -42,7 +42,8 @@ class Request(Record, frozen=True):
     and ends before the first of the `stops`.
 
     `picked` is the end of the prefill, where the user chose it as one token. A `probed` thought
-    will be gone back to at its paragraph ends, by requests that are `aside`: nothing follows those.
+    will be gone back to at its paragraph ends, by requests that are `is_probe`: nothing follows
+    those.
 
     `effort` is the model's own reasoning effort, and `template_args` go over the source's. Both
     reach the template, or the server that renders it.
@@ -59,7 +60,7 @@ class Request(Record, frozen=True):
     stops: tuple[str, ...] = ()
     picked: str = ""
     probed: bool = False
-    aside: bool = False
+    is_probe: bool = False
     effort: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
 

@@ -19,7 +19,7 @@ from thinkchat.core.request import Request, Tools
 from thinkchat.core.settings import Sampling, Settings
 from thinkchat.generate.events import Ended, Event
 from thinkchat.generate.policies import policies_for
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.run import run
 from thinkchat.generate.verdicts import Policy, Stop
 from thinkchat.prompt.dialect import THINK_TAGS
@@ -71,15 +71,15 @@ class CheckResult(Record, frozen=True):
     replies: tuple[ReplyExcerpt, ...] = ()
 
 
-def own_reasoning(reply: Fold) -> str:
+def own_reasoning(reply: ReplyBuilder) -> str:
     return reply.message.thought.text_by("model")
 
 
-def own_answer(reply: Fold) -> str:
+def own_answer(reply: ReplyBuilder) -> str:
     return reply.message.body.text_by("model")
 
 
-def own_text(reply: Fold) -> str:
+def own_text(reply: ReplyBuilder) -> str:
     return own_reasoning(reply) + own_answer(reply)
 
 
@@ -93,7 +93,7 @@ class _StopAt(Policy):
     def __init__(self, text: str) -> None:
         self._text = text
 
-    def watch(self, event: Event | None, reply: Fold) -> Stop | None:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Stop | None:
         return Stop() if self._text in own_text(reply) else None
 
 
@@ -126,28 +126,28 @@ class Checkup:
         until: str = "",
         logprobs: int | None = None,
         tools: Tools | None = None,
-    ) -> Fold:
+    ) -> ReplyBuilder:
         """A greedy reply, which is stopped once it holds `until`. Raises what made it fail."""
         sampling = Sampling(temperature=0, max_tokens=tokens)
         settings = self._settings.replace(sampling=sampling, logprobs=logprobs)
         request = Request((*history, Message.user(text)), settings, preset.prefill, tools=tools)
         facts = Reply.under(preset)
         policies = policies_for(preset, request) + ([_StopAt(until)] if until else [])
-        fold, error = Fold(request, facts), None
+        so_far, error = ReplyBuilder(request, facts), None
         async with aclosing(run(self._backend, request, policies)) as events:
             async for event in events:
-                fold.add(event)
+                so_far.add(event)
                 error = event.error if isinstance(event, Ended) else None
         if isinstance(error, ThinkchatError):
             raise error
-        reply = fold.reply
+        reply = so_far.reply
         self.excerpts.append(
-            ReplyExcerpt(reply.route, own_reasoning(fold), own_answer(fold), reply.notices)
+            ReplyExcerpt(reply.route, own_reasoning(so_far), own_answer(so_far), reply.notices)
         )
-        return fold
+        return so_far
 
 
-def _reroute(reply: Fold) -> str:
+def _reroute(reply: ReplyBuilder) -> str:
     if reply.reply.route == "chat":
         return "Use the raw route: give --route raw, and the model's template with --template FILE."
     return (
@@ -179,7 +179,7 @@ async def check_steer(checkup: Checkup) -> Assessment:
     return await _continued(checkup, reply)
 
 
-async def _continued(checkup: Checkup, reply: Fold) -> Assessment:
+async def _continued(checkup: Checkup, reply: ReplyBuilder) -> Assessment:
     text = own_text(reply)
     wrote = f'After "{_COUNTED}" it wrote {quoted(text)}'
     if _OF_THE_COUNT.search(text) and _goes_on(text):
@@ -227,7 +227,7 @@ async def check_budget(checkup: Checkup) -> Assessment:
     return await _answered(checkup, reply, f"when a budget of {_BUDGET} tokens was spent")
 
 
-async def _answered(checkup: Checkup, reply: Fold, when: str) -> Assessment:
+async def _answered(checkup: Checkup, reply: ReplyBuilder, when: str) -> Assessment:
     """Text after a closed block counts as the answer even if the model never saw that block."""
     answer, dialect = own_answer(reply), (await checkup.capabilities()).dialect or THINK_TAGS
     said = f"It answered {quoted(answer)} {when}"
@@ -245,7 +245,7 @@ async def _answered(checkup: Checkup, reply: Fold, when: str) -> Assessment:
     return Assessment("unknown", f"{said}, with no sign that it read the given reasoning.", _ABLER)
 
 
-def _thought_again(reply: Fold, when: str) -> Assessment:
+def _thought_again(reply: ReplyBuilder, when: str) -> Assessment:
     detail = f"It thought {when}: {quoted(own_reasoning(reply))}."
     remedy = _reroute(reply) if reply.reply.route == "chat" else _CHECK_MARKERS
     return Assessment("fails", detail, remedy)

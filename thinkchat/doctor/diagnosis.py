@@ -26,7 +26,7 @@ from thinkchat.engine.devices import free_memory
 from thinkchat.engine.fit import Fit
 from thinkchat.engine.install import build
 from thinkchat.engine.install.installer import engine_due
-from thinkchat.generate.presets import Library
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.models.catalogue import default_installed
 from thinkchat.models.header import read_header
 from thinkchat.prompt.derive import derive_dialect
@@ -205,7 +205,7 @@ def _store() -> Iterator[Observation]:
 
 
 def _presets() -> Iterator[Observation]:
-    library = Library()
+    library = PresetLibrary()
     yield Observation("presets", f"{len(library.presets)} loaded")
     yield from (Observation("presets", problem, True) for problem in library.problems)
 

@@ -27,7 +27,7 @@ from thinkchat.doctor.checkup import (
     own_text,
     quoted,
 )
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.support.errors import Overflow, ThinkchatError, Unsupported
 from thinkchat.support.text import common_prefix
 
@@ -88,7 +88,7 @@ async def _cache(checkup: Checkup) -> Assessment:
     return Assessment("fails", f"{reused}, though the turn before had {before.prompt}.", remedy)
 
 
-def _rewrites_history(first: Fold, second: Fold) -> bool:
+def _rewrites_history(first: ReplyBuilder, second: ReplyBuilder) -> bool:
     if not (first.prompt and second.prompt and first.prompt.exact and second.prompt.exact):
         return False
     shared = common_prefix(first.prompt.text, second.prompt.text)
@@ -141,7 +141,7 @@ async def _tool_calls(checkup: Checkup) -> Assessment:
     return Assessment("unknown", detail, "Try again with a model that is trained to call tools.")
 
 
-async def _offer(checkup: Checkup, required: bool) -> Fold:
+async def _offer(checkup: Checkup, required: bool) -> ReplyBuilder:
     """Without a thought, where the route that takes tools allows that."""
     tools = Tools((_TOOL,), required, parallel=False)
     if checkup.works("answer"):
@@ -156,7 +156,7 @@ def _holds_call(answer: str) -> bool:
     return f'"{_FUNCTION}"' in answer or f"={_FUNCTION}>" in answer
 
 
-def _called(reply: Fold, condition: str) -> Assessment:
+def _called(reply: ReplyBuilder, condition: str) -> Assessment:
     call = reply.calls[0]
     try:
         readable = isinstance(json.loads(call.arguments), dict)

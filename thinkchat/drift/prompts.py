@@ -43,14 +43,14 @@ def _json(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Prompts:
+class ServerPrompts:
     """`cached` is the prompt with the reply, as far as the log shows it."""
 
     prompt: str
     cached: str
 
 
-def listed(request: LoggedRequest, entries: list[str]) -> Prompts:
+def listed(request: LoggedRequest, entries: list[str]) -> ServerPrompts:
     """`entries` are the request's finished turns, each as `list_message` writes it."""
     turns = list_tools(request.tools) + "".join(entries)
     prompt = turns
@@ -59,10 +59,10 @@ def listed(request: LoggedRequest, entries: list[str]) -> Prompts:
         start = list_reasoning(prefill.reasoning) + prefill.answer
         prompt += REPLY_HEADER + (start if prefill.closed else LISTING.spell(prefill))
     reply = _whole_reply(request)
-    return Prompts(prompt, turns + list_message(reply) if reply else prompt)
+    return ServerPrompts(prompt, turns + list_message(reply) if reply else prompt)
 
 
-def rendered(request: LoggedRequest, template: Template, dialect: Dialect) -> Prompts:
+def rendered(request: LoggedRequest, template: Template, dialect: Dialect) -> ServerPrompts:
     prompt = bare = _render(request, template, dialect)
     if request.prefill:
         prefill = _as_prefill(request.prefill)
@@ -74,7 +74,7 @@ def rendered(request: LoggedRequest, template: Template, dialect: Dialect) -> Pr
     # A prefill can close a block that the reply, as the log has it, does not show.
     if request.prefill and not cached.startswith(prompt):
         cached = prompt
-    return Prompts(prompt, cached)
+    return ServerPrompts(prompt, cached)
 
 
 def _as_prefill(message: Json) -> Prefill:

@@ -17,7 +17,7 @@ class Packet(Record, frozen=True, tag=True):
     pass
 
 
-class Survey(Packet, frozen=True):
+class ListDevices(Packet, frozen=True):
     """The first command. Its answer decides what Load asks for."""
 
 
@@ -32,14 +32,14 @@ class Load(Packet, frozen=True):
     plain_kernels: bool
 
 
-class Order(Packet, frozen=True):
+class GenerateRequest(Packet, frozen=True):
     """Write a reply; or, with `warm_until`, only read the prompt up to that offset.
 
     `stop` is a token that ends the turn, besides the vocabulary's own. `closing` is one that does
     not the first time, since it also closes the reasoning. After `hold_after` tokens the engine
     waits for Proceed or Cancel. A `schema` binds what follows a closed reasoning; with an open one
-    it is only checked. `calls` binds each tool call from its start. `probed` and `aside` are as in
-    a Request.
+    it is only checked. `calls` binds each tool call from its start. `probed` and `is_probe` are as
+    in a Request.
     """
 
     prompt: Prompt
@@ -53,10 +53,10 @@ class Order(Packet, frozen=True):
     calls: CallGrammar | None = None
     logprobs: int | None = None
     probed: bool = False
-    aside: bool = False
+    is_probe: bool = False
 
 
-class Proceed(Packet, frozen=True):
+class Resume(Packet, frozen=True):
     """With `one_token`, the engine then waits again."""
 
     one_token: bool = False
@@ -93,11 +93,11 @@ class Size(Packet, frozen=True):
     tokens: int
 
 
-class Waiting(Packet, frozen=True):
+class Queued(Packet, frozen=True):
     """The cache has no room for this sequence until another one ends."""
 
 
-class Began(Packet, frozen=True):
+class Started(Packet, frozen=True):
     """Counts of the prompt. `written_from` is the offset at which the sampled tokens start."""
 
     prompt: int
@@ -108,12 +108,12 @@ class Began(Packet, frozen=True):
     written_from: int
 
 
-class Read(Packet, frozen=True):
+class Processed(Packet, frozen=True):
     done: int
     total: int
 
 
-class Token(Packet, frozen=True):
+class Generated(Packet, frozen=True):
     """A sampled token, with the characters that it completes.
 
     `retyped`: healing took it off the prompt, and the model chose it again.
@@ -123,10 +123,10 @@ class Token(Packet, frozen=True):
     text: str
     ends_turn: bool = False
     retyped: bool = False
-    odds: logprobs.Token | None = None
+    probabilities: logprobs.Token | None = None
 
 
-class Held(Packet, frozen=True):
+class Paused(Packet, frozen=True):
     pass
 
 
@@ -154,8 +154,8 @@ def failure(error: BaseException) -> Failed:
     return Failed(f"The engine could not serve this request ({cause}).")
 
 
-Command = Survey | Load | Order | Proceed | Cancel | Measure | Count | Forget
-Report = Devices | Loaded | Size | Waiting | Began | Read | Token | Held | Done | Failed
+Command = ListDevices | Load | GenerateRequest | Resume | Cancel | Measure | Count | Forget
+Report = Devices | Loaded | Size | Queued | Started | Processed | Generated | Paused | Done | Failed
 
 
 class ToEngine(Record, frozen=True):

@@ -89,7 +89,7 @@ class Scheduler:
             full = full or not self._fits(sequence)
             if full and not sequence.told_to_wait:
                 sequence.told_to_wait = True
-                self._report(sequence.call, packets.Waiting())
+                self._report(sequence.call, packets.Queued())
             if not (full or self._awaits_shared_start(sequence)):
                 self._start(sequence)
 
@@ -166,7 +166,9 @@ class Scheduler:
                 read, cached = len(lane.tokens) + size, sequence.cached or 0
                 total = len(sequence.ids) if sequence.warm else len(sequence.tokens.ids)
                 done = total if read >= sequence.prompt_size else read
-                self._report(sequence.call, packets.Read(max(0, done - cached), total - cached))
+                self._report(
+                    sequence.call, packets.Processed(max(0, done - cached), total - cached)
+                )
             lane.tokens += sequence.ids[len(lane.tokens) : len(lane.tokens) + size]
         return rows
 
@@ -193,7 +195,7 @@ class Scheduler:
             if reason:
                 self._end(sequence, reason)
             elif sequence.held:
-                self._report(sequence.call, packets.Held())
+                self._report(sequence.call, packets.Paused())
         elif not sequence.unread:
             self._end(sequence, "stop")
 
@@ -211,7 +213,7 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         if sequence.lane:
             self.cache.release(sequence.lane, by_request=not sequence.warm)
-            if sequence.order.aside:
+            if sequence.order.is_probe:
                 self.cache.drop_fork(sequence.lane)
             self._cramped = False
         sequence.lane = None

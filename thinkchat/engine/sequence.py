@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from thinkchat.core import logprobs
 from thinkchat.engine.cache import Lane
 from thinkchat.engine.native import Model
-from thinkchat.engine.packets import Began, Done, EndReason, Order, Token
+from thinkchat.engine.packets import Done, EndReason, Generated, GenerateRequest, Started
 from thinkchat.engine.sampler import Sampler, Softmax
 from thinkchat.engine.tokenizer import Tokenizer, Tokens
 from thinkchat.prompt.builder import Prompt
@@ -68,7 +68,7 @@ class Healing:
             self._removed.clear()
 
 
-def _grammar_for(order: Order, tokenizer: Tokenizer) -> "Grammar | None":
+def _grammar_for(order: GenerateRequest, tokenizer: Tokenizer) -> "Grammar | None":
     if order.schema is None:
         return None
     from thinkchat.engine.grammar import Grammar
@@ -77,7 +77,7 @@ def _grammar_for(order: Order, tokenizer: Tokenizer) -> "Grammar | None":
     return None if order.closing else grammar
 
 
-def _binding_for(order: Order, tokenizer: Tokenizer) -> "CallBinding | None":
+def _binding_for(order: GenerateRequest, tokenizer: Tokenizer) -> "CallBinding | None":
     if order.calls is None:
         return None
     from thinkchat.engine.grammar import CallBinding
@@ -88,7 +88,7 @@ def _binding_for(order: Order, tokenizer: Tokenizer) -> "CallBinding | None":
 class Sequence:
     """It runs while it has a lane, and waits while it has none."""
 
-    def __init__(self, call: int, order: Order, tokenizer: Tokenizer) -> None:
+    def __init__(self, call: int, order: GenerateRequest, tokenizer: Tokenizer) -> None:
         prompt = order.prompt
         self.call, self.order, self._tokenizer = call, order, tokenizer
         self.tokens = tokens = tokenizer.tokenize(prompt)
@@ -108,10 +108,12 @@ class Sequence:
         self.boundaries = {
             min(tokens.settled_before(offset), self._healing.kept - 1) for offset in offsets
         }
-        if order.aside:  # Only the next probe follows. A fork of a live thought starts past this.
+        if (
+            order.is_probe
+        ):  # Only the next probe follows. A fork of a live thought starts past this.
             self.boundaries = {size - _LONGEST_CUE}
         # How many of its tokens a snapshot may hold: never a draft, nor a probe. None is all.
-        self.lasting: int | None = 0 if order.aside else None
+        self.lasting: int | None = 0 if order.is_probe else None
         if self.warm:
             self.lasting = min(size, tokens.settled_before(prompt.history_end))
             self.boundaries.add(self.lasting)
@@ -142,10 +144,10 @@ class Sequence:
     def at_probed_point(self) -> bool:
         return self.order.probed and not self.unread and self._last_characters == "\n\n"
 
-    def begin(self, lane: Lane) -> Began:
+    def begin(self, lane: Lane) -> Started:
         tokens, cached = self.tokens, len(lane.tokens)
         self.cached = cached
-        return Began(
+        return Started(
             prompt=len(tokens.ids),
             cached=cached,
             cached_end=tokens.ends[cached - 1] if cached else 0,
@@ -154,7 +156,7 @@ class Sequence:
             written_from=self._healing.offset,
         )
 
-    def sample(self, model: Model, row: int) -> tuple[Token, EndReason | None]:
+    def sample(self, model: Model, row: int) -> tuple[Generated, EndReason | None]:
         """The next token, from that row of the last batch, and any reason to end."""
         if not self._sampler:
             prefilled = self.tokens.count_after(self.order.prompt.prefill_start)
@@ -168,7 +170,7 @@ class Sequence:
         if softmax and not packet.retyped:
             top = tuple(logprobs.Candidate(piece(each), value) for each, value in softmax.top)
             raw = b"" if packet.ends_turn and not packet.text else piece(token)
-            packet = packet.replace(odds=logprobs.Token(raw, softmax.logprob(token), top))
+            packet = packet.replace(probabilities=logprobs.Token(raw, softmax.logprob(token), top))
         return packet, reason
 
     def _draw(self, sampler: Sampler, row: int) -> int:
@@ -194,20 +196,20 @@ class Sequence:
         stop = self.order.stop.encode()
         return self._tokenizer.ends_turn(token) or self._tokenizer.piece(token) == (stop or None)
 
-    def _accept(self, token: int, context: int) -> tuple[Token, EndReason | None]:
+    def _accept(self, token: int, context: int) -> tuple[Generated, EndReason | None]:
         if self._grammar:
             self._grammar.accept(token)
         piece, known = self._tokenizer.piece(token), self._healing.known(token)
         self._healing.accept(token)
         self.ids.append(token)
         if known and known == len(piece):
-            return Token(token, "", retyped=True), None
+            return Generated(token, "", retyped=True), None
         self._last_at = time.perf_counter()
         self._first_at = self._first_at or self._last_at
         self.generated += 1
         ends = self._ends(token)
         if ends and piece != (self._closing or None):
-            return Token(token, "", ends_turn=True), "stop"
+            return Generated(token, "", ends_turn=True), "stop"
         self._closing = b"" if ends else self._closing
         text = self._decoder.decode(piece[known:])
         self._last_characters = (self._last_characters + text)[-2:]
@@ -215,8 +217,8 @@ class Sequence:
             self.held, self.hold_after = True, None
         limit = self.order.sampling.max_tokens
         if limit is not None and self.generated >= limit:
-            return Token(token, text, ends), "length"
-        return Token(token, text, ends), "context" if len(self.ids) >= context else None
+            return Generated(token, text, ends), "length"
+        return Generated(token, text, ends), "context" if len(self.ids) >= context else None
 
     def end(self, reason: EndReason) -> Done:
         if self._sampler:

@@ -44,7 +44,7 @@ class _Worker:
         self.tokenizer = Tokenizer(self.model)
         self._report = report
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._preparing: dict[int, packets.Order] = {}  # Only tasks touch this.
+        self._preparing: dict[int, packets.GenerateRequest] = {}  # Only tasks touch this.
 
     def listen(self, parent: Parent) -> None:
         """Runs on its own thread, so that counting tokens never waits for a batch."""
@@ -64,18 +64,20 @@ class _Worker:
 
     def _take(self, call: int, packet: packets.Command) -> None:
         match packet:
-            case packets.Measure() | packets.Count() | packets.Order():
-                if isinstance(packet, packets.Order):
+            case packets.Measure() | packets.Count() | packets.GenerateRequest():
+                if isinstance(packet, packets.GenerateRequest):
                     self._tasks.put(partial(self._preparing.__setitem__, call, packet))
                 threading.Thread(target=self._prepare, args=(call, packet), daemon=True).start()
-            case packets.Proceed(one_token):
+            case packets.Resume(one_token):
                 self._tasks.put(partial(self.scheduler.proceed, call, one_token))
             case packets.Cancel():
                 self._tasks.put(partial(self._cancel, call))
             case packets.Forget(conversation):
                 self._tasks.put(partial(self._forget, conversation))
 
-    def _prepare(self, call: int, packet: packets.Measure | packets.Count | packets.Order) -> None:
+    def _prepare(
+        self, call: int, packet: packets.Measure | packets.Count | packets.GenerateRequest
+    ) -> None:
         """Tokenising and compiling a grammar can take seconds, so each request has a thread."""
         with self._failing_alone(call):
             match packet:
@@ -83,7 +85,7 @@ class _Worker:
                     self._report(call, packets.Size(len(self.tokenizer.tokenize(prompt).ids)))
                 case packets.Count(text):
                     self._report(call, packets.Size(len(self.tokenizer.encode(text))))
-                case packets.Order():
+                case packets.GenerateRequest():
                     self._tasks.put(partial(self._submit, Sequence(call, packet, self.tokenizer)))
 
     def _submit(self, sequence: Sequence) -> None:

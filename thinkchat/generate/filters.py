@@ -6,14 +6,14 @@ from thinkchat.backends import events
 from thinkchat.backends.protocol import Backend
 from thinkchat.core.request import Request, Tools
 from thinkchat.generate.events import Event
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.verdicts import Policy, Restart, Stop, Verdict
 from thinkchat.support.text import held_back, one_line
 
-_ANSWERING = events.Answer | events.Called | events.Miscalled
+_ANSWERING = events.AnswerDelta | events.Called | events.Miscalled
 _LONGEST_STRAY = 4  # Characters.
 _NOT_JSON = "The answer is not valid JSON, which only the embedded engine can enforce."
-_Answering = events.Answer | events.Called | events.Miscalled
+_Answering = events.AnswerDelta | events.Called | events.Miscalled
 
 
 class Filter(Policy):
@@ -38,7 +38,7 @@ class BindAnswer(Filter):
             return [events.Closed()]
         return [event]
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         if isinstance(event, events.Prompted):
             # On a chat route the server forces the call itself.
             self._reasoning = not reply.closed and event.prompt.exact
@@ -65,9 +65,9 @@ class RetryStrayEnding(Filter):
     def passing(self, event: events.Event) -> list[events.Event]:
         if self._done:
             return [event]
-        if isinstance(event, events.Reasoning):
+        if isinstance(event, events.ReasoningDelta):
             self._has_thought = True
-        elif isinstance(event, events.Answer) and self._has_thought:
+        elif isinstance(event, events.AnswerDelta) and self._has_thought:
             text = self._held + event.text
             if len(text) <= _LONGEST_STRAY and not any(map(str.isalnum, text)):
                 self._held = text
@@ -80,9 +80,9 @@ class RetryStrayEnding(Filter):
         held, self._held = self._held, ""
         self._done = self._restart or not isinstance(event, events.Finished)
         self._has_thought = False
-        return [events.Answer(held), event] if held and not self._restart else [event]
+        return [events.AnswerDelta(held), event] if held and not self._restart else [event]
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         restart, self._restart = self._restart, False
         return Restart() if restart and reply.closed else None
 
@@ -108,7 +108,7 @@ class _Cut(Filter):
     def _before_cut(self, event: events.Event) -> list[events.Event]:
         raise NotImplementedError
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         return Stop() if self._cut else None
 
 
@@ -118,16 +118,16 @@ class StopStrings(_Cut):
         self._held = ""
 
     def _before_cut(self, event: events.Event) -> list[events.Event]:
-        if isinstance(event, events.Answer):
+        if isinstance(event, events.AnswerDelta):
             text = self._held + event.text
             hits = [(text.find(stop) + len(stop), stop) for stop in self._stops if stop in text]
             self._cut = bool(hits)
             end = text.find(min(hits)[1]) if hits else len(text) - held_back(text, self._stops)
             self._held = text[end:]
-            return [events.Answer(text[:end])] if end else []
+            return [events.AnswerDelta(text[:end])] if end else []
         if self._held and isinstance(event, events.Called | events.Rethought | events.Finished):
             held, self._held = self._held, ""
-            return [events.Answer(held), event]
+            return [events.AnswerDelta(held), event]
         return [event]
 
 
@@ -151,13 +151,17 @@ class OneJsonValue(_Cut):
             self.schema = {"type": ["object", "array"]}
 
     def _before_cut(self, event: events.Event) -> list[events.Event]:
-        if isinstance(event, events.Answer):
+        if isinstance(event, events.AnswerDelta):
             passed, self._text = len(self._text), self._text + event.text
             if not self._end and ("}" in event.text or "]" in event.text):
                 self._end = _json_end(self._text)
             if self._end and self._text[self._end :].strip():
                 self._cut = True
-                return [events.Answer(self._text[passed : self._end])] if passed < self._end else []
+                return (
+                    [events.AnswerDelta(self._text[passed : self._end])]
+                    if passed < self._end
+                    else []
+                )
         ended = isinstance(event, events.Finished) and event.reason == "stop"
         return [events.Notice(_NOT_JSON)] * bool(ended and self._text and not self._end) + [event]
 
@@ -237,7 +241,7 @@ class CheckCalls(Filter):
     def _released(self, event: events.Event) -> list[events.Event]:
         if isinstance(event, events.Miscalled):
             notice = f"A tool call could not be read, and is given as text: {event.problem}."
-            return [events.Answer(event.text), events.Notice(notice)]
+            return [events.AnswerDelta(event.text), events.Notice(notice)]
         if not isinstance(event, events.Called):
             return [event]
         tools, call = self._tools, event.call
@@ -250,7 +254,7 @@ class CheckCalls(Filter):
             return [event, events.Notice(f"The model called {name}, which was not offered.")]
         return [event]
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         restart, self._restart = self._restart, False
         return Restart() if restart else None
 

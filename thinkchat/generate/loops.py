@@ -7,7 +7,7 @@ or a list is no loop. Neither the period nor the order of the repeats matters.
 
 from thinkchat.backends import events
 from thinkchat.generate.events import Event, Looping, Spliced
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.verdicts import Policy, Splice, Stop, Verdict
 
 _BLOCK, _WINDOW, _REPEATS = 50, 32_000, 4
@@ -60,22 +60,22 @@ class EndLoops(Policy):
         self._call = Repetition(is_answer=True)
         self._reported = False
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         if isinstance(event, Spliced) and event.cause == "loop":
             self._reported = False  # So that the answer's start does not take the report back.
             return events.Notice("The reasoning was repeating itself, so it was wrapped up.")
-        if isinstance(event, events.Reasoning):
+        if isinstance(event, events.ReasoningDelta):
             self._thought.add(event.text)
             return self._judge(self._thought.level, reply)
         if isinstance(event, events.Withheld):
             self._call.add(event.text)
             return self._judge(self._call.level, reply)
-        if isinstance(event, events.Answer):
+        if isinstance(event, events.AnswerDelta):
             self._answer.add(event.text)
             return self._judge(self._answer.level, reply)
         return None
 
-    def _judge(self, level: float, reply: Fold) -> Verdict:
+    def _judge(self, level: float, reply: ReplyBuilder) -> Verdict:
         if level >= 1 and not self.tolerated:
             if reply.can_splice:
                 return Splice(self._wrap_up, "loop")
@@ -90,7 +90,7 @@ class EndLoops(Policy):
 class EndOverrun(Policy):
     """Ends a reply with no token limit on a server that shifts its context instead of stopping."""
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         if not (isinstance(event, events.Counted) and reply.capabilities):
             return None
         limit = reply.capabilities.context or LONGEST_REPLY

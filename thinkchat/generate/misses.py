@@ -10,7 +10,7 @@ from thinkchat.support.text import CHARS_PER_TOKEN
 _SLACK = 8  # Engines read the last few tokens again, and go back to a checkpoint before them.
 
 
-class Earlier(Record, frozen=True):
+class PreviousPrompt(Record, frozen=True):
     """The reply whose prompt should still be cached. `same_question`: it is being redone."""
 
     reply: Reply
@@ -23,7 +23,11 @@ class Earlier(Record, frozen=True):
 
 
 async def explain_miss(
-    backend: Backend, dialect: Dialect | None, earlier: Earlier, reply: Reply, prompt: SentPrompt
+    backend: Backend,
+    dialect: Dialect | None,
+    earlier: PreviousPrompt,
+    reply: Reply,
+    prompt: SentPrompt,
 ) -> Miss | None:
     before, usage = earlier.reply, reply.usage
     expected, held = earlier.prompt.text + earlier.prompt.generated, before.context_used
@@ -59,7 +63,7 @@ async def explain_miss(
     return None
 
 
-def _corrected(miss: Miss, earlier: Earlier, reply: Reply) -> Miss:
+def _corrected(miss: Miss, earlier: PreviousPrompt, reply: Reply) -> Miss:
     """What is known about the two turns beats what their texts suggest."""
     then, now = earlier.reply.settings, reply.settings
     if then and now and then.system != now.system:

@@ -8,7 +8,7 @@ from thinkchat.generate.events import Event, Spliced
 from thinkchat.generate.filters import json_filters
 from thinkchat.generate.loops import EndLoops, EndOverrun
 from thinkchat.generate.probes import ExitWhenSure, Probing
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.verdicts import CLOSING_TOKENS, Policy, Splice, Stop, Verdict
 
 TURN_CLOSING = (
@@ -46,7 +46,7 @@ class Controls(Policy):
         if self.alert:
             self.alert()
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         if isinstance(self._wish, Splice) and not reply.can_splice:
             self._wish = None
         return self._wish
@@ -74,7 +74,7 @@ class Budget(Policy):
             # Where not even the closing marker fits, the reply goes as far as it can.
             self.reasoning_limit = min(self._budget, room) if free > CLOSING_TOKENS else None
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         limit = self.reasoning_limit
         if limit is None:
             return None
@@ -94,7 +94,7 @@ class AnswerAfterAll(Policy):
     def __init__(self, line: str) -> None:
         self._line, self._tried = line, False
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         ended = isinstance(event, backend_events.Finished) and event.reason == "stop"
         if ended and reply.can_splice and not self._tried:
             self._tried = True
@@ -108,10 +108,10 @@ class LeaveRoom(Policy):
     def __init__(self, wrap_up: str, max_tokens: int | None) -> None:
         self._wrap_up, self._max_tokens, self._spent = wrap_up, max_tokens, False
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         if isinstance(event, Spliced) and self._spent:
             return _WRAPPED_UP_EARLY
-        if not (isinstance(event, backend_events.Reasoning) and reply.can_splice):
+        if not (isinstance(event, backend_events.ReasoningDelta) and reply.can_splice):
             return None
         context = reply.capabilities.context if reply.capabilities else None
         prompt, used = reply.usage.prompt, reply.context_used
@@ -126,7 +126,7 @@ class LeaveRoom(Policy):
 class OpenTheBlock(Policy):
     """Has later prompts open the reasoning, once a model has left out its opening marker."""
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         if not isinstance(event, backend_events.Rethought):
             return None
         notice = "The model left out its opening marker, so its reasoning first came as the answer."

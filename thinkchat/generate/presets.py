@@ -53,7 +53,7 @@ def as_toml(preset: Preset, existing: str = "") -> str:
     return tomlkit.dumps(document)
 
 
-class Library:
+class PresetLibrary:
     """`problems` names each file that could not be read; the rest load all the same."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from thinkchat.core.reply import Probe
 from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling
 from thinkchat.generate.events import Event, Probed
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.verdicts import Pause, Policy, Splice, Verdict
 from thinkchat.support.errors import ThinkchatError, Unsupported
 from thinkchat.support.text import estimate_tokens, one_line, well_formed
@@ -114,7 +114,7 @@ class Prober:
             Prefill(thought.reasoning[:offset] + cue),
             resumes=thought,
             conversation=request.conversation,
-            aside=True,
+            is_probe=True,
         )
 
     async def _write(self, request: Request) -> tuple[str | None, list[Token], int]:
@@ -133,7 +133,7 @@ class Prober:
                             pass
                         case events.Sampled():
                             tokens += event.tokens
-                        case events.Reasoning():
+                        case events.ReasoningDelta():
                             text += event.text
                             if (answer := read_answer(text, self._cue)) is not None:
                                 enough.set()
@@ -189,11 +189,11 @@ class Probing(Policy):
         except ThinkchatError as error:
             self._give_up(error)
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         if news := self._news:
             self._news = None
             return news
-        if not (self._prober and isinstance(event, events.Reasoning) and "\n" in event.text):
+        if not (self._prober and isinstance(event, events.ReasoningDelta) and "\n" in event.text):
             return None
         message, at = reply.message, (reply.usage.reasoning or 0) + reply.usage.carried
         found = PARAGRAPH_END.finditer(message.reasoning, self._looked_until)
@@ -253,7 +253,7 @@ class ExitWhenSure(Policy):
     def __init__(self, preset: Preset) -> None:
         self._preset = preset
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         if not (isinstance(event, Probed) and event.probe) or reply.closed:
             return None
         stated = is_stated(event.probe.answer or "", reply.message.reasoning[: event.probe.offset])

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from thinkchat.backends import events as backend
 from thinkchat.backends.protocol import Capabilities
-from thinkchat.core.logprobs import Logprobs, Side, Spot, Token, unpacked
+from thinkchat.core.logprobs import Logprobs, Side, Token, TokenSpan, unpacked
 from thinkchat.core.messages import Message, Reasoning, Text, ToolCall
 from thinkchat.core.node import Node
 from thinkchat.core.reply import Reply, SentPrompt, Timing, Usage
@@ -52,7 +52,7 @@ class Placer:
             characters, first, count = self.waiting[0]
             stop = start + len(characters)
             if stop > 0 and not self._placed:
-                spot = Spot(side, max(0, offset + start), offset + stop, first, count)
+                spot = TokenSpan(side, max(0, offset + start), offset + stop, first, count)
                 self.logprobs.spots.append(spot)
             if stop > end:
                 self._placed = end - start
@@ -61,7 +61,7 @@ class Placer:
             start, self._placed = stop, 0
 
 
-class Fold:
+class ReplyBuilder:
     """A reply so far, which can be read after any event. `facts` is what is known beforehand."""
 
     def __init__(self, request: Request, facts: Reply) -> None:
@@ -126,13 +126,13 @@ class Fold:
                 self.usage, self.context_used = usage, event.context_used
                 if usage.generated and not self._first_token:
                     self._tick()
-            case backend.Answer(text):
+            case backend.AnswerDelta(text):
                 if self._placer.waiting:
                     self._placer.place("answer", len(self.message.content), text)
                 self._new_answer.add(text)
                 self._close()
                 self._tick()
-            case backend.Reasoning(text):
+            case backend.ReasoningDelta(text):
                 if self._placer.waiting:
                     self._placer.place("reasoning", len(self.message.reasoning), text)
                 self._new_thought.add(text)

@@ -21,7 +21,7 @@ from thinkchat.generate.filters import (
     StopStrings,
     filtered,
 )
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.verdicts import (
     CLOSING_TOKENS,
     Command,
@@ -79,7 +79,7 @@ class Passes:
 
     def joined(self, event: events.Event) -> events.Event:
         match event:
-            case events.Answer(text) | events.Reasoning(text) if not text.isascii():
+            case events.AnswerDelta(text) | events.ReasoningDelta(text) if not text.isascii():
                 return event.replace(text=well_formed(text))
             case events.Counted(usage):
                 self._total = self._summed(usage)
@@ -161,7 +161,7 @@ class _Run:
         self._backend, self._request = backend, request
         self._policies = [*policies, *_filters_for(request)]
         self._filters = [each for each in self._policies if isinstance(each, Filter)]
-        self._reply = Fold(request, Reply())
+        self._reply = ReplyBuilder(request, Reply())
         self._passes = Passes()
         self._verdict: Command | None = None
         self._unreported: list[Event] = []  # What policies said between events.

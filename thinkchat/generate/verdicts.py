@@ -8,7 +8,7 @@ from thinkchat.backends.protocol import Backend
 from thinkchat.core.reply import FinishReason, ReasoningEnd
 from thinkchat.core.request import Request
 from thinkchat.generate.events import Event, Looping, Probed
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.support.records import Record
 
 CLOSING_TOKENS = 16  # More than the markers that close a reasoning take.
@@ -55,7 +55,7 @@ class Policy:
     async def prepare(self, backend: Backend, request: Request) -> None:
         """Raises if it cannot work on this backend."""
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         raise NotImplementedError
 
     async def during_pause(self) -> None:

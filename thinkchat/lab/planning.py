@@ -6,7 +6,7 @@ from pathlib import Path
 
 from thinkchat.core.prefill import Preset
 from thinkchat.core.settings import Settings
-from thinkchat.generate.presets import Library
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.judge.checks import Case
 from thinkchat.lab.cases import read_cases
 from thinkchat.lab.experiment import ExperimentKind, Origin, Plan
@@ -102,7 +102,7 @@ class Planner:
             depth=DEPTH if depth is None else depth,
         )
 
-    def tune(self, library: Library, named: Sequence[Preset] = ()) -> Plan:
+    def tune(self, library: PresetLibrary, named: Sequence[Preset] = ()) -> Plan:
         """`named` presets take the place of the library's and of thinkchat's own wordings."""
         self._require_checks()
         if len({case.prompt for case in self._cases}) < 2:

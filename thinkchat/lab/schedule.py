@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from thinkchat.core.prefill import CUE, Preset
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.lab.experiment import Experiment, Key, Plan, Run
 
 _OVERRUN = 1.5  # A reply that is already long is taken to go on for half as long again.
@@ -143,7 +143,7 @@ class ExperimentProgress:
 
     def __init__(self, experiment: Experiment) -> None:
         self.done = 0
-        self.writing: set[Fold] = set()
+        self.writing: set[ReplyBuilder] = set()
         self._missing, self._later = Counter[int](), 0
         self._runs, self._tokens = Counter[int](), Counter[int]()  # For each arm.
         self._began, self._written = time.monotonic(), 0
@@ -183,7 +183,7 @@ class ExperimentProgress:
 
     @property
     def _under_way(self) -> int:
-        return sum(fold.usage.generated or 0 for fold in self.writing)
+        return sum(so_far.usage.generated or 0 for so_far in self.writing)
 
     @property
     def tokens_per_s(self) -> float:
@@ -199,7 +199,7 @@ class ExperimentProgress:
             for arm, count in self._missing.items()
         )
         # Short replies end first, so those that have ended make the rest look too short.
-        lengths = [max(usual, _OVERRUN * (fold.usage.generated or 0)) for fold in self.writing]
+        lengths = [max(usual, _OVERRUN * (so_far.usage.generated or 0)) for so_far in self.writing]
         fairer = (self._tokens.total() + sum(lengths)) / (self.done + len(lengths))
         not_begun = max(0, tokens - usual * len(lengths)) * fairer / (usual or 1)
         left = not_begun + sum(lengths) - self._under_way
@@ -211,7 +211,7 @@ class ExperimentProgress:
         return "time left unknown" if seconds is None else f"about {_duration(seconds)} left"
 
     def __str__(self) -> str:
-        longest = max((fold.usage.generated or 0 for fold in self.writing), default=0)
+        longest = max((so_far.usage.generated or 0 for so_far in self.writing), default=0)
         long = f", one at {longest:,} tokens" if longest >= _LONG else ""
         pace = f"{len(self.writing)} writing{long} · {self.tokens_per_s:.1f} tokens/s"
         return f"{self.place} runs · {pace} · {self.time_left}"

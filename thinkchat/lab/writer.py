@@ -9,7 +9,7 @@ from contextlib import aclosing
 from functools import partial
 
 from thinkchat.backends.events import Notice
-from thinkchat.backends.pool import Slot
+from thinkchat.backends.pool import Permit
 from thinkchat.core.messages import Message, Reasoning, Text
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import BASELINE, CUE, Prefill, Preset
@@ -18,7 +18,7 @@ from thinkchat.core.request import Request
 from thinkchat.generate.events import Ended, Event, Spliced
 from thinkchat.generate.policies import ANSWER_ROOM, Budget, policies_for
 from thinkchat.generate.probes import ExitWhenSure, Probing
-from thinkchat.generate.reply_builder import Fold
+from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.run import run
 from thinkchat.generate.verdicts import Policy, Splice, Stop, Verdict
 from thinkchat.lab.experiment import Experiment, ForkPoint, Key, Run
@@ -53,7 +53,7 @@ class NoteForkPoints(Policy):
     def points(self) -> tuple[ForkPoint, ...]:
         return tuple(self._points.values())
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         for arm, enders in list(self._watching.items()):
             verdicts = (ender.watch(event, reply) for ender in enders)
             if splice := next((said for said in verdicts if isinstance(said, Splice)), None):
@@ -62,10 +62,10 @@ class NoteForkPoints(Policy):
         return None
 
 
-def _fork_point(arm: int, splice: Splice, fold: Fold) -> ForkPoint:
-    message, reply = fold.message, fold.reply
+def _fork_point(arm: int, splice: Splice, so_far: ReplyBuilder) -> ForkPoint:
+    message, reply = so_far.message, so_far.reply
     thought, written = message.reasoning, message.transcript.text if message.transcript else ""
-    dialect = fold.capabilities.dialect if fold.capabilities else None
+    dialect = so_far.capabilities.dialect if so_far.capabilities else None
     # Where the closing starts with a newline, the parser passes one on only if another follows.
     follows = bool(dialect and dialect.closing.startswith("\n") and thought.endswith("\n"))
     held = "\n" if follows or (thought and written.endswith(thought + "\n")) else ""
@@ -79,7 +79,7 @@ class _WrapUp(Policy):
     def __init__(self, splice: Splice) -> None:
         self._splice: Splice | None = splice
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         splice, self._splice = self._splice, None
         return splice
 
@@ -135,7 +135,7 @@ class RunWriter:
     def __init__(
         self,
         experiment: Experiment,
-        slot: Slot,
+        slot: Permit,
         progress: ExperimentProgress,
         report: Callable[[Run], None],
     ) -> None:
@@ -213,23 +213,23 @@ class RunWriter:
         return self._experiment.runs[baseline].reply.usage.generated if known else None
 
     async def _write(self, request: Request, trial: Trial, policies: list[Policy]) -> Node:
-        fold = Fold(request, Reply.under(trial.preset))
+        so_far = ReplyBuilder(request, Reply.under(trial.preset))
         if self._method.ends_runaways and not self._plan.token_limit:
             baseline = partial(self._baseline_tokens, trial.key)
             policies = [*policies, EndRunaway(trial.preset.wrap_up, baseline)]
-        self._progress.writing.add(fold)
+        self._progress.writing.add(so_far)
         try:
             async with aclosing(run(self.slot.backend, request, policies)) as events:
                 async for event in events:
-                    fold.add(event)
+                    so_far.add(event)
                     if isinstance(event, Ended):
                         self.errors.append(event.error)
-                        begun = bool(fold.usage.generated)
+                        begun = bool(so_far.usage.generated)
                         self.ran_out_of_room |= begun and isinstance(event.error, Overflow)
         finally:
-            self._progress.writing.remove(fold)
-        fold.shared = self.slot.shared
-        return fold.node
+            self._progress.writing.remove(so_far)
+        so_far.shared = self.slot.shared
+        return so_far.node
 
     def _save(self, result: Run) -> Run:
         result = result.replace(leaked=_leaks(result.message, self.slot.capabilities.dialect))
@@ -257,7 +257,7 @@ class EndRunaway(Policy):
         self._wrap_up, self._baseline = wrap_up, baseline
         self._spent, self._thought = False, 0
 
-    def watch(self, event: Event | None, reply: Fold) -> Verdict:
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         if isinstance(event, Spliced) and self._spent:
             return Notice(f"The reasoning was wrapped up, {_RUNAWAY}.")
         written, baseline = reply.usage.generated or 0, self._baseline()

@@ -32,7 +32,7 @@ from thinkchat.serve.guard import (
 from thinkchat.serve.log import log
 from thinkchat.serve.parsing import read_body
 from thinkchat.serve.service import Service
-from thinkchat.serve.stream import Delivery, error_response
+from thinkchat.serve.stream import ResponseStream, error_response
 from thinkchat.support.errors import ThinkchatError
 
 REQUEST_LIMIT = 64  # Those that are arriving, waiting or being answered.
@@ -74,7 +74,7 @@ class Routes:
             completion = await self._service.accept(body, data)
         finally:
             self._arriving -= 1
-        delivery = Delivery(self._service, completion, body, request)
+        delivery = ResponseStream(self._service, completion, body, request)
         self._writing.add(delivery.writing)
         delivery.writing.add_done_callback(self._writing.discard)
         return await delivery.response()

@@ -10,8 +10,8 @@ from thinkchat.core.logprobs import Candidate
 from thinkchat.core.openai import Json, write_call
 from thinkchat.core.reply import Reply
 from thinkchat.generate.events import Event, Spliced
-from thinkchat.generate.reply_builder import Fold
-from thinkchat.serve.parsing import Asked
+from thinkchat.generate.reply_builder import ReplyBuilder
+from thinkchat.serve.parsing import ParsedRequest
 from thinkchat.support import records
 from thinkchat.support.text import estimate_tokens
 
@@ -23,9 +23,11 @@ def _candidate(candidate: Candidate) -> Json:
 class Completion:
     """A preset's text is sent as part of the reply, since the client has not seen it."""
 
-    def __init__(self, asked: Asked, model: str) -> None:
+    def __init__(self, asked: ParsedRequest, model: str) -> None:
         self.asked = asked
-        self.fold = Fold(asked.request, Reply.under(asked.preset).replace(notices=asked.notices))
+        self.so_far = ReplyBuilder(
+            asked.request, Reply.under(asked.preset).replace(notices=asked.notices)
+        )
         self._spots_sent = 0
         name = f"{model}@{asked.preset.name}" if asked.preset.name else model
         self._head = {
@@ -43,14 +45,14 @@ class Completion:
 
     def add(self, event: Event) -> Json | None:
         """The chunk that tells the client of it, if any does."""
-        self.fold.add(event)
+        self.so_far.add(event)
         match event:
-            case events.Answer(text):
+            case events.AnswerDelta(text):
                 return self._text_chunk("content", text)
-            case events.Reasoning(text) | Spliced(text):
+            case events.ReasoningDelta(text) | Spliced(text):
                 return self._text_chunk("reasoning_content", text)
             case events.Called(call):
-                index = len(self.fold.calls) - 1
+                index = len(self.so_far.calls) - 1
                 return self._chunk({"tool_calls": [{"index": index} | write_call(call)]})
         return None
 
@@ -61,7 +63,7 @@ class Completion:
         return [last | self._figures()]
 
     def whole(self) -> Json:
-        written, own = self.fold.message, self.asked.own
+        written, own = self.so_far.message, self.asked.own
         message: Json = {"role": "assistant", "content": written.content.removeprefix(own.answer)}
         if reasoning := written.reasoning.removeprefix(own.reasoning):
             message["reasoning_content"] = reasoning
@@ -74,8 +76,8 @@ class Completion:
 
     @property
     def finish_reason(self) -> str:
-        finish = self.fold.reply.finish
-        return "tool_calls" if finish == "stop" and self.fold.calls else finish
+        finish = self.so_far.reply.finish
+        return "tool_calls" if finish == "stop" and self.so_far.calls else finish
 
     def _chunk(self, delta: Json, finish: str | None = None) -> Json:
         choice = {"index": 0, "delta": delta, "finish_reason": finish}
@@ -83,14 +85,14 @@ class Completion:
 
     def _text_chunk(self, field: str, text: str) -> Json:
         chunk, logprobs = self._chunk({field: text}), self._logprobs(self._spots_sent)
-        self._spots_sent = len(self.fold.logprobs.spots)
+        self._spots_sent = len(self.so_far.logprobs.spots)
         if logprobs:
             chunk["choices"][0]["logprobs"] = logprobs
         return chunk
 
     def _logprobs(self, first: int) -> Json | None:
         """OpenAI's form has only the answer's. Those of the reasoning stand beside them."""
-        logprobs = self.fold.logprobs
+        logprobs = self.so_far.logprobs
         if not logprobs.tokens:
             return None
         lists: Json = {"content": [], "reasoning_content": []}
@@ -103,7 +105,7 @@ class Completion:
 
     def _counts(self) -> tuple[dict[str, int], list[str]]:
         """Clients need integers, so what a server does not count is estimated, and named."""
-        usage, sent, message = self.fold.reply.usage, self.fold.prompt, self.fold.message
+        usage, sent, message = self.so_far.reply.usage, self.so_far.prompt, self.so_far.message
         prompt, tools = sent.text if sent else "", self.asked.request.tools
         if usage.prompt is None and tools and not (sent and sent.exact):
             prompt += json.dumps(tools.offered, ensure_ascii=False)
@@ -118,7 +120,7 @@ class Completion:
         return counts | known, sorted({*usage.estimated, *(counts.keys() - known.keys())})
 
     def _figures(self) -> Json:
-        reply = self.fold.reply
+        reply = self.so_far.reply
         counts, estimated = self._counts()
         usage = {
             "prompt_tokens": counts["prompt"],

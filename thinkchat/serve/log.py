@@ -26,7 +26,7 @@ def log(text: str) -> None:
 
 
 def describe(completion: Completion, outcome: str) -> str:
-    reply = completion.fold.reply
+    reply = completion.so_far.reply
     usage, count = reply.usage, figures.count
     preset = completion.asked.preset
     both = preset.budget is not None and (preset.name or preset.prefill)

@@ -14,7 +14,7 @@ from thinkchat.core.openai import Chat, Json, read_chat
 from thinkchat.core.prefill import Prefill, Preset
 from thinkchat.core.request import Request, Tools
 from thinkchat.core.settings import SEEDS, Alternatives, Sampling, Settings, overlay
-from thinkchat.generate.presets import Library
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.prompt.dialect import Dialect, read_tags
 from thinkchat.serve.errors import ApiError
 from thinkchat.support import records
@@ -155,7 +155,7 @@ def _refuse_custom_tools(data: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Asked:
+class ParsedRequest:
     """`own` is the start of the reply that the client wrote itself, and is not sent back.
 
     `choices` is whatever else the client chose for this one reply, and its thought may show.
@@ -168,7 +168,7 @@ class Asked:
     notices: tuple[str, ...]
 
 
-class Offer:
+class Defaults:
     """What the server was started with. `pinned` is the sampling that no preset overrides."""
 
     def __init__(
@@ -178,11 +178,11 @@ class Offer:
         self._preset, self._pinned, self._fields = preset, pinned, fields
 
     def names(self, model: str) -> list[str]:
-        presets = Library().presets.values()
+        presets = PresetLibrary().presets.values()
         usable = (each.name for each in presets if self._fields.keys() >= set(each.blanks))
         return [model, *(f"{model}@{name}" for name in usable)]
 
-    def read(self, body: Body, data: Json, capabilities: Capabilities) -> Asked:
+    def read(self, body: Body, data: Json, capabilities: Capabilities) -> ParsedRequest:
         chat = _chat(body)
         own = _own_prefill(chat, body, capabilities.dialect)
         preset = self._named(body.model or "", capabilities.model)
@@ -218,7 +218,7 @@ class Offer:
         choices: Json = {"preset": named, "effort": body.reasoning_effort}
         choices |= {"schema": request.schema, "stops": request.stops or None}
         request = _without_conflicts(request, capabilities)
-        return Asked(request, preset, own, choices, tuple(notices))
+        return ParsedRequest(request, preset, own, choices, tuple(notices))
 
     def _named(self, asked_for: str, model: str) -> Preset:
         """Any name means the one model. It is never looked up, so it cannot name a file."""
@@ -226,7 +226,7 @@ class Offer:
         if "@" not in rest:
             return self._preset
         try:
-            return Library().get(rest.partition("@")[2]).filled(self._fields)
+            return PresetLibrary().get(rest.partition("@")[2]).filled(self._fields)
         except ThinkchatError as error:
             raise ApiError(one_line(str(error), 400), 404, "model", "model_not_found") from None
 

@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 import msgspec
 
 from thinkchat.backends import events
-from thinkchat.backends.pool import Pool, Slot
+from thinkchat.backends.pool import Permit, Pool
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.core.openai import Json
 from thinkchat.core.reply import Miss
@@ -19,19 +19,19 @@ from thinkchat.generate.run import run
 from thinkchat.serve.completion import Completion
 from thinkchat.serve.errors import ApiError, api_error
 from thinkchat.serve.log import Recording, describe, log
-from thinkchat.serve.parsing import Body, Offer
-from thinkchat.serve.transcripts import Memory, Recalled
+from thinkchat.serve.parsing import Body, Defaults
+from thinkchat.serve.transcripts import Recalled, TranscriptCache
 from thinkchat.support.errors import Overflow, ThinkchatError
 
 _MANY_CHARACTERS_A_TOKEN = 8  # A prompt with more seldom fits, so hardly any is counted twice.
 
 
 class Service:
-    def __init__(self, pool: Pool, offer: Offer, recording: Recording | None = None) -> None:
+    def __init__(self, pool: Pool, offer: Defaults, recording: Recording | None = None) -> None:
         self.pool, self.offer = pool, offer
         self._source = offer.settings.source
         self._recording = recording
-        self._memory = Memory()
+        self._memory = TranscriptCache()
         self.closing = False
 
     async def capabilities(self) -> Capabilities:
@@ -52,7 +52,7 @@ class Service:
         self, completion: Completion, listener: Callable[[Event], None]
     ) -> ApiError | None:
         """Cancelling this frees the slot. The listener must add each event to the completion."""
-        fold = completion.fold
+        so_far = completion.so_far
         try:
             recalled = await asyncio.to_thread(self._memory.recall, completion.asked)
             await self._refuse_oversize(recalled.request)
@@ -65,11 +65,11 @@ class Service:
         except asyncio.CancelledError:
             log(describe(completion, "shut down" if self.closing else "the client hung up"))
             raise
-        self._memory.keep(recalled, fold)
+        self._memory.keep(recalled, so_far)
         log(describe(completion, completion.finish_reason))
-        if (miss := fold.reply.miss) and not recalled.continuing:
+        if (miss := so_far.reply.miss) and not recalled.continuing:
             # The earlier prompt may be another client's. Even where the two part tells of it.
-            fold.note(miss=Miss(miss.cause, miss.explanation, 0, "", "", ""))
+            so_far.note(miss=Miss(miss.cause, miss.explanation, 0, "", "", ""))
         return None
 
     async def _refuse_oversize(self, request: Request) -> None:
@@ -86,23 +86,23 @@ class Service:
 
     async def _follow_run(
         self,
-        slot: Slot,
+        slot: Permit,
         recalled: Recalled,
         completion: Completion,
         listener: Callable[[Event], None],
     ) -> None:
-        fold = completion.fold
-        policies = policies_for(fold.reply.preset, recalled.request)
+        so_far = completion.so_far
+        policies = policies_for(so_far.reply.preset, recalled.request)
         async with aclosing(run(slot.backend, recalled.request, policies)) as stream:
             async for event in stream:
-                fold.shared = slot.shared
+                so_far.shared = slot.shared
                 listener(event)
                 if isinstance(event, Ended) and event.error:
                     raise event.error
-        if recalled.earlier and fold.prompt:
+        if recalled.earlier and so_far.prompt:
             with suppress(ThinkchatError):  # The reply is whole without this.
-                facts = slot.capabilities.dialect, recalled.earlier, fold.reply, fold.prompt
-                fold.note(miss=await explain_miss(slot.backend, *facts))
+                facts = slot.capabilities.dialect, recalled.earlier, so_far.reply, so_far.prompt
+                so_far.note(miss=await explain_miss(slot.backend, *facts))
 
 
 def _size(request: Request) -> tuple[int, int]:

@@ -40,7 +40,7 @@ class _Breakable(StreamingResponse):
             await super().stream_response(send)
 
 
-class Delivery:
+class ResponseStream:
     """The reply is written in a task of its own, so a slow reader holds no lane."""
 
     def __init__(

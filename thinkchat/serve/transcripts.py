@@ -20,9 +20,9 @@ from cachetools import LRUCache
 from thinkchat.core.messages import Message, Reasoning, ToolResult, Transcript
 from thinkchat.core.reply import Reply, SentPrompt
 from thinkchat.core.request import Request
-from thinkchat.generate.misses import Earlier
-from thinkchat.generate.reply_builder import Fold
-from thinkchat.serve.parsing import Asked
+from thinkchat.generate.misses import PreviousPrompt
+from thinkchat.generate.reply_builder import ReplyBuilder
+from thinkchat.serve.parsing import ParsedRequest
 from thinkchat.support.files import MB
 
 REPLY_BYTES, PROMPT_BYTES = 64 * MB, 32 * MB
@@ -85,7 +85,7 @@ class Recalled:
     """
 
     request: Request
-    earlier: Earlier | None
+    earlier: PreviousPrompt | None
     continuing: bool
     history: bytes
     tools: bytes
@@ -94,7 +94,7 @@ class Recalled:
     prefill: frozenset[bytes]
 
 
-class Memory:
+class TranscriptCache:
     """Past its limits, it forgets what was used least recently. Any thread may call it."""
 
     def __init__(self, reply_bytes: int = REPLY_BYTES, prompt_bytes: int = PROMPT_BYTES) -> None:
@@ -103,7 +103,7 @@ class Memory:
         self._prompts: LRUCache[str, _Last] = LRUCache(prompt_bytes, _prompt_size)
         self._lock = threading.Lock()
 
-    def recall(self, asked: Asked) -> Recalled:
+    def recall(self, asked: ParsedRequest) -> Recalled:
         request, own = asked.request, asked.own
         tools = _digest(request.tools and request.tools.offered)
         prefill = frozenset([_prefill_digest(own.reasoning)] if own else [])
@@ -130,7 +130,7 @@ class Memory:
         last = self._get(self._prompts, conversation.id)
         continuing = bool(last and last.name == previous)
         if last:
-            earlier = Earlier(
+            earlier = PreviousPrompt(
                 last.reply,
                 last.prompt,
                 same_question=last.history == history,
@@ -147,8 +147,8 @@ class Memory:
             request, earlier, continuing, history, tools, previous, frozenset(sources), prefill
         )
 
-    def keep(self, recalled: Recalled, fold: Fold) -> None:
-        request, message, reply = recalled.request, fold.message, fold.reply
+    def keep(self, recalled: Recalled, so_far: ReplyBuilder) -> None:
+        request, message, reply = recalled.request, so_far.message, so_far.reply
         transcribed = reply.transcript and reply.route != "chat"
         written = _Written(
             name=os.urandom(8).hex(),
@@ -166,9 +166,9 @@ class Memory:
         with self._lock:
             _put(self._replies, written.name, written)
             _put(self._names, key, (written.name, *self._names.get(key, ()))[:_LOOKALIKES])
-            if fold.prompt:
+            if so_far.prompt:
                 reply = reply.replace(transcript=None, logprobs=None)
-                last = _Last(written.name, recalled.history, recalled.tools, reply, fold.prompt)
+                last = _Last(written.name, recalled.history, recalled.tools, reply, so_far.prompt)
                 _put(self._prompts, written.conversation.id, last)
 
     def _follow(

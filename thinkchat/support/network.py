@@ -8,6 +8,7 @@ import ipaddress
 import os
 import re
 import ssl
+from base64 import b64encode
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies
@@ -36,8 +37,11 @@ class Proxy(Record, frozen=True):
         return f"the proxy at {urlsplit(self.url).netloc.rpartition('@')[2]}"
 
     @property
-    def password(self) -> str:
-        return unquote(urlsplit(self.url).password or "")
+    def secrets(self) -> list[str]:
+        """Its password, and the Base64 in which that is sent."""
+        parts = urlsplit(self.url)
+        user, password = unquote(parts.username or ""), unquote(parts.password or "")
+        return [password, b64encode(f"{user}:{password}".encode()).decode()] if password else []
 
 
 def is_loopback(host: str) -> bool:

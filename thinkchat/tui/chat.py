@@ -34,7 +34,7 @@ from thinkchat.tui.widgets.messages import Line
 from thinkchat.tui.widgets.sidebar import Sidebar
 
 if TYPE_CHECKING:
-    from thinkchat.generate.presets import Library
+    from thinkchat.generate.presets import PresetLibrary
     from thinkchat.tui.commands.drafting import Drafting
 
 _SIDEBAR_FROM, _SIDEBAR_STAYS_FROM = 150, 120
@@ -98,10 +98,10 @@ class ChatScreen(Keyed, Screen[None]):
         return Drafting(host(self), self.workspace, self.composer, self.hint, self.library)
 
     @cached_property
-    def library(self) -> "Library":
-        from thinkchat.generate.presets import Library
+    def library(self) -> "PresetLibrary":
+        from thinkchat.generate.presets import PresetLibrary
 
-        library = Library()
+        library = PresetLibrary()
         for problem in library.problems:
             self.app.notify(problem, severity="warning")
         return library

@@ -16,12 +16,12 @@ _SHARE_BESIDE_ENGINE = 0.02  # All of its threads wait for the one whose core is
 
 
 def _needs_every_core(reply: "LiveReply") -> bool:
-    return bool(reply.fold.capabilities and reply.fold.capabilities.takes_all_cores)
+    return bool(reply.so_far.capabilities and reply.so_far.capabilities.takes_all_cores)
 
 
 async def draw_while_live(replies: Sequence["LiveReply"], draw: Callable[[], None]) -> None:
     pause, seen, drawn_at = _WITH_NEWS_S, -1, 0.0
-    while not all(reply.fold.done for reply in replies):
+    while not all(reply.so_far.done for reply in replies):
         worked = time.thread_time()
         revision = sum(reply.revision for reply in replies)
         if revision != seen or time.monotonic() - drawn_at > _WITHOUT_NEWS_S:

@@ -39,14 +39,14 @@ class Status:
     def draw(self, focus: str) -> None:
         workspace, self._focus = self._workspace, focus
         session, capabilities = workspace.current, workspace.capabilities
-        reply = session.live[-1].fold.reply if session.live else self.last_reply
+        reply = session.live[-1].so_far.reply if session.live else self.last_reply
         self._draw_header(capabilities.model if capabilities else reply.model)
         self.tokens.show(self._activity() or bars.token_figures(reply))
         self.pace.show(
             bars.pace_figures(reply, capabilities.context if capabilities else None),
             safe(capabilities.place, "$primary") if capabilities else None,
         )
-        failure, choose = workspace.standby.failure, safe("\n[choose a model]", "$primary")
+        failure, choose = workspace.warmup.failure, safe("\n[choose a model]", "$primary")
         self.failure.show(safe(failure) + link(choose, "model") if failure else Content())
         self.queue.show(self._queued())
         state = "busy" if session.live and focus != "sidebar" else focus
@@ -62,19 +62,19 @@ class Status:
         self.header.show(left, right)
 
     def _activity(self) -> Content | None:
-        session, standby = self._workspace.current, self._workspace.standby
-        fold = session.live[-1].fold if session.live else None
-        if fold and fold.waiting:
+        session, warmup = self._workspace.current, self._workspace.warmup
+        so_far = session.live[-1].so_far if session.live else None
+        if so_far and so_far.waiting:
             return safe("waiting for another reply to end…", "$evaluated")
-        if fold and fold.progress:
-            reading = bars.progress_bar("reading the prompt", fold.progress)
-            return reading + "  " + bars.cached_figure(fold.reply)
-        loading = standby.working or (fold and not fold.done)
+        if so_far and so_far.progress:
+            reading = bars.progress_bar("reading the prompt", so_far.progress)
+            return reading + "  " + bars.cached_figure(so_far.reply)
+        loading = warmup.working or (so_far and not so_far.done)
         if loading and not self._workspace.capabilities:
             remote = session.settings.source.remote
             return safe("connecting…", "$evaluated") if remote else self._loading()
-        if standby.progress and standby.progress.total > 8:
-            return bars.progress_bar("warming up", standby.progress)
+        if warmup.progress and warmup.progress.total > 8:
+            return bars.progress_bar("warming up", warmup.progress)
         return None
 
     def _loading(self) -> Content:

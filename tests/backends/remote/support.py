@@ -33,9 +33,9 @@ class Turn:
 
     def add(self, event):
         self.events.append(event)
-        if isinstance(event, events.Reasoning):
+        if isinstance(event, events.ReasoningDelta):
             self.reasoning += event.text
-        elif isinstance(event, events.Answer):
+        elif isinstance(event, events.AnswerDelta):
             self.answer += event.text
         elif isinstance(event, events.Rethought):
             self.reasoning, self.answer = self.reasoning + self.answer, ""

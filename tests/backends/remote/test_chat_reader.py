@@ -3,7 +3,7 @@
 import pytest
 
 from tests.backends.remote.support import ANSWER, SKIP, STEER, Turn
-from thinkchat.backends.events import Answer, Closed, Reasoning
+from thinkchat.backends.events import AnswerDelta, Closed, ReasoningDelta
 from thinkchat.backends.remote.chat_reader import ChatReader
 from thinkchat.backends.remote.chunks import Chunk
 from thinkchat.backends.remote.kinds import Continuation
@@ -74,8 +74,12 @@ def test_reads(prefill, sent, field, content, expected):
 
 
 def test_closed_comes_between_and_also_without_reasoning():
-    assert read(NONE, None, ["a"], ["b"])[0].events == [Reasoning("a"), Closed(), Answer("b")]
-    assert read(NONE, None, [], ["b"])[0].events == [Closed(), Answer("b")]
+    assert read(NONE, None, ["a"], ["b"])[0].events == [
+        ReasoningDelta("a"),
+        Closed(),
+        AnswerDelta("b"),
+    ]
+    assert read(NONE, None, [], ["b"])[0].events == [Closed(), AnswerDelta("b")]
 
 
 def test_an_echo_that_was_cut_short_is_not_kept():

@@ -19,7 +19,7 @@ from tests.support.scripted_server import (
 )
 from tests.support.serving import WEATHER, as_an_agent_returns, serving, user
 from tests.support.templates import OWN
-from thinkchat.backends.events import Answer, Called, Miscalled
+from thinkchat.backends.events import AnswerDelta, Called, Miscalled
 from thinkchat.backends.remote.chat_reader import ChatReader
 from thinkchat.backends.remote.chunks import Chunk
 from thinkchat.backends.remote.route import with_cuts
@@ -322,7 +322,9 @@ async def test_whether_a_server_echoes_is_learnt_once(scripted, kind, echoes, st
 async def test_one_character_is_no_echo_where_the_server_cannot_be_tried(scripted):
     answers = in_turn(error(400, "max_tokens must be 16 or more"), chat_stream("[1]]"))
     _, backend = scripted({CHAT: answers}, model="m", kind="openrouter")
-    assert (await run(backend, request(Prefill(answer="[")))).all(Answer) == [Answer("[1]]")]
+    assert (await run(backend, request(Prefill(answer="[")))).all(AnswerDelta) == [
+        AnswerDelta("[1]]")
+    ]
 
 
 async def test_koboldcpp_is_not_left_to_cut_a_chat(scripted):

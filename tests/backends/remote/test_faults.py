@@ -21,7 +21,7 @@ from tests.support.scripted_server import (
     sse,
 )
 from tests.support.servers import free_port
-from thinkchat.backends.events import Answer, Finished, Notice
+from thinkchat.backends.events import AnswerDelta, Finished, Notice
 from thinkchat.backends.remote import connection
 
 PAGE = b"<!DOCTYPE html>\n<html><title>Bad &amp; gateway</title><body>...</body></html>"
@@ -188,6 +188,6 @@ async def test_a_request_that_is_still_closing_at_done_is_not_kept_in_memory(cha
     for _ in range(5):
         closing.clear()
         async for event in backend.generate(request(), asyncio.Event()):
-            if isinstance(event, Answer):
+            if isinstance(event, AnswerDelta):
                 await closing.wait()
     assert alive() <= before + 1

@@ -18,7 +18,7 @@ from tests.support.scripted_server import (
     raw_stream,
 )
 from tests.support.templates import CORPUS, OWN, PLAIN, THINKING
-from thinkchat.backends.events import Answer
+from thinkchat.backends.events import AnswerDelta
 from thinkchat.backends.reading import Reading
 from thinkchat.backends.remote.chat_reader import ChatReader
 from thinkchat.backends.remote.chunks import Chunk
@@ -145,7 +145,7 @@ async def test_pieces_that_arrive_together_are_read_as_one_and_counted_apart(scr
     turn = await run(backend)
     assert turn.texts == ("a", "b " * 50)
     assert (turn.usage.generated, turn.usage.reasoning) == (53, 3)
-    assert len(turn.all(Answer)) < 5
+    assert len(turn.all(AnswerDelta)) < 5
 
 
 @each_row

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from msgspec import Struct
 
 from thinkchat.backends.events import Called, Miscalled
-from thinkchat.backends.remote.kinds import Chat
+from thinkchat.backends.remote.kinds import ChatApi
 from thinkchat.backends.remote.stream import Json, at, count_at, read_json, records_at, text_at
 from thinkchat.core.messages import Message, ToolCall, Transcript
 from thinkchat.core.openai import new_call_id
@@ -16,7 +16,7 @@ from thinkchat.prompt.quoting import Code
 from thinkchat.support.errors import Unsupported
 
 
-def tool_fields(tools: Tools | None, how: Chat) -> Json:
+def tool_fields(tools: Tools | None, how: ChatApi) -> Json:
     """Where `tool_choice` cannot say which functions may be called, only those are sent."""
     if not tools:
         return {}

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from thinkchat.backends.events import Answer, Closed, Reasoning, Rethought, TextEvent
+from thinkchat.backends.events import AnswerDelta, Closed, ReasoningDelta, Rethought, TextEvent
 from thinkchat.backends.reading import Reading
 from thinkchat.backends.remote.chat_calls import CallPieces, Details
 from thinkchat.backends.remote.chunks import Chunk
@@ -249,9 +249,9 @@ class ChatReader:
     def _take(self, events: list[TextEvent]) -> None:
         for event in events:
             match event:
-                case Reasoning(text):
+                case ReasoningDelta(text):
                     self._reasoning("content", text)
-                case Answer(text):
+                case AnswerDelta(text):
                     self._answer(text)
                 case Closed():
                     self._close()
@@ -270,7 +270,7 @@ class ChatReader:
             self._rethought, self._closed = True, False
             text = "\n" + text.lstrip("\n") if self._prefill.reasoning else text
         if text:
-            self._events.append(Reasoning(text))
+            self._events.append(ReasoningDelta(text))
 
     def _close(self) -> None:
         self._emit_reasoning(self._thought_echo.release())
@@ -286,4 +286,4 @@ class ChatReader:
     def _emit_answer(self, text: str) -> None:
         if text:
             self._answered.append(text)
-            self._events.append(Answer(text))
+            self._events.append(AnswerDelta(text))

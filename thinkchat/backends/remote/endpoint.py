@@ -124,7 +124,7 @@ class Endpoint(Record, frozen=True):
     def scrub(self, text: str) -> str:
         """Hide the key, and whatever else that is sent may be one."""
         secrets = [*header_secrets(self.headers), *body_secrets(self.profile.extra_body)]
-        return hide(text, [*secrets, self.proxy.password if self.proxy else ""])
+        return hide(text, [*secrets, *(self.proxy.secrets if self.proxy else ())])
 
 
 def parse_url(text: str) -> httpx.URL:

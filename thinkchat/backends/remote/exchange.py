@@ -7,13 +7,13 @@ from contextlib import aclosing
 from typing import Literal
 
 from thinkchat.backends.events import (
-    Answer,
+    AnswerDelta,
     Counted,
     Event,
     Finished,
     Notice,
     Prompted,
-    Reasoning,
+    ReasoningDelta,
     Rethought,
     Sampled,
     TextEvent,
@@ -158,7 +158,7 @@ class Exchange:
     def _read(self, chunk: Chunk) -> list[TextEvent]:
         thinking = self._call.reader.thinking
         events = self._note(self._call.reader.feed(chunk), thinking)
-        self._flowing = events == [Answer(chunk.text)]
+        self._flowing = events == [AnswerDelta(chunk.text)]
         return events
 
     def _events(self, chunk: Chunk) -> list[Event]:
@@ -178,8 +178,8 @@ class Exchange:
     def _note(self, events: list[TextEvent], thinking: bool = False) -> list[TextEvent]:
         kinds = set(map(type, events))
         # The tokens of the closing marker count as reasoning, as on the embedded engine.
-        in_marker = thinking and self._tally.has_thought and Answer not in kinds
-        if in_marker or Reasoning in kinds or Rethought in kinds:
+        in_marker = thinking and self._tally.has_thought and AnswerDelta not in kinds
+        if in_marker or ReasoningDelta in kinds or Rethought in kinds:
             self._tally.thought()
         if not self._call.reader.thinking:
             self._tally.answered()

@@ -152,7 +152,7 @@ class Tokenizing(Record, frozen=True):
     output_path: str | None = None  # Spells ids as the raw route's output would.
 
 
-class Raw(Record, frozen=True):
+class RawApi(Record, frozen=True):
     path: str = "{api}/completions"
     fields: Fields = field(default_factory=dict)
     # What to send when the user set no token limit, since the default can be as low as 16.
@@ -172,7 +172,7 @@ class Raw(Record, frozen=True):
     logprobs: Literal["count", "switch"] | None = "count"
 
 
-class Chat(Record, frozen=True):
+class ChatApi(Record, frozen=True):
     path: str = "{api}/chat/completions"
     prefill_path: str | None = None
     fields: Fields = field(default_factory=dict)
@@ -202,8 +202,8 @@ class Kind(Record, frozen=True):
     owners: tuple[str, ...] = ()  # `owned_by` in the list of models.
     hosts: tuple[str, ...] = ()  # With their subdomains, which serve regions.
     survey: Literal["props", "tokenizer", "ollama", "lmstudio"] | None = None
-    raw: Raw | None = field(default_factory=Raw)
-    chat: Chat = field(default_factory=Chat)
+    raw: RawApi | None = field(default_factory=RawApi)
+    chat: ChatApi = field(default_factory=ChatApi)
     tokenizing: Tokenizing | None = None
     fields: Fields = field(default_factory=lambda: _USAGE)  # For both routes.
     sampling: Mapping[str, str] = field(default_factory=lambda: _LLAMA)
@@ -231,13 +231,13 @@ def _hosted(label: str, *hosts: str, **differences: Any) -> Kind:
 
 _OVERFLOW_HINT = " It does this when the prompt is longer than its context."
 _TEMPLATES_EFFORT = "chat_template_kwargs.reasoning_effort"
-_KEEP_SPECIAL = Raw(fields={"skip_special_tokens": False}, stop_ids_field="stop_token_ids")
+_KEEP_SPECIAL = RawApi(fields={"skip_special_tokens": False}, stop_ids_field="stop_token_ids")
 _VLLM = Kind(
     "vLLM",
     owners=("vllm",),
     survey="tokenizer",
     raw=_KEEP_SPECIAL.replace(no_bos={"add_special_tokens": False}),
-    chat=Chat(continuer=vllm, templated=True),
+    chat=ChatApi(continuer=vllm, templated=True),
     tokenizing=Tokenizing("{root}/tokenize", "prompt", "add_special_tokens", "{root}/detokenize"),
     sampling=_HUGGING_FACE,
     top_k_off=-1,
@@ -255,8 +255,8 @@ KINDS = {
         "llama-server",
         owners=("llamacpp",),
         survey="props",
-        raw=Raw(no_limit=None, markers_field="preserved_tokens", counts_prompt=True),
-        chat=Chat(
+        raw=RawApi(no_limit=None, markers_field="preserved_tokens", counts_prompt=True),
+        chat=ChatApi(
             continuer=llama,
             preview_path="{root}/apply-template",
             templated=True,
@@ -272,8 +272,8 @@ KINDS = {
         "llama-cpp-python",
         owners=("me",),
         # It refuses `logprobs` unless it keeps the logits of every prompt token too.
-        raw=Raw(no_limit=0, drops_control_tokens=True, logprobs=None),
-        chat=Chat(takes_arguments=False, keeps_markers=False, effort_field=None),
+        raw=RawApi(no_limit=0, drops_control_tokens=True, logprobs=None),
+        chat=ChatApi(takes_arguments=False, keeps_markers=False, effort_field=None),
         tokenizing=Tokenizing(
             "{root}/extras/tokenize", "input", None, output_path="{root}/extras/detokenize"
         ),
@@ -287,12 +287,12 @@ KINDS = {
         label="SGLang",
         owners=("sglang",),
         raw=_KEEP_SPECIAL.replace(fixed_temperature=1),
-        chat=Chat(continuer=sglang, templated=True),
+        chat=ChatApi(continuer=sglang, templated=True),
     ),
     "ollama": Kind(
         "Ollama",
         survey="ollama",
-        raw=Raw(
+        raw=RawApi(
             "{root}/api/generate",
             {"raw": True, "think": False},
             no_limit=None,
@@ -301,7 +301,7 @@ KINDS = {
             drops_control_tokens=True,
             logprobs="switch",
         ),
-        chat=Chat(
+        chat=ChatApi(
             "{root}/api/chat",
             takes_arguments=False,
             reasoning_field="thinking",
@@ -318,16 +318,16 @@ KINDS = {
     "lmstudio": Kind(
         "LM Studio",
         survey="lmstudio",
-        raw=Raw(no_limit=-1),
-        chat=Chat(tool_choice="required"),
+        raw=RawApi(no_limit=-1),
+        chat=ChatApi(tool_choice="required"),
         empty_stream_hint=_OVERFLOW_HINT,
     ),
     "tabbyapi": Kind(
         "TabbyAPI",
         owners=("tabbyAPI",),
         survey="props",
-        raw=Raw(no_limit=None, no_bos={"add_bos_token": False}),
-        chat=Chat(continuer=tabby, effort_field=_TEMPLATES_EFFORT),
+        raw=RawApi(no_limit=None, no_bos={"add_bos_token": False}),
+        chat=ChatApi(continuer=tabby, effort_field=_TEMPLATES_EFFORT),
         tokenizing=Tokenizing("{api}/token/encode", "text", "add_bos_token"),
         sampling=_without(_HUGGING_FACE, "seed"),
         loaded_path="{api}/model",
@@ -336,8 +336,8 @@ KINDS = {
         "KoboldCpp",
         owners=("koboldcpp",),
         survey="props",
-        raw=Raw(fields={"render_special": True}, cuts_prompt=True),
-        chat=Chat(templated=True, effort_field=_TEMPLATES_EFFORT),
+        raw=RawApi(fields={"render_special": True}, cuts_prompt=True),
+        chat=ChatApi(templated=True, effort_field=_TEMPLATES_EFFORT),
         tokenizing=Tokenizing("{root}/api/extra/tokencount", "prompt", "special", ids_field="ids"),
         sampling=_without(_LLAMA, "frequency_penalty"),  # It would take that for presence_penalty.
         lanes=1,
@@ -345,16 +345,16 @@ KINDS = {
     "omlx": Kind(
         "oMLX",
         owners=("omlx",),
-        raw=Raw(no_limit=None, logprobs=None),
-        chat=Chat(continuer=omlx, templated=True, effort_field=_TEMPLATES_EFFORT),
+        raw=RawApi(no_limit=None, logprobs=None),
+        chat=ChatApi(continuer=omlx, templated=True, effort_field=_TEMPLATES_EFFORT),
         fields=_USAGE | {"return_progress": True},
         sampling=_HUGGING_FACE,
     ),
     "mlx-lm": Kind(
         "mlx-lm",
         # Its streams carry no probabilities, and it hangs up on a request for many.
-        raw=Raw(no_limit=None, drops_own_block=True, logprobs=None),
-        chat=Chat(templated=True, effort_field=_TEMPLATES_EFFORT, logprobs=None),
+        raw=RawApi(no_limit=None, drops_own_block=True, logprobs=None),
+        chat=ChatApi(templated=True, effort_field=_TEMPLATES_EFFORT, logprobs=None),
         fields=_USAGE | {"max_tokens": 32768},
         sampling=_HUGGING_FACE,
         loaded_alias="default_model",
@@ -362,7 +362,7 @@ KINDS = {
     "deepseek": _hosted(
         "DeepSeek",
         "api.deepseek.com",
-        chat=Chat(
+        chat=ChatApi(
             prefill_path="{root}/beta/chat/completions",
             continuer=deepseek,
             needs_reasoning=True,
@@ -374,7 +374,7 @@ KINDS = {
     "mistral": _hosted(
         "Mistral",
         "api.mistral.ai",
-        chat=Chat(continuer=mistral, reasoning_field=None),
+        chat=ChatApi(continuer=mistral, reasoning_field=None),
         fields={},  # It refuses fields that it does not know.
         sampling=_BASIC | {"seed": "random_seed"},
     ),
@@ -383,7 +383,7 @@ KINDS = {
         "api.moonshot.ai",
         "api.moonshot.cn",
         "api.kimi.com",
-        chat=Chat(
+        chat=ChatApi(
             continuer=kimi,
             needs_reasoning=True,
             thinking_off=_THINKING_DISABLED,
@@ -393,7 +393,7 @@ KINDS = {
     "openrouter": _hosted(
         "OpenRouter",
         "openrouter.ai",
-        chat=Chat(
+        chat=ChatApi(
             # Or it cuts the middle out of a prompt that is too long. The first is the older form.
             fields={"transforms": [], "plugins": [{"id": "context-compression", "enabled": False}]},
             continuer=openrouter,
@@ -406,13 +406,13 @@ KINDS = {
     "openai": _hosted(
         "OpenAI",
         "api.openai.com",
-        chat=Chat(reasoning_field=None, tool_choice="listed"),
+        chat=ChatApi(reasoning_field=None, tool_choice="listed"),
         sampling=_SEEDED | {"max_tokens": "max_completion_tokens"},
     ),
     "groq": _hosted(
         "Groq",
         "api.groq.com",
-        chat=Chat(continuer=groq, reasoning_field="reasoning"),
+        chat=ChatApi(continuer=groq, reasoning_field="reasoning"),
         sampling=_PLAIN | {"seed": "seed"},
     ),
     "dashscope": _hosted(
@@ -420,7 +420,7 @@ KINDS = {
         "dashscope.aliyuncs.com",
         "dashscope-intl.aliyuncs.com",
         "dashscope-us.aliyuncs.com",
-        chat=Chat(
+        chat=ChatApi(
             continuer=dashscope,
             effort_field=None,
             thinking_off={"enable_thinking": False},

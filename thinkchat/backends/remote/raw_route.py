@@ -8,7 +8,7 @@ from thinkchat.backends.events import TextEvent
 from thinkchat.backends.reading import Reading
 from thinkchat.backends.remote.chunks import Chunk
 from thinkchat.backends.remote.faults import ServerFault
-from thinkchat.backends.remote.kinds import Raw
+from thinkchat.backends.remote.kinds import RawApi
 from thinkchat.backends.remote.route import (
     HttpCall,
     Unrenderable,
@@ -29,7 +29,7 @@ from thinkchat.backends.remote.server import (
 )
 from thinkchat.backends.remote.stream import Json, merged
 from thinkchat.backends.remote.survey import unsent_by_renderer, writes_unknown_eos
-from thinkchat.backends.remote.tokenizer import ServerTokenizer, Vocabulary
+from thinkchat.backends.remote.tokenizer import ServerTokenizer, ServerVocabulary
 from thinkchat.core.messages import Transcript
 from thinkchat.core.reply import SentPrompt, Usage
 from thinkchat.core.request import Request
@@ -66,8 +66,8 @@ class RawRoute:
         lacks_eos: bool,
     ) -> None:
         self._server, self._builder, self._tokenizer = server, builder, tokenizer
-        self._how = server.kind.raw or Raw()
-        self._vocabulary = Vocabulary(server, tokenizer)
+        self._how = server.kind.raw or RawApi()
+        self._vocabulary = ServerVocabulary(server, tokenizer)
         self.context, self._lacks_eos = context, lacks_eos
         self._reserved = 0  # What the server counts beyond our own figure for a prompt.
         self._takes_ids = bool(server.kind.tokenizing and server.kind.tokenizing.decode_path)

@@ -13,7 +13,14 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Protocol
 
-from thinkchat.backends.events import Answer, Called, Event, Miscalled, Reasoning, TextEvent
+from thinkchat.backends.events import (
+    AnswerDelta,
+    Called,
+    Event,
+    Miscalled,
+    ReasoningDelta,
+    TextEvent,
+)
 from thinkchat.backends.remote.chunks import Chunk
 from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.backends.remote.stream import Json
@@ -82,7 +89,7 @@ def without_joiner(events: list[TextEvent], joiner: str) -> list[TextEvent]:
         if isinstance(event, Called):
             arguments = event.call.arguments.replace(joiner, "").replace(_escape(joiner), "")
             kept.append(event.replace(call=event.call.replace(arguments=arguments)))
-        elif not isinstance(event, Reasoning | Answer | Miscalled):
+        elif not isinstance(event, ReasoningDelta | AnswerDelta | Miscalled):
             kept.append(event)
         elif (text := event.text.replace(joiner, "")) or isinstance(event, Miscalled):
             kept.append(event.replace(text=text))
@@ -112,11 +119,11 @@ class HeldSpaces:
         text = prefill.open_text
         kept = text.rstrip(None if newlines else " \t") or text
         self._held = text[len(kept) :]
-        self._kind = Answer if prefill.closed else Reasoning
+        self._kind = AnswerDelta if prefill.closed else ReasoningDelta
         self.prefill = Prefill(prefill.reasoning, True, kept) if prefill.closed else Prefill(kept)
 
     def without_copy(self, event: Event) -> Event | None:
-        if not (self._held and isinstance(event, Reasoning | Answer)):
+        if not (self._held and isinstance(event, ReasoningDelta | AnswerDelta)):
             return event
         text = event.text
         while text and isinstance(event, self._kind) and self._held.startswith(text[0]):

@@ -9,7 +9,7 @@ from typing import Any
 
 from thinkchat.backends.remote.chat_calls import as_ollama_takes_them
 from thinkchat.backends.remote.faults import ServerFault
-from thinkchat.backends.remote.kinds import Ignored, Kind, Raw
+from thinkchat.backends.remote.kinds import Ignored, Kind, RawApi
 from thinkchat.backends.remote.server import UNSENT_ARGUMENTS, UNSENT_EFFORT, Server
 from thinkchat.backends.remote.stream import Json, at, count_at, records_at, text_at
 from thinkchat.core.request import Request
@@ -218,7 +218,7 @@ async def _older_ollama(server: Server) -> Kind | None:
         ("repeat_penalty", "presence_penalty", "frequency_penalty"),
         f"Ollama {match[0]} ignores this for newer models, such as Gemma 4",
     )
-    raw = (server.kind.raw or Raw()).replace(drops_control_tokens=False)
+    raw = (server.kind.raw or RawApi()).replace(drops_control_tokens=False)
     return server.kind.replace(ignored=ignored, raw=raw)
 
 

@@ -95,7 +95,7 @@ class ServerTokenizer:
         return ids if isinstance(ids, list) and all(type(each) is int for each in ids) else None
 
 
-class Vocabulary:
+class ServerVocabulary:
     """Which markers are tokens of the server's model. It is asked once, when that first matters."""
 
     def __init__(self, server: Server, tokenizer: ServerTokenizer | None) -> None:

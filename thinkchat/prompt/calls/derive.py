@@ -49,7 +49,7 @@ _ID_BEFORE = re.compile(rf"\bcall\d+\s*(?:{MARKER.pattern})\s*\Z")
 _TEXT, _RESULT, _MARKUP = "Qztext", "Qzresult", "Qz<&\nQz"
 
 
-class Shape(NamedTuple):
+class SampleBody(NamedTuple):
     body: Body
     start: int
     end: int
@@ -57,7 +57,7 @@ class Shape(NamedTuple):
     after_name: str
 
 
-def find_shape(text: str, name: str) -> Shape | None:
+def find_shape(text: str, name: str) -> SampleBody | None:
     """Of the call to `name` with ARGUMENTS."""
     start = text.find(name)
     pairs = _IN_ORDER.search(text, start) if start >= 0 else None
@@ -81,7 +81,7 @@ def _json_at(text: str, start: int) -> tuple[Any, int]:
         return None, start
 
 
-def _envelope(text: str, start: int, end: int) -> Shape | None:
+def _envelope(text: str, start: int, end: int) -> SampleBody | None:
     brace, name = text.rfind("{", 0, start), text[start:end]
     call, call_end = _json_at(text, brace) if brace >= 0 else (None, 0)
     if not isinstance(call, dict):
@@ -91,39 +91,39 @@ def _envelope(text: str, start: int, end: int) -> Shape | None:
     if not (arguments_key == name or (name_key and arguments_key)):
         return None
     body = Envelope(name_key, arguments_key if name_key else None)
-    return Shape(body, brace, call_end, text[brace:start], text[end : text.find("{", end)])
+    return SampleBody(body, brace, call_end, text[brace:start], text[end : text.find("{", end)])
 
 
-def _braces(text: str, start: int, end: int, pairs: re.Match[str]) -> Shape | None:
+def _braces(text: str, start: int, end: int, pairs: re.Match[str]) -> SampleBody | None:
     brace = text.rfind("{", end, pairs.start())
     if brace < 0:
         return None
     arguments, arguments_end = _json_at(text, brace)
     if arguments == ARGUMENTS:
-        return Shape(Braces(), start, arguments_end, "", text[end:brace])
+        return SampleBody(Braces(), start, arguments_end, "", text[end:brace])
     quote = pairs[1].removeprefix(pairs[3]).strip()
     if MARKER.fullmatch(quote) and text.startswith(quote + "}", pairs.end()):
-        return Shape(Braces(quote), start, pairs.end() + len(quote + "}"), "", text[end:brace])
+        return SampleBody(Braces(quote), start, pairs.end() + len(quote + "}"), "", text[end:brace])
     return None
 
 
-def _keywords(text: str, start: int, end: int, pairs: re.Match[str]) -> Shape | None:
+def _keywords(text: str, start: int, end: int, pairs: re.Match[str]) -> SampleBody | None:
     quoted = re.fullmatch(r"=(['\"])", pairs[1])
     if not (quoted and text[end : pairs.start()] == "(" and pairs[4].strip() == ","):
         return None
-    return Shape(Keywords(), start, pairs.end() + len(quoted[1]), "", "(")
+    return SampleBody(Keywords(), start, pairs.end() + len(quoted[1]), "", "(")
 
 
-def _elements(text: str, start: int, end: int, pairs: re.Match[str]) -> Shape | None:
+def _elements(text: str, start: int, end: int, pairs: re.Match[str]) -> SampleBody | None:
     prefix, closed, _ = pairs[2].partition("</qzkeya>")
     to_first_key, last = text[end : pairs.start()], f"{prefix}</qzkeyc>"
     if not (closed and to_first_key.endswith(f"{prefix}<") and text.startswith(last, pairs.end())):
         return None
     after_name = to_first_key.removesuffix(f"{prefix}<")
-    return Shape(Elements(prefix), start, pairs.end() + len(last), "", after_name)
+    return SampleBody(Elements(prefix), start, pairs.end() + len(last), "", after_name)
 
 
-def _tags(text: str, start: int, end: int, pairs: re.Match[str]) -> Shape | None:
+def _tags(text: str, start: int, end: int, pairs: re.Match[str]) -> SampleBody | None:
     key_end, to_next_key, typed_key_end = pairs[1], pairs[2], pairs[3]
     shared = tags(shared_start(to_next_key, text[pairs.end() :]))
     if not (first := next(filter(MARKER.match, shared), "")):
@@ -135,7 +135,7 @@ def _tags(text: str, start: int, end: int, pairs: re.Match[str]) -> Shape | None
         return None
     body = Tags(key_start, key_end, value_end, re.sub("number|integer", KIND, typed_key_end))
     after_name = to_first_key.removesuffix(key_start)
-    return Shape(body, start, pairs.end() + len(value_end), "", after_name)
+    return SampleBody(body, start, pairs.end() + len(value_end), "", after_name)
 
 
 _ONE, _TWO = [(FIRST, ARGUMENTS)], [(FIRST, ARGUMENTS), (SECOND, ARGUMENTS)]
@@ -254,7 +254,7 @@ class _Probe:
         if plain.listing != "system" and (described := _CALL_IN_PROSE.search(prompt)):
             yield replace(plain, inline=Inline(*described.groups()))
 
-    def find_convention(self, prompt: str) -> tuple[str, Shape]:
+    def find_convention(self, prompt: str) -> tuple[str, SampleBody]:
         reason = "lists tools, but shows nowhere how a call is written"
         if self.convention.listing == "system":
             reason = "renders neither tools nor calls"
@@ -313,7 +313,7 @@ class _Probe:
         closing = rest.partition(stop)[0]
         return (closing, "", stop) if between is None else (call_end, closing, stop)
 
-    def body(self, shape: Shape) -> Body:
+    def body(self, shape: SampleBody) -> Body:
         """With what shows only in other values than the first sample's."""
         body = shape.body
         if isinstance(body, Elements):
@@ -327,7 +327,7 @@ class _Probe:
                 return replace(body, verbatim=(before, behind))
         return body
 
-    def header_end(self, shape: Shape) -> str:
+    def header_end(self, shape: SampleBody) -> str:
         """The marker that leads to an answer's text, if it leads to a call's arguments too."""
         last = atoms(self.dialect.direct)[-1:]
         shared = shape.body == Braces() and last and atoms(shape.after_name)[-1:] == last

@@ -22,9 +22,9 @@ from thinkchat.prompt.calls.format import (
 )
 from thinkchat.prompt.calls.rules import (
     GAP,
+    GrammarRules,
     Member,
     Members,
-    Rules,
     Unenforceable,
     exactly,
     without,
@@ -92,7 +92,7 @@ def breaks_schema(call: ToolCall, tools: Tools) -> bool:
     schema, strict = _demands(_functions(tools).get(call.name, {}))
     if not strict:
         return False
-    rules = Rules("t", schema, strict, python=False, quote="")
+    rules = GrammarRules("t", schema, strict, python=False, quote="")
     lark = f"start: {rules.value(rules.root)}\n{rules}"
     matcher = LLMatcher(LLTokenizer("byte"), lark, log_level=0)
     return not (matcher.consume_tokens(list(call.arguments.encode())) and matcher.is_accepting())
@@ -224,7 +224,7 @@ class _Call:
         self._form, self._rule, body = form, rule, form.body
         python = not isinstance(body, Envelope | Braces)
         quote = body.quote if isinstance(body, Braces) else ""
-        self._rules = Rules(rule, schema, strict, python or bool(quote), quote)
+        self._rules = GrammarRules(rule, schema, strict, python or bool(quote), quote)
 
     def rules(self, name: str) -> str:
         form, rules, body = self._form, self._rules, self._form.body

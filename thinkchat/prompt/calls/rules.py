@@ -123,7 +123,7 @@ class Members(NamedTuple):
         return [member.key for member in self.members if member.key is not None]
 
 
-class Rules:
+class GrammarRules:
     """The rules of one tool, whose names start with `prefix`.
 
     Unless it is `strict`, a keyword that cannot be enforced is passed over. Values are JSON; with

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from thinkchat.store.conversations import Conversation, Store
-from thinkchat.store.importing.documents import Report, documents
+from thinkchat.store.importing.documents import Report, read_documents
 from thinkchat.store.importing.fields import Omissions
 from thinkchat.store.importing.formats import Unrecognised, read
 from thinkchat.store.importing.saving import Arrival, Saver
@@ -54,7 +54,7 @@ def import_file(
 
 
 def _arrivals(path: Path, report: Report | None, omissions: Omissions) -> Iterator[Arrival]:
-    for document in documents(path, report or (lambda done, total: None), omissions):
+    for document in read_documents(path, report or (lambda done, total: None), omissions):
         try:
             yield from read(document, omissions)
         except Unrecognised:

@@ -108,7 +108,7 @@ class Document:
         return ThinkchatError(f"{self.name}, line {line}: not valid JSON ({reason}).")
 
 
-def documents(path: Path, report: Report, omissions: Omissions) -> Iterator[Document]:
+def read_documents(path: Path, report: Report, omissions: Omissions) -> Iterator[Document]:
     with contextlib.ExitStack() as stack:
         with _explained(str(path)):
             file: IO[bytes] = stack.enter_context(path.open("rb"))

@@ -10,7 +10,7 @@ from textual.style import Style
 from thinkchat.chat.attachments import MENTION, Attaching, Mention, attached
 from thinkchat.chat.workspace import Workspace
 from thinkchat.core.prefill import BASELINE
-from thinkchat.generate.presets import Library
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.models import catalogue
 from thinkchat.store.drafts import Typed
 from thinkchat.support.errors import ThinkchatError
@@ -82,7 +82,12 @@ def _chip(attaching: Attaching, index: int, mention: Mention, detached: Sequence
 
 class Drafting:
     def __init__(
-        self, app: Host, workspace: Workspace, composer: Composer, hint: Line, library: Library
+        self,
+        app: Host,
+        workspace: Workspace,
+        composer: Composer,
+        hint: Line,
+        library: PresetLibrary,
     ) -> None:
         arguments = {"presets": lambda: [*library.presets, "off"], "model": self._model_names}
         self.slash = SlashCommands(app.keymap, arguments)
@@ -156,7 +161,7 @@ def _edited(before: Typed, text: str) -> Typed:
 
 class Prefilling:
     def __init__(
-        self, app: Host, workspace: Workspace, composer: Composer, library: Library
+        self, app: Host, workspace: Workspace, composer: Composer, library: PresetLibrary
     ) -> None:
         self._app, self._workspace = app, workspace
         self._composer, self._library = composer, library

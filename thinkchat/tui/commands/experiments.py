@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from thinkchat.chat.workspace import Workspace
-from thinkchat.generate.presets import Library
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.lab.experiment import (
     Experiment,
     ExperimentKind,
@@ -26,7 +26,7 @@ _LISTED = 200
 class Experimenting:
     """An experiment goes on when its screen is closed, until the app is."""
 
-    def __init__(self, app: Host, workspace: Workspace, library: Library) -> None:
+    def __init__(self, app: Host, workspace: Workspace, library: PresetLibrary) -> None:
         self._app, self._workspace, self._library = app, workspace, library
         self._background = BackgroundRunner(workspace.pool)
 
@@ -70,7 +70,7 @@ class Experimenting:
         await self._run(experiment, None)
 
     async def _run(self, experiment: Experiment, parallel: int | None) -> None:
-        self._workspace.standby.rest()
+        self._workspace.warmup.rest()
         if not await self._background.run(experiment, parallel):
             return
         name = experiment.plan.name

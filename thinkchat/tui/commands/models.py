@@ -62,7 +62,7 @@ class Models:
             await self._welcome()
 
     async def _welcome(self) -> None:
-        with self._workspace.standby.hushed():
+        with self._workspace.warmup.mute_errors():
             if chosen := await self._choose(_WELCOME, await self._known()):
                 remember(model=chosen.model, url=chosen.url, profile=chosen.profile)
                 self._use(chosen)
@@ -200,7 +200,7 @@ class Models:
             if choice == _FILE
             else self._app.push_screen_wait(DownloadScreen())
         )
-        with self._workspace.standby.hushed():
+        with self._workspace.warmup.mute_errors():
             return self._local(str(path)) if (path := await picking) else None
 
     async def _ask_for_server(self) -> Source | None:

@@ -10,7 +10,7 @@ from thinkchat.core.logprobs import unpacked
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import Prefill, Preset
 from thinkchat.core.settings import MOST_ALTERNATIVES, Settings
-from thinkchat.generate.presets import Library
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import one_line
@@ -29,7 +29,7 @@ ALTERNATIVES = 5
 
 class Viewing:
     def __init__(
-        self, app: Host, workspace: Workspace, messages: MessageList, library: Library
+        self, app: Host, workspace: Workspace, messages: MessageList, library: PresetLibrary
     ) -> None:
         self._app, self._workspace = app, workspace
         self._messages, self._library = messages, library

@@ -7,7 +7,7 @@ from thinkchat.chat.live import LiveReply
 from thinkchat.chat.workspace import Workspace
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import BASELINE, Preset
-from thinkchat.generate.presets import Library
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.store.drafts import Outgoing, Typed
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.tui.commands.drafting import Drafting
@@ -24,7 +24,7 @@ class Writing:
         workspace: Workspace,
         composer: Composer,
         messages: MessageList,
-        library: Library,
+        library: PresetLibrary,
         drafting: Drafting,
     ) -> None:
         self._attaching, self._slash = drafting.attaching, drafting.slash
@@ -109,7 +109,7 @@ class Writing:
         elif resuming.continued(reply := self._messages.chosen_reply).closed:
             raise ThinkchatError("This reply's reasoning is already over.")
         else:
-            self._resume(resuming.hurried(reply)).answer_now()
+            self._resume(resuming.for_answer_now(reply)).answer_now()
 
     def let_go_on(self) -> None:
         if live := self._workspace.current.live:

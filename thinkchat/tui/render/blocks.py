@@ -36,7 +36,7 @@ class Fence:
 
 
 @dataclass(frozen=True)
-class Cursor:
+class BlockPosition:
     offset: int = 0
     fence: Fence | None = None
     gap: bool = False  # Whether a blank row comes before the next block.
@@ -50,7 +50,7 @@ class Block:
     end: int
     fence: Fence | None
     gap: bool
-    after: Cursor
+    after: BlockPosition
     settled: bool
 
 
@@ -68,10 +68,10 @@ def _lines(text: str, start: int) -> Iterator[tuple[int, int, str]]:
         start = end + 1
 
 
-def plain_blocks(text: str, cursor: Cursor) -> Iterator[Block]:
+def plain_blocks(text: str, cursor: BlockPosition) -> Iterator[Block]:
     for start, following, line in _lines(text, cursor.offset):
         yield Block(
-            start, start + len(line), None, False, Cursor(following), following <= len(text)
+            start, start + len(line), None, False, BlockPosition(following), following <= len(text)
         )
 
 
@@ -84,7 +84,7 @@ def _held_until(text: str, start: int, line: str, held: int) -> int:
     return max(held, reach(text, max(start, held), start + len(line)))
 
 
-def thought_blocks(text: str, cursor: Cursor) -> Iterator[Block]:
+def thought_blocks(text: str, cursor: BlockPosition) -> Iterator[Block]:
     """A block for each line, or for all the lines of a formula."""
     first, fence, held = cursor.offset, cursor.fence, 0
     for start, following, line in _lines(text, cursor.offset):
@@ -95,11 +95,11 @@ def thought_blocks(text: str, cursor: Cursor) -> Iterator[Block]:
             held = _held_until(text, start, line, held)
         if held <= end or following >= len(text) or end - first > 2 * _LONGEST_LINE:
             settled = following <= len(text) and held < len(text)
-            yield Block(first, end, inside, False, Cursor(following, fence), settled)
+            yield Block(first, end, inside, False, BlockPosition(following, fence), settled)
             first, held = following, 0
 
 
-def markdown_blocks(text: str, cursor: Cursor) -> Iterator[Block]:
+def markdown_blocks(text: str, cursor: BlockPosition) -> Iterator[Block]:
     while cursor.offset < len(text):
         block = _code(text, cursor, cursor.fence) if cursor.fence else _prose(text, cursor)
         yield block
@@ -112,24 +112,24 @@ def _ends_in_long_literal(code: str) -> bool:
     return quoted or code.rfind("/*") > code.rfind("*/") or code.rfind("<!--") > code.rfind("-->")
 
 
-def _code(text: str, cursor: Cursor, fence: Fence) -> Block:
+def _code(text: str, cursor: BlockPosition, fence: Fence) -> Block:
     end = cursor.offset
     for count, (start, following, line) in enumerate(_lines(text, cursor.offset)):
         whole = following <= len(text)
         if not (following_fence := fence.after(line)):
-            after = Cursor(following, None, gap=True)
+            after = BlockPosition(following, None, gap=True)
             return Block(cursor.offset, end, fence, cursor.gap, after, whole)
         # Highlighting starts afresh in each block, so cut between definitions where possible.
         outermost = line[fence.indent : fence.indent + 1].strip()
         wanted = count >= (_CODE_LINES if outermost else _SHORT_LINES)
         too_long = count >= _MOST_LINES or start - cursor.offset > 2 * _LONGEST_LINE
         if too_long or (wanted and not _ends_in_long_literal(text[cursor.offset : start])):
-            return Block(cursor.offset, end, fence, cursor.gap, Cursor(start, fence), whole)
+            return Block(cursor.offset, end, fence, cursor.gap, BlockPosition(start, fence), whole)
         end, fence = start + len(line), following_fence
-    return Block(cursor.offset, end, fence, cursor.gap, Cursor(len(text), fence), False)
+    return Block(cursor.offset, end, fence, cursor.gap, BlockPosition(len(text), fence), False)
 
 
-def _prose(text: str, cursor: Cursor) -> Block:
+def _prose(text: str, cursor: BlockPosition) -> Block:
     first = end = cursor.offset
     count, blank, held = 0, False, 0
     for start, following, line in _lines(text, cursor.offset):
@@ -142,7 +142,7 @@ def _prose(text: str, cursor: Cursor) -> Block:
             # A list's marker before the fence, or words after its language, are still shown.
             shown = line[: fence.indent].strip() or len(line.strip(" `~").split()) > 1
             end = start + len(line) if shown else max(first, end)
-            after = Cursor(following, fence, gap=cursor.gap or count > 0)
+            after = BlockPosition(following, fence, gap=cursor.gap or count > 0)
             return Block(first, end, None, cursor.gap, after, whole)
         outermost = not line[0].isspace()
         bulky = count >= _SHORT_LINES or start - first > _LONGEST_LINE // 2
@@ -150,10 +150,10 @@ def _prose(text: str, cursor: Cursor) -> Block:
         parted = outermost and (blank or text[first].isspace())
         in_formula = start < held and start - first < 2 * _LONGEST_LINE
         if count and (parted or long or count >= _MOST_LINES) and not in_formula:
-            return Block(first, end, None, cursor.gap, Cursor(start, None, gap=blank), whole)
+            return Block(first, end, None, cursor.gap, BlockPosition(start, None, gap=blank), whole)
         held = _held_until(text, start, line, held)
         end, count, blank = start + len(line), count + 1, False
-    return Block(first, end, None, cursor.gap, Cursor(len(text)), False)
+    return Block(first, end, None, cursor.gap, BlockPosition(len(text)), False)
 
 
 def code_blocks(text: str) -> list[str]:

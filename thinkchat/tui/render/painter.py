@@ -20,7 +20,7 @@ from thinkchat.core.logprobs import Logprobs, Side
 from thinkchat.support.text import visible
 from thinkchat.tui.render.blocks import (
     Block,
-    Cursor,
+    BlockPosition,
     Fence,
     dedent_line,
     markdown_blocks,
@@ -254,7 +254,7 @@ class Layout:
     def __init__(self, painter: Painter, mode: Mode, width: int, tints: tuple[Tint, ...]) -> None:
         self.rows: list[Strip] = []
         self.painter, self._mode, self.width, self._tints = painter, mode, width, _Tints(tints)
-        self._cursor = Cursor()
+        self._cursor = BlockPosition()
         self._settled_rows = 0
         self._blocks: list[tuple[int, int, int]] = []  # The offset, first row and end row of each.
 

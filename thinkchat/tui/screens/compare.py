@@ -13,7 +13,7 @@ from thinkchat.chat.workspace import Workspace
 from thinkchat.core import figures
 from thinkchat.core.figures import changed_words, differences
 from thinkchat.core.prefill import BASELINE, Preset
-from thinkchat.generate.presets import Library
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.support.text import one_line
 from thinkchat.tui.frames import draw_while_live
 from thinkchat.tui.host import Commands, Keyed, host, safe
@@ -24,7 +24,9 @@ from thinkchat.tui.widgets.text_view import TextView
 
 
 class Side(Vertical):
-    def __init__(self, number: int, live: LiveReply, preset: Preset, library: Library) -> None:
+    def __init__(
+        self, number: int, live: LiveReply, preset: Preset, library: PresetLibrary
+    ) -> None:
         super().__init__()
         self.preset = preset
         self.reply, self.diff = (
@@ -41,11 +43,11 @@ class Side(Vertical):
         yield from (self.picker, self.scroller, *self._figures)
 
     def draw(self, live: LiveReply) -> None:
-        fold, reply = live.fold, live.fold.reply
+        so_far, reply = live.so_far, live.so_far.reply
         self.reply.show(live.shown)
-        if fold.progress:
-            self._figures[0].show(bars.progress_bar("reading the prompt", fold.progress))
-        elif fold.waiting or not (fold.capabilities or fold.done):
+        if so_far.progress:
+            self._figures[0].show(bars.progress_bar("reading the prompt", so_far.progress))
+        elif so_far.waiting or not (so_far.capabilities or so_far.done):
             self._figures[0].show(safe("waiting for its turn…"))
         else:
             self._figures[0].show(bars.reply_figures(reply))
@@ -64,7 +66,7 @@ class CompareScreen(Keyed, Screen[None]):
     def __init__(
         self,
         workspace: Workspace,
-        library: Library,
+        library: PresetLibrary,
         replies: list[LiveReply],
         presets: list[Preset],
     ) -> None:
@@ -112,7 +114,7 @@ class CompareScreen(Keyed, Screen[None]):
     def _draw(self) -> None:
         for side, reply in zip(self.sides, self.replies, strict=True):
             side.draw(reply)
-        deltas = differences(*(each.fold.reply for each in self.replies))
+        deltas = differences(*(each.so_far.reply for each in self.replies))
         parts = [
             safe(f"{label} ") + safe(value, "bold $foreground") for label, value in deltas.items()
         ]
@@ -165,7 +167,7 @@ class CompareScreen(Keyed, Screen[None]):
     async def _keep(self, index: int) -> None:
         """The kept side may still be writing: it is let finish, and the other is stopped."""
         self.replies[1 - index].stop()
-        if not self.replies[index].fold.done:
+        if not self.replies[index].so_far.done:
             self.app.notify(f"Side {index + 1} is kept, once it has finished.")
         await self._workspace.current.settle()
         if self.is_active:

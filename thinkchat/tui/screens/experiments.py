@@ -12,9 +12,9 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import Label, ProgressBar, Static
 
-from thinkchat.core.node import Shown
+from thinkchat.core.node import MessageState
 from thinkchat.core.settings import Settings
-from thinkchat.generate.presets import Library
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.lab.experiment import Experiment, ExperimentKind, Origin, Plan
 from thinkchat.lab.kinds import RunEntry, results_of, run_entries
 from thinkchat.lab.kinds.tune import has_winner, winning_preset
@@ -63,7 +63,7 @@ _PRIMARY = "resume_experiment", "save_winner"
 
 
 def experiment_form(
-    kind: ExperimentKind, settings: Settings, library: Library, cases: str = ""
+    kind: ExperimentKind, settings: Settings, library: PresetLibrary, cases: str = ""
 ) -> Form[tuple[Plan, int | None]]:
     """Gives the plan, and the number of runs at once."""
     fields = [
@@ -109,7 +109,7 @@ class RunScreen(Dialog[None]):
     def __init__(self, entry: RunEntry) -> None:
         super().__init__(entry.name, "wide run")
         self._entry = entry
-        self._view = ReplyView(Shown(entry.run.message), bare=True)
+        self._view = ReplyView(MessageState(entry.run.message), bare=True)
         self._view.folded = False
 
     def body(self) -> ComposeResult:
@@ -127,7 +127,7 @@ class ResultScreen(Keyed, Dialog[None]):
         self,
         experiment: Experiment,
         background: BackgroundRunner,
-        library: Library,
+        library: PresetLibrary,
         resume: Callable[[], None],
     ) -> None:
         super().__init__("Experiment", "wide results")

@@ -14,7 +14,7 @@ from textual.geometry import Region
 from textual.widgets import OptionList
 
 from thinkchat.chat.probes import Mark, marks_of
-from thinkchat.core.logprobs import Candidate, Logprobs, Spot
+from thinkchat.core.logprobs import Candidate, Logprobs, TokenSpan
 from thinkchat.core.node import Node
 from thinkchat.core.reply import Reply
 from thinkchat.support.text import one_line, visible
@@ -112,7 +112,7 @@ class LeaningScreen(Dialog[FromMark]):
 
 @dataclass(frozen=True)
 class Pick:
-    spot: Spot
+    spot: TokenSpan
     token: str
 
 
@@ -175,7 +175,7 @@ class TokenScreen(Dialog[Pick]):
         self.call_after_refresh(self._move_to, self.text.cursor)
 
     @property
-    def _spot(self) -> Spot:
+    def _spot(self) -> TokenSpan:
         return self._logprobs.spots[self.text.cursor]
 
     @property

@@ -6,7 +6,7 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical, VerticalScroll
 
 from thinkchat.core.prefill import BASELINE, Preset
-from thinkchat.generate.presets import Library
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.dialect import THINK_TAGS, read_tags
 from thinkchat.support import records
@@ -21,7 +21,9 @@ from thinkchat.tui.widgets.messages import Line
 from thinkchat.tui.widgets.text_view import TextView
 
 
-def preset_form(library: Library, preset: Preset, replaces: str | None = None) -> Form[Preset]:
+def preset_form(
+    library: PresetLibrary, preset: Preset, replaces: str | None = None
+) -> Form[Preset]:
     prefill = preset.prefill
     fields = [
         Field(
@@ -68,7 +70,7 @@ def preset_form(library: Library, preset: Preset, replaces: str | None = None) -
     return Form("Edit the preset" if replaces else "New preset", fields, accept)
 
 
-async def save_as_preset(app: Host, library: Library, preset: Preset) -> Preset | None:
+async def save_as_preset(app: Host, library: PresetLibrary, preset: Preset) -> Preset | None:
     if saved := await app.push_screen_wait(preset_form(library, preset)):
         app.notify(f"Saved the preset {saved.name}.")
     return saved
@@ -85,7 +87,7 @@ class PresetScreen(Keyed, Picker[Preset]):
     SCOPES = ("presets",)
     LABEL_COLUMN = 13
 
-    def __init__(self, library: Library, builder: PromptBuilder | None, current: str) -> None:
+    def __init__(self, library: PresetLibrary, builder: PromptBuilder | None, current: str) -> None:
         library.reload()
         super().__init__("Presets", [], library.presets.get(current), preview=self._show)
         self.frame.set_classes("dialog wide presets")

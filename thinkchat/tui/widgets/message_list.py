@@ -11,7 +11,7 @@ from textual.message import Message
 from textual.widget import Widget
 from textual.widgets import Static
 
-from thinkchat.core.node import Node, Shown
+from thinkchat.core.node import MessageState, Node
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import common_prefix
 from thinkchat.tui.host import Keyed, host, safe
@@ -74,7 +74,9 @@ class MessageList(Keyed, VerticalScroll):
         ]
         return Static(Content("\n").join(lines), id="introduction")
 
-    async def load(self, page: list[Shown], select: int | None = None, query: str = "") -> None:
+    async def load(
+        self, page: list[MessageState], select: int | None = None, query: str = ""
+    ) -> None:
         """Show these messages, from their end or from `select`, in which `query` is marked."""
         mounted = self.views
         ids = [view.node.id for view in mounted]
@@ -98,13 +100,13 @@ class MessageList(Keyed, VerticalScroll):
         else:
             self.anchor(bool(page))
 
-    def update(self, page: list[Shown]) -> None:
+    def update(self, page: list[MessageState]) -> None:
         """Bring those of these messages that are mounted up to date."""
         latest = {each.node.id: each for each in page}
         for view in self.views:
             view.show(latest.get(view.node.id, view.shown))
 
-    def follow(self, shown: Shown) -> None:
+    def follow(self, shown: MessageState) -> None:
         for view in self.views[-1:]:
             if view.node.id == shown.node.id:
                 view.show(replace(shown, branch=view.shown.branch))
@@ -169,7 +171,7 @@ class MessageList(Keyed, VerticalScroll):
         if views := self.views:
             self.post_message(self.EdgeReached(views[0 if older else -1], older))
 
-    async def extend(self, page: list[Shown], edge: MessageView, older: bool) -> None:
+    async def extend(self, page: list[MessageState], edge: MessageView, older: bool) -> None:
         """Mount messages beyond the edge, and drop as many as need be at the far end."""
         views = self.views
         if not page or edge is not views[0 if older else -1]:
@@ -186,5 +188,5 @@ class MessageList(Keyed, VerticalScroll):
         )
 
 
-def _view(shown: Shown) -> MessageView:
+def _view(shown: MessageState) -> MessageView:
     return (ReplyView if shown.node.role == "assistant" else QuestionView)(shown)

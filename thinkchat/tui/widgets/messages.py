@@ -10,7 +10,7 @@ from thinkchat.chat.probes import Mark, marks_of
 from thinkchat.core import figures
 from thinkchat.core.logprobs import unpacked
 from thinkchat.core.messages import Written
-from thinkchat.core.node import Node, Shown
+from thinkchat.core.node import MessageState, Node
 from thinkchat.core.reply import Reply
 from thinkchat.tui.host import host, link, safe
 from thinkchat.tui.render.painter import Tint, TokenTints, spot_under
@@ -48,7 +48,7 @@ class Line(Static):
 
 
 class MessageView(Widget):
-    def __init__(self, shown: Shown) -> None:
+    def __init__(self, shown: MessageState) -> None:
         super().__init__()
         self.shown = shown
         self.folded: bool | None = None  # None until the user chooses.
@@ -60,7 +60,7 @@ class MessageView(Widget):
     def node(self) -> Node:
         return self.shown.node
 
-    def show(self, shown: Shown) -> None:
+    def show(self, shown: MessageState) -> None:
         if shown != self.shown:
             self.shown = shown
             self.redraw()
@@ -111,7 +111,7 @@ class MessageView(Widget):
 
 
 class QuestionView(MessageView):
-    def __init__(self, shown: Shown) -> None:
+    def __init__(self, shown: MessageState) -> None:
         super().__init__(shown)
         self._text = TextView("plain")
 
@@ -141,7 +141,7 @@ class QuestionView(MessageView):
 class ReplyView(MessageView):
     """With `bare`, it offers no actions: in the compare pane the screen has its own."""
 
-    def __init__(self, shown: Shown, bare: bool = False) -> None:
+    def __init__(self, shown: MessageState, bare: bool = False) -> None:
         super().__init__(shown)
         self._bare = bare
         self._heading, self._notes = Line("heading"), Line("notes")

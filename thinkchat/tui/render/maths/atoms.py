@@ -87,7 +87,7 @@ OPERATORS = "+−±∓×÷·⋅*∗∘∪∩∖∧∨⊕⊗"
 LARGE_OPERATORS = "∑∏∫∬∭∮⋃⋂"
 
 
-class UnconvertibleError(Exception):
+class NoUnicodeForm(Exception):
     """The formula has no safe form in Unicode, so its source is shown."""
 
 
@@ -187,7 +187,7 @@ def with_side(atom: Atom, line: Sequence[Atom]) -> Atom:
 
 def bracketed(row: Row) -> Row:
     if not row:
-        raise UnconvertibleError
+        raise NoUnicodeForm
     return [row[0]._replace(char="("), *row, row[-1]._replace(char=")")]
 
 
@@ -198,7 +198,7 @@ def flat(atoms: Sequence[Atom]) -> Row:
 def arranged(atoms: Sequence[Atom]) -> list[Atom]:
     """With the spaces between them, and brackets round any that would merge with a neighbour."""
     if any(atom.kind in (AtomKind.NEXT_CELL, AtomKind.NEXT_ROW, AtomKind.RULE) for atom in atoms):
-        raise UnconvertibleError
+        raise NoUnicodeForm
     solid = [atom for atom in atoms if atom.kind is not AtomKind.SPACE]
     neighbours = zip([None, *solid], [*solid[1:], None], strict=False)
     result: list[Atom] = []
@@ -286,7 +286,7 @@ def _is_whole(atom: Atom) -> bool:
 def fraction(above: list[Atom], below: list[Atom], origin: int) -> Atom:
     top, bottom = flat(above), flat(below)
     if not (top and bottom):
-        raise UnconvertibleError
+        raise NoUnicodeForm
     if not all(map(_is_whole, _outermost(above))) or above[-1].kind is AtomKind.ROOT:
         top = bracketed(top)
     divisors = _outermost(below)
@@ -310,7 +310,7 @@ def root(index: list[Atom], radicand: list[Atom], origin: int) -> Atom:
     sign = {"": "√", "2": "√", "3": "∛", "4": "∜"}.get(spelled(degree))
     raised = [] if sign else _shifted(degree, SUPERSCRIPTS)
     if raised is None:
-        raise UnconvertibleError
+        raise NoUnicodeForm
     bare = len(radicand) == 1 and radicand[0].kind is AtomKind.VALUE and not radicand[0].suffixes
     inside = flat(radicand) if bare else bracketed(flat(radicand))
     return Atom(
@@ -348,7 +348,7 @@ def with_script(base: Atom, mark: Glyph, script: list[Atom]) -> Atom:
         or mark.char in base.suffixes
         or base.kind in (AtomKind.NEXT_CELL, AtomKind.NEXT_ROW)
     ):
-        raise UnconvertibleError
+        raise NoUnicodeForm
     if mark.char == "^" and not spelled(row).strip("∘′†"):
         marks = [glyph._replace(char=glyph.char.replace("∘", "°")) for glyph in row]
         return with_suffix(base, "^", marks)

@@ -26,8 +26,8 @@ from thinkchat.tui.render.maths.atoms import (
     Atom,
     AtomKind,
     Glyph,
+    NoUnicodeForm,
     Row,
-    UnconvertibleError,
     arranged,
     flat,
     glyphs,
@@ -44,7 +44,7 @@ _ONE_ARGUMENT = {"boxed", "pmod", *_TEXTS, *_FONTS}.union(ACCENTS, STROKES, ALPH
 _CONTEXT = macrospec.LatexContextDb()
 
 
-class Shape(NamedTuple):
+class Brackets(NamedTuple):
     """A side is its character for one row, then those for the top, the middle and the bottom."""
 
     columns: str  # l, c or r for each, repeated as needed; | is a line between two.
@@ -55,17 +55,17 @@ class Shape(NamedTuple):
     flat_row_gap: str = "; "
 
 
-ALIGNED = Shape("rl", gap=" ", flat_cell_gap=" ", flat_row_gap="\n")
+ALIGNED = Brackets("rl", gap=" ", flat_cell_gap=" ", flat_row_gap="\n")
 LINES = ALIGNED._replace(columns="l")
 SHAPES = {
     **dict.fromkeys(["aligned", "align", "split", "eqnarray"], ALIGNED),
     **dict.fromkeys(["gather", "gathered", "equation", "multline"], LINES),
-    **dict.fromkeys(["cases", "dcases"], Shape("l", "{⎧⎨⎩", flat_cell_gap=" ")),
-    **dict.fromkeys(["matrix", "smallmatrix", "array"], Shape("r")),
-    "pmatrix": Shape("r", "(⎛⎜⎝", ")⎞⎟⎠"),
-    "bmatrix": Shape("r", "[⎡⎢⎣", "]⎤⎥⎦"),
-    "vmatrix": Shape("r", "|│││", "|│││"),
-    "Vmatrix": Shape("r", "‖‖‖‖", "‖‖‖‖"),
+    **dict.fromkeys(["cases", "dcases"], Brackets("l", "{⎧⎨⎩", flat_cell_gap=" ")),
+    **dict.fromkeys(["matrix", "smallmatrix", "array"], Brackets("r")),
+    "pmatrix": Brackets("r", "(⎛⎜⎝", ")⎞⎟⎠"),
+    "bmatrix": Brackets("r", "[⎡⎢⎣", "]⎤⎥⎦"),
+    "vmatrix": Brackets("r", "|│││", "|│││"),
+    "Vmatrix": Brackets("r", "‖‖‖‖", "‖‖‖‖"),
 }
 _SIDES = {
     side[0]: side for shape in SHAPES.values() for side in (shape.left, shape.right) if side
@@ -129,7 +129,7 @@ def _side(pieces: str, height: int, origin: int) -> list[Row]:
     return [glyphs(char, origin) for char in (pieces[1], *middle, pieces[3])]
 
 
-def _stacked(rows: list[list[Cell]], shape: Shape, origin: int) -> list[Row]:
+def _stacked(rows: list[list[Cell]], shape: Brackets, origin: int) -> list[Row]:
     cells = [[tall_rows(cell) for cell in row] for row in rows]
     count = max(map(len, cells), default=0)
     widths = [max(width_of(row[at]) for row in cells if at < len(row)) for at in range(count)]
@@ -155,7 +155,7 @@ def _joined(rows: list[Row], gap: str) -> Row:
     return [glyph for row in rows for glyph in (*glyphs(gap, -1), *row)][len(gap) :]
 
 
-def grid(atoms: list[Atom], shape: Shape, start: int, end: int) -> Atom:
+def grid(atoms: list[Atom], shape: Brackets, start: int, end: int) -> Atom:
     rows = _split(atoms)
     lines = [_joined([flat(cell) for cell in row], shape.flat_cell_gap) for row in rows if row]
     closing = shape.right[:1] or ("}" if shape.left else "")
@@ -209,7 +209,7 @@ def convert(latex: str) -> Converted | None:
         if not atoms.spelled(flat).strip():
             return None
         return Converted(flat, tall_rows(line) if any(atom.tall for atom in line) else [flat])
-    except (latexwalker.LatexWalkerError, UnconvertibleError, RecursionError):
+    except (latexwalker.LatexWalkerError, NoUnicodeForm, RecursionError):
         return None
 
 
@@ -284,13 +284,13 @@ def _script(pending: deque[Node]) -> list[Atom]:
     while pending and _is_blank(pending[0]):
         pending.popleft()
     if not pending:
-        raise UnconvertibleError
+        raise NoUnicodeForm
     item = pending.popleft()
     # TeX raises one character of 2^10 or x^-1, and the writer probably meant more.
     if isinstance(item, _Token):
         lone_sign = item.text in "+-*" and not (pending and not _is_blank(pending[0]))
         if not (lone_sign or (len(item.text) == 1 and item.text.isalnum())):
-            raise UnconvertibleError
+            raise NoUnicodeForm
     return _atoms(item)
 
 
@@ -307,7 +307,7 @@ def _atoms(item: Node) -> list[Atom]:
         return _command(name, arguments, item.pos) if arguments else _bare_command(name, item.pos)
     if isinstance(item, latexwalker.LatexEnvironmentNode):
         return [_environment(item)]
-    raise UnconvertibleError
+    raise NoUnicodeForm
 
 
 def _token(token: _Token) -> Atom:
@@ -336,7 +336,7 @@ def _bare_command(name: str, origin: int) -> list[Atom]:
     # Commands of one letter make foreign letters in text; here they are more likely a pattern's.
     if name in SYMBOLS and not (len(name) == 1 and name.isalpha()):
         return [atoms.symbol(SYMBOLS[name], origin)]
-    raise UnconvertibleError
+    raise NoUnicodeForm
 
 
 def _command(name: str, arguments: list[Node], origin: int) -> list[Atom]:
@@ -395,7 +395,7 @@ def _boxed(inside: list[Atom]) -> list[Atom]:
         return [glyph._replace(boxed=True) for glyph in row]
 
     if not inside:
-        raise UnconvertibleError
+        raise NoUnicodeForm
     rows = tall_rows(inside)
     tall = [marked(row) for row in rows] if len(rows) > 1 else []
     whole = inside[0] if len(inside) == 1 else Atom(AtomKind.COMPOUND, [])
@@ -414,12 +414,12 @@ def _words(node: Node) -> Row:
 def _environment(node: Node) -> Atom:
     name = node.environmentname.removesuffix("*")
     if name not in SHAPES:
-        raise UnconvertibleError
+        raise NoUnicodeForm
     shape = SHAPES[name]
     if name == "array":
         arguments = node.nodeargd.argnlist
         columns = atoms.spelled(_words(arguments[0])).replace(" ", "") if arguments else ""
         if not re.fullmatch("[lcr|]+", columns):
-            raise UnconvertibleError
+            raise NoUnicodeForm
         shape = shape._replace(columns=columns)
     return grid(_sequence(node.nodelist), shape, node.pos, node.pos + node.len - 1)
