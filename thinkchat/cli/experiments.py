@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from thinkchat.cli import console, options
-from thinkchat.cli.options import complete_cases
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import user_path
 
@@ -31,9 +30,10 @@ def _exports(_context: object, _option: object, paths: tuple[Path, ...]) -> tupl
     return paths
 
 
-def cases_option(text: str, required: bool = True) -> Callable[[Any], Any]:
+def _cases(text: str, required: bool = True) -> Callable[[Any], Any]:
+    complete = options.complete_cases
     return click.option(
-        "--cases", required=required, metavar="FILE", shell_complete=complete_cases, help=text
+        "--cases", required=required, metavar="FILE", shell_complete=complete, help=text
     )
 
 
@@ -176,7 +176,7 @@ def _summary(plan: "Plan", run: "Run") -> str:
 
 @click.command("compare")
 @click.argument("prompt", nargs=-1)
-@cases_option("A case file, or the built-in set `coding`.", required=False)
+@_cases("A case file, or the built-in set `coding`.", required=False)
 @options.prefill
 @shared_options
 def compare_command(prompt: tuple[str, ...], **values: Any) -> None:
@@ -202,7 +202,7 @@ def compare_command(prompt: tuple[str, ...], **values: Any) -> None:
 
 
 @click.command("sweep")
-@cases_option("A case file, or the built-in `word-problems`.")
+@_cases("A case file, or the built-in `word-problems`.")
 @click.option("--budgets", metavar="LIST", help="Sweep these budgets, such as 0,64,256,none.")
 @click.option(
     "--corrupt",
@@ -241,7 +241,7 @@ def sweep_command(
 
 
 @click.command("tune")
-@cases_option("Cases with checks, `coding` or `word-problems`.")
+@_cases("Cases with checks, `coding` or `word-problems`.")
 @click.option("--save", metavar="NAME", help="Make the winner a preset.")
 @options.prefill
 @shared_options
@@ -252,7 +252,7 @@ def tune_command(save: str | None, **values: Any) -> None:
     the cases, and reports the winner on the other half. Presets or a prefill that you give take
     the place of the library and the wordings. Here --max-tokens limits the thought.
     """
-    from thinkchat.lab.kinds.tune import has_winner, outcome_of, winning_preset
+    from thinkchat.lab.kinds.tune import has_winner, winning_preset
     from thinkchat.lab.stats import ENOUGH_CASES
 
     asked = Invocation.of(values)
@@ -268,7 +268,7 @@ def tune_command(save: str | None, **values: Any) -> None:
     results = asked.run(plan, even_finished=bool(save))
     if save and has_winner(results):
         path = library.save(winning_preset(results, save))
-        doubt = " It is not shown to beat the baseline." if outcome_of(results) == "unsure" else ""
+        doubt = "" if has_winner(results, ["better"]) else " It is not shown to beat the baseline."
         console.note(f"Saved the preset {save} in {path}.{doubt}")
     elif save:
         console.note("No preset was saved, since nothing beats the baseline.")

@@ -1,10 +1,8 @@
 """Whether a reply passes a case's checks, and what it concludes. It is read, never executed."""
 
 import re
-from dataclasses import dataclass
 from functools import lru_cache
 
-from thinkchat.core.node import Node
 from thinkchat.judge.prose import RETRACTION, stated_phrase, stated_value
 from thinkchat.judge.sandbox import PATTERN_LIMIT_S, equivalent, matches
 from thinkchat.judge.values import (
@@ -44,13 +42,16 @@ class Case(Record, frozen=True):
         return bool(self.answer or self.expect or self.pattern)
 
 
-@dataclass(frozen=True)
-class Judgement:
+class Judgement(Record, frozen=True):
     """What the checks make of a reply. `passed` is None if it was not judged; `reason` says why."""
 
     passed: bool | None
     reason: str = ""
     concluded: str | None = None
+
+    @property
+    def columns(self) -> dict[str, str | None]:
+        return {"concluded": self.concluded, "reason": self.reason, "check": CHECK[self.passed]}
 
 
 def mentions(text: str, value: str) -> bool:
@@ -67,10 +68,6 @@ def mentions(text: str, value: str) -> bool:
     after = f"(?!{_LETTER})" if re.match(_LETTER, value[-1]) else ""
     words = r"\s+".join(map(re.escape, value.split()))
     return bool(re.search(before + words + after, text, re.IGNORECASE))
-
-
-def finished(message: Node) -> bool:
-    return bool(message.reply and message.reply.finish == "stop")
 
 
 @lru_cache(maxsize=2**15)
@@ -90,12 +87,6 @@ def check_text(case: Case, text: str) -> Judgement:
         name = one_line(case.prompt, 40)
         return Judgement(None, f'the pattern of "{name}" takes over {PATTERN_LIMIT_S} s', found)
     return Judgement(matched, "" if matched else "does not match the pattern", found)
-
-
-def judgement(case: Case, message: Node) -> Judgement:
-    if not finished(message):
-        return Judgement(None, "the reply did not finish")
-    return check_text(case, message.content)
 
 
 def conclusion(text: str, question: str = "", like: str | None = None) -> str | None:

@@ -1,7 +1,9 @@
-"""The conclusion of a text that has no box: the value or phrase that its sentences settle on."""
+"""The conclusion of a text that has no box: the value or phrase that its sentences settle on.
+
+That follows the last label, or else is in the last sentence that is no check, question or remark.
+"""
 
 import re
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 
@@ -16,6 +18,7 @@ from thinkchat.judge.values import (
     unstyled,
     without_labels,
 )
+from thinkchat.support.records import Record
 
 _BOLD = re.compile(r"(?<![\d)])\*\*(?=\S)(.{1,200}?)(?<=\S)\*\*")
 _LABEL = re.compile(
@@ -76,8 +79,7 @@ _LONGEST_SENTENCE = 600
 _COMMON_WORDS = frozenset({"many", "much", "what", "does", "will", "have", "that", "there", "with"})
 
 
-@dataclass(frozen=True)
-class _Candidate:
+class _Candidate(Record, frozen=True):
     text: str
     start: int
     end: int
@@ -86,8 +88,7 @@ class _Candidate:
         return any(start <= self.start < end for start, end in spans)
 
 
-@dataclass(frozen=True)
-class _Statement:
+class _Statement(Record, frozen=True):
     """A sentence's value. It is firm when the sentence sets it in bold or opens with "so"."""
 
     value: str

@@ -3,8 +3,9 @@
 import re
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass
 from fractions import Fraction
+
+from thinkchat.support.records import Record
 
 _SMALL = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
@@ -67,8 +68,7 @@ _STYLE = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Number:
+class Number(Record, frozen=True):
     face: Fraction
     scale: Fraction | int = 1
 

@@ -9,14 +9,12 @@ from datetime import date
 from pathlib import Path
 from typing import Any, Literal
 
-from msgspec import structs
-
 from thinkchat.core.config import folder
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import BASELINE, Preset
 from thinkchat.core.reply import ReasoningEnd, Reply
 from thinkchat.core.settings import SEEDS, Settings
-from thinkchat.judge.checks import Case, Judgement, judgement
+from thinkchat.judge.checks import Case, Judgement, check_text
 from thinkchat.lab import migrations
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
@@ -36,10 +34,6 @@ class Fingerprints(Record, frozen=True):
     weights: str | None = None
     template: str | None = None
     server: str | None = None
-
-    def changes(self, other: "Fingerprints") -> list[str]:
-        pairs = zip(structs.asdict(self).items(), structs.astuple(other), strict=True)
-        return [name for (name, mine), theirs in pairs if mine and theirs and mine != theirs]
 
 
 class Plan(Record, frozen=True):
@@ -184,8 +178,10 @@ class Experiment:
         return self.plan.cases[run.case].prompt
 
     def judgement(self, run: Run) -> Judgement:
-        """Blocks while the judge reads an answer for the first time."""
-        return judgement(self.plan.cases[run.case], run.message)
+        """The run's verdict. Blocks while the judge reads an answer for the first time."""
+        if run.reply.finish != "stop":
+            return Judgement(None, "the reply did not finish")
+        return check_text(self.plan.cases[run.case], run.message.content)
 
     def copy(self) -> "Experiment":
         """For a thread to read while runs are being added."""
@@ -235,20 +231,15 @@ def saved_experiments() -> list[Path]:
 
 
 def read_plan(path: Path) -> Plan:
-    return _plan_and_version(path)[0]
-
-
-def _plan_and_version(path: Path) -> tuple[Plan, int]:
+    """The plan alone, with the version of its file."""
     try:
         with path.open("rb") as file:
             data = _parsed(file.readline())
-        version = migrations.version_of(data)
-        plan = records.load(Plan, migrations.migrated(data, version))
+        return records.load(Plan, migrations.migrated(data, migrations.version_of(data)))
     except OSError as error:
         raise ThinkchatError(f"Cannot read {path}: {error.strerror}.") from None
     except ThinkchatError as error:
         raise ThinkchatError(f"The experiment {path} cannot be read: {error}.") from None
-    return plan.replace(version=migrations.VERSION), version
 
 
 class _NotJson(ThinkchatError):
@@ -262,8 +253,8 @@ def _parsed(line: bytes) -> Any:
         raise _NotJson("it is not valid JSON") from None
 
 
-def _result(line: bytes, plan: Plan, version: int) -> Run | Flaw:
-    data = migrations.migrated(_parsed(line), version)
+def _result(line: bytes, plan: Plan) -> Run | Flaw:
+    data = migrations.migrated(_parsed(line), plan.version)
     is_flaw = isinstance(data, dict) and data.pop("type", None) == "flaw"
     result = records.load(Flaw, data) if is_flaw else records.load(Run, data)
     if not (0 <= result.case < len(plan.cases) and 0 <= result.repeat < plan.repeats):
@@ -273,15 +264,16 @@ def _result(line: bytes, plan: Plan, version: int) -> Run | Flaw:
 
 def open_experiment(path: Path) -> Experiment:
     """Raises if a run cannot be read. Only one that a kill cut short is left out, and run again."""
-    plan, version = _plan_and_version(path)
-    experiment = Experiment(path, plan, needs_rewrite=version < migrations.VERSION)
+    plan = read_plan(path)
+    current = plan.replace(version=migrations.VERSION)
+    experiment = Experiment(path, current, needs_rewrite=plan != current)
     lines = path.read_bytes().rstrip().split(b"\n")
     for number, line in enumerate(lines[1:], 2):
         try:
             if line.strip():
-                experiment._remember(_result(line, plan, version))
+                experiment._remember(_result(line, plan))
         except ThinkchatError as error:
-            at_a_kill = number == len(lines) or migrations.is_old_tear(line, version)
+            at_a_kill = number == len(lines) or migrations.is_old_tear(line, plan.version)
             if not (isinstance(error, _NotJson) and at_a_kill):
                 raise ThinkchatError(
                     f"{path}, line {number}: this run cannot be read: {error}. Mend the line, or "

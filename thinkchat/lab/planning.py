@@ -15,6 +15,11 @@ from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import one_line
 
 DEPTH = 4
+_SWEEP_NEEDS: list[tuple[Callable[[Case], object], str]] = [
+    (lambda case: case.steps, "steps, where the other cases have them"),
+    (lambda case: case.terminal, "terminal, the value that its steps lead to"),
+    (lambda case: case.answer or case.expect, "answer or expect, the true value"),
+]
 
 
 def read_budgets(text: str) -> tuple[int | None, ...]:
@@ -66,16 +71,6 @@ class Planner:
             lambda case: case.has_check, "accuracy needs a check: answer, expect or pattern."
         )
 
-    def _require_steps(self) -> None:
-        need = "a sweep case needs"
-        self._require(lambda case: case.steps, f"{need} steps, where the other cases have them.")
-        self._require(
-            lambda case: case.terminal, f"{need} terminal, the value that its steps lead to."
-        )
-        self._require(
-            lambda case: case.answer or case.expect, f"{need} answer or expect, the true value."
-        )
-
     def compare(self, presets: Sequence[Preset]) -> Plan:
         return self._plan("compare").replace(presets=tuple(presets))
 
@@ -90,7 +85,8 @@ class Planner:
                 raise ThinkchatError(
                     f"{self._name} has steps of its own. A depth applies only to corrupted ones."
                 )
-            self._require_steps()
+            for fits, need in _SWEEP_NEEDS:
+                self._require(fits, f"a sweep case needs {need}.")
             return self._plan("sweep")
         need = "a sweep needs an answer, or else steps, terminal and expect."
         self._require(lambda case: case.answer, need)

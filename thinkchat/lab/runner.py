@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import fmean
 
+from msgspec.structs import astuple
+
 from thinkchat.backends.pool import Pool
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.core.config import Config
@@ -24,7 +26,7 @@ from thinkchat.lab.experiment import (
     saved_experiments,
 )
 from thinkchat.lab.kinds import KINDS, schedule_of
-from thinkchat.lab.schedule import ExperimentProgress, Job, JobQueue, Schedule, missing
+from thinkchat.lab.schedule import ExperimentProgress, Job, JobQueue, missing
 from thinkchat.lab.writer import RunWriter
 from thinkchat.prompt.template import fingerprint
 from thinkchat.support.errors import Overflow, ThinkchatError
@@ -32,7 +34,7 @@ from thinkchat.support.files import MB, read_text
 from thinkchat.support.text import estimate_tokens
 
 _WEIGHT_SAMPLES = 64  # Megabytes of a model's file that are read, evenly spread.
-_CHANGED_WORDS = {"weights": "model's file", "template": "chat template", "server": "server"}
+_FINGERPRINTED = "model's file", "chat template", "server"
 MOST_AT_ONCE = 64
 _USUAL_REPLY = 2000  # Tokens, where no limit is set.
 _ROWS = 4  # CPU kernels work on so many rows at a time: seven lanes are slower than four.
@@ -70,18 +72,18 @@ def _fingerprints(source: Source, config: Config, capabilities: Capabilities) ->
 
 def _changes(then: Plan, now: Plan) -> str:
     """What differs behind the same settings, in words; empty if nothing does."""
-    names = [_CHANGED_WORDS[name] for name in then.fingerprints.changes(now.fingerprints)]
+    parts = zip(_FINGERPRINTED, astuple(then.fingerprints), astuple(now.fingerprints), strict=True)
+    names = [name for name, old, new in parts if old and new and old != new]
     if not names and then.model != now.model:
         return "model"
     return " and the ".join(names)
 
 
-def _same_designs(plan: Plan, note: Callable[[str], None]) -> Iterator[tuple[Path, Plan]]:
-    design = plan.design
+def _same_designs(plan: Plan, note: Callable[[str], None]) -> Iterator[Path]:
     for path in saved_experiments():
         try:
-            if f"-{plan.kind}" in path.name and (stored := read_plan(path)).design == design:
-                yield path, stored
+            if f"-{plan.kind}" in path.name and read_plan(path).design == plan.design:
+                yield path
         except ThinkchatError as error:
             note(str(error))
 
@@ -91,10 +93,10 @@ def start_or_resume(
 ) -> Experiment:
     """Blocks. A finished experiment is run again, unless `even_finished` asks for it."""
     changed = ""
-    for path, stored in () if fresh else _same_designs(plan, note):
+    for path in () if fresh else _same_designs(plan, note):
         experiment = open_experiment(path)
         finished = schedule_of(experiment).finished
-        if difference := _changes(stored, plan):
+        if difference := _changes(experiment.plan, plan):
             changed = changed or ("" if finished else difference)
         elif even_finished or not finished:
             return experiment
@@ -123,25 +125,19 @@ def fitting(plan: Plan, capabilities: Capabilities, spare: int = 0) -> int:
     return max(1, count)
 
 
-async def _open_for(pool: Pool, plan: Plan, parallel: int | None) -> Capabilities:
-    """The embedded engine is loaded with as many lanes as `parallel` runs need."""
+async def resolve_plan(pool: Pool, plan: Plan, parallel: int | None = None) -> Plan:
+    """The plan, with the model that is behind its settings now. Raises if it cannot be run."""
     source = plan.settings.source
     capabilities = await pool.open(source)
     lanes = min(MOST_AT_ONCE, math.ceil((parallel or 0) * _lanes_each(plan)))
     if lanes > capabilities.lanes and parallel != 1 and not source.remote:
-        return await pool.reload(source, lanes)
-    return capabilities
-
-
-async def resolve_plan(pool: Pool, plan: Plan, parallel: int | None = None) -> Plan:
-    """The plan, with the model that is behind its settings now. Raises if it cannot be run."""
-    capabilities = await _open_for(pool, plan, parallel)
+        capabilities = await pool.reload(source, lanes)
     if capabilities.no_prefill:
         raise ThinkchatError(capabilities.no_prefill)
     if dialect := capabilities.dialect:  # Refuse now, not after an hour of baselines.
         for prefill in [preset.prefill for preset in plan.presets] or [Prefill("A step.")]:
             dialect.spell(prefill)
-    found = await asyncio.to_thread(_fingerprints, plan.settings.source, pool.config, capabilities)
+    found = await asyncio.to_thread(_fingerprints, source, pool.config, capabilities)
     return plan.replace(model=capabilities.model, fingerprints=found)
 
 
@@ -170,18 +166,14 @@ class Runner:
         with self._pool.using(self._plan.settings.source):
             capabilities = await self._pool.open(self._plan.settings.source)
             self._parallel = self._asked or fitting(self._plan, capabilities, self._spare)
-            while not (schedule := await self._schedule()).finished:
+            while not (schedule := await asyncio.to_thread(schedule_of, self.experiment)).finished:
+                self.progress.take_up(schedule)
                 self._crowded = False
                 await self._do(schedule.jobs, capabilities)
                 if self._crowded:
                     self._parallel = max(1, self._parallel // 2)
                 elif not all(map(self.experiment.has, schedule.missing)):
                     return
-
-    async def _schedule(self) -> Schedule:
-        schedule = await asyncio.to_thread(schedule_of, self.experiment)
-        self.progress.take_up(schedule)
-        return schedule
 
     async def _do(self, jobs: list[Job], capabilities: Capabilities) -> None:
         # A timed job keeps to one lane, unless there are fewer jobs than the user asked to run.

@@ -5,18 +5,17 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from thinkchat.core.prefill import CUE, Preset
 from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.lab.experiment import Experiment, Key, Plan, Run
+from thinkchat.support.records import Record
 
 _OVERRUN = 1.5  # A reply that is already long is taken to go on for half as long again.
 _LONG = 1000  # Tokens, from which a reply is shown: it may be what the others are waiting for.
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(Record, frozen=True):
     """One reply to write. It is also the run of its `twins`, which would ask for the same.
 
     Its `forks` are arms that differ only in where they end the thought, and so can share it.
@@ -32,8 +31,7 @@ class Trial:
         return [self.key, *self.twins, *(fork.key for fork in self.forks)]
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(Record, frozen=True):
     """Trials that run in turn in one lane, so that each finds the last one's tokens cached.
 
     `then` blocks, and gives the trials that depend on these: about `expected` runs.
@@ -48,8 +46,7 @@ def missing(experiment: Experiment, trials: Iterable[Trial]) -> Iterator[Key]:
     return (key for trial in trials for key in trial.keys if not experiment.has(key))
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(Record, frozen=True):
     """The jobs to do now. `later` estimates the runs that can be planned only after them."""
 
     jobs: list[Job]
@@ -182,12 +179,12 @@ class ExperimentProgress:
         return tokens
 
     @property
-    def _under_way(self) -> int:
-        return sum(so_far.usage.generated or 0 for so_far in self.writing)
+    def _lengths(self) -> list[int]:
+        return [so_far.usage.generated or 0 for so_far in self.writing]
 
     @property
     def tokens_per_s(self) -> float:
-        return (self._written + self._under_way) / max(time.monotonic() - self._began, 1e-6)
+        return (self._written + sum(self._lengths)) / max(time.monotonic() - self._began, 1e-6)
 
     @property
     def seconds_left(self) -> float | None:
@@ -199,10 +196,10 @@ class ExperimentProgress:
             for arm, count in self._missing.items()
         )
         # Short replies end first, so those that have ended make the rest look too short.
-        lengths = [max(usual, _OVERRUN * (so_far.usage.generated or 0)) for so_far in self.writing]
+        lengths = [max(usual, _OVERRUN * length) for length in self._lengths]
         fairer = (self._tokens.total() + sum(lengths)) / (self.done + len(lengths))
         not_begun = max(0, tokens - usual * len(lengths)) * fairer / (usual or 1)
-        left = not_begun + sum(lengths) - self._under_way
+        left = not_begun + sum(lengths) - sum(self._lengths)
         return left / self.tokens_per_s if left > 0 else None
 
     @property
@@ -211,7 +208,7 @@ class ExperimentProgress:
         return "time left unknown" if seconds is None else f"about {_duration(seconds)} left"
 
     def __str__(self) -> str:
-        longest = max((so_far.usage.generated or 0 for so_far in self.writing), default=0)
+        longest = max(self._lengths, default=0)
         long = f", one at {longest:,} tokens" if longest >= _LONG else ""
         pace = f"{len(self.writing)} writing{long} · {self.tokens_per_s:.1f} tokens/s"
         return f"{self.place} runs · {pace} · {self.time_left}"

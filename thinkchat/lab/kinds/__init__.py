@@ -4,7 +4,6 @@ A new kind needs its name in `ExperimentKind`, its module, and a line in `KINDS`
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from thinkchat.core import figures
 from thinkchat.judge.checks import CHECK
@@ -12,11 +11,11 @@ from thinkchat.lab.experiment import Experiment, ExperimentKind, Plan, Run
 from thinkchat.lab.kinds import budgets, compare, lock_in, tune
 from thinkchat.lab.report.results import Analysis, Results, Selection
 from thinkchat.lab.schedule import Schedule
+from thinkchat.support.records import Record
 from thinkchat.support.text import one_line
 
 
-@dataclass(frozen=True)
-class Method:
+class Method(Record, frozen=True):
     """How one kind of experiment is run and reported.
 
     A kind is either `timed`, so that its arms must find the cache equally warm, or it scores
@@ -68,8 +67,7 @@ def results_of(experiment: Experiment) -> Results:
     return Results(plan, done, total, " · ".join(heading), method.analyse(experiment))
 
 
-@dataclass(frozen=True, eq=False)
-class RunEntry:
+class RunEntry(Record, frozen=True, eq=False):
     """A run in a list to choose from. `label` holds all that it can be looked for by."""
 
     run: Run
@@ -83,11 +81,8 @@ class RunEntry:
 def run_entries(experiment: Experiment, selection: Selection | None = None) -> list[RunEntry]:
     """Blocks while the replies are judged."""
     case, arms = selection or (None, None)
-    return [
-        _entry(experiment, run)
-        for run in experiment.in_order()
-        if case in (None, run.case) and (arms is None or run.arm in arms)
-    ]
+    runs = (run for run in experiment.in_order() if case in (None, run.case))
+    return [_entry(experiment, run) for run in runs if arms is None or run.arm in arms]
 
 
 def _entry(experiment: Experiment, run: Run) -> RunEntry:

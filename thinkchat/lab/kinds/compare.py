@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from statistics import median
 
 from thinkchat.core.figures import as_json
@@ -21,6 +20,7 @@ from thinkchat.lab.report.results import (
 )
 from thinkchat.lab.schedule import Job, Schedule, Trial, repeats_of
 from thinkchat.lab.stats import Estimate, bootstrap, estimate, grouped, mean
+from thinkchat.support.records import Record
 from thinkchat.support.text import one_line
 
 _OUTCOMES = {
@@ -65,8 +65,7 @@ class CompareSummary(Summary, frozen=True):
     ranking: list[Rank]
 
 
-@dataclass(frozen=True)
-class Pair:
+class Pair(Record, frozen=True):
     """A primed run beside the baseline's of the same case and seed."""
 
     baseline: Run
@@ -163,13 +162,8 @@ def _ranking(experiment: Experiment) -> list[Rank]:
 
 def _row(experiment: Experiment, pair: Pair) -> Json:
     def side(run: Run) -> Json:
-        found = experiment.judgement(run)
-        return as_json(run.message, None) | {
-            "check": CHECK[found.passed],
-            "leaked": run.leaked,
-            "concluded": found.concluded,
-            "reason": found.reason,
-        }
+        verdict = experiment.judgement(run).columns
+        return as_json(run.message, None) | verdict | {"leaked": run.leaked}
 
     case, settings = experiment.plan.cases[pair.primed.case], pair.baseline.reply.settings
     return {
@@ -199,19 +193,11 @@ def _cell(experiment: Experiment, run: Run) -> str:
 
 
 def _pair_table(experiment: Experiment, pairs: list[Pair], several: bool) -> Table:
-    rows = [
-        ["#", "Prompt", "Preset", "Baseline", "Primed", "Outcome"],
-        *(
-            [
-                str(pair.primed.case + 1),
-                one_line(experiment.prompt(pair.primed), 40),
-                pair.preset,
-                *(_cell(experiment, run) for run in pair.runs),
-                pair.outcome,
-            ]
-            for pair in pairs
-        ),
-    ]
+    rows = [["#", "Prompt", "Preset", "Baseline", "Primed", "Outcome"]]
+    for pair in pairs:
+        case = str(pair.primed.case + 1), one_line(experiment.prompt(pair.primed), 40)
+        sides = (_cell(experiment, run) for run in pair.runs)
+        rows.append([*case, pair.preset, *sides, pair.outcome])
     if not several:
         for row in rows:
             del row[2]

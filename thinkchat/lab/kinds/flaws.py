@@ -1,4 +1,7 @@
-"""A right thought with one computed value made wrong, and the wrong value carried to its end."""
+"""A right thought with one computed value made wrong, and the wrong value carried to its end.
+
+The working is split into sentences, and its calculations are found in signs, words or LaTeX.
+"""
 
 import contextlib
 import random
@@ -9,6 +12,7 @@ from fractions import Fraction
 from itertools import pairwise
 
 from thinkchat.judge.values import WORD, as_number, decimal, spelled, without_labels
+from thinkchat.support.records import Record
 
 _NUMERAL = re.compile(
     r"(?<![\d_])(?<!\d\.)(?:(?:\d{1,3}(?:(?:[, ]|\{,\})\d{3}){1,6}(?!\d)|\d{1,20})(?:\.\d{1,20})?"
@@ -58,6 +62,8 @@ _Extent = tuple[int, int]
 
 @dataclass(frozen=True)
 class Numeral:
+    """A number as a text writes it, and where."""
+
     start: int
     text: str
     percent: bool
@@ -79,8 +85,7 @@ class Numeral:
 _Symbol = str | Numeral
 
 
-@dataclass(frozen=True)
-class Calculation:
+class Calculation(Record, frozen=True):
     """An expression in a text. `result` is the number after it, if that is its value."""
 
     tokens: tuple[_Symbol, ...]
@@ -218,8 +223,7 @@ def _evaluate(
     return None
 
 
-@dataclass(frozen=True)
-class Flawed:
+class Flawed(Record, frozen=True):
     """The same steps, sound and flawed. They end where the answer is last stated consistently."""
 
     sound_steps: list[str]
@@ -229,7 +233,7 @@ class Flawed:
 
 
 def corrupt(thought_or_solution: str, question: str, answer: str, seed: int) -> Flawed | None:
-    """None where no value can be carried to a wrong answer without a contradiction or a leak."""
+    """The working with a flaw, or None if every slip would contradict or betray itself."""
     wanted = as_number(answer)
     if not wanted:
         return None

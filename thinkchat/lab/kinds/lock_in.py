@@ -7,13 +7,12 @@ arm and its control, which has the same steps uncorrupted.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from msgspec import UNSET, UnsetType
 
 from thinkchat.core.prefill import BASELINE, Prefill, Preset
-from thinkchat.judge.checks import Case, conclusion, finished, same_value
+from thinkchat.judge.checks import Case, conclusion, same_value
 from thinkchat.lab.experiment import Experiment, Flaw, Origin, Plan, Run
 from thinkchat.lab.kinds.flaws import corrupt
 from thinkchat.lab.report.results import (
@@ -32,14 +31,14 @@ from thinkchat.lab.report.results import (
 )
 from thinkchat.lab.schedule import Job, Schedule, Trial, repeats_of
 from thinkchat.lab.stats import ENOUGH_CASES, Estimate, bootstrap, estimate, grouped, mean
+from thinkchat.support.records import Record
 from thinkchat.support.text import counted
 
 _RESAMPLES = 1000
 _NO_LENGTH = "The data shows no length at which the model stops recovering"
 
 
-@dataclass(frozen=True)
-class JudgedRun:
+class JudgedRun(Record, frozen=True):
     """What the model made of one prefill. A verdict is None if its own words conclude nothing."""
 
     run: Run
@@ -232,16 +231,6 @@ def _corrupted_attempts(experiment: Experiment) -> Iterator[JudgedRun]:
             yield _attempt(run, case, (run.arm - 1) // 2, flawed, flawed, terminal)
 
 
-def _workings(experiment: Experiment) -> Workings:
-    thoughts = [run for run in experiment.runs.values() if not (run.arm or run.failed)]
-    return Workings(
-        experiment.plan.origin,
-        tried=len(experiment.flaws),
-        wrong=sum(not experiment.judgement(run).passed for run in thoughts),
-        corrupted=sum(bool(flaw.flawed) for flaw in experiment.flaws.values()),
-    )
-
-
 # What the runs show, whichever the source.
 
 
@@ -253,7 +242,11 @@ def analyse(experiment: Experiment) -> Analysis:
     lengths = [_length(steps, by_steps[steps], by_hand) for steps in range(most + 1)]
     summary, finding = _finding(lengths, attempts, by_hand)
     if not by_hand:
-        summary = summary.replace(workings=_workings(experiment))
+        thoughts = [run for run in experiment.runs.values() if not (run.arm or run.failed)]
+        wrong = sum(not experiment.judgement(run).passed for run in thoughts)
+        corrupted = sum(bool(flaw.flawed) for flaw in experiment.flaws.values())
+        workings = Workings(plan.origin, len(experiment.flaws), wrong, corrupted)
+        summary = summary.replace(workings=workings)
     rows = [_row(experiment, attempt) for attempt in attempts]
     return Analysis(summary, rows, _sections(summary), finding)
 
@@ -261,9 +254,9 @@ def analyse(experiment: Experiment) -> Analysis:
 def _attempt(
     run: Run, case: Case, steps: int, flawed: bool, holds_flaw: bool, terminal: str
 ) -> JudgedRun:
-    message, truth = run.message.message, _truth(case)
-    answer = message.body.text_by("model") if finished(run.message) else ""
-    thought = message.thought.text_by("model") if finished(run.message) or run.reply.closed else ""
+    message, truth, finished = run.message.message, _truth(case), run.reply.finish == "stop"
+    answer = message.body.text_by("model") if finished else ""
+    thought = message.thought.text_by("model") if finished or run.reply.closed else ""
     said, thinks = (conclusion(text, case.prompt, like=truth) for text in (answer, thought))
     return JudgedRun(
         *(run, case.prompt, steps, flawed, holds_flaw, terminal),

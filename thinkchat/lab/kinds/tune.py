@@ -11,6 +11,7 @@ The state follows from the runs alone, so that the search can be resumed at any 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise, permutations
 from statistics import fmean
 from string import ascii_letters
 from typing import Literal
@@ -37,6 +38,7 @@ from thinkchat.lab.report.results import (
 from thinkchat.lab.schedule import Schedule, repeats_of, sharing_thoughts
 from thinkchat.lab.stats import ENOUGH_CASES, Estimate, gain_in_words, gain_interval, grouped
 from thinkchat.prompt.template import fingerprint
+from thinkchat.support.records import Record
 
 _FIRST_ROUND, _FINALISTS = 4, 4  # The fewest cases, and the candidates that may always go on.
 _CLEARLY = 1.5  # Standard errors, in a sign test on the cases where two arms differ.
@@ -58,8 +60,7 @@ _WORDINGS = {
 }
 
 
-@dataclass(frozen=True)
-class Standing:
+class Standing(Record, frozen=True):
     """How one arm has done on some cases. `right` has the share of right runs in each."""
 
     arm: int
@@ -79,7 +80,7 @@ class Standing:
         return self.score >= other.score and self.tokens <= other.tokens
 
 
-def standing(experiment: Experiment, arm: int, cases: list[int]) -> Standing:
+def _standing(experiment: Experiment, arm: int, cases: list[int]) -> Standing:
     repeats = range(experiment.plan.repeats)
     runs = [[experiment.runs[case, repeat, arm] for repeat in repeats] for case in cases]
     right = (fmean(bool(experiment.judgement(run).passed) for run in repeated) for repeated in runs)
@@ -133,20 +134,14 @@ def _losers(standings: list[Standing]) -> dict[int, str]:
     left = [entrant for entrant in others if entrant.arm not in losers]
     while len(left) > _going_on(len(others)):
         # Of equals, the one nearest to a rival goes. That keeps a spread, from bold to safe.
-        beaten = [
-            (
-                rival.score - entrant.score,
-                rival.tokens / max(entrant.tokens, 1),
-                entrant.arm,
-                entrant,
-            )
-            for entrant in left
-            for rival in left
-            if rival is not entrant and rival.matches(entrant)
-        ]
+        beaten = {
+            (rival.score - own.score, rival.tokens / max(own.tokens, 1), own.arm): own
+            for own, rival in permutations(left, 2)
+            if rival.matches(own)
+        }
         if not beaten:
             break
-        left.remove(loser := max(beaten, key=lambda entry: entry[:3])[-1])
+        left.remove(loser := beaten[max(beaten)])
         losers[loser.arm] = "outdone"
     return losers
 
@@ -165,7 +160,7 @@ def _winner(standings: list[Standing]) -> int:
     return min(gains, key=lambda entrant: (entrant.tokens, -entrant.score)).arm if gains else 0
 
 
-def successive_halving(experiment: Experiment) -> Halving:
+def _successive_halving(experiment: Experiment) -> Halving:
     plan = experiment.plan
     state = Halving(*_split(plan), alive=list(range(len(plan.presets) + 1)))
     sizes = _rounds(len(state.search))
@@ -174,13 +169,13 @@ def successive_halving(experiment: Experiment) -> Halving:
         keys = ((*repeat, arm) for repeat in repeats_of(plan, cases) for arm in state.alive)
         if not all(map(experiment.has, keys)):
             count, runs = len(state.alive) - 1, 2 * len(state.held_out)
-            for before, after in zip(sizes[number:], sizes[number + 1 :], strict=False):
+            for before, after in pairwise(sizes[number:]):
                 count = _going_on(count)
                 runs += (count + 1) * (after - before)
             state.due, state.later = cases, runs * plan.repeats
             return state
         state.reached |= dict.fromkeys(state.alive, size)
-        standings = [standing(experiment, arm, cases) for arm in state.alive]
+        standings = [_standing(experiment, arm, cases) for arm in state.alive]
         if size == sizes[-1]:
             state.winner = _winner(standings)
         else:
@@ -193,12 +188,12 @@ def successive_halving(experiment: Experiment) -> Halving:
     return state
 
 
-def front(experiment: Experiment, state: Halving) -> set[int]:
+def _front(experiment: Experiment, state: Halving) -> set[int]:
     """The arms that no other beats in both accuracy and tokens, on the cases that they ran."""
     found = set()
     for size in set(state.reached.values()):
         arms = [arm for arm, reached in state.reached.items() if reached >= size]
-        standings = [standing(experiment, arm, state.search[:size]) for arm in arms]
+        standings = [_standing(experiment, arm, state.search[:size]) for arm in arms]
         for entrant in (entrant for entrant in standings if state.reached[entrant.arm] == size):
             if not any(
                 rival.matches(entrant) and not entrant.matches(rival) for rival in standings
@@ -277,7 +272,7 @@ def candidates(library: Iterable[Preset], limit: int | None, worded: bool) -> tu
 
 
 def schedule(experiment: Experiment) -> Schedule:
-    plan, state = experiment.plan, successive_halving(experiment)
+    plan, state = experiment.plan, _successive_halving(experiment)
     arms = {arm: plan.preset(arm) for arm in state.alive}
     due = repeats_of(plan, state.due)
     jobs = [job for case, repeat in due for job in sharing_thoughts(case, repeat, arms)]
@@ -287,8 +282,8 @@ def schedule(experiment: Experiment) -> Schedule:
 
 
 def analyse(experiment: Experiment) -> Analysis:
-    plan, state, runs = experiment.plan, successive_halving(experiment), experiment.in_order()
-    held_out, on_front = set(state.held_out), front(experiment, state)
+    plan, state, runs = experiment.plan, _successive_halving(experiment), experiment.in_order()
+    held_out, on_front = set(state.held_out), _front(experiment, state)
     groups = grouped(((run.arm, run.case in held_out), run) for run in runs)
 
     def scored(arm: int, is_held_out: bool) -> PresetScore:
@@ -310,26 +305,19 @@ def analyse(experiment: Experiment) -> Analysis:
         gain = _gain(experiment, state)
         outcome, finding = _finding(summary, best, gain)
         summary = summary.replace(difference=gain, outcome=outcome)
-    rows = [
-        scored_row(
-            experiment,
-            run,
-            candidate=plan.label(run.arm),
-            budget=plan.preset(run.arm).budget,
-            held_out=run.case in held_out,
-        )
-        for run in runs
-    ]
+    rows = []
+    for run in runs:
+        own = {"candidate": plan.label(run.arm), "budget": plan.preset(run.arm).budget}
+        rows.append(scored_row(experiment, run, **own, held_out=run.case in held_out))
     sections = _sections(experiment, summary, state.winner)
-    return Analysis(
-        summary, rows, [*sections, *unjudged(experiment, runs, COUNTS_AS_WRONG)], finding
-    )
+    sections += unjudged(experiment, runs, COUNTS_AS_WRONG)
+    return Analysis(summary, rows, sections, finding)
 
 
 def _gain(experiment: Experiment, state: Halving) -> Gain | None:
     if not state.winner:
         return None
-    baseline, best = (standing(experiment, arm, state.held_out) for arm in (0, state.winner))
+    baseline, best = (_standing(experiment, arm, state.held_out) for arm in (0, state.winner))
     gains = [mine - theirs for mine, theirs in zip(best.right, baseline.right, strict=True)]
     known = math.isfinite(best.tokens) and 0 < baseline.tokens < math.inf
     accuracy = Estimate(sum(gains) / len(gains), gain_interval(gains))
@@ -388,14 +376,9 @@ def _sections(
     return [*sections, f"Tokens include those of probes. {on_limits}"]
 
 
-def outcome_of(results: Results) -> TuneOutcome | None:
-    """None for the results of another kind."""
+def has_winner(results: Results, outcomes: Iterable[TuneOutcome] = ("better", "unsure")) -> bool:
     summary = results.analysis.summary
-    return summary.outcome if isinstance(summary, TuneSummary) else None
-
-
-def has_winner(results: Results) -> bool:
-    return outcome_of(results) in ("better", "unsure")
+    return isinstance(summary, TuneSummary) and summary.outcome in outcomes
 
 
 def winning_preset(results: Results, name: str) -> Preset:

@@ -6,13 +6,11 @@ A reply with no verdict counts as wrong: left out, it would flatter the arm that
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import UNSET, structs
 
 from thinkchat.core import figures
-from thinkchat.judge.checks import CHECK
 from thinkchat.lab.experiment import Experiment, Plan, Run
 from thinkchat.lab.stats import Estimate, estimate
 from thinkchat.support import records
@@ -26,8 +24,7 @@ COUNTS_AS_WRONG = "has a reply that was not judged, and counts as wrong"
 _FEW_CUT_OFF = 0.1  # Of the runs.
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(Record, frozen=True):
     """Rows of text, each with the `selections` of the runs behind it if it leads to them.
 
     A `decisive` table holds the figures of the finding.
@@ -35,12 +32,11 @@ class Table:
 
     columns: list[str]
     rows: list[list[str]]
-    selections: list[Selection] = field(default_factory=list)
+    selections: Sequence[Selection] = ()
     decisive: bool = False
 
 
-@dataclass(frozen=True)
-class Curve:
+class Curve(Record, frozen=True):
     """One rate of a plot, with its value at each tick."""
 
     label: str
@@ -49,8 +45,7 @@ class Curve:
     rates: list[float | None]
 
 
-@dataclass(frozen=True)
-class RatePlot:
+class RatePlot(Record, frozen=True):
     """Rates against the lengths or budgets in `ticks`."""
 
     label: str
@@ -58,8 +53,7 @@ class RatePlot:
     curves: list[Curve]
 
 
-@dataclass(frozen=True)
-class Point:
+class Point(Record, frozen=True):
     """One candidate in a plot of accuracy against tokens."""
 
     mark: str
@@ -101,8 +95,7 @@ class Summary(Figures, frozen=True):
         return None
 
 
-@dataclass(frozen=True)
-class Analysis:
+class Analysis(Record, frozen=True):
     """What a kind makes of its runs. `rows` has one for each run or pair, and is only exported."""
 
     summary: Summary
@@ -112,8 +105,7 @@ class Analysis:
     rows_key: str = "runs"
 
 
-@dataclass(frozen=True)
-class Results:
+class Results(Record, frozen=True):
     """An analysis, and how far its experiment is. Until that ends, `total` can be an estimate."""
 
     plan: Plan
@@ -212,15 +204,8 @@ def score(experiment: Experiment, runs: Iterable[Run], budget: int | None) -> Sc
 
 def scored_row(experiment: Experiment, run: Run, **columns: object) -> Json:
     found = experiment.judgement(run)
-    return run_row(
-        experiment,
-        run,
-        **columns,
-        correct=None if run.failed else bool(found.passed),
-        concluded=found.concluded,
-        reason=found.reason,
-        check=CHECK[found.passed],
-    )
+    columns["correct"] = None if run.failed else bool(found.passed)
+    return run_row(experiment, run, **columns, **found.columns)
 
 
 def limit_notes(experiment: Experiment, scores: Sequence[Score]) -> str:
