@@ -5,6 +5,7 @@ from contextlib import aclosing
 
 from thinkchat.backends.pool import Pool
 from thinkchat.chat.session import Session
+from thinkchat.chat.window import nearest_cut, windowed
 from thinkchat.core import figures
 from thinkchat.core.node import Node
 from thinkchat.core.reply import Probe, Reply
@@ -42,9 +43,10 @@ async def probe_afterwards(
     """Replaces the reply's probes. Each is stored and reported as it comes."""
     reply = (node.reply or Reply("stop", closed=True)).replace(probes=())
     request = session.request_for(session.question_of(node))
-    request = request.replace(messages=request.messages[reply.dropped :] or request.messages)
+    source = request.settings.source
+    request = await windowed(pool.backend(source), request, nearest_cut(request, reply.dropped))
     async with (
-        pool.slot(request.settings.source, lambda: None) as slot,
+        pool.slot(source, lambda: None) as slot,
         aclosing(probe_finished(slot.backend, request, node.message, reply.preset.cue)) as results,
     ):
         async for result in results:

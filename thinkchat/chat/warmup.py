@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from thinkchat.backends.events import Progress
 from thinkchat.backends.pool import Pool
 from thinkchat.chat.session import Session
-from thinkchat.chat.window import fit_window
+from thinkchat.chat.window import fit_window, windowed
 from thinkchat.core.settings import Source
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import CHARS_PER_TOKEN
@@ -24,7 +24,7 @@ async def warm_up(
     if capabilities.warms:
         request, last = await asyncio.to_thread(session.upcoming, draft)
         dropped = (await fit_window(backend, capabilities.context, request, last))[1]
-        await backend.warm(request.replace(messages=request.messages[dropped:]), report)
+        await backend.warm(await windowed(backend, request, dropped), report)
 
 
 class Warmup:

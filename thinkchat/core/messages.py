@@ -113,6 +113,21 @@ class BaseMessage(Record, frozen=True):
         return tuple(part for part in self.parts if isinstance(part, ToolCall))
 
     @property
+    def results(self) -> tuple[ToolResult, ...]:
+        return tuple(part for part in self.parts if isinstance(part, ToolResult))
+
+    @property
+    def visible(self) -> str:
+        """All but the reasoning: the text, and then each call and result."""
+        texts = [self.content]
+        for part in self.parts:
+            if isinstance(part, ToolCall):
+                texts += [part.name, part.arguments]
+            elif isinstance(part, ToolResult):
+                texts.append(part.content)
+        return "\n".join(texts)
+
+    @property
     def reasoning(self) -> str:
         return "".join(part.text for part in self.parts if isinstance(part, Reasoning))
 

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import field
 
 from thinkchat.core.config import folder
-from thinkchat.core.messages import Part, ToolCall, ToolResult
+from thinkchat.core.messages import Part
 from thinkchat.core.node import Node
 from thinkchat.core.reply import Reply
 from thinkchat.core.settings import Settings
@@ -64,17 +64,6 @@ def _conversation(row: Sequence[Any]) -> Conversation:
 def _message(row: Sequence[Any]) -> Node:
     reply = _unpack(Reply, row[2]) if row[2] else None
     return Node(row[0], _PARTS.decode(row[1] or ""), reply, *row[3:])
-
-
-def searchable(node: Node) -> str:
-    """All of a message's text but its reasoning, as the column `content` holds it for searches."""
-    texts = [node.content]
-    for part in node.parts:
-        if isinstance(part, ToolCall):
-            texts += [part.name, part.arguments]
-        elif isinstance(part, ToolResult):
-            texts.append(part.content)
-    return "\n".join(texts)
 
 
 class Store:
@@ -195,7 +184,7 @@ class Store:
     def _changing(self, node: Node, live: bool) -> tuple[str | None, ...]:
         reply = _pack(node.reply) if node.reply else None
         parts = msgspec.json.encode(node.parts).decode()
-        return searchable(node), node.reasoning, reply, parts, self._mark() if live else None
+        return node.visible, node.reasoning, reply, parts, self._mark() if live else None
 
     def _mark(self) -> str:
         with self.database.reading():

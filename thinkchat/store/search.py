@@ -4,7 +4,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 
-from thinkchat.store.conversations import Store, searchable
+from thinkchat.store.conversations import Store
 from thinkchat.support.text import one_line, well_formed
 
 _TRIGRAM = 3
@@ -122,7 +122,7 @@ def passages(store: Store, query: str, limit: int, length: int) -> list[Passage]
         if hit.message is None:
             return Passage(hit, "title", None, "")
         node = store.message(hit.message)
-        text, place = searchable(node), _PLACES[node.role]
+        text, place = node.visible, _PLACES[node.role]
         if not (match := first.search(text)):
             text, place, match = node.reasoning, "reasoning", first.search(node.reasoning)
         start = max(0, match.start() - length // 3) if match else 0
