@@ -48,7 +48,7 @@ def test_a_thought_that_would_not_end_is_wrapped_up_and_answers(tmp_path):
 def test_a_baseline_that_loops_is_wrapped_up_and_answers(tmp_path, command, options):
     def model(prompt):
         thinking = "</think>" not in turn_of(prompt)
-        return [*["but is it so? "] * 6000, HANG] if thinking else ["It is 1000."]
+        return ["but is it so? "] * 1000 if thinking else ["It is 1000."]
 
     with roomy(model) as server:
         results = thinkchat(

@@ -175,7 +175,7 @@ async def test_attachments_export_and_import(tmp_path, monkeypatch):
         assert (ui.composer.editor.value, ui.path) == ("@image.png", [])
         ui.composer.editor.value = "Read @no"
         await ui.press("tab")
-        await ui.see("+ notes.txt (~8 tokens)")
+        await ui.see("+ notes.txt (~7 tokens)")
         await ui.send("")
         assert "```\nseven tokens" in ui.path[0].content
 

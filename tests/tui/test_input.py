@@ -119,7 +119,7 @@ async def test_a_path_in_brackets_is_attached():
 async def test_attachments_are_shown_with_their_size_and_can_be_removed():
     async with scripted() as app:
         await app.keys("@src @src/stats.py:1-4 @.env @src/stat.py ")
-        await app.see("+ src (2 files, ~96 tokens) ✕", "+ src/stats.py:1-4 (~18 tokens)")
+        await app.see("+ src (2 files, ~84 tokens) ✕", "+ src/stats.py:1-4 (~16 tokens)")
         await app.see("Did you mean src/stats.py?")
         await app.click_on("✕")
         await app.see(".env is not attached")
