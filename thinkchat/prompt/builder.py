@@ -1,21 +1,31 @@
 """From a request to the exact text that the model is given."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from datetime import date
 from functools import cached_property
 from typing import Any
 
 from thinkchat.core.messages import Message, Part, Pin, ToolCall, ToolResult, Transcript
 from thinkchat.core.prefill import Prefill
 from thinkchat.core.request import Request
+from thinkchat.core.settings import Sampling
 from thinkchat.prompt.calls.convention import Calling, map_strings, tidy_messages, tidy_tool
 from thinkchat.prompt.calls.derive import derive_calling
 from thinkchat.prompt.calls.reader import CallReader
-from thinkchat.prompt.derive import ASK, derive_dialect
+from thinkchat.prompt.derive import derive_dialect
 from thinkchat.prompt.dialect import KNOWN, THINKING_ON, Dialect
 from thinkchat.prompt.exact import ExactHistory
-from thinkchat.prompt.frame import Frame, Head, Markers, extract, markers_in, unused_characters
+from thinkchat.prompt.frame import (
+    Frame,
+    Head,
+    Markers,
+    extract,
+    markers_in,
+    texts_of,
+    unused_characters,
+)
 from thinkchat.prompt.template import Template
 from thinkchat.support.errors import Unsupported
 from thinkchat.support.records import Record
@@ -25,7 +35,7 @@ _THOUGHT_START = 24  # Characters by which a thought is found in what the model 
 
 
 class Prompt(Record, frozen=True):
-    """Offsets count characters of `text`."""
+    """A rendered prompt, with the places that an engine needs. Offsets count characters."""
 
     text: str
     start: Prefill  # What the parser starts from.
@@ -54,7 +64,7 @@ class Prompt(Record, frozen=True):
 
 
 class PromptBuilder:
-    """`special_tokens` are the model's own, where they are known."""
+    """Builds one model's prompts. `special_tokens` are the model's own, where they are known."""
 
     def __init__(self, template: Template, special_tokens: Iterable[str] = ()) -> None:
         self.template = template
@@ -64,6 +74,7 @@ class PromptBuilder:
         self._known_markers = own | {dialect.open, "<think>", "</think>"}
         self.markers = Markers(self._known_markers)
         self._exact = ExactHistory(template, dialect)
+        self._last: tuple[object, Prompt] | None = None
 
     @cached_property
     def calling(self) -> Calling:
@@ -103,7 +114,19 @@ class PromptBuilder:
         return switches | self.template.variables | effort | request.template_args
 
     def build(self, request: Request) -> Prompt:
-        """Blocks while the sandbox renders: call it off the event loop."""
+        """The request's prompt. Blocks while the sandbox renders: call it off the event loop.
+
+        The last one is kept, since a turn measures its prompt before it sends it.
+        """
+        settings = request.settings.replace(sampling=Sampling())
+        shown = request.replace(settings=settings, reasoning_limit=None, probed=False, schema=None)
+        # Equal dictionaries can render differently: by their order, or as 1 and true.
+        key = shown, repr((request.tools, request.template_args)), self.dialect, date.today()
+        if not (last := self._last) or last[0] != key:
+            self._last = last = key, self._build(request)
+        return last[1]
+
+    def _build(self, request: Request) -> Prompt:
         settings, prefill, given = request.settings, request.prefill, request.messages
         dialect = self._dialect_for(request)
         if prefill and dialect.unproven:
@@ -116,7 +139,7 @@ class PromptBuilder:
             given = tuple(tidy_messages(given))
         texts = [self.template.source, settings.system, prefill.reasoning, prefill.answer]
         texts += [json.dumps([tools, request.template_args], ensure_ascii=False)]
-        texts += _texts([*given, request.resumes] if request.resumes else given)
+        texts += texts_of([*given, request.resumes] if request.resumes else given)
         sentinels = cut, edge, pinned = unused_characters(texts, 3)
 
         def mask(text: str) -> str:
@@ -134,9 +157,7 @@ class PromptBuilder:
             head, ids = frame.head(frame.render(messages)), []
         if not head.closed:
             head = head._replace(tail=dialect.opened)
-        inexact = (
-            obstacle and f"Exact history is not possible ({obstacle}): using template history."
-        )
+        inexact = f"Exact history is not possible ({obstacle}): using template history."
 
         start = prefill or Prefill(closed=head.closed)
         answering = start.closed or not self.dialect.reasons
@@ -150,7 +171,8 @@ class PromptBuilder:
             resumed = (pin for pin in earlier.pins if pin.offset < len(turn))
             all_pins += [Pin(len(history) + pin.offset, pin.ids) for pin in resumed]
         open_text = "" if request.picked else prefill.open_text
-        notices = self.dialect.unproven, inexact, self.template.unused_notice(request.template_args)
+        unused = self.template.unused_notice(request.template_args)
+        notices = self.dialect.unproven, inexact if obstacle else None, unused
         return Prompt(
             text=history + turn,
             start=start,
@@ -161,7 +183,7 @@ class PromptBuilder:
             cuts=(*offsets[cut], *(len(history) + offset for offset in turn_offsets[cut])),
             pins=tuple(all_pins),
             template=self.template.fingerprint,
-            notices=tuple(each for each in notices if each),
+            notices=tuple(filter(None, notices)),
             picked=len(request.picked),
         )
 
@@ -196,16 +218,12 @@ class PromptBuilder:
 
     def _spell_calls(self, reply: Message, cut: str) -> str:
         """A reply's calls without their opening and closing, so that another can follow."""
-        calls = next(tidy_messages([reply])).calls
-        reply = Message("assistant", calls)
+        reply, form = next(tidy_messages([reply])), self.calling.form
         if cut:
             reply = _masked(reply, lambda text: self._markers_with_calls.mask(text, cut), "")
-        results = Message("tool", tuple(ToolResult(call.id, "") for call in calls))
-        calling, variables, sentinels = self.calling, THINKING_ON, [cut] if cut else []
-        frame = Frame(self.template, self._as_rendered, "", None, variables, calling, (), sentinels)
-        turn = frame.render([Message.user(ASK), reply, results]).partition(ASK)[2]
-        spelled = calling.cut_calls(turn).removeprefix(calling.form.opening)
-        return spelled.removesuffix(calling.form.closing.rstrip())
+        frame = Frame(self.template, self._as_rendered, "", None, THINKING_ON, self.calling)
+        spelled = replace(frame, sentinels=list(cut)).spell_calls(reply.calls)
+        return spelled.removeprefix(form.opening).removesuffix(form.closing.rstrip())
 
 
 def _spell(dialect: Dialect, prefill: Prefill, head: Head, may_call: bool) -> str:
@@ -217,14 +235,6 @@ def _spell(dialect: Dialect, prefill: Prefill, head: Head, may_call: bool) -> st
     # Where a call stands in place of the answer, what opens the answer would rule it out.
     undecided = may_call and prefill.closed and not prefill.answer
     return turn.removesuffix(dialect.direct) if undecided else turn
-
-
-def _texts(messages: Sequence[Message]) -> Iterator[str]:
-    for part in (part for message in messages for part in message.parts):
-        if isinstance(part, ToolCall):
-            yield part.name + part.arguments
-        else:
-            yield part.content if isinstance(part, ToolResult) else part.text
 
 
 def _masked(message: Message, mask: Callable[[str], str], edge: str) -> Message:

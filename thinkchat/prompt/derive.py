@@ -1,8 +1,13 @@
-"""Finding a template's dialect: read its spelling, switch thinking on, and prove the result."""
+"""Finding a template's dialect: read its spelling, switch thinking on, and prove the result.
+
+It comes from rendering sample messages, never from a name. If the template rules reasoning out, the
+variables that its conditions test are tried, and the first that opens the block is its switch.
+"""
 
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -10,17 +15,19 @@ from typing import Any
 from thinkchat.core.openai import assistant_message
 from thinkchat.core.prefill import Prefill
 from thinkchat.prompt.dialect import (
+    ANSWER,
+    ASK,
     BRACKETED,
+    COMPOUND,
     KEEP_SWITCHES,
     NAME_THE_MARKERS,
     REASONING_FIELDS,
     STRUCTURED_FIELDS,
     THINKING_ON,
+    THOUGHT,
     WORD,
     Dialect,
     between,
-    first_marker,
-    first_word,
     is_marker,
     last_word,
     squashed,
@@ -29,7 +36,8 @@ from thinkchat.prompt.parser import Parser
 from thinkchat.prompt.template import Template, TemplateRejects
 from thinkchat.support.errors import ThinkchatError
 
-ASK, NEXT, THOUGHT, ANSWER = "Qzask", "Qznext", "Qzthought", "Qzanswer"
+NEXT = "Qznext"
+_FIRST = re.compile(rf"\s*(?:{COMPOUND}|{WORD.pattern})")
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
 _LITERAL = re.compile(r"""(?=(["'])((?:\\n)*[^\s"'\\]{3,60}(?:\\n)*)\1)""")
 # A template that keeps old reasoning by default shows its marker only when told to strip it.
@@ -59,8 +67,13 @@ def user(text: str) -> dict[str, Any]:
     return {"role": "user", "content": text}
 
 
+def first_word(text: str) -> str:
+    """With the whitespace before it."""
+    return word[0] if (word := _FIRST.match(text)) else ""
+
+
 class Trials:
-    """Texts here start after the first user message, which is where turns differ.
+    """Renders sample conversations, from after the first user message, where turns differ.
 
     `prompt` is a whole first prompt, and `on` its end.
     """
@@ -80,13 +93,11 @@ class Trials:
         self._check_time()
         generate = not messages or messages[-1]["role"] == "user"
         variables = self.variables if variables is None else variables
-        try:
-            text = self.template.render(
-                [user(ASK), *messages], generate=generate, variables=variables
-            )
-        except TemplateRejects:
-            return ""
-        return text.partition(ASK)[2]
+        chat = [user(ASK), *messages]
+        with suppress(TemplateRejects):
+            text = self.template.render(chat, generate=generate, variables=variables)
+            return text.partition(ASK)[2]
+        return ""
 
     def reply(self, field: str, thought: str = THOUGHT) -> str:
         return self.render(assistant_message(ANSWER, thought, field))
@@ -104,23 +115,19 @@ class Trials:
 
 
 class Spelling:
+    """Reads a dialect off the trials. `flaw` then says whether it holds."""
+
     def __init__(self, trials: Trials) -> None:
         self._trials, self._template, self._on = trials, trials.template, trials.on
         self._off = trials.render(variables=dict.fromkeys(THINKING_ON, False))
 
-    def shown(self) -> Dialect:
-        """As the template shows it."""
-        found = self._from_field() or self._from_tool_turn() or self._inline()
-        return self._complete(found or self._from_prose() or Dialect())
-
-    def named(self, opening: str, closing: str) -> Dialect:
-        """With the user's markers. The template supplies whatever else it shows."""
+    def read(self) -> Dialect:
+        """As the template shows it. With the user's markers, it supplies all else that it shows."""
+        opening, closing = self._template.markers or ("", "")
         shown = self._from_field() or self._from_tool_turn() or self._inline(opening)
         shown = shown or self._from_prose() or Dialect()
-        if shown.open == opening.strip() and closing.strip() in (
-            shown.close,
-            shown.closing.strip(),
-        ):
+        agrees = closing.strip() in (shown.close, shown.closing.strip())
+        if not self._template.markers or (agrees and shown.open == opening.strip()):
             return self._complete(shown)
         dialect = between(opening, closing)
         before, marker, after = self._on.rpartition(dialect.open)
@@ -156,7 +163,9 @@ class Spelling:
 
     def _around(self, lead: str, closing: str, field: str) -> Dialect:
         """`lead` runs up to the reasoning of a finished turn."""
-        last, close = last_word(lead, closing), first_marker(closing)
+        last, close = last_word(lead, closing), first_word(closing).strip()
+        if not is_marker(close):  # Of ordinary words, as in a heading, it is their whole line.
+            close = closing.strip().partition("\n")[0].strip()
         if self._on.startswith(lead) and self._on[len(lead) :].lstrip().startswith(close):
             self._on = lead  # The prompt has closed the block too.
         on = self._on
@@ -337,8 +346,7 @@ def _thinks(dialect: Dialect, trials: Trials) -> bool:
 
 
 def _proven(trials: Trials) -> Dialect:
-    template, spelling = trials.template, Spelling(trials)
-    dialect = spelling.named(*template.markers) if template.markers else spelling.shown()
+    template, dialect = trials.template, Spelling(trials).read()
     if not (reason := flaw(dialect, trials)):
         return dialect
     remedy = "check --markers, or `markers` in the config file"
@@ -360,11 +368,8 @@ def _switched_on(unswitched: Dialect, default: Trials, deadline: float) -> Diale
         except TemplateRejects:
             continue
         named = _OF_THINKING.search(f"{name} {value}") and trials.prompt != default.prompt
-        if (
-            name in THINKING_ON
-            or ASK not in trials.prompt
-            or (trials.on == default.on and not named)
-        ):
+        changes = named or trials.on != default.on
+        if name in THINKING_ON or ASK not in trials.prompt or not changes:
             continue
         dialect = _proven(trials)
         # A tag that some other mode puts at the end of the prompt, such as <json>, is no block.

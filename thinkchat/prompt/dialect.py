@@ -11,9 +11,8 @@ from thinkchat.support.errors import Unsupported
 BRACKETED = r"<+[^<>\n]{1,60}>+|\[+[^\[\]\n]{1,60}\]+|◁[^▷\n]{1,60}▷"
 WORD = re.compile(rf"{BRACKETED}|[^\s<\[◁]+|\S")
 # One marker of several tokens, such as <|close|>think<|sep|>.
-_COMPOUND = rf"(?:{BRACKETED})[\w:.-]{{1,30}}(?:{BRACKETED})"
-_FIRST = re.compile(rf"\s*(?:{_COMPOUND}|{WORD.pattern})")
-_LAST_COMPOUND = re.compile(rf"(?:{_COMPOUND})\s*\Z")
+COMPOUND = rf"(?:{BRACKETED})[\w:.-]{{1,30}}(?:{BRACKETED})"
+_LAST_COMPOUND = re.compile(rf"(?:{COMPOUND})\s*\Z")
 # Thinking is on for every arm: an off switch can rewrite the start of the prompt, and with it
 # throw the cache away. A skip is a prefill in the tail instead.
 THINKING_ON = {"enable_thinking": True, "thinking": True}
@@ -31,21 +30,11 @@ STRUCTURED_FIELDS = ("parts", "blocks")  # These stand within `content`.
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", *STRUCTURED_FIELDS)
 NAME_THE_MARKERS = "name its markers with --markers OPEN CLOSE, or `markers` in the config file"
 LONGEST_HEADER = 120
+ASK, THOUGHT, ANSWER = "Qzask", "Qzthought", "Qzanswer"  # For samples: no template holds them.
 
 
 def is_marker(word: str) -> bool:
     return len(word) > 2 and not word[0].isalnum() and any(char.isalpha() for char in word)
-
-
-def first_word(text: str) -> str:
-    """With the whitespace before it."""
-    return word[0] if (word := _FIRST.match(text)) else ""
-
-
-def first_marker(text: str) -> str:
-    """Where the markup is ordinary words, as in a heading, only their whole line is a marker."""
-    word = first_word(text).strip()
-    return word if is_marker(word) else text.strip().partition("\n")[0].strip()
 
 
 def last_word(text: str, elsewhere: str = "") -> str:
@@ -118,9 +107,11 @@ class Dialect:
             return None
         end = prompt[-2 * LONGEST_HEADER :]
         opening, close, opener = map(re.escape, (self.open, self.close, self.answer_opener))
-        tails = [rf"{opening}\s*{close}\s*(?:{opener})?"] * bool(self.open)
-        tails += [rf"{close}\s*(?:{opener})?"] * self.close_is_unique
-        tails += [opener] * (bool(self.opened) and not self.open.endswith(self.answer_opener))
+        tails = [rf"{opening}\s*{close}\s*(?:{opener})?"] if self.open else []
+        if self.close_is_unique:
+            tails.append(rf"{close}\s*(?:{opener})?")
+        if self.opened and not self.open.endswith(self.answer_opener):
+            tails.append(opener)
         if tails and (match := re.search(rf"(?:{'|'.join(tails)})\s*\Z", end)):
             return match[0]
         return None if end.rstrip().endswith(self.opened.rstrip()) else ""
@@ -154,8 +145,9 @@ THINK_TAGS = Dialect(opening="<think>\n", closing="\n</think>\n\n", close="</thi
 
 def between(opening: str, closing: str) -> Dialect:
     """The dialect of two markers. Whitespace around them is part of its spelling."""
-    known = (each for each in KNOWN if each.direct)  # These have more to them than two markers.
-    same = (each for each in known if (each.open, each.close) == (opening, closing))
+    # Those that lead to an answer have more to them than two markers.
+    same = (known for known in KNOWN if (known.open, known.close) == (opening, closing))
+    same = (known for known in same if known.direct)
     return next(same, None) or Dialect(opening, closing, closing.strip())
 
 

@@ -12,18 +12,10 @@ from typing import NamedTuple
 import cachetools
 import msgspec
 
-from thinkchat.core.messages import Message, ToolCall, ToolResult, Transcript
+from thinkchat.core.messages import Message, Transcript
 from thinkchat.core.prefill import Prefill
-from thinkchat.prompt.calls.convention import (
-    FIRST,
-    TOOLS,
-    Calling,
-    call_id,
-    one_at_a_time,
-    results_of,
-)
-from thinkchat.prompt.derive import ANSWER, ASK
-from thinkchat.prompt.dialect import LONGEST_HEADER, Dialect
+from thinkchat.prompt.calls.convention import TOOLS, Calling, one_at_a_time, results_of
+from thinkchat.prompt.dialect import ANSWER, ASK, LONGEST_HEADER, Dialect
 from thinkchat.prompt.frame import Frame, Head
 from thinkchat.prompt.template import Template, TemplateRejects
 from thinkchat.support.files import MB
@@ -40,6 +32,8 @@ class _Step(NamedTuple):
 
 
 class ExactHistory:
+    """Renders a history from its replies' transcripts, so that each prompt extends the last."""
+
     def __init__(self, template: Template, dialect: Dialect) -> None:
         self._template, self._dialect = template, dialect
         texts = cachetools.LRUCache[bytes, str](32 * MB, lambda text: sys.getsizeof(text) + 200)
@@ -71,7 +65,7 @@ class ExactHistory:
                 if transcript:
                     step = _with_ids(step, frame.calling.form.written_ids(transcript.text))
                 else:
-                    turn = self._spell_calls(frame, frame.calling, reply, head, earlier)
+                    turn = self._spell_with_calls(frame, frame.calling, reply, head, earlier)
                 head = self._after_calls(frame, frame.calling, step, earlier)
                 stop, earlier = frame.calling.form.stop, earlier + len(calls)
             else:
@@ -101,18 +95,15 @@ class ExactHistory:
     def _spell(self, reasoning: str, answer: str, head: Head) -> str:
         if head.closed and not head.tail:
             return answer
-        return self._dialect.spell(Prefill(reasoning * self._dialect.reasons, True, answer))
+        return self._dialect.spell(
+            Prefill(reasoning if self._dialect.reasons else "", True, answer)
+        )
 
-    def _spell_calls(
+    def _spell_with_calls(
         self, frame: Frame, calling: Calling, reply: Message, head: Head, earlier: int
     ) -> str:
-        calls, form = reply.calls, calling.form
-        results = Message("tool", tuple(ToolResult(call.id, "") for call in calls))
-        chat = [*_before_calls(calling, earlier), Message("assistant", calls), results]
-        spelled = self._remembered(
-            (frame.system, frame.variables, chat),
-            lambda: calling.cut_calls(frame.render(chat).partition(ASK)[2]),
-        )
+        key, form = (frame.system, frame.variables, reply.calls, earlier), calling.form
+        spelled = self._remembered(key, lambda: frame.spell_calls(reply.calls, earlier))
         text = reply.content if calling.convention.takes_text else ""
         start = self._spell(reply.reasoning, text, head)
         if text:
@@ -123,17 +114,17 @@ class ExactHistory:
         """From the end of an answer to the end of the next assistant header."""
         chat = [Message.user("Hello"), Message.plain("assistant", ANSWER), user]
         key = frame.system, frame.day, frame.variables, bool(frame.tools), user.content
-        return frame.head(self._remembered(key, lambda: _after_sentinel(frame, chat)))
+        return frame.head(self._remembered(key, lambda: frame.render(chat).partition(ANSWER)[2]))
 
     def _after_calls(self, frame: Frame, calling: Calling, step: _Step, earlier: int) -> Head:
         """From the end of the calls. It starts with their stop, which no transcript holds."""
         calls = [call.replace(arguments="{}") for call in step.reply.calls]
         calls[-1] = calls[-1].replace(arguments=json.dumps({"text": ANSWER}))
         reply = Message("assistant", tuple(calls if calling.convention.parallel else calls[-1:]))
-        chat = [*_before_calls(calling, earlier), reply, *step.following]
+        chat = [*frame.before_calls(earlier), reply, *step.following]
 
         def separator() -> str:
-            text, form = _after_sentinel(frame, chat), calling.form
+            text, form = frame.render(chat).partition(ANSWER)[2], calling.form
             if ending := (form.call_end + form.closing).strip():
                 return text.partition(ending)[2]
             stops = (text.find(stop) for stop in (form.stop, self._dialect.stop))
@@ -185,26 +176,11 @@ def _with_ids(step: _Step, ids: list[str]) -> _Step:
     written = {call.id: own for call, own in zip(calls, ids, strict=True)}
 
     def renamed(message: Message) -> Message:
-        results = [
-            each.replace(call=written.get(each.call, each.call)) for each in results_of(message)
-        ]
+        results = [old.replace(call=written.get(old.call, old.call)) for old in results_of(message)]
         return message.replace(parts=tuple(results)) if results else message
 
     reply = Message("assistant", tuple(call.replace(id=written[call.id]) for call in calls))
     return _Step(reply, list(map(renamed, step.following)))
-
-
-def _after_sentinel(frame: Frame, chat: list[Message]) -> str:
-    return frame.render(chat).partition(ANSWER)[2]
-
-
-def _before_calls(calling: Calling, earlier: int) -> list[Message]:
-    """A template that numbers the calls of a conversation must see as many earlier ones."""
-    if not (calling.form.numbered and earlier):
-        return [Message.user(ASK)]
-    calls = tuple(ToolCall(call_id(0), FIRST, "{}") for _ in range(earlier))
-    results = Message("tool", tuple(ToolResult(call.id, "") for call in calls))
-    return [Message.user("Hello"), Message("assistant", calls), results, Message.user(ASK)]
 
 
 def _with_sentinels(transcript: Transcript, cut: str, pinned: str) -> str:
@@ -225,7 +201,7 @@ def _overlap(turn: str, separator: str, stop: str) -> int:
 
 def _is_appendable(frame: Frame) -> bool:
     """False if the template moves text to the newest turn: separators would repeat it."""
-    frame, first = replace(frame, system="Be brief." * bool(frame.system)), Message.user(ASK)
+    frame, first = replace(frame, system=frame.system and "Be brief."), Message.user(ASK)
     later = [first, Message.plain("assistant", ANSWER), Message.user("Next")]
     try:
         one, two = frame.render([first]), frame.render(later)

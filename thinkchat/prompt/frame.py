@@ -6,16 +6,16 @@ it. Afterwards the sentinels become offsets, at which the tokenizer must cut.
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from thinkchat.core.messages import Message
+from thinkchat.core.messages import Message, ToolCall, ToolResult
 from thinkchat.core.openai import Json, write_messages
-from thinkchat.prompt.calls.convention import Calling, spelled_out
-from thinkchat.prompt.dialect import Dialect
+from thinkchat.prompt.calls.convention import FIRST, Calling, answered, call_id, spelled_out
+from thinkchat.prompt.dialect import ASK, Dialect
 from thinkchat.prompt.template import Template
 from thinkchat.support.errors import ThinkchatError
 
@@ -28,7 +28,21 @@ def markers_in(source: str) -> set[str]:
     return set(_IN_TEMPLATE.findall(source))
 
 
+def texts_of(messages: Iterable[Message]) -> Iterator[str]:
+    for part in (part for message in messages for part in message.parts):
+        if isinstance(part, ToolCall):
+            yield from (part.name, part.arguments)
+        else:
+            yield part.content if isinstance(part, ToolResult) else part.text
+
+
+def joined_at(text: str, cuts: Iterable[int], joiner: str) -> str:
+    return joiner.join(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+
+
 class Markers:
+    """Finds a model's markers in text, and breaks them up so that they stay text."""
+
     def __init__(self, known: Iterable[str]) -> None:
         # Reserved tokens run into thousands, and the general pattern covers nearly all.
         general = re.compile(_CONTROL_LIKE)
@@ -41,8 +55,7 @@ class Markers:
 
     def mask(self, text: str, sentinel: str) -> str:
         cuts = sorted({match.start() + _cut_at(match[1]) for match in self._pattern.finditer(text)})
-        edges = [0, *cuts, len(text)]
-        return sentinel.join(text[start:end] for start, end in pairwise(edges))
+        return joined_at(text, cuts, sentinel)
 
 
 def _cut_at(marker: str) -> int:
@@ -85,7 +98,7 @@ class Head(NamedTuple):
 
 @dataclass(frozen=True)
 class Frame:
-    """`calling` is None for a request that has neither tools nor calls."""
+    """All of a prompt but its messages. `calling` is None without tools and calls."""
 
     template: Template
     dialect: Dialect
@@ -118,6 +131,18 @@ class Frame:
         chat = convention.write(calling.system(self.system, tools), messages, self.dialect.field)
         variables = {**self.variables, **convention.variables(tools)}
         return self.template.render(chat, day=self.day, variables=variables)
+
+    def before_calls(self, earlier: int) -> list[Message]:
+        """A question. A template that numbers calls must first see as many earlier ones."""
+        if not (self.calling and self.calling.form.numbered and earlier):
+            return [Message.user(ASK)]
+        calls = [ToolCall(call_id(0), FIRST, "{}") for _ in range(earlier)]
+        return [Message.user("Hello"), *answered(calls), Message.user(ASK)]
+
+    def spell_calls(self, calls: Sequence[ToolCall], earlier: int = 0) -> str:
+        assert self.calling
+        turn = self.render([*self.before_calls(earlier), *answered(calls)]).partition(ASK)[2]
+        return self.calling.cut_calls(turn)
 
     def head(self, prompt: str) -> Head:
         """After a tool result, a model that reasons only once has no room for it either."""

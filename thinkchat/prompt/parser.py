@@ -1,4 +1,8 @@
-"""Telling reasoning from answer in generated text, the same however the stream is cut."""
+"""Telling reasoning from answer in generated text, the same however the stream is cut.
+
+Where the text departs from the template, a well-known opening marker still opens reasoning, blocks
+that follow one another are one reasoning, and a marker that is quoted or mentioned stays text.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -42,7 +46,7 @@ def _stripped(dialect: Dialect) -> Dialect:
 
 
 class Parser:
-    """Feed it what the model writes after the prefill.
+    """Splits what the model writes after the prefill into pieces.
 
     `stop` is text that ends the turn, for engines that cannot stop on a token. `rethought` turns
     true when the model thinks again after a closed block was prefilled. `unseen_prompt`: the
@@ -157,7 +161,7 @@ class Parser:
             self._adopt(own if marker in answers else opens[marker])
         if marker and marker == self._dialect.open:
             self.rethought = self._closed
-            self._reopen("\n" * self.rethought)
+            self._reopen("\n" if self.rethought else "")
         else:
             self._close()
             if marker and marker != own.close and own.header_end:
@@ -239,10 +243,10 @@ class Parser:
         channel, line_end, _ = header.partition("\n")
         if line_end and (not ended or header[len(channel) :].strip()) and "=" not in channel:
             # A known channel that lacks the marker after it ends with its line.
-            stems = (
-                each.removesuffix(dialect.header_end) for each in (dialect.direct, dialect.open)
-            )
-            if channel.rstrip().endswith(tuple(stems)):
+            known = dialect.direct, dialect.open
+            if any(
+                channel.rstrip().endswith(end.removesuffix(dialect.header_end)) for end in known
+            ):
                 header, ended = channel, line_end
         if possible and "=" in header:  # It has an addressee: a call, which keeps its preamble.
             self._emit("answer", self._aside)
@@ -279,7 +283,8 @@ class Parser:
         dialect = self._dialect
         lead = dialect.ending[: len(dialect.ending) - len(dialect.ending.lstrip())]
         ends = [lead + dialect.ending.strip(), dialect.ending.strip(), self._stop]
-        ends += [dialect.close] * bool(dialect.header_end and dialect.close == dialect.stop)
+        if dialect.header_end and dialect.close == dialect.stop:
+            ends.append(dialect.close)
         marker = self._emit_until("answer", [*ends, *self._strays])
         if marker in self._strays:
             self._adopt(self._strays[marker])

@@ -26,9 +26,11 @@ def followers(before: str, in_prose: bool) -> str:
     A miss here lets a reply run on, so only inline code counts, unless `in_prose` is given.
     """
     if not in_prose:
-        return "`" * (before.endswith("`") and not before.endswith("```") and _in_code(before))
-    closing_quote = before[-1:] * before.endswith(_QUOTES)
-    return closing_quote + "` \n" * _in_code(before) + " .,;:)" * _in_sentence(before)
+        opened = before.endswith("`") and not before.endswith("```") and _in_code(before)
+        return "`" if opened else ""
+    characters = before[-1] if before.endswith(_QUOTES) else ""
+    characters += "` \n" if _in_code(before) else ""
+    return characters + " .,;:)" if _in_sentence(before) else characters
 
 
 def is_subject(following: str) -> bool:

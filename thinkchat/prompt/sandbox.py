@@ -27,13 +27,12 @@ OUTPUT_LIMIT = 32_000_000
 
 
 def find_switches(tree: nodes.Template) -> list[Switch]:
-    """Each with the values that it is compared with, and then with true and false."""
-    values: defaultdict[str, list[str]] = defaultdict(list)
-    tests = [each.test for each in tree.find_all(nodes.If)]
-    tests += [each.test for each in tree.find_all(nodes.CondExpr)]
-    for test in tests:
-        for name in _names(test):
-            values.setdefault(name, [])
+    """The variables that are tested, with the values they are compared with, true and false."""
+    tests = [branch.test for branch in tree.find_all(nodes.If)]
+    tests += [branch.test for branch in tree.find_all(nodes.CondExpr)]
+    values = defaultdict[str, list[str]](
+        list, {name: [] for test in tests for name in _names(test)}
+    )
     for comparison in tree.find_all(nodes.Compare):
         constants = (each.value for each in comparison.find_all(nodes.Const))
         texts = [each for each in constants if isinstance(each, str) and each]
@@ -45,11 +44,8 @@ def find_switches(tree: nodes.Template) -> list[Switch]:
                 values[name] += values[copy.target.name]
     local = {name for loop in tree.find_all(nodes.For) for name in _names(loop.target)}
     local |= {each.name for each in tree.find_all(nodes.Name) if each.ctx == "param"}
-    return [
-        (name, value)
-        for name in sorted(values.keys() - _GIVEN - local)
-        for value in _in_order(values[name])
-    ]
+    names = sorted(values.keys() - _GIVEN - local)
+    return [(name, value) for name in names for value in _in_order(values[name])]
 
 
 def _in_order(texts: list[str]) -> list[str | bool]:

@@ -34,7 +34,7 @@ _sandbox = Sandbox("thinkchat.prompt.sandbox", width=4)
 
 
 def _run(job: Json) -> Json:
-    result = _sandbox.run(job)
+    result = _sandbox.run(job | {"seconds": RENDER_LIMIT_S})
     if not isinstance(result, Child):
         return result
     if result.died_of(signal.SIGALRM):
@@ -44,7 +44,7 @@ def _run(job: Json) -> Json:
 
 @dataclass(frozen=True)
 class Template:
-    """`markers` and `arguments` are the user's, as a Source holds them."""
+    """A model's Jinja source and special tokens. `markers` and `arguments` are the user's."""
 
     source: str = field(repr=False)
     name: str = "The chat template"
@@ -99,7 +99,7 @@ class Template:
 
     def switches(self) -> list[tuple[str, str | bool]]:
         """The variables that its conditions test, each with the values that may matter."""
-        result = _run({"source": self.source, "seconds": RENDER_LIMIT_S})
+        result = _run({"source": self.source})
         return [(name, value) for name, value in result.get("switches", ())]
 
     def render(
@@ -114,22 +114,12 @@ class Template:
 
         Leave `tools` out when there are none: None and [] both upset some templates.
         """
-        result = _run(
-            {
-                "source": self.source,
-                "seconds": RENDER_LIMIT_S,
-                "day": (day or date.today()).isoformat(),
-                "variables": {
-                    "bos_token": self.bos,
-                    "eos_token": self.eos,
-                    **({"pad_token": self.pad} if self.pad else {}),
-                    **self.variables,
-                    "messages": list(messages),
-                    "add_generation_prompt": generate,
-                    **(variables or {}),
-                },
-            }
-        )
+        tokens = {"bos_token": self.bos, "eos_token": self.eos}
+        tokens |= {"pad_token": self.pad} if self.pad else {}
+        chat = {"messages": list(messages), "add_generation_prompt": generate}
+        values = {**tokens, **self.variables, **chat, **(variables or {})}
+        today = (day or date.today()).isoformat()
+        result = _run({"source": self.source, "day": today, "variables": values})
         if "limit" in result:
             raise ThinkchatError(f"{self.name} {result['limit']}.")
         if "error" in result:

@@ -35,8 +35,7 @@ from thinkchat.core.reply import SentPrompt, Usage
 from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling, Settings, template_args_table
 from thinkchat.prompt.calls.convention import map_strings
-from thinkchat.prompt.derive import ANSWER, ASK, THOUGHT
-from thinkchat.prompt.dialect import THINK_TAGS, between, squashed
+from thinkchat.prompt.dialect import ANSWER, ASK, THINK_TAGS, THOUGHT, between, squashed
 from thinkchat.prompt.frame import Markers
 from thinkchat.support.text import estimate_tokens
 

@@ -12,7 +12,6 @@ from thinkchat.backends.remote.kinds import RawApi
 from thinkchat.backends.remote.route import (
     HttpCall,
     Unrenderable,
-    joined_at,
     marker_notices,
     unused_joiner,
     with_cuts,
@@ -36,7 +35,7 @@ from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling
 from thinkchat.prompt.builder import Prompt, PromptBuilder
 from thinkchat.prompt.dialect import THINK_TAGS
-from thinkchat.prompt.frame import markers_in
+from thinkchat.prompt.frame import joined_at, markers_in
 from thinkchat.support.errors import ThinkchatError, Unsupported
 from thinkchat.support.text import common_prefix, estimate_tokens
 

@@ -1,16 +1,10 @@
 """What the raw and the chat route have in common.
 
-A server that takes token ids gets them cut inside the marker. One that takes only text gets an
-invisible character there, which is taken out of the reply again.
-
-Most tokens carry their space in front, so a prompt that ends in one leaves the model only odd
-ways to go on. Some APIs refuse such a prefill outright.
+A marker that is only text is kept so. A server that takes token ids gets them cut inside it, and
+one that takes only text gets an invisible joiner there, which is taken out of the reply again.
 """
 
-import json
 import re
-from collections.abc import Iterable
-from itertools import pairwise
 from typing import Protocol
 
 from thinkchat.backends.events import (
@@ -24,11 +18,11 @@ from thinkchat.backends.events import (
 from thinkchat.backends.remote.chunks import Chunk
 from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.backends.remote.stream import Json
-from thinkchat.core.messages import Message, ToolCall, ToolResult, Transcript
+from thinkchat.core.messages import Message, Transcript
 from thinkchat.core.prefill import Prefill
 from thinkchat.core.reply import SentPrompt, Usage
 from thinkchat.core.request import Request
-from thinkchat.prompt.frame import Markers
+from thinkchat.prompt.frame import Markers, escapes, texts_of
 from thinkchat.support.errors import Unsupported
 from thinkchat.support.records import Record
 from thinkchat.support.text import one_line, visible
@@ -37,22 +31,12 @@ _INVISIBLE = "\u2060\u2061\u2062\u2063\u2064\u200b"
 _ESCAPED_IN_JSON = re.compile(r'\\.|["\n\t]')
 
 
-def _texts(message: Message) -> list[str]:
-    texts = []
-    for part in message.parts:
-        if isinstance(part, ToolCall):
-            texts += [part.name, part.arguments]
-        else:
-            texts.append(part.content if isinstance(part, ToolResult) else part.text)
-    return texts
-
-
 def with_cuts(reply: Message, markers: Markers) -> Message:
     """The reply, whose transcript is cut inside each marker that its parts hold as text.
 
     A transcript does not say which markers were tokens: a server gives no ids, and takes no pins.
     """
-    transcript, said = reply.transcript, "\n".join(_texts(reply))
+    transcript, said = reply.transcript, "\n".join(texts_of([reply]))
     if not (transcript and (found := set(markers.find(said)))):
         return reply
     written = transcript.text
@@ -75,19 +59,15 @@ def with_cuts(reply: Message, markers: Markers) -> Message:
 
 def unused_joiner(text: str) -> str:
     """An invisible character that the text does not hold, so any in the reply is a copy of ours."""
-    unused = (char for char in _INVISIBLE if char not in text and _escape(char) not in text)
+    unused = (char for char in _INVISIBLE if char not in text and escapes(char)[0] not in text)
     return next(unused, "\U000e0001")
-
-
-def joined_at(text: str, cuts: Iterable[int], joiner: str) -> str:
-    return joiner.join(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
 
 
 def without_joiner(events: list[TextEvent], joiner: str) -> list[TextEvent]:
     kept: list[TextEvent] = []
     for event in events:
         if isinstance(event, Called):
-            arguments = event.call.arguments.replace(joiner, "").replace(_escape(joiner), "")
+            arguments = event.call.arguments.replace(joiner, "").replace(escapes(joiner)[0], "")
             kept.append(event.replace(call=event.call.replace(arguments=arguments)))
         elif not isinstance(event, ReasoningDelta | AnswerDelta | Miscalled):
             kept.append(event)
@@ -96,13 +76,9 @@ def without_joiner(events: list[TextEvent], joiner: str) -> list[TextEvent]:
     return kept
 
 
-def _escape(character: str) -> str:
-    return json.dumps(character)[1:-1]
-
-
 def marker_notices(markers: Markers, request: Request, joiner: str) -> list[str]:
     texts = [request.settings.system, request.prefill.reasoning, request.prefill.answer]
-    texts += [text for message in request.messages for text in _texts(message)]
+    texts += texts_of(request.messages)
     if not (found := markers.find("\n".join(texts))):
         return []
     outcome = "it went with an invisible character inside" if joiner else "it went as it is"
@@ -113,7 +89,10 @@ def marker_notices(markers: Markers, request: Request, joiner: str) -> list[str]
 
 
 class HeldSpaces:
-    """`prefill` is what to send. The reply keeps the user's spaces, and not the model's copy."""
+    """Keeps a prefill's last spaces back: they would garble the next token, or be refused.
+
+    `prefill` is what to send. The reply keeps the user's spaces, and not the model's copy.
+    """
 
     def __init__(self, prefill: Prefill, newlines: bool = False) -> None:
         text = prefill.open_text

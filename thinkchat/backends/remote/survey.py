@@ -14,8 +14,7 @@ from thinkchat.backends.remote.server import UNSENT_ARGUMENTS, UNSENT_EFFORT, Se
 from thinkchat.backends.remote.stream import Json, at, count_at, records_at, text_at
 from thinkchat.core.request import Request
 from thinkchat.core.settings import template_args_table
-from thinkchat.prompt.derive import ANSWER, ASK
-from thinkchat.prompt.dialect import THINKING_ON
+from thinkchat.prompt.dialect import ANSWER, ASK, THINKING_ON
 from thinkchat.prompt.template import Template, TemplateRejects
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.records import Record

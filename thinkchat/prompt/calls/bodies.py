@@ -1,4 +1,9 @@
-"""Reading the name and the arguments of one call, and mending the slips that have one reading."""
+"""Reading the name and the arguments of one call, and mending the slips that have one reading.
+
+Those are a missing or repeated closer whose place shows, a prefix too many or too few, and Python's
+spelling of JSON. A number keeps its digits, and the schema gives a value its type where the
+spelling leaves that open. Nothing is guessed for a repeated key, an unclear end or a cut-off call.
+"""
 
 import html
 import json
@@ -19,10 +24,14 @@ from thinkchat.prompt.calls.format import (
     lead,
     tags,
 )
+from thinkchat.prompt.calls.rules import KINDS, referred
 from thinkchat.prompt.calls.values import (
     CUT_OFF,
     DEEPEST,
+    GAP,
+    MOST_CLOSERS,
     SPACE,
+    TOO_DEEP,
     Bare,
     Cursor,
     Items,
@@ -36,22 +45,11 @@ from thinkchat.prompt.calls.values import (
     unescaped,
 )
 
-_KINDS = {
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    str: "string",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
 _MOST_FORMS = 64  # References can run in a circle.
 NAME = re.compile(r"[\w./-]{0,256}")
 _KEY = re.compile(r'[^\n<>"]{0,256}')
 _KEYWORD = re.compile(r"[\w.$-]{0,256}")
-_GAP = re.compile(r"\s{0,200}")
 _CLOSING_TAG = re.compile(r"</[^<>\s]*>?\s*\Z")
-_MOST_CLOSERS = 8
 UNCLEAR_END = "it is unclear where one of its values ends"
 
 
@@ -70,8 +68,9 @@ def _spell(value: Any, schema: Any, root: Any) -> str:
     kinds = {kind for form in forms for kind in _kinds(form)}
     if isinstance(value, Bare):
         return _spell_bare(value, kinds)
-    if isinstance(value, Items) and len(value) == 1 and "object" in kinds and "array" not in kinds:
-        value = {value.name: value[0]}
+    if isinstance(value, Items):
+        as_object = len(value.items) == 1 and "object" in kinds and "array" not in kinds
+        value = {value.name: value.items[0]} if as_object else value.items
     if isinstance(value, Untyped) or (isinstance(value, str) and kinds and "string" not in kinds):
         value = _from_text(value, kinds)
     if isinstance(value, dict):
@@ -101,7 +100,7 @@ def _from_text(text: str, kinds: set[str]) -> Any:
     if isinstance(text, Untyped) and not text and "string" not in kinds:
         return [] if "array" in kinds else {} if "object" in kinds else text
     value = literal(text)
-    kind = value.kind if isinstance(value, Bare) else _KINDS[type(value)]
+    kind = value.kind if isinstance(value, Bare) else KINDS[type(value)]
     fits = not kinds or kind in kinds or (kind == "number" and "integer" in kinds)
     return value if fits and kind != "string" else text
 
@@ -112,35 +111,26 @@ def _forms(schema: Any, root: Any) -> list[Json]:
     for form in forms:
         if len(forms) > _MOST_FORMS:
             break
-        more = [_referred(form.get("$ref"), root)]
+        more = [referred(form.get("$ref"), root)]
         for key in ("anyOf", "oneOf", "allOf"):
             more += _listed(form.get(key))
         forms += [each for each in more if isinstance(each, dict)]
     return forms
 
 
-def _referred(reference: Any, root: Any) -> Any:
-    if not (isinstance(reference, str) and reference.startswith("#")):
-        return None
-    for key in reference.split("/")[1:]:
-        root = root.get(key) if isinstance(root, dict) else None
-    return root
-
-
 def _kinds(form: Json) -> list[str]:
     if named := [kind for kind in _listed(form.get("type")) if isinstance(kind, str)]:
         return named
     values = [form["const"]] if "const" in form else _listed(form.get("enum"))
-    return [_KINDS[type(value)] for value in values]
+    return [KINDS[type(value)] for value in values]
 
 
 def _property(forms: list[Json], key: str) -> Any:
     for form in forms:
         if isinstance(properties := form.get("properties"), dict) and key in properties:
             return properties[key]
-    return next(
-        (form["additionalProperties"] for form in forms if "additionalProperties" in form), None
-    )
+    key = "additionalProperties"
+    return next((form[key] for form in forms if key in form), None)
 
 
 def _listed(value: Any) -> list[Any]:
@@ -154,7 +144,7 @@ def _is_flat(call: Json) -> bool:
 
 
 class Bodies:
-    """`schemas` are the offered tools' parameters, by name. The `stops` end the turn."""
+    """Reads calls in one format. `schemas` are the tools' parameters; `stops` end the turn."""
 
     def __init__(
         self, cursor: Cursor, form: CallFormat, schemas: Mapping[str, Any], stops: Collection[str]
@@ -198,7 +188,7 @@ class Bodies:
         """Empty if what stands before a name is not next."""
         if not (yield from self._cursor.skip(self._form.before_name)):
             return ""
-        yield from self._cursor.word(_GAP)
+        yield from self._cursor.word(GAP)
         return (yield from self._cursor.word(NAME))
 
     def read_object(self, quote: str = "") -> Step[Json]:
@@ -213,11 +203,7 @@ class Bodies:
         cursor = self._cursor
         if stops_count and (yield from cursor.peek(cursor.skip_any(self._stops))):
             return True
-        return not (yield from cursor.peek(self._next_visible())) and cursor.complete
-
-    def _next_visible(self) -> Step[str]:
-        yield from self._cursor.word(_GAP)
-        return (yield from self._cursor.next_character())
+        return not (yield from cursor.peek(cursor.next_visible())) and cursor.complete
 
     def _known(self, name: str) -> str:
         """Without a namespace that the model has added."""
@@ -236,20 +222,20 @@ class Bodies:
         """Closers may be missing or repeated, if the call clearly ends."""
         cursor, form = self._cursor, self._form
         strays = ["}"] if isinstance(form.body, Envelope | Braces) else []
-        for _ in range(_MOST_CLOSERS):
+        for _ in range(MOST_CLOSERS):
             if not (closer := (yield from cursor.skip_any([*self._closers, *strays]))):
                 break
             if (closer,) == self._closers[-1:]:
                 return True
         if not (self._closers or form.closing.strip()):  # Its own brace is all that closes it.
-            return (yield from cursor.peek(self._next_visible())) not in (",", '"', "]", ":")
+            return (yield from cursor.peek(cursor.next_visible())) not in (",", '"', "]", ":")
         return (yield from self._more_markup(stops_count=not form.value_end))
 
     def _more_markup(self, stops_count: bool) -> Step[bool]:
         """Whether another call, the end of the calls, or the end of the turn is next."""
         cursor, form = self._cursor, self._form
         between = form.between or ""
-        if not self._closers and not (yield from cursor.peek(self._next_visible())):
+        if not self._closers and not (yield from cursor.peek(cursor.next_visible())):
             return True
         if not self._closers and between.strip() in ("", ","):
             between += atoms(form.before_name)[0] if form.before_name else ""
@@ -310,7 +296,7 @@ class Bodies:
         return arguments
 
     def _read_keyword(self) -> Step[str]:
-        yield from self._cursor.word(_GAP)
+        yield from self._cursor.word(GAP)
         key = yield from self._cursor.word(_KEYWORD)
         return key if (yield from self._cursor.skip("=")) else ""
 
@@ -330,7 +316,7 @@ class Bodies:
     def _read_elements(self, body: Elements, parent: str = "", depth: int = 0) -> Step[Any]:
         cursor, children = self._cursor, list[tuple[str, Any]]()
         if depth > DEEPEST:
-            raise Malformed("its arguments are nested too deeply")
+            raise Malformed(TOO_DEEP)
         while key := (yield from cursor.peek(self._read_element_start(body))):
             yield from self._read_element_start(body)
             end = f"{body.prefix}</{key}>"
@@ -343,9 +329,7 @@ class Bodies:
                     raise Malformed(UNCLEAR_END)
             children.append((key, value))
         if parent and all(key == body.item for key, _ in children):
-            items = Items(value for _, value in children)
-            items.name = body.item
-            return items
+            return Items(body.item, [value for _, value in children])
         members = Json()
         for key, value in children:
             put(members, key, value)
@@ -413,20 +397,19 @@ class Bodies:
                 # Only the template's own padding goes: a file keeps its indent and last newline.
                 return text
             if (yield from cursor.peek(self._starts_call(body))):
-                parts.append((yield from self._pass_quoted_call()))
+                if not self._closers:
+                    raise Malformed(CUT_OFF)
+                parts.append((yield from cursor.until(self._closers[-1])) + self._closers[-1])
                 continue
             key, _ = yield from cursor.peek(self._read_key(body))
-            if (key and parts[-1].endswith(padding)) or (yield from self._lacks_closer()):
+            if (key and parts[-1].endswith(padding)) or (yield from cursor.peek(self._ends_call())):
                 text = "".join(parts)
                 cut = text.lstrip().startswith(("[", "{")) and type(literal(text)) is str
                 if cut or end in text or _CLOSING_TAG.search(text) or key not in {"", *self._keys}:
                     raise Malformed(UNCLEAR_END)
-                return text.removeprefix(before).removesuffix(padding or self._gap_before_closers())
+                gap = self._form.call_end.removesuffix(self._form.call_end.lstrip())
+                return text.removeprefix(before).removesuffix(padding or gap)
             parts.append((yield from cursor.take()))
-
-    def _gap_before_closers(self) -> str:
-        call_end = self._form.call_end
-        return call_end[: len(call_end) - len(call_end.lstrip())]
 
     def _closes_value(self, body: Tags) -> Step[bool]:
         cursor = self._cursor
@@ -436,14 +419,10 @@ class Bodies:
             return bool((yield from self._read_key(body))[0])
         return not self._closers or (yield from self._skip_end())
 
-    def _lacks_closer(self) -> Step[bool]:
+    def _ends_call(self) -> Step[bool]:
         """Whether the call's own closers are next, and nothing but markup after them."""
-
-        def ends() -> Step[bool]:
-            closed = self._closers and (yield from self._cursor.skip(self._form.call_end))
-            return bool(closed) and (yield from self._more_markup(stops_count=True))
-
-        return (yield from self._cursor.peek(ends()))
+        closed = self._closers and (yield from self._cursor.skip(self._form.call_end))
+        return bool(closed) and (yield from self._more_markup(stops_count=True))
 
     def _starts_call(self, body: Tags) -> Step[bool]:
         cursor, form = self._cursor, self._form
@@ -451,8 +430,3 @@ class Bodies:
             return False
         named = yield from cursor.skip(form.after_name)
         return named and bool((yield from cursor.skip_any([body.key_start, form.call_end])))
-
-    def _pass_quoted_call(self) -> Step[str]:
-        if not self._closers:
-            raise Malformed(CUT_OFF)
-        return (yield from self._cursor.until(self._closers[-1])) + self._closers[-1]

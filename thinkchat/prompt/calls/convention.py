@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, Literal
 
-from thinkchat.core.messages import Message, ToolCall, ToolResult
+from thinkchat.core.messages import Message, Part, ToolCall, ToolResult
 from thinkchat.core.openai import Json, assistant_message
 from thinkchat.core.request import Tools
 from thinkchat.prompt.calls.format import ID, CallFormat
@@ -46,6 +46,8 @@ class Inline:
 
 @dataclass(frozen=True)
 class Convention:
+    """What one template needs of a conversation with tools, where templates differ."""
+
     listing: Literal["tools", "functions", "system"] = "tools"  # Where the tools go.
     string_arguments: bool = False
     null_content: bool = False  # Calls show only in a message whose content is None.
@@ -96,6 +98,12 @@ class Convention:
 
 def results_of(message: Message) -> list[ToolResult]:
     return [part for part in message.parts if isinstance(part, ToolResult)]
+
+
+def answered(calls: Sequence[ToolCall], result: str = "", *said: Part) -> list[Message]:
+    """A reply with these calls, and a message with their results."""
+    results = tuple(ToolResult(call.id, result) for call in calls)
+    return [Message("assistant", (*said, *calls)), Message("tool", results)]
 
 
 def one_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
@@ -199,12 +207,10 @@ def _paired(
             paired.append(result.replace(call=own_ids.popleft()))
         else:
             strays.append(result)
-    if strays:
-        unanswered = sorted((own, theirs) for theirs, own_ids in waiting.items() for own in own_ids)
-        own_ids = deque(waiting[theirs].popleft() for _, theirs in unanswered[: len(strays)])
-        for result in strays:
-            own = own_ids.popleft() if own_ids else call_id(next(numbers))
-            paired.append(result.replace(call=own))
+    unanswered = sorted((own, theirs) for theirs, own_ids in waiting.items() for own in own_ids)
+    for result in strays:
+        own = waiting[unanswered.pop(0)[1]].popleft() if unanswered else call_id(next(numbers))
+        paired.append(result.replace(call=own))
     return tuple(sorted(paired, key=lambda result: result.call))
 
 
@@ -236,6 +242,8 @@ TRIALS: list[tuple[str, Json]] = [
 
 @dataclass(frozen=True)
 class Calling:
+    """All that is known of a template's tool calls: how it takes them, and how it spells them."""
+
     convention: Convention
     form: CallFormat
     lead: str  # From a user's text to the opening of calls that have nothing before them.

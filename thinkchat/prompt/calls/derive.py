@@ -1,4 +1,7 @@
-"""Finding a template's call format by rendering sample calls through it."""
+"""Finding a template's call format by rendering sample calls through it.
+
+A format is accepted only if further samples parse back to the same arguments.
+"""
 
 import json
 import re
@@ -6,9 +9,10 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple
 
-from thinkchat.core.messages import Message, Reasoning, Text, ToolCall, ToolResult
+from thinkchat.core.messages import Message, Reasoning, Text, ToolCall
 from thinkchat.core.openai import Json
 from thinkchat.prompt.calls.convention import (
     FIRST,
@@ -18,6 +22,7 @@ from thinkchat.prompt.calls.convention import (
     Calling,
     Convention,
     Inline,
+    answered,
     call_id,
 )
 from thinkchat.prompt.calls.format import (
@@ -31,13 +36,13 @@ from thinkchat.prompt.calls.format import (
     Envelope,
     Keywords,
     Tags,
-    after,
     atoms,
     shared_start,
     tags,
 )
 from thinkchat.prompt.calls.reader import CallReader, Place
-from thinkchat.prompt.derive import ASK, PROBE_LIMIT_S, THOUGHT, derive_dialect
+from thinkchat.prompt.derive import PROBE_LIMIT_S, derive_dialect
+from thinkchat.prompt.dialect import ASK, THOUGHT
 from thinkchat.prompt.template import Template, TemplateRejects
 from thinkchat.support.errors import Unsupported
 
@@ -168,7 +173,7 @@ def _derive(template: Template) -> Calling | str:
 
 
 class _Probe:
-    """Texts here start after the user's first message."""
+    """Tries one template with sample calls. Texts here start after the user's first message."""
 
     def __init__(self, template: Template) -> None:
         self.template, self.dialect = template, derive_dialect(template)
@@ -194,9 +199,8 @@ class _Probe:
             for number, (name, arguments) in enumerate(calls, 1)
         ]
         said = (Reasoning(THOUGHT), Text(_TEXT)) if text else ()
-        results = Message("tool", tuple(ToolResult(call.id, _RESULT) for call in made))
         later = [Message.user("Next")] if then_user else []
-        return self.render(Message("assistant", (*said, *made)), results, *later).partition(ASK)[2]
+        return self.render(*answered(made, _RESULT, *said), *later).partition(ASK)[2]
 
     def calling(self) -> Calling:
         prompt = self.find_listing()
@@ -248,9 +252,8 @@ class _Probe:
 
     def conventions(self, prompt: str) -> Iterator[Convention]:
         plain = self.convention
-        for null_content in (False, True):
-            for string_arguments in (False, True):
-                yield replace(plain, null_content=null_content, string_arguments=string_arguments)
+        for null_content, string_arguments in product((False, True), repeat=2):
+            yield replace(plain, null_content=null_content, string_arguments=string_arguments)
         if plain.listing != "system" and (described := _CALL_IN_PROSE.search(prompt)):
             yield replace(plain, inline=Inline(*described.groups()))
 
@@ -279,8 +282,9 @@ class _Probe:
         turn = self.step(_ONE, text=True)
         shape = find_shape(turn, FIRST)
         _, has_text, after_text = (turn[: shape.start] if shape else "").partition(_TEXT)
-        opening = after(lead, header)
-        if opening is None:
+        shared = shared_start(lead, header)
+        opening = lead[len(shared) :]
+        if atoms(shared) != atoms(header):
             if not (has_text and lead.endswith(after_text.lstrip())):
                 raise _Refusal("does not start a turn with calls as its prompt does")
             opening = after_text.lstrip()
@@ -334,8 +338,8 @@ class _Probe:
         return last[0] if shared else ""
 
     def check(self, calling: Calling) -> None:
-        trials = [[trial] for trial in TRIALS] + [TRIALS] * calling.convention.parallel
-        for calls in trials:
+        trials = [[trial] for trial in TRIALS]
+        for calls in [*trials, TRIALS] if calling.convention.parallel else trials:
             attempt = CallReader(calling.form, TOOLS).attempt(Place(at_start=True))
             found = attempt.feed(calling.cut_calls(self.step(calls))) + attempt.finish(True)
             made = [stretch.call for stretch in found if stretch.call]

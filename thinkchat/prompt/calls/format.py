@@ -44,12 +44,6 @@ def shared_start(text: str, other: str) -> str:
     return text[:end]
 
 
-def after(text: str, start: str) -> str | None:
-    """What follows the atoms of `start`, if the text begins with them."""
-    shared = shared_start(text, start)
-    return text[len(shared) :] if atoms(shared) == atoms(start) else None
-
-
 @dataclass(frozen=True)
 class Envelope:
     """One JSON object holds the name and the arguments. Without keys, it maps one to the other."""

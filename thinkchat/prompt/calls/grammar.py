@@ -1,4 +1,7 @@
-"""The grammar that holds a tool call to its format and its schema, and where it starts to bind."""
+"""The grammar that holds a tool call to its format and its schema, and where it starts to bind.
+
+Keys may come in any order, and each listed key at most once.
+"""
 
 import json
 import re
@@ -42,7 +45,7 @@ _JSON_PUNCTUATION = re.compile(r"\s*([{:,])\s*")
 
 
 class ToolRules(Record, frozen=True):
-    """Each text defines the rule `rule`. `format_alone` is empty for a strict tool."""
+    """Two definitions of `rule`, a call to one tool. `format_alone` is empty for a strict tool."""
 
     name: str
     rule: str
@@ -51,7 +54,7 @@ class ToolRules(Record, frozen=True):
 
 
 class CallGrammar(Record, frozen=True):
-    """`calls` defines `start` in terms of `call`, which is any of the tools' rules.
+    """What binds a reply's calls. `calls` defines `start` by `call`, which is any tool's rule.
 
     It binds from a match of `opener`, or of `named` where that alone leaves doubt, or of `bare` at
     the start of an answer. `header_end` is set where openers count only in a message's header.
@@ -81,7 +84,7 @@ def refusal(name: str, reason: object) -> Unsupported:
 
 def call_grammar(form: CallFormat, dialect: Dialect, tools: Tools, forced: str) -> CallGrammar:
     """Raises Unsupported for a strict tool that it cannot enforce."""
-    wanted = [[name, *_demands(function)] for name, function in _functions(tools).items()]
+    wanted = [[name, *demands] for name, demands in _demands(tools).items()]
     return _grammar(form, dialect, json.dumps(wanted), tools.parallel).replace(forced=forced)
 
 
@@ -89,7 +92,7 @@ def breaks_schema(call: ToolCall, tools: Tools) -> bool:
     """Whether it fails the schema of a strict tool, as a call can that the reader has mended."""
     from llguidance import LLMatcher, LLTokenizer
 
-    schema, strict = _demands(_functions(tools).get(call.name, {}))
+    schema, strict = _demands(tools).get(call.name, ({}, False))
     if not strict:
         return False
     rules = GrammarRules("t", schema, strict, python=False, quote="")
@@ -98,21 +101,15 @@ def breaks_schema(call: ToolCall, tools: Tools) -> bool:
     return not (matcher.consume_tokens(list(call.arguments.encode())) and matcher.is_accepting())
 
 
-def _functions(tools: Tools) -> dict[str, Json]:
-    """Those that may be called."""
-    offered = dict(zip(tools.names, tools.offered, strict=True))
-    return {
-        name: offered[name].get("function", offered[name])
-        for name in tools.choices
-        if name in offered
-    }
-
-
-def _demands(function: Json) -> tuple[Json, bool]:
-    """The schema of its arguments, and whether it is strict."""
-    schema = function.get("parameters") or {"properties": {}}
-    schema = schema if isinstance(schema, dict) else {}
-    return schema | {"type": "object"}, bool(function.get("strict"))
+def _demands(tools: Tools) -> dict[str, tuple[Json, bool]]:
+    """For each function that may be called: its arguments' schema, and whether that is strict."""
+    offered = {}
+    for name, tool in zip(tools.names, tools.offered, strict=True):
+        function = tool.get("function", tool)
+        schema = function.get("parameters") or {"properties": {}}
+        schema = schema if isinstance(schema, dict) else {}
+        offered[name] = schema | {"type": "object"}, bool(function.get("strict"))
+    return {name: offered[name] for name in tools.choices if name in offered}
 
 
 @lru_cache(maxsize=16)
@@ -133,8 +130,8 @@ def _grammar(form: CallFormat, dialect: Dialect, wanted: str, parallel: bool) ->
     if goes_on:
         calls += f" ({_after_gap(form.closing.rstrip())})?"
 
-    after_name = _after_name(form) if form.after_name.strip() else GAP + "[{<]"
-    named = _before_name(form) + exactly(*(tool.name for tool in tools)) + after_name
+    named = _named(form, *(tool.name for tool in tools))
+    named += "" if form.after_name.strip() else GAP + "[{<]"
     firsts = [_first_tag(form, text) for text in firsts if form.marked]
     quoted = unescaped = ""
     if isinstance(form.body, Keywords):
@@ -193,16 +190,12 @@ def _first_tag(form: CallFormat, opening: str) -> str:
     return "".join(opening.lstrip().partition(first)[:2])
 
 
-def _before_name(form: CallFormat) -> str:
+def _named(form: CallFormat, *names: str) -> str:
+    """A pattern for any of the names, with the markup around it."""
+    before, after = form.before_name, form.after_name
     if isinstance(form.body, Envelope):
-        return _markup(_JSON_PUNCTUATION.sub(r" \1 ", form.before_name))
-    return _markup(form.before_name)
-
-
-def _after_name(form: CallFormat) -> str:
-    if isinstance(form.body, Envelope):
-        return _markup(_JSON_PUNCTUATION.sub(r" \1 ", form.after_name).rstrip())
-    return _markup(form.after_name.rstrip())
+        before, after = (_JSON_PUNCTUATION.sub(r" \1 ", text) for text in (before, after))
+    return _markup(before) + exactly(*names) + _markup(after.rstrip())
 
 
 def _tool_rules(form: CallFormat, rule: str, name: str, schema: Any, strict: bool) -> ToolRules:
@@ -228,7 +221,7 @@ class _Call:
 
     def rules(self, name: str) -> str:
         form, rules, body = self._form, self._rules, self._form.body
-        head = f"/{_before_name(form)}{exactly(name)}{_after_name(form)}/"
+        head = f"/{_named(form, name)}/"
         end = _after_gap(form.call_end.rstrip())
         if form.header_end:
             head = f"/{exactly(name)}/ {self._header()}"
@@ -286,9 +279,8 @@ class _Call:
         """Its content is a rule that ends with the start of its closing tag."""
         name, is_new = self._rules.name(["content", schema])
         if is_new:
-            self._rules.define(
-                name, [self._content(body, form) for form in self._rules.forms(schema)]
-            )
+            forms = self._rules.forms(schema)
+            self._rules.define(name, [self._content(body, form) for form in forms])
         return f'{_after_gap(body.prefix + "<")} {key} ">" {name} {key} ">"'
 
     def _content(self, body: Elements, form: Json) -> str:

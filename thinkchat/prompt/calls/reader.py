@@ -1,4 +1,7 @@
-"""Reading the calls that start at one place of a reply, the same however the stream is cut."""
+"""Reading the calls that start at one place of a reply, the same however the stream is cut.
+
+In code, a quote or quotation marks a call is text. In a thought it counts if it ends the turn.
+"""
 
 import re
 from collections.abc import Collection, Iterable
@@ -8,12 +11,11 @@ from thinkchat.core.messages import ToolCall
 from thinkchat.core.openai import Json, new_call_id
 from thinkchat.prompt.calls.bodies import NAME, Bodies, spell
 from thinkchat.prompt.calls.format import MARKER, CallFormat, Envelope, lead, tags
-from thinkchat.prompt.calls.values import CUT_OFF, Cursor, Malformed, Step
+from thinkchat.prompt.calls.values import CUT_OFF, MOST_CLOSERS, TOO_DEEP, Cursor, Malformed, Step
 from thinkchat.prompt.quoting import is_subject
 from thinkchat.support.text import well_formed
 
 _LONGEST_HEADER = 300
-_MOST_CLOSERS = 8
 _CONTROL = re.compile(r"\w{0,30}")
 _TWO = re.compile(r"(?s).{0,2}")
 _NAMESPACE = re.compile(r"\w+ ?[.:]\s*\Z")
@@ -63,7 +65,7 @@ class CallReader:
 
 
 class Attempt:
-    """Feed it the text from its place on, until `rest` holds what is not part of any call.
+    """Reads the calls at one place. Feed it until `rest` holds what is not part of any call.
 
     `looked` is how much of that it has read in vain. `stopped`: the rest starts with a stop.
     """
@@ -131,15 +133,9 @@ class Attempt:
         cursor, form = self._cursor, self._form
         if form.marked and not (self._begun or self._place.mentioned):
             self._begun = yield from cursor.peek(self._sees_first_tag())
-        for opening in form.openings:
-            if (yield from cursor.peek(self._opens(opening))):
-                yield from cursor.skip(opening)
-                return False
-        for opening in form.openings:
-            if (short := _NAMESPACE.sub("", opening)) != opening and (
-                yield from cursor.peek(self._opens(short))
-            ):
-                yield from cursor.skip(short)
+        shortened = (_NAMESPACE.sub("", opening) for opening in form.openings)
+        for opening in dict.fromkeys([*form.openings, *shortened]):
+            if (yield from self._skip_opening(opening)):
                 return False
         if not form.opening.strip():
             if (yield from cursor.skip("<|")):  # A control token that the template does not show.
@@ -166,6 +162,10 @@ class Attempt:
         whole = (opening,) == self._form.openings[:1]
         return whole or (yield from self._bodies.read_name()) in self._schemas
 
+    def _skip_opening(self, opening: str) -> Step[bool]:
+        opens = yield from self._cursor.peek(self._opens(opening))
+        return opens and (yield from self._cursor.skip(opening))
+
     def _read_between(self) -> Step[bool]:
         """Whether another call follows."""
         cursor, form = self._cursor, self._form
@@ -177,8 +177,7 @@ class Attempt:
             yield from cursor.skip(form.between)
         if (yield from cursor.skip(form.between)):
             return True
-        short = _NAMESPACE.sub("", form.between)
-        return (yield from cursor.peek(self._opens(short))) and (yield from cursor.skip(short))
+        return (yield from self._skip_opening(_NAMESPACE.sub("", form.between)))
 
     def _read_message(self) -> Step[None]:
         """The parts of a header come in any order; the template shows only one of them."""
@@ -219,7 +218,7 @@ class Attempt:
         try:
             spelled = spell(arguments, self._schemas.get(name))
         except RecursionError:
-            raise Malformed("its arguments are nested too deeply") from None
+            raise Malformed(TOO_DEEP) from None
         call = ToolCall(new_call_id(), well_formed(name), well_formed(spelled))
         self._found.append(Found(self._cursor.drain(), call))
 
@@ -231,7 +230,7 @@ class Attempt:
             closers = []
         for closer in tags(form.closing):
             yield from cursor.skip(closer)
-        for _ in range(_MOST_CLOSERS):
+        for _ in range(MOST_CLOSERS):
             if not (yield from cursor.skip_any(closers)):
                 break
         if stop := (yield from cursor.peek(cursor.skip_any(self._stops))):

@@ -6,7 +6,8 @@ optional whitespace is part of the terminal next to it, and free text of the one
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ _WIDEST, _LONGEST = 2**63 - 1024, 2**31 - 1
 _INTEGER = r"-?(0|[1-9][0-9]{0,39})"
 _NUMBERS = {"integer": _INTEGER, "number": rf"{_INTEGER}(\.[0-9]{{1,40}})?([eE][+-]?[0-9]{{1,3}})?"}
 _ESCAPED = "'\\"
-_KINDS = {
+KINDS = {
     str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null",
     list: "array", dict: "object",
 }  # fmt: skip
@@ -76,6 +77,18 @@ def _narrowed(schema: Any) -> Any:
             value = min(value, _LONGEST)
         narrow[key] = value
     return narrow
+
+
+def referred(reference: Any, root: Any) -> Any:
+    """What a `$ref` points to within its own schema, or None."""
+    start, *keys = str(reference).split("/")
+    schema = root if start == "#" else None
+    for key in keys:
+        if isinstance(schema, list):
+            schema = {str(index): item for index, item in enumerate(schema)}
+        key = key.replace("~1", "/").replace("~0", "~")
+        schema = schema.get(key) if isinstance(schema, dict) else None
+    return schema
 
 
 def exactly(*texts: str) -> str:
@@ -192,31 +205,22 @@ class GrammarRules:
         ]
         if beyond and self.strict:
             raise Unenforceable(f"uses {beyond[0]}")
-        for widening, widened in (
-            ("patternProperties", "additionalProperties"),
-            ("prefixItems", "items"),
-        ):
-            if widening in beyond:
-                form.pop(widened, None)
+        if "patternProperties" in beyond:
+            form.pop("additionalProperties", None)
+        if "prefixItems" in beyond:
+            form.pop("items", None)
         if not self.strict:
             form.pop("format", None)
         if "const" in schema:
             form["enum"] = [schema["const"]]
-        kinds = form.get("type") or [kind for kind in _KINDS.values() if kind != "integer"]
+        kinds = form.get("type") or [kind for kind in KINDS.values() if kind != "integer"]
         kinds = [kinds] if isinstance(kinds, str) else kinds
-        if unknown := set(kinds) - set(_KINDS.values()):
+        if unknown := set(kinds) - set(KINDS.values()):
             raise Unenforceable(f"has the unknown type {unknown.pop()}")
         return [typed for kind in kinds if (typed := _both(form | {"type": kind}, {"type": kind}))]
 
     def _referred(self, reference: str) -> Any:
-        start, *keys = reference.split("/")
-        schema = None if start != "#" else self.root
-        for key in keys:
-            if isinstance(schema, list):
-                schema = {str(index): item for index, item in enumerate(schema)}
-            key = key.replace("~1", "/").replace("~0", "~")
-            schema = schema.get(key) if isinstance(schema, dict) else None
-        if schema is None:
+        if (schema := referred(reference, self.root)) is None:
             raise Unenforceable(f"refers to {reference}, which it does not hold")
         return schema
 
@@ -311,13 +315,12 @@ class GrammarRules:
         if kind == "string":
             return self._string(form)
         if kind in _NUMBERS and form.keys() & _BOUNDS:
-            return self._delegated(
-                {key: form[key] for key in form if key in {"type", "enum"} | _BOUNDS}
-            )
+            kept = {"type", "enum"} | _BOUNDS
+            return self._delegated({key: form[key] for key in form if key in kept})
         if kind in _NUMBERS and "enum" not in form:
             return f"/{_NUMBERS[kind]}/"
         values = form.get("enum", [None] if kind == "null" else [True, False])
-        return f"/{exactly(*(text for value in values for text in self._spellings(value)))}/"
+        return f"/{self._spelled(values)}/"
 
     def _string(self, form: Json) -> str:
         if self._quote:
@@ -330,9 +333,7 @@ class GrammarRules:
             single_quoted = self.terminal(f"/'/ ({limits} & {without(exactly(*_ESCAPED))}) /'/")
             return f"({self._delegated(form)} | {single_quoted})"
         if "enum" in form:
-            return (
-                f"/{exactly(*(text for value in form['enum'] for text in self._spellings(value)))}/"
-            )
+            return f"/{self._spelled(form['enum'])}/"
         # Models write raw newlines and tabs. To forbid those would end the string there.
         escape = r"\\[\x22\\\x2fbfnrt]|\\u[0-9a-fA-F]{4}"
         if self._python:
@@ -343,17 +344,17 @@ class GrammarRules:
         )
         return f"/{'|'.join(strings)}/"
 
-    def _spellings(self, value: Any) -> Iterator[str]:
-        yield json.dumps(value, ensure_ascii=False)
-        yield json.dumps(value)
-        if self._python:
-            yield repr(value)
+    def _spelled(self, values: list[Any]) -> str:
+        """A pattern for each of the values, in each way of spelling it."""
+        ways: list[Callable[[Any], str]] = [partial(json.dumps, ensure_ascii=False), json.dumps]
+        ways += [repr] if self._python else []
+        return exactly(*(spell(value) for value in values for spell in ways))
 
     def _key(self, key: str | None, listed: list[str]) -> str:
         def spellings(*keys: str) -> str:
             if self._quote:
                 return exactly(*keys, *(self._quote + key + self._quote for key in keys))
-            return exactly(*(text for key in keys for text in self._spellings(key)))
+            return self._spelled(list(keys))
 
         if key is not None:
             return f"/{spellings(key)}/"
@@ -369,9 +370,8 @@ class GrammarRules:
         if schema is not self.root and '"$ref"' in json.dumps(schema):
             if '"$ref": "#"' in json.dumps(self.root):
                 raise Unenforceable("refers to its own root beside keywords that are not supported")
-            schema = schema | {
-                key: self.root[key] for key in self.root.keys() & {"$defs", "definitions"}
-            }
+            tables = self.root.keys() & {"$defs", "definitions"}
+            schema = schema | {key: self.root[key] for key in tables}
         name, is_new = self.name(["delegated", schema])
         if is_new:
             self.define(name, [f"%json {json.dumps(schema | options)}"])
@@ -398,5 +398,5 @@ def _both(first: Json, second: Json) -> Json | None:
             raise Unenforceable(f"sets {key} twice for one value")
     if "enum" in both:
         fitting = {both["type"], "integer" if both["type"] == "number" else ""}
-        both["enum"] = [value for value in both["enum"] if _KINDS[type(value)] in fitting]
+        both["enum"] = [value for value in both["enum"] if KINDS[type(value)] in fitting]
     return both if both.get("enum", True) else None

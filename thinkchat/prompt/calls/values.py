@@ -6,7 +6,7 @@ could not change its mind, so a parser made of them does not depend on how the s
 
 import re
 from collections.abc import Collection, Generator, Iterable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from thinkchat.core.openai import Json
 from thinkchat.prompt.calls.format import ID, KIND, atoms
@@ -17,10 +17,11 @@ Step = Generator[None, None, _Result]
 
 SPACE = re.compile(r"\s*")
 # Looking ahead starts again with each chunk. These bounds keep that from growing with the text.
-_GAP = re.compile(r"\s{0,200}")
+GAP = re.compile(r"\s{0,200}")
 _ID = re.compile(r'[^\s<>\[\]{}"]{0,128}')
 CUT_OFF = "it was cut off"
-DEEPEST = 64
+DEEPEST, TOO_DEEP = 64, "its arguments are nested too deeply"
+MOST_CLOSERS = 8
 _NOT_JSON = "its arguments are not valid JSON"
 _WORD = re.compile(r"[\w.+-]*")
 _KEY = re.compile(r"""[^:,{}\[\]<"'\n]*""")
@@ -42,6 +43,8 @@ class Malformed(Exception):
 
 
 class Cursor:
+    """A place in text that is still arriving, and the steps that move it."""
+
     def __init__(self) -> None:
         self.text = ""
         self.at = 0
@@ -100,6 +103,11 @@ class Cursor:
                 return "".join(parts)
             yield
 
+    def next_visible(self) -> Step[str]:
+        """As `next_character`, after any gap."""
+        yield from self.word(GAP)
+        return (yield from self.next_character())
+
     def word(self, pattern: re.Pattern[str]) -> Step[str]:
         """As `run`, for a pattern of the form `[…]{0,n}`."""
         while (end := self._end_of(pattern, self.at)) == len(self.text) and not self.final:
@@ -135,11 +143,14 @@ class Cursor:
         return self.text[self.at : end]
 
     def sees(self, markup: str) -> Step[bool]:
-        return (yield from self._match(markup)) is not None
+        return self.peek(self.skip(markup))
 
     def skip(self, markup: str) -> Step[bool]:
         """Pass the markup if all of it is next."""
-        end = yield from self._match(markup)
+        end, certain = self._compare(markup)
+        while not (certain or self.final):
+            yield
+            end, certain = self._compare(markup)
         if end is not None:
             self.at = end
         return end is not None
@@ -156,18 +167,11 @@ class Cursor:
             ran_out = not self._compare(markup)[1]
             raise Malformed(CUT_OFF if ran_out else "its markup is broken")
 
-    def _match(self, markup: str) -> Step[int | None]:
-        while True:
-            end, certain = self._compare(markup)
-            if certain or self.final:
-                return end
-            yield
-
     def _compare(self, markup: str) -> tuple[int | None, bool]:
         """Where the markup ends, if it is next, and whether more text would leave that so."""
         text, at = self.text, self.at
         for atom in atoms(markup):
-            at = self._end_of(_GAP, at)
+            at = self._end_of(GAP, at)
             if atom in (ID, KIND):
                 at = self._end_of(_ID, at)
                 if at == len(text):
@@ -200,10 +204,11 @@ class Bare(str):
         return "number" if _NUMBER.fullmatch(self) else _KINDS.get(self.json, "")
 
 
-class Items(list[Any]):
+class Items(NamedTuple):
     """XML elements that all have the `name` of a list's entries, which an object's key can too."""
 
-    name = ""
+    name: str
+    items: list[Any]
 
 
 def put(members: Json, key: str, value: Any, once: bool = False) -> None:
@@ -229,7 +234,7 @@ def literal(text: str) -> Any:
 
 
 class Literals:
-    """`quote` is a marker around strings that have no escapes. `strict` allows no bare word."""
+    """Reads values. `quote` is around strings without escapes; `strict` allows no bare word."""
 
     def __init__(
         self, cursor: Cursor, quote: str = "", python: bool = False, strict: bool = False
@@ -239,7 +244,7 @@ class Literals:
     def read(self, depth: int = 0) -> Step[Any]:
         cursor = self._cursor
         if depth > DEEPEST:
-            raise Malformed("its arguments are nested too deeply")
+            raise Malformed(TOO_DEEP)
         yield from cursor.run(SPACE)
         if (text := (yield from self._read_string())) is not None:
             return text
