@@ -13,24 +13,26 @@ from thinkchat.core.prefill import WRAP_UP, Prefill, Preset
 from thinkchat.core.reply import Reply
 from thinkchat.core.settings import Source
 from thinkchat.generate.events import Ended
-from thinkchat.generate.policies import TURN_CLOSING, policies_for
-from thinkchat.generate.reply_builder import ReplyBuilder
-from thinkchat.generate.run import run
+from thinkchat.generate.policies import TURN_CLOSING
+from thinkchat.generate.generation import Generation
 from thinkchat.generate.verdicts import Policy, Splice, Stop
 
 FRANCE = "What is the capital of France?"
 COUNTING = Prefill("1, 2, 3, 4, 5, 6, 7,")
 
 
+async def written_on(backend, asked, preset=None, *more):
+    generation = Generation(asked, Reply(), preset, more)
+    generation.so_far.events = []
+    generation.listeners.append(generation.so_far.events.append)
+    await generation.write(backend)
+    return generation.so_far
+
+
 async def fold_of(source, asked, *more, budget=None, config=None, preset=None):
-    backend, so_far = make_backend(source, config or Config()), ReplyBuilder(asked, Reply())
-    so_far.events = []
+    backend = make_backend(source, config or Config())
     try:
-        async for event in run(
-            backend, asked, [*policies_for(preset or Preset(budget=budget), asked), *more]
-        ):
-            so_far.add(event)
-            so_far.events.append(event)
+        so_far = await written_on(backend, asked, preset or Preset(budget=budget), *more)
     finally:
         await backend.close()
     assert [each for each in so_far.events if isinstance(each, Ended)] == so_far.events[-1:]
@@ -59,8 +61,7 @@ async def test_closing_the_reasoning_reads_only_the_closing_tokens(smollm2):
 
     backend.generate = watched
     asked = request(Prefill("Hello"), "Say hello.", temperature=0, max_tokens=6)
-    async for _ in run(backend, asked, policies_for(Preset(), asked)):
-        pass
+    await written_on(backend, asked)
     assert passes[1] == await backend.count_tokens(f"\n\n{TURN_CLOSING}\n</think>\n\n")
     await backend.close()
 

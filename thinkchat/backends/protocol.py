@@ -23,7 +23,7 @@ class CannotPrefill(Unsupported):
 
 @dataclass(frozen=True)
 class Capabilities:
-    """Known once the backend is open. `builder` is None where the server renders the prompt."""
+    """What an open backend can do. `builder` is None where the server renders the prompt."""
 
     model: str
     place: str  # The device, or the server's software and host.
@@ -45,9 +45,16 @@ class Capabilities:
     def dialect(self) -> "Dialect | None":
         return self.builder.dialect if self.builder else None
 
+    @property
+    def may_think_unannounced(self) -> bool:
+        """Whether only a closing marker might show that a reply began with reasoning."""
+        if not (dialect := self.dialect):  # The server's prompt may have opened a block.
+            return True
+        return not (dialect.opened or dialect.off) and (dialect.reasons or bool(dialect.unproven))
+
 
 class Backend(Protocol):
-    """Every method reports failure as a ThinkchatError, and leaves the backend usable."""
+    """An engine or a server. A method that fails raises ThinkchatError, and leaves it usable."""
 
     async def open(self) -> Capabilities:
         """Load or probe on the first call, and again after a failure. Safe to call at once."""

@@ -1,29 +1,22 @@
 """A reply that is being written, and is kept in the store as it grows."""
 
 import asyncio
-import contextlib
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from thinkchat.backends.events import Notice, Waiting
-from thinkchat.backends.pool import Permit, Pool
+from thinkchat.backends.events import Notice
+from thinkchat.backends.pool import Pool
+from thinkchat.backends.protocol import Backend
 from thinkchat.chat.window import fit_window
 from thinkchat.core.node import MessageState, Node
 from thinkchat.core.reply import Reply
 from thinkchat.core.request import Request
-from thinkchat.generate.events import Ended, Event, Opened
-from thinkchat.generate.loops import EndLoops
-from thinkchat.generate.misses import PreviousPrompt, explain_miss
-from thinkchat.generate.policies import Controls, policies_for
-from thinkchat.generate.reply_builder import ReplyBuilder
-from thinkchat.generate.run import run
+from thinkchat.generate.events import Ended, Event
+from thinkchat.generate.generation import Generation
+from thinkchat.generate.misses import PreviousPrompt
 from thinkchat.store.conversations import Store
 from thinkchat.support.errors import ThinkchatError
 
 SAVE_EVERY_S = 0.5
-# A real pause: with sleep(0), the threads that read keys and draw would never get the GIL.
-_LONGEST_BURST_S, _PAUSE_S = 0.003, 0.001
 
 
 @dataclass(frozen=True)
@@ -41,7 +34,7 @@ class TurnContext:
 
 
 class LiveReply:
-    """Making one adds its row to the store. `listener` hears each event once it is folded.
+    """A generation with its row in the store, which making one adds.
 
     `budget` is the conversation's, and applies where the reply's preset sets none.
     """
@@ -55,18 +48,16 @@ class LiveReply:
         budget: int | None,
     ) -> None:
         self.request, self.question = request, precedent.question
-        self.so_far = ReplyBuilder(request, facts)
-        self.listener: Callable[[Event], None] | None = None
         self.revision = 0  # Goes up with every event.
         self.unsaved: str | None = None  # Why the reply could not be stored.
         self._store, self._precedent = store, precedent
         preset = facts.preset
         if preset.budget is None:
             preset = preset.replace(budget=budget)
-        self._controls = Controls(preset.wrap_up)
-        self._policies = [self._controls, *policies_for(preset, request)]
-        self._writing: asyncio.Task[Ended] | None = None
-        self._slot: Permit | None = None
+        self.generation = Generation(request, facts, preset, earlier=precedent.earlier)
+        self.generation.listeners.append(self._count)
+        self.so_far = self.generation.so_far
+        self._writing: asyncio.Task[None] | None = None
         self._begun = self._abandoned = False
         assert request.conversation
         row = self.so_far.node.replace(parent=self.question.id)
@@ -87,7 +78,7 @@ class LiveReply:
 
     def stop(self) -> None:
         """What was written is kept."""
-        self._controls.stop()
+        self.generation.stop()
         if not self._begun:
             self.abandon()
 
@@ -98,20 +89,15 @@ class LiveReply:
             self._writing.cancel()
 
     def answer_now(self) -> None:
-        """End the reasoning with the wrap-up line, and let the model answer."""
-        if self.so_far.capabilities and self.so_far.capabilities.no_prefill:
-            raise ThinkchatError(self.so_far.capabilities.no_prefill)
-        self._controls.answer_now()
+        self.generation.answer_now()
 
     def let_go_on(self) -> None:
-        """Let it repeat itself for as long as it likes."""
-        for policy in self._policies:
-            if isinstance(policy, EndLoops):
-                policy.tolerated = True
+        self.generation.let_go_on()
 
     async def write(self, pool: Pool, interactive: bool) -> None:
         """`interactive`: keys are to be answered meanwhile."""
-        self._writing = writing = asyncio.create_task(self._generate(pool, interactive))
+        self.generation.interactive = interactive
+        self._writing = writing = asyncio.create_task(self.generation.write(pool, self._fit))
         if self._abandoned:
             writing.cancel()
         saved = self._row
@@ -119,64 +105,31 @@ class LiveReply:
             node = self.node
             if node.parts != saved.parts:
                 await asyncio.to_thread(self._save, saved := node, False)
-        ending = Ended("cancelled") if writing.cancelled() else writing.result()
-        self._add(ending)
+        if not writing.cancelled():
+            writing.result()
+        elif not self.so_far.done:  # It was cancelled before its first step.
+            self.generation.report(Ended("cancelled"))
+        self.generation.listeners.clear()  # A cycle would keep the history until a collection.
         await asyncio.to_thread(self.save)
 
-    async def _generate(self, pool: Pool, interactive: bool) -> Ended:
-        try:
-            source = self.request.settings.source
-            async with pool.slot(source, lambda: self._add(Waiting())) as self._slot:
-                return await self._follow_run(self._slot, interactive)
-        except ThinkchatError as error:
-            return Ended("error", error)
-
-    async def _follow_run(self, slot: Permit, interactive: bool) -> Ended:
-        self._add(Opened(slot.capabilities))
-        dropped = await self._fit(slot, interactive)
-        request = self.request.replace(messages=self.request.messages[dropped:])
-        self._begun, paused, ending = True, time.perf_counter(), Ended("cancelled")
-        async with contextlib.aclosing(run(slot.backend, request, self._policies)) as events:
-            async for event in events:
-                if isinstance(event, Ended):
-                    ending = event
-                else:
-                    self._add(event)
-                # Events that have piled up come without a pause, in which no key would be seen.
-                if interactive and time.perf_counter() - paused > _LONGEST_BURST_S:
-                    await asyncio.sleep(_PAUSE_S)
-                    paused = time.perf_counter()
-        so_far, earlier = self.so_far, self._precedent.earlier
-        if earlier and so_far.prompt and not ending.error:
-            with contextlib.suppress(ThinkchatError):  # The reply is whole without this.
-                dialect = slot.capabilities.dialect
-                so_far.note(
-                    miss=await explain_miss(
-                        slot.backend, dialect, earlier, so_far.reply, so_far.prompt
-                    )
-                )
-        return ending
-
-    async def _fit(self, slot: Permit, interactive: bool) -> int:
-        """How many of the oldest messages to leave out."""
-        precedent, context = self._precedent, slot.capabilities.context
-        before, dropped = await fit_window(slot.backend, context, precedent.largest, precedent.last)
+    async def _fit(self, backend: Backend, context: int | None) -> Request:
+        """The request, without the oldest messages that the context has no room for."""
+        precedent = self._precedent
+        before, dropped = await fit_window(backend, context, precedent.largest, precedent.last)
         self.so_far.note(dropped=dropped)
-        if dropped > before or (dropped and not interactive):  # A command has no earlier screen.
-            self._add(
+        # A command has no earlier screen that said so.
+        if dropped > before or (dropped and not self.generation.interactive):
+            self.generation.report(
                 Notice(
                     f"The conversation outgrew the context: its oldest {dropped} messages are no "
                     "longer given to the model. They stay in the store."
                 )
             )
-        return dropped
+        self._begun = True
+        return self.request.replace(messages=self.request.messages[dropped:])
 
-    def _add(self, event: Event) -> None:
-        self.so_far.shared = bool(self._slot and self._slot.shared)
-        self.so_far.add(event)
+    def _count(self, event: Event) -> None:
         self.revision += 1
-        if self.listener:
-            self.listener(event)
 
     def save(self) -> None:
         """Store the finished reply. If that fails, `unsaved` says why."""

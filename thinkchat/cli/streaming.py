@@ -10,9 +10,17 @@ from thinkchat.backends import events
 from thinkchat.chat.live import LiveReply
 from thinkchat.chat.workspace import Workspace
 from thinkchat.cli import console
-from thinkchat.core.prefill import Prefill, Preset
-from thinkchat.generate.events import Ended, Event, Opened, Spliced
-from thinkchat.prompt.dialect import Dialect
+from thinkchat.core.messages import Reasoning, Text
+from thinkchat.core.prefill import Preset
+from thinkchat.generate.events import (
+    Ended,
+    Event,
+    Opened,
+    PartDelta,
+    PartEnded,
+    PartStarted,
+    Spliced,
+)
 
 _PRINT_EVERY_S = 0.03
 _CLOSED_FOR_IT = "The model ended its turn inside the reasoning, so thinkchat closed it."
@@ -25,73 +33,46 @@ def on_interrupt(action: Callable[[], object]) -> None:
 
 
 class _Printer:
-    """Gathers the text of the events, and writes it at each `flush`."""
+    """Gathers the text of a reply's parts, and writes it at each `flush`."""
 
-    def __init__(self, prefill: Prefill, quiet: bool) -> None:
-        self._prefill, self._quiet = prefill, quiet
-        self._doubtful = False  # What comes as the answer may turn out to be reasoning.
-        self._answered = False
-        self._status = console.StatusLine()
-        self._thought, self._answer = [prefill.reasoning], [prefill.answer]
-        self._begun = False  # Until then the prefill is held back, in case it is refused.
+    def __init__(self, quiet: bool) -> None:
+        self._quiet, self._status = quiet, console.StatusLine()
+        self._thought: list[str] = []
+        self._answer: list[str] = []
+        self._begun = False
         self._open_lines: set[TextIO] = set()
         self._said: set[str] = set()
 
     def hear(self, event: Event) -> None:
         match event:
-            case events.AnswerDelta(text):
+            case PartStarted(Text(text)) | PartDelta("answer", text):
                 self._answer.append(text)
-                self._begun = True
-            case events.ReasoningDelta(text):
+            case PartStarted(Reasoning(text)) | PartDelta("reasoning", text):
                 self._thought.append(text)
-                self._begun, self._doubtful = True, False
-            case events.Closed(guessed=True):
-                self._doubtful = True
-            case Spliced(text, cause):
-                self._thought.append(text)
-                if cause == "turn" and not self._quiet:
-                    self._begun = True
-                    self._note(_CLOSED_FOR_IT)
-            case events.Rethought():
-                self._rethink()
-            case events.Progress(done, total) if not self._begun:
+            case PartEnded(was_reasoning=True) if not self._quiet:
+                self.flush()
+                self._end_lines(sys.stdout)
+                self._note(_WAS_REASONING)
+            case Spliced(cause="turn") if not self._quiet:
+                self._note(_CLOSED_FOR_IT)
+            case events.Progress(done, total) if not (self._begun or self._thought):
                 self._status.show(f"Reading the prompt: {done}/{total}")
             case Opened(capabilities):
-                self._doubtful = self._may_think_unannounced(capabilities.dialect)
                 self._note(*capabilities.notices)
             case events.Notice(text):
                 self._note(text)
-            case Ended(_, error):
-                self._begun, self._doubtful = self._begun or not error, False
+            case Ended():
                 self.flush()
                 self._status.show("")
                 self._end_lines(sys.stderr, sys.stdout)
 
-    def _may_think_unannounced(self, dialect: Dialect | None) -> bool:
-        """Such a model mostly just answers. A terminal gets that at once; a script, when sure."""
-        if self._prefill or sys.stdout.isatty():
-            return False
-        if not dialect:  # The server renders the prompt, which may have opened a block.
-            return True
-        return not (dialect.opened or dialect.off) and (dialect.reasons or bool(dialect.unproven))
-
-    def _rethink(self) -> None:
-        """What seemed to be the answer was reasoning. What is printed cannot be taken back."""
-        self._end_lines(sys.stdout)
-        self._thought += self._answer
-        self._answer, self._doubtful = [], False
-        if self._answered:
-            self._note(_WAS_REASONING)
-
-    def flush(self) -> None:
-        if not self._begun:
-            return
-        if self._doubtful:
-            self._status.show(f"Writing: {sum(map(len, self._answer)):,} characters")
-            return
-        self._status.show("")
+    def flush(self, held: list[str] | None = None) -> None:
+        """`held` is the text that is not yet known to be reasoning or the answer."""
         thought, answer = "".join(self._thought), "".join(self._answer)
         self._thought, self._answer = [], []
+        if thought or answer:
+            self._begun = True
+            self._status.show("")
         if thought and not self._quiet:
             dim, reset = ("\x1b[2m", "\x1b[0m") if sys.stderr.isatty() else ("", "")
             sys.stderr.write(dim)
@@ -100,7 +81,8 @@ class _Printer:
         if answer and not self._quiet:
             self._end_lines(sys.stderr)
             self._write(answer, sys.stdout)
-            self._answered = True
+        if held and sys.stderr not in self._open_lines:
+            self._status.show(f"Writing: {sum(map(len, held)):,} characters")
 
     def _write(self, text: str, stream: TextIO) -> None:
         console.write(text, stream)
@@ -112,7 +94,7 @@ class _Printer:
                 self._write("\n", stream)
 
     def _note(self, *notes: str) -> None:
-        for text in (each for each in notes if each not in self._said):
+        for text in (note for note in notes if note not in self._said):
             self._said.add(text)
             self.flush()
             self._status.show("")
@@ -126,7 +108,10 @@ async def run_turn(workspace: Workspace, text: str, preset: Preset, quiet: bool)
     """Ctrl+C stops the reply, and keeps what was written."""
     waiting = "Waiting for the reply that another window or command is writing here."
     reply = await workspace.send_in_turn(text, preset, lambda: console.note(waiting))
-    printer = _Printer(preset.prefill, quiet)
+    printer, parts = _Printer(quiet), reply.so_far.stream
+    parts.patient = (
+        not sys.stdout.isatty()
+    )  # A terminal gets the text at once; a script, when sure.
     failures: list[OSError] = []
 
     def hear(event: Event) -> None:
@@ -135,12 +120,12 @@ async def run_turn(workspace: Workspace, text: str, preset: Preset, quiet: bool)
         except OSError as error:  # Such as a closed pipe. The reply is still to be saved.
             failures.append(error)
 
-    reply.listener = hear
+    reply.generation.listeners.append(hear)
     on_interrupt(reply.stop)
     settled = asyncio.create_task(workspace.current.settle())
     try:
         while (await asyncio.wait([settled], timeout=_PRINT_EVERY_S))[1] and not failures:
-            printer.flush()
+            printer.flush(parts.held)
     finally:
         reply.stop()
         await settled

@@ -33,6 +33,19 @@ class Usage(Record, frozen=True):
         estimated = self.estimated if exact else tuple(sorted({*self.estimated, "probed"}))
         return self.replace(probed=self.probed + tokens, estimated=estimated) if tokens else self
 
+    def followed_by(self, later: "Usage") -> Self:
+        """The totals after another pass. The prompt's figures stay those of the first."""
+
+        def total(first: int | None, second: int | None) -> int | None:
+            return None if second is None else (first or 0) + second
+
+        inexact = {"generated", "reasoning"} & set(later.estimated)
+        return self.replace(
+            generated=total(self.generated, later.generated),
+            reasoning=total(self.reasoning, later.reasoning),
+            estimated=tuple(sorted({*self.estimated, *inexact})),
+        )
+
     @property
     def evaluated(self) -> int | None:
         return None if self.prompt is None or self.cached is None else self.prompt - self.cached

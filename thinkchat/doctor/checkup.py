@@ -7,7 +7,6 @@ seen it. A reply that does not is blamed on the server only if the model is know
 import re
 import textwrap
 from collections.abc import Sequence
-from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,13 +16,11 @@ from thinkchat.core.prefill import BASELINE, Prefill, Preset
 from thinkchat.core.reply import Reply
 from thinkchat.core.request import Request, Tools
 from thinkchat.core.settings import Sampling, Settings
-from thinkchat.generate.events import Ended, Event
-from thinkchat.generate.policies import policies_for
+from thinkchat.generate.events import Event
+from thinkchat.generate.generation import Generation
 from thinkchat.generate.reply_builder import ReplyBuilder
-from thinkchat.generate.run import run
 from thinkchat.generate.verdicts import Policy, Stop
 from thinkchat.prompt.dialect import THINK_TAGS
-from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.records import Record
 
 CheckOutcome = Literal["works", "fails", "does not apply", "unknown"]
@@ -131,16 +128,13 @@ class Checkup:
         sampling = Sampling(temperature=0, max_tokens=tokens)
         settings = self._settings.replace(sampling=sampling, logprobs=logprobs)
         request = Request((*history, Message.user(text)), settings, preset.prefill, tools=tools)
-        facts = Reply.under(preset)
-        policies = policies_for(preset, request) + ([_StopAt(until)] if until else [])
-        so_far, error = ReplyBuilder(request, facts), None
-        async with aclosing(run(self._backend, request, policies)) as events:
-            async for event in events:
-                so_far.add(event)
-                error = event.error if isinstance(event, Ended) else None
-        if isinstance(error, ThinkchatError):
-            raise error
-        reply = so_far.reply
+        generation = Generation(
+            request, Reply.under(preset), extra=[_StopAt(until)] if until else []
+        )
+        await generation.write(self._backend)
+        if generation.error:
+            raise generation.error
+        so_far, reply = generation.so_far, generation.so_far.reply
         self.excerpts.append(
             ReplyExcerpt(reply.route, own_reasoning(so_far), own_answer(so_far), reply.notices)
         )

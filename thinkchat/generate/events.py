@@ -1,7 +1,9 @@
-"""What `run` reports, besides the events of the backend."""
+"""What a generation reports, besides the events of the backend."""
 
 from thinkchat.backends import events as backend
 from thinkchat.backends.protocol import Capabilities
+from thinkchat.core.logprobs import Side
+from thinkchat.core.messages import Part
 from thinkchat.core.reply import FinishReason, Probe, ReasoningEnd
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.records import Record
@@ -11,6 +13,25 @@ class Opened(Record, frozen=True):
     """The backend is ready. A reply's times count from here."""
 
     capabilities: Capabilities
+
+
+class PartStarted(Record, frozen=True):
+    """A part begins, once the one before has ended. It holds its prefill; a call comes whole."""
+
+    part: Part
+
+
+class PartDelta(Record, frozen=True):
+    """More text for the part that has started."""
+
+    side: Side
+    text: str
+
+
+class PartEnded(Record, frozen=True):
+    """The part is over. `was_reasoning`: it came as the answer, until a marker showed otherwise."""
+
+    was_reasoning: bool = False
 
 
 class Spliced(Record, frozen=True):
@@ -27,7 +48,7 @@ class Looping(Record, frozen=True):
 
 
 class Probed(Record, frozen=True):
-    """`probe` is None if it was stopped. `exact`: its tokens were counted, not estimated."""
+    """A probe has cost so many tokens, `exact` or estimated. `probe` is None if it was stopped."""
 
     probe: Probe | None
     tokens: int
@@ -41,4 +62,5 @@ class Ended(Record, frozen=True):
     error: ThinkchatError | None = None
 
 
-Event = backend.Event | Opened | Spliced | Looping | Probed | Ended
+PartEvent = PartStarted | PartDelta | PartEnded
+Event = backend.Event | PartEvent | Opened | Spliced | Looping | Probed | Ended

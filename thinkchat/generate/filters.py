@@ -1,6 +1,7 @@
 """The policies that hold an answer and its tool calls to the request, by editing the events."""
 
 import json
+from collections.abc import Iterator
 
 from thinkchat.backends import events
 from thinkchat.backends.protocol import Backend
@@ -173,19 +174,6 @@ def _json_end(text: str) -> int | None:
         return None
 
 
-def json_filters(request: Request) -> list[Filter]:
-    """An answer that the user has started as something else is left alone."""
-    start = request.prefill.answer
-    return [BindAnswer(), OneJsonValue(start)] if start.lstrip()[:1] in ("", "{", "[") else []
-
-
-def filtered(event: events.Event, filters: list[Filter]) -> list[events.Event]:
-    passed = [event]
-    for policy in filters:
-        passed = [kept for each in passed for kept in policy.passing(each)]
-    return passed
-
-
 class CheckCalls(Filter):
     """Goes back to the start of a call that cannot be read, and lets the model write it again.
 
@@ -261,3 +249,30 @@ class CheckCalls(Filter):
     def leftover(self) -> list[events.Event]:
         held, self._held = self._held, []
         return [released for event in held for released in self._released(event)]
+
+
+def filters_for(request: Request) -> Iterator[Filter]:
+    """Those that the request itself needs, whatever the preset."""
+    if request.binds_answer:
+        yield BindAnswer()
+    elif not request.prefill.closed:
+        yield RetryStrayEnding()
+    if request.tools:
+        yield CheckCalls(request.tools)
+    if request.stops:
+        yield StopStrings(request.stops)
+    if request.tools and not request.tools.parallel:
+        yield OneCall()
+
+
+def json_filters(request: Request) -> list[Filter]:
+    """An answer that the user has started as something else is left alone."""
+    start = request.prefill.answer
+    return [BindAnswer(), OneJsonValue(start)] if start.lstrip()[:1] in ("", "{", "[") else []
+
+
+def filtered(event: events.Event, filters: list[Filter]) -> list[events.Event]:
+    passed = [event]
+    for policy in filters:
+        passed = [kept for each in passed for kept in policy.passing(each)]
+    return passed

@@ -252,12 +252,14 @@ class ExitWhenSure(Policy):
 
     def __init__(self, preset: Preset) -> None:
         self._preset = preset
+        self._probes: list[Probe] = []  # Without those that a resumed thought came with.
 
     def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         if not (isinstance(event, Probed) and event.probe) or reply.closed:
             return None
+        self._probes.append(event.probe)
         stated = is_stated(event.probe.answer or "", reply.message.reasoning[: event.probe.offset])
-        sure = is_sure(reply.reply.probes, stated, self._preset)
+        sure = is_sure(self._probes, stated, self._preset)
         return Splice(self._preset.wrap_up, "sure") if sure else None
 
 

@@ -1,4 +1,4 @@
-"""Adding a run's events up to a reply."""
+"""Adding a generation's events up to a reply, and telling where its parts start and end."""
 
 import time
 from collections import deque
@@ -7,17 +7,31 @@ from collections.abc import Iterable
 from thinkchat.backends import events as backend
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.core.logprobs import Logprobs, Side, Token, TokenSpan, unpacked
-from thinkchat.core.messages import Message, Reasoning, Text, ToolCall
+from thinkchat.core.messages import Message, Part, Reasoning, Text, ToolCall
 from thinkchat.core.node import Node
 from thinkchat.core.reply import Reply, SentPrompt, Timing, Usage
 from thinkchat.core.request import Request
-from thinkchat.generate.events import Ended, Event, Looping, Opened, Probed, Spliced
+from thinkchat.generate.events import (
+    Ended,
+    Event,
+    Looping,
+    Opened,
+    PartDelta,
+    PartEnded,
+    PartEvent,
+    PartStarted,
+    Probed,
+    Spliced,
+)
 from thinkchat.prompt.template import fingerprint
 from thinkchat.support.text import GrowingText, utf8_decoder, well_formed
 
 
-class Placer:
-    """Tokens come before their text, which may be held back a while, or dropped as a marker."""
+class _Placer:
+    """Finds where each token stands in the reply.
+
+    Tokens come before their text, which may be held back a while, or dropped as a marker.
+    """
 
     def __init__(self, logprobs: Logprobs) -> None:
         self.logprobs = logprobs
@@ -52,8 +66,8 @@ class Placer:
             characters, first, count = self.waiting[0]
             stop = start + len(characters)
             if stop > 0 and not self._placed:
-                spot = TokenSpan(side, max(0, offset + start), offset + stop, first, count)
-                self.logprobs.spots.append(spot)
+                span = TokenSpan(side, max(0, offset + start), offset + stop, first, count)
+                self.logprobs.spots.append(span)
             if stop > end:
                 self._placed = end - start
                 return
@@ -61,16 +75,97 @@ class Placer:
             start, self._placed = stop, 0
 
 
+class PartStream:
+    """Settles what is reasoning and what is the answer, and tells it as parts that start and end.
+
+    Text that may still turn out to be reasoning is held back where that is likely. With `patient`,
+    it is also held back for a model that can think unannounced, although it mostly just answers.
+    """
+
+    def __init__(self, start: Message, prefilled: bool) -> None:
+        self.patient = False
+        self.held: list[str] | None = None  # None while there is no doubt.
+        self._prefilled = prefilled
+        self._begun = False  # Until then the prefill is held back, in case it is refused.
+        self._events: list[PartEvent] = []
+        self._side: Side | None = None  # Of the part that has yet to end.
+        for part in start.parts:
+            self._start(part)
+
+    def add(self, event: Event) -> list[PartEvent]:
+        """What can be told now."""
+        match event:
+            case backend.AnswerDelta(text):
+                self._begun = True
+                if self.held is None:
+                    self._write("answer", text)
+                else:
+                    self.held.append(text)
+            case backend.ReasoningDelta(text):
+                self._begun = True
+                self._settle("answer")
+                self._write("reasoning", text)
+            case Spliced(text, cause):
+                self._begun |= cause == "turn"
+                self._write("reasoning", text)
+            case backend.Called(call):
+                self._begun = True
+                self._settle("answer")
+                self._start(call)
+            case backend.Closed(guessed=True):
+                self.held = self.held or []
+            case Opened(capabilities) if self.patient and not self._prefilled:
+                self.held = [] if capabilities.may_think_unannounced else None
+            case backend.Rethought():
+                if self._side == "answer":
+                    self._end(was_reasoning=True)
+                self._settle("reasoning")
+            case Ended(_, error):
+                self._begun |= not error
+                self._settle("answer")
+                self._end()
+        if not self._begun:
+            return []
+        events, self._events = self._events, []
+        return events
+
+    def _settle(self, side: Side) -> None:
+        held, self.held = self.held, None
+        self._write(side, "".join(held or ()))
+
+    def _write(self, side: Side, text: str) -> None:
+        if text:
+            if side != self._side:
+                self._start(Text() if side == "answer" else Reasoning())
+            self._events.append(PartDelta(side, text))
+
+    def _start(self, part: Part) -> None:
+        self._end()
+        self._events.append(PartStarted(part))
+        if isinstance(part, Text | Reasoning):
+            self._side = "answer" if isinstance(part, Text) else "reasoning"
+        else:
+            self._events.append(PartEnded())
+
+    def _end(self, was_reasoning: bool = False) -> None:
+        if self._side:
+            self._side = None
+            self._events.append(PartEnded(was_reasoning))
+
+
 class ReplyBuilder:
-    """A reply so far, which can be read after any event. `facts` is what is known beforehand."""
+    """A reply so far, which can be read after any event. `facts` is what is known beforehand.
+
+    Its parts are in order. Between two calls there is at most one thought, and then one text.
+    """
 
     def __init__(self, request: Request, facts: Reply) -> None:
         prefill = request.prefill
         start = request.resumes or Message.assistant(
             Text.by("user", prefill.answer), Reasoning.by("user", prefill.reasoning)
         )
+        self.stream = PartStream(start, bool(prefill))
         self.closed = prefill.closed
-        self.calls: list[ToolCall] = []
         self.usage = Usage()
         self.context_used: int | None = None
         self.capabilities: Capabilities | None = None
@@ -80,23 +175,28 @@ class ReplyBuilder:
         self.shared = False  # Another reply used the device at the same time.
         end = facts.reasoning_end or ("prefill" if prefill.closed and not request.resumes else None)
         self._facts = facts.replace(settings=request.settings, reasoning_end=end)
-        self._thought, self._answer, self._transcript = start.thought, start.body, start.transcript
+        after_calls = start.parts.index(start.calls[-1]) + 1 if start.calls else 0
+        self._whole: tuple[Part, ...] = start.parts[:after_calls]  # Up to the last call.
+        rest = start.replace(parts=start.parts[after_calls:])
+        self._thought, self._answer, self._transcript = rest.thought, rest.body, start.transcript
         self._new_thought, self._new_answer = GrowingText(), GrowingText()
         self._began = self._first_token = self._last_token = self._ended = 0.0
         self._speeds: list[float | None] = []
         carried = unpacked(facts.logprobs)
         self.logprobs = Logprobs(carried.tokens[:], carried.spots[:])
-        self._placer = Placer(self.logprobs)
+        self._placer = _Placer(self.logprobs)
         self._probed, self._probed_exactly = 0, True
 
     @property
     def message(self) -> Message:
-        written = Message.assistant(
-            self._answer + Text.by("model", str(self._new_answer)),
-            self._thought + Reasoning.by("model", str(self._new_thought)),
-            self._facts.transcript or self._transcript,
-        )
-        return written.replace(parts=(*written.parts, *self.calls)) if self.calls else written
+        thought = self._thought + Reasoning.by("model", str(self._new_thought))
+        answer = self._answer + Text.by("model", str(self._new_answer))
+        parts = *self._whole, *(part for part in (thought, answer) if part.text)
+        return Message("assistant", parts, self._facts.transcript or self._transcript)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self._whole if isinstance(part, ToolCall)]
 
     @property
     def reply(self) -> Reply:
@@ -119,7 +219,8 @@ class ReplyBuilder:
     def note(self, **facts: object) -> None:
         self._facts = self._facts.replace(**facts)
 
-    def add(self, event: Event) -> None:
+    def add(self, event: Event) -> list[PartEvent]:
+        """Returns what the event does to the parts, as far as that is settled."""
         self.waiting = isinstance(event, backend.Waiting)
         match event:
             case backend.Counted(usage):
@@ -145,15 +246,18 @@ class ReplyBuilder:
             case backend.Transcribed(transcript):
                 self.note(transcript=transcript)
             case backend.Called(call):
-                self.calls.append(call)
                 self._close()
+                self._whole = *self.message.parts, call
+                self._thought, self._answer = Reasoning(), Text()
+                self._new_thought, self._new_answer = GrowingText(), GrowingText()
                 self._tick()
             case backend.Closed():
                 self._close()
             case backend.Rethought():
                 self._new_thought.add(str(self._new_answer))
                 self._new_answer, self.closed = GrowingText(), False
-                self.logprobs.spots[:] = [it for it in self.logprobs.spots if it.side != "answer"]
+                spans = self.logprobs.spots
+                spans[:] = [span for span in spans if span.side != "answer"]
             case backend.Progress(done, total):
                 self.progress = event if done < total else None
             case backend.Notice(text) if text not in self._facts.notices:
@@ -177,9 +281,10 @@ class ReplyBuilder:
                 self._ended = self._ended or time.perf_counter()
                 self.note(finish=finish, error=error and well_formed(str(error)))
                 self.note(logprobs=self.logprobs.packed())
+        return self.stream.add(event)
 
     def _open(self, capabilities: Capabilities) -> None:
-        self.capabilities, self._began = capabilities, self._began or time.perf_counter()
+        self.capabilities, self._began = capabilities, time.perf_counter()
         self.note(model=capabilities.model, route=capabilities.route, context=capabilities.context)
         if capabilities.dialect and not capabilities.dialect.reasons:
             self.closed = True
@@ -192,7 +297,8 @@ class ReplyBuilder:
                 self.note(reasoning_end="model")
 
     def _splice(self, spliced: Spliced) -> None:
-        self._thought = self.message.thought + Reasoning.by("thinkchat", spliced.text)
+        self._thought += Reasoning.by("model", str(self._new_thought))
+        self._thought += Reasoning.by("thinkchat", spliced.text)
         self._new_thought, self.closed = GrowingText(), True
         self.note(reasoning_end=spliced.cause)
         if spliced.cause == "loop":

@@ -5,7 +5,6 @@ fork is then the request that a run under that rule would have made next.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import aclosing
 from functools import partial
 
 from thinkchat.backends.events import Notice
@@ -15,11 +14,11 @@ from thinkchat.core.node import Node
 from thinkchat.core.prefill import BASELINE, CUE, Prefill, Preset
 from thinkchat.core.reply import Reply
 from thinkchat.core.request import Request
-from thinkchat.generate.events import Ended, Event, Spliced
-from thinkchat.generate.policies import ANSWER_ROOM, Budget, policies_for
+from thinkchat.generate.events import Event, Spliced
+from thinkchat.generate.generation import Generation
+from thinkchat.generate.policies import ANSWER_ROOM, Budget
 from thinkchat.generate.probes import ExitWhenSure, Probing
 from thinkchat.generate.reply_builder import ReplyBuilder
-from thinkchat.generate.run import run
 from thinkchat.generate.verdicts import Policy, Splice, Stop, Verdict
 from thinkchat.lab.experiment import Experiment, ForkPoint, Key, Run
 from thinkchat.lab.kinds import KINDS
@@ -84,38 +83,30 @@ class _WrapUp(Policy):
         return splice
 
 
-def fork_request(
-    request: Request, trunk: Run, point: ForkPoint, wrap_up: str
-) -> tuple[Request, list[Policy]]:
+def _fork_request(request: Request, trunk: Run, point: ForkPoint) -> Request:
     """The trunk's `request`, resumed at a fork point. The transcript pins the cached tokens."""
-    assert point.cause
     whole, settings = trunk.message.message, request.settings
     thought = whole.thought.between(0, point.offset) + Reasoning.by("model", point.held)
     if limit := settings.sampling.max_tokens:
         sampling = settings.sampling.replace(max_tokens=max(1, limit - point.tokens))
         settings = settings.replace(sampling=sampling)
     start = Message.assistant(Text(), thought, whole.transcript)
-    request = request.replace(settings=settings, prefill=Prefill(thought.text), resumes=start)
-    return request, [_WrapUp(Splice(wrap_up, point.cause)), *policies_for(BASELINE, request)]
+    return request.replace(settings=settings, prefill=Prefill(thought.text), resumes=start)
 
 
 def joined(trunk: Run, point: ForkPoint, rest: Node) -> Node:
     """A fork's reply, with the figures of a run that had written the thought itself."""
     first, last = trunk.reply, rest.reply or Reply()
-    generated, reasoning = last.usage.generated, last.usage.reasoning
-    inexact = {"generated", "reasoning"} & set(last.usage.estimated)
-    usage = (first if point.tokens else last).usage.replace(  # The prompt is the first pass's.
-        generated=None if generated is None else point.tokens + generated,
-        reasoning=None if reasoning is None else point.tokens + reasoning,
-        probed=point.probed,
-        estimated=tuple(sorted({*first.usage.estimated, *inexact})),
-    )
+    before = (first if point.tokens else last).usage  # The prompt is the first pass's.
+    before = before.replace(generated=point.tokens, reasoning=point.tokens, probed=point.probed)
     timing = first.timing.replace(
         wall_s=point.seconds + (last.timing.wall_s or 0),
         shared=first.timing.shared or last.timing.shared,
     )
     facts = {"settings": first.settings, "probes": first.probes[: point.probes]}
-    return rest.replace(reply=last.replace(usage=usage, timing=timing, **facts))
+    return rest.replace(
+        reply=last.replace(usage=before.followed_by(last.usage), timing=timing, **facts)
+    )
 
 
 def under(preset: Preset, shared: Node) -> Node:
@@ -127,7 +118,7 @@ def under(preset: Preset, shared: Node) -> Node:
 
 
 class RunWriter:
-    """Writes the replies of one job in one slot, and saves each as a run.
+    """Writes the replies of one job under one permit, and saves each as a run.
 
     `errors` has an entry for each reply, which is None if all went well.
     """
@@ -135,11 +126,11 @@ class RunWriter:
     def __init__(
         self,
         experiment: Experiment,
-        slot: Permit,
+        permit: Permit,
         progress: ExperimentProgress,
         report: Callable[[Run], None],
     ) -> None:
-        self.slot = slot
+        self._permit = permit
         self.errors: list[ThinkchatError | None] = []
         self.ran_out_of_room = False  # In mid-reply, so the prompt itself did fit.
         self._experiment, self._plan = experiment, experiment.plan
@@ -165,8 +156,7 @@ class RunWriter:
         return preset.replace(budget=limit if preset.budget is None else min(limit, preset.budget))
 
     async def warm(self, key: Key) -> None:
-        async for _ in run(self.slot.backend, self._request(key, 1), []):
-            pass
+        await Generation(self._request(key, 1), Reply()).write(self._permit)
 
     async def write_all(self, trials: Iterable[Trial]) -> None:
         experiment = self._experiment
@@ -182,10 +172,9 @@ class RunWriter:
 
     async def _write_own(self, trial: Trial) -> Run:
         request = self._request(trial.key).replace(prefill=trial.preset.prefill)
-        policies = policies_for(self._limited(trial.preset), request)
         noting = NoteForkPoints({fork.key[2]: fork.preset for fork in trial.forks})
-        policies += noting.policies if trial.forks else []
-        node = await self._write(request, trial, policies)
+        extra = noting.policies if trial.forks else []
+        node = await self._write(request, trial, self._limited(trial.preset), extra)
         if node.reply and not any(point.cause for point in noting.points):
             node = node.replace(reply=node.reply.replace(transcript=None))
         return self._save(Run(*trial.key, node, fork_points=noting.points))
@@ -202,8 +191,10 @@ class RunWriter:
             node = written.get(same) if point.cause else trunk.message
             reused = (node.reply.usage.generated or 0) if node and node.reply else point.tokens
             if not node:
-                request, policies = fork_request(self._request(fork.key), trunk, point, same[1])
-                rest = await self._write(request, fork, policies)
+                assert point.cause
+                request = _fork_request(self._request(fork.key), trunk, point)
+                wrap_up = _WrapUp(Splice(fork.preset.wrap_up, point.cause))
+                rest = await self._write(request, fork, BASELINE, [wrap_up])
                 node = written[same] = joined(trunk, point, rest)
             self._save(Run(*fork.key, under(fork.preset, node), reused=reused))
 
@@ -212,27 +203,26 @@ class RunWriter:
         known = self._experiment.has(baseline)
         return self._experiment.runs[baseline].reply.usage.generated if known else None
 
-    async def _write(self, request: Request, trial: Trial, policies: list[Policy]) -> Node:
-        so_far = ReplyBuilder(request, Reply.under(trial.preset))
+    async def _write(
+        self, request: Request, trial: Trial, rules: Preset, extra: list[Policy]
+    ) -> Node:
         if self._method.ends_runaways and not self._plan.token_limit:
             baseline = partial(self._baseline_tokens, trial.key)
-            policies = [*policies, EndRunaway(trial.preset.wrap_up, baseline)]
+            extra = [*extra, EndRunaway(trial.preset.wrap_up, baseline)]
+        generation = Generation(request, Reply.under(trial.preset), rules, extra)
+        so_far = generation.so_far
         self._progress.writing.add(so_far)
         try:
-            async with aclosing(run(self.slot.backend, request, policies)) as events:
-                async for event in events:
-                    so_far.add(event)
-                    if isinstance(event, Ended):
-                        self.errors.append(event.error)
-                        begun = bool(so_far.usage.generated)
-                        self.ran_out_of_room |= begun and isinstance(event.error, Overflow)
+            await generation.write(self._permit)
         finally:
             self._progress.writing.remove(so_far)
-        so_far.shared = self.slot.shared
+        self.errors.append(generation.error)
+        if so_far.usage.generated and isinstance(generation.error, Overflow):
+            self.ran_out_of_room = True
         return so_far.node
 
     def _save(self, result: Run) -> Run:
-        result = result.replace(leaked=_leaks(result.message, self.slot.capabilities.dialect))
+        result = result.replace(leaked=_leaks(result.message, self._permit.capabilities.dialect))
         self._experiment.add(result)
         self._progress.saved(result)
         self._report(result)

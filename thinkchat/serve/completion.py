@@ -1,19 +1,22 @@
-"""A run's events as a chat completion: chunk by chunk, or whole."""
+"""A generation's parts as a chat completion: chunk by chunk, or whole."""
 
 import json
 import os
 import time
 
-from thinkchat.backends import events
 from thinkchat.core import figures
 from thinkchat.core.logprobs import Candidate
+from thinkchat.core.messages import Reasoning, Text, ToolCall
 from thinkchat.core.openai import Json, write_call
 from thinkchat.core.reply import Reply
-from thinkchat.generate.events import Event, Spliced
-from thinkchat.generate.reply_builder import ReplyBuilder
+from thinkchat.generate.events import Event, PartDelta, PartStarted
+from thinkchat.generate.generation import Generation
 from thinkchat.serve.parsing import ParsedRequest
+from thinkchat.serve.transcripts import Recalled
 from thinkchat.support import records
 from thinkchat.support.text import estimate_tokens
+
+_FIELDS = {"reasoning": "reasoning_content", "answer": "content"}
 
 
 def _candidate(candidate: Candidate) -> Json:
@@ -21,14 +24,14 @@ def _candidate(candidate: Candidate) -> Json:
 
 
 class Completion:
-    """A preset's text is sent as part of the reply, since the client has not seen it."""
+    """Encodes one reply. A preset's text is sent as part of it, since the client has not seen it."""
 
-    def __init__(self, asked: ParsedRequest, model: str) -> None:
-        self.asked = asked
-        self.so_far = ReplyBuilder(
-            asked.request, Reply.under(asked.preset).replace(notices=asked.notices)
-        )
-        self._spots_sent = 0
+    def __init__(self, asked: ParsedRequest, recalled: Recalled, model: str) -> None:
+        self.asked, self.recalled = asked, recalled
+        facts = Reply.under(asked.preset).replace(notices=asked.notices)
+        self.generation = Generation(recalled.request, facts, earlier=recalled.earlier)
+        self.so_far = self.generation.so_far
+        self._spans_sent = self._calls_sent = 0
         name = f"{model}@{asked.preset.name}" if asked.preset.name else model
         self._head = {
             "id": f"chatcmpl-{os.urandom(12).hex()}",
@@ -36,23 +39,20 @@ class Completion:
             "model": name,
         }
 
-    def opening(self) -> list[Json]:
-        start, deltas = self.asked.request.prefill, [{"role": "assistant", "content": ""}]
-        if not self.asked.own:
-            deltas += [{"reasoning_content": start.reasoning}] if start.reasoning else []
-            deltas += [{"content": start.answer}] if start.answer else []
-        return list(map(self._chunk, deltas))
+    def opening(self) -> Json:
+        return self._chunk({"role": "assistant", "content": ""})
 
-    def add(self, event: Event) -> Json | None:
-        """The chunk that tells the client of it, if any does."""
-        self.so_far.add(event)
+    def encode(self, event: Event) -> Json | None:
+        """The chunk that tells the client of the event, if any does."""
         match event:
-            case events.AnswerDelta(text):
-                return self._text_chunk("content", text)
-            case events.ReasoningDelta(text) | Spliced(text):
-                return self._text_chunk("reasoning_content", text)
-            case events.Called(call):
-                index = len(self.so_far.calls) - 1
+            case PartDelta(side, text):
+                return self._text_chunk(_FIELDS[side], text)
+            case PartStarted(Reasoning(text)) if text and not self.asked.own:
+                return self._chunk({"reasoning_content": text})
+            case PartStarted(Text(text)) if text and not self.asked.own:
+                return self._chunk({"content": text})
+            case PartStarted(ToolCall() as call):
+                index, self._calls_sent = self._calls_sent, self._calls_sent + 1
                 return self._chunk({"tool_calls": [{"index": index} | write_call(call)]})
         return None
 
@@ -84,8 +84,8 @@ class Completion:
         return self._head | {"object": "chat.completion.chunk", "choices": [choice]}
 
     def _text_chunk(self, field: str, text: str) -> Json:
-        chunk, logprobs = self._chunk({field: text}), self._logprobs(self._spots_sent)
-        self._spots_sent = len(self.so_far.logprobs.spots)
+        chunk, logprobs = self._chunk({field: text}), self._logprobs(self._spans_sent)
+        self._spans_sent = len(self.so_far.logprobs.spots)
         if logprobs:
             chunk["choices"][0]["logprobs"] = logprobs
         return chunk
@@ -96,10 +96,10 @@ class Completion:
         if not logprobs.tokens:
             return None
         lists: Json = {"content": [], "reasoning_content": []}
-        for spot in logprobs.spots[first:]:
-            lists["content" if spot.side == "answer" else "reasoning_content"] += [
+        for span in logprobs.spots[first:]:
+            lists[_FIELDS[span.side]] += [
                 _candidate(token) | {"top_logprobs": list(map(_candidate, token.top))}
-                for token in logprobs.at(spot)
+                for token in logprobs.at(span)
             ]
         return lists
 

@@ -41,7 +41,7 @@ class _Breakable(StreamingResponse):
 
 
 class ResponseStream:
-    """The reply is written in a task of its own, so a slow reader holds no lane."""
+    """Sends one completion, written in a task of its own so that a slow reader holds no lane."""
 
     def __init__(
         self, service: Service, completion: Completion, body: Body, client: Request
@@ -49,7 +49,9 @@ class ResponseStream:
         self._completion, self._body = completion, body
         self._chunks: list[Json] = []
         self._news, self._under_way = asyncio.Event(), asyncio.Event()
-        self.writing = asyncio.create_task(service.write(completion, self._take))
+        if body.stream:
+            completion.generation.listeners.append(self._take)
+        self.writing = asyncio.create_task(service.write(completion))
         self._watcher = asyncio.create_task(self._cancel_on_hang_up(client))
         self.writing.add_done_callback(self._wake)
 
@@ -68,16 +70,14 @@ class ResponseStream:
         return _Breakable(self._late_whole(), media_type="application/json")
 
     def _take(self, event: Event) -> None:
-        chunk = self._completion.add(event)
-        if not self._body.stream:
-            return
-        if chunk:
+        if chunk := self._completion.encode(event):
             self._chunks.append(chunk)
             self._news.set()
         if chunk or isinstance(event, events.Waiting | events.Progress):
             self._under_way.set()
 
     def _wake(self, _: object) -> None:
+        self._completion.generation.listeners.clear()
         self._watcher.cancel()
         self._under_way.set()
         self._news.set()
@@ -93,7 +93,7 @@ class ResponseStream:
         return self.writing.result()
 
     async def _stream(self) -> AsyncIterator[bytes]:
-        yield _events(self._completion.opening())
+        yield _events([self._completion.opening()])
         while self._chunks or not self.writing.done():
             with suppress(TimeoutError):
                 async with asyncio.timeout(KEEP_ALIVE_S):
