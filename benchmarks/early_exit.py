@@ -28,11 +28,10 @@ from thinkchat.core.reply import Probe, Reply
 from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling, Settings, Source
 from thinkchat.generate.events import Event
-from thinkchat.generate.policies import policies_for
+from thinkchat.generate.generation import Generation
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.generate.probes import is_stated, is_sure
 from thinkchat.generate.reply_builder import ReplyBuilder
-from thinkchat.generate.run import run
 from thinkchat.judge.checks import Case, check_text, same_value
 from thinkchat.lab.cases import read_cases
 from thinkchat.models.catalogue import default_installed
@@ -64,8 +63,7 @@ class Timed(ReplyBuilder):
         super().__init__(request, facts)
         self.trail: list[tuple[int, int, float]] = []
 
-    def add(self, event: Event) -> None:
-        super().add(event)
+    def time(self, event: Event) -> None:
         if isinstance(event, Counted) and not self.closed:
             seconds = self.reply.timing.wall_s
             self.trail.append((self.usage.reasoning or 0, len(self.message.reasoning), seconds))
@@ -74,9 +72,10 @@ class Timed(ReplyBuilder):
 async def write(backend: Backend, prompt: str, preset: Preset, limit: int, seed: int = 1) -> Timed:
     settings = Settings(sampling=Sampling(seed=seed, max_tokens=limit))
     request, facts = Request((Message.user(prompt),), settings, preset.prefill), Reply.under(preset)
-    so_far = Timed(request, facts)
-    async for event in run(backend, request, policies_for(preset, request)):
-        so_far.add(event)
+    generation = Generation(request, facts)
+    generation.so_far = so_far = Timed(request, facts)
+    generation.listeners.append(so_far.time)
+    await generation.write(backend)
     assert not so_far.reply.error, so_far.reply.error
     return so_far
 

@@ -23,8 +23,7 @@ from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling, Settings, Source
 from thinkchat.engine.devices import free_memory, measure_memory
 from thinkchat.engine.fit import Fit
-from thinkchat.generate.reply_builder import ReplyBuilder
-from thinkchat.generate.run import run
+from thinkchat.generate.generation import Generation
 from thinkchat.models.header import read_header
 
 GB = 10**9
@@ -56,9 +55,9 @@ async def trial(source: Source) -> str:
     fit = Fit(read_header(FOLDER / source.model), source, memory := free_memory())
     chosen, backend = fit.choose(), EmbeddedBackend(source, Config())
     request = Request((Message.user(prompt(4000)),), Settings(sampling=Sampling(max_tokens=32)))
-    so_far, before = ReplyBuilder(request, Reply()), measure_memory().gpu_free
-    async for event in run(backend, request, []):
-        so_far.add(event)
+    generation, before = Generation(request, Reply()), measure_memory().gpu_free
+    await generation.write(backend)
+    so_far = generation.so_far
     # The engine's process took some before it asked.
     taken = memory.gpu_free - measure_memory().gpu_free
     await backend.close()

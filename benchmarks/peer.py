@@ -33,15 +33,12 @@ from tests.support.sized_models import write_sized
 from thinkchat.backends.embedded import EmbeddedBackend
 from thinkchat.core.config import Config
 from thinkchat.core.messages import Message
-from thinkchat.core.prefill import Preset
 from thinkchat.core.reply import Reply
 from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling, Settings, Source
 from thinkchat.engine import devices, native
 from thinkchat.engine.devices import favour_batches
-from thinkchat.generate.policies import policies_for
-from thinkchat.generate.reply_builder import ReplyBuilder
-from thinkchat.generate.run import run
+from thinkchat.generate.generation import Generation
 
 LANES, LANES_CONTEXT = 16, 16 * 1536
 ON_GPU = bool(devices.usable_gpus())
@@ -110,9 +107,9 @@ class Engine:
 
     async def _reply(self, text: str, tokens: int) -> Reply:
         request = Request((Message.user(text),), Settings(sampling=Sampling(max_tokens=tokens)))
-        so_far = ReplyBuilder(request, Reply())
-        async for event in run(self._backend, request, policies_for(Preset(), request)):
-            so_far.add(event)
+        generation = Generation(request, Reply())
+        await generation.write(self._backend)
+        so_far = generation.so_far
         assert so_far.reply.usage.generated, so_far.reply
         return so_far.reply
 

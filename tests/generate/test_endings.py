@@ -6,20 +6,16 @@ from pathlib import Path
 import pytest
 
 from tests.backends.remote.support import CHAT, RAW, request
-from tests.generate.test_run import COUNTING, fold_of
+from tests.generate.test_run import COUNTING, fold_of, written_on
 from tests.support.chatting import as_json, embedded, scripted_model, thinkchat
 from tests.support.scripted_server import HANG, ScriptedServer, chat_stream, model_list
 from tests.support.templates import THINKING
 from thinkchat.backends.pool import make_backend
 from thinkchat.core.config import Config
 from thinkchat.core.prefill import WRAP_UP, Prefill, Preset
-from thinkchat.core.reply import Reply
 from thinkchat.core.settings import Source
 from thinkchat.generate import loops
 from thinkchat.generate.loops import Repetition
-from thinkchat.generate.policies import policies_for
-from thinkchat.generate.reply_builder import ReplyBuilder
-from thinkchat.generate.run import run
 
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
 # SmolLM3-3B's replies to requests for tables, lists, grids and boilerplate.
@@ -133,9 +129,7 @@ async def test_a_budget_never_turns_a_prompt_that_fits_into_an_error(smollm2):
     for words in range(190, 256, 5):
         asked = request(Prefill(), "Say hi." + " a" * words, temperature=0)
         for budget in (None, 128):
-            so_far = ReplyBuilder(asked, Reply())
-            async for event in run(backend, asked, policies_for(Preset(budget=budget), asked)):
-                so_far.add(event)
+            so_far = await written_on(backend, asked, Preset(budget=budget))
             if budget is None and so_far.reply.error:
                 break
         else:
@@ -175,10 +169,8 @@ async def test_once_a_model_leaves_out_its_opening_marker_the_prompt_has_it(tmp_
         source = Source(url=server.url, template=str(template))
         backend, replies = make_backend(source, Config()), []
         for _ in range(2):
-            so_far, kinds = ReplyBuilder(request(), Reply()), []
-            async for event in run(backend, request(), policies_for(Preset(), request())):
-                so_far.add(event)
-                kinds.append(type(event).__name__)
+            so_far = await written_on(backend, request())
+            kinds = [type(event).__name__ for event in so_far.events]
             assert (so_far.message.reasoning, so_far.message.content) == ("Two and two.", "Four.")
             replies.append(
                 (turn_of(so_far.prompt.text), "Rethought" in kinds, so_far.reply.notices)

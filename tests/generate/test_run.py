@@ -13,8 +13,8 @@ from thinkchat.core.prefill import WRAP_UP, Prefill, Preset
 from thinkchat.core.reply import Reply
 from thinkchat.core.settings import Source
 from thinkchat.generate.events import Ended
-from thinkchat.generate.policies import TURN_CLOSING
 from thinkchat.generate.generation import Generation
+from thinkchat.generate.policies import TURN_CLOSING
 from thinkchat.generate.verdicts import Policy, Splice, Stop
 
 FRANCE = "What is the capital of France?"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from thinkchat.backends.events import Notice
 from thinkchat.backends.pool import Pool
 from thinkchat.backends.protocol import Backend
-from thinkchat.chat.window import fit_window
+from thinkchat.chat.window import fit_window, windowed
 from thinkchat.core.node import MessageState, Node
 from thinkchat.core.reply import Reply
 from thinkchat.core.request import Request
@@ -125,8 +125,9 @@ class LiveReply:
                     "longer given to the model. They stay in the store."
                 )
             )
+        request = await windowed(backend, self.request, dropped)
         self._begun = True
-        return self.request.replace(messages=self.request.messages[dropped:])
+        return request
 
     def _count(self, event: Event) -> None:
         self.revision += 1

@@ -109,9 +109,7 @@ async def run_turn(workspace: Workspace, text: str, preset: Preset, quiet: bool)
     waiting = "Waiting for the reply that another window or command is writing here."
     reply = await workspace.send_in_turn(text, preset, lambda: console.note(waiting))
     printer, parts = _Printer(quiet), reply.so_far.stream
-    parts.patient = (
-        not sys.stdout.isatty()
-    )  # A terminal gets the text at once; a script, when sure.
+    parts.patient = not sys.stdout.isatty()  # A terminal gets text at once; a script, when sure.
     failures: list[OSError] = []
 
     def hear(event: Event) -> None:

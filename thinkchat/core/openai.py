@@ -90,7 +90,7 @@ class _Entry(NamedTuple):
 
 
 def read_messages(given: list[Any]) -> tuple[str, list[Message]]:
-    """The system text and the other messages of an import. Tool calls and results become text."""
+    """The system text and the other messages of an import, each as it came."""
     system, messages = [], []
     for entry in _read_entries(given):
         if not entry.fields.keys() & {"content", "tool_calls"}:
@@ -99,14 +99,8 @@ def read_messages(given: list[Any]) -> tuple[str, list[Message]]:
             raise _not_text(entry.number)
         if entry.role == "system":
             system.append(entry.content)
-        elif entry.role == "assistant":
-            reasoning, answer = _without_tags(entry.reasoning, entry.content)
-            if calls := entry.fields.get("tool_calls"):
-                answer += f"\n\n```json\n{json.dumps(calls, ensure_ascii=False, indent=2)}\n```"
-            messages.append(Message.plain("assistant", answer, reasoning))
         else:
-            label = "Tool result:\n\n" if entry.role == "tool" else ""
-            messages.append(Message.user(label + entry.content))
+            messages.append(_message(entry.role, [entry]))
     return "\n\n".join(system), messages
 
 
@@ -195,8 +189,9 @@ def _read_calls(entry: Json, number: int) -> list[ToolCall]:
         name, arguments = call["function"].get("name"), call["function"].get("arguments") or "{}"
         if not (name and isinstance(name, str)):
             raise ThinkchatError(f"a tool call in message {number} has no name")
-        spelled = arguments if isinstance(arguments, str) else json.dumps(arguments)
-        calls.append(ToolCall(str(call.get("id") or ""), name, spelled))
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        calls.append(ToolCall(str(call.get("id") or ""), name, arguments))
     return calls
 
 

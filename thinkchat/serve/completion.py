@@ -24,7 +24,7 @@ def _candidate(candidate: Candidate) -> Json:
 
 
 class Completion:
-    """Encodes one reply. A preset's text is sent as part of it, since the client has not seen it."""
+    """Encodes one reply. A preset's text is sent too, since the client has not seen it."""
 
     def __init__(self, asked: ParsedRequest, recalled: Recalled, model: str) -> None:
         self.asked, self.recalled = asked, recalled
