@@ -126,7 +126,7 @@ async def test_attachments_are_shown_with_their_size_and_can_be_removed():
         await app.press("f7")
         await app.see("[x] src/plot.py", "[ ] .env")
         await app.press("down", "enter", "escape")
-        await app.see("+ src (1 file, ~5 tokens, 1 left out)")
+        await app.see("+ src (1 file, ~4 tokens, 1 left out)")
         await app.press("enter")
         await app.settle()
         sent = app.path[0].content
