@@ -9,7 +9,6 @@ from thinkchat.chat.window import nearest_cut, windowed
 from thinkchat.core import figures
 from thinkchat.core.node import Node
 from thinkchat.core.reply import Probe, Reply
-from thinkchat.generate.probes import probe_finished
 from thinkchat.support.records import Record
 from thinkchat.support.text import one_line
 
@@ -41,6 +40,8 @@ async def probe_afterwards(
     pool: Pool, session: Session, node: Node, report: Callable[[Node], None]
 ) -> None:
     """Replaces the reply's probes. Each is stored and reported as it comes."""
+    from thinkchat.generate.probes import probe_finished
+
     reply = (node.reply or Reply("stop", closed=True)).replace(probes=())
     request = session.request_for(session.question_of(node))
     source = request.settings.source

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import TypeVar
 
 from thinkchat.core.logprobs import TokenSpan, unpacked
-from thinkchat.core.messages import Message, Reasoning, Text
+from thinkchat.core.messages import Message, Reasoning, Text, ToolCall
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import BASELINE, Prefill, Preset
 from thinkchat.core.reply import ReasoningEnd, Reply
@@ -29,6 +29,7 @@ class Start:
     answer: Text
     closed: bool
     picked: str = ""  # The end of it, where that is an alternative token.
+    calls: tuple[ToolCall, ...] = ()  # They stay only if the model adds nothing.
 
     @property
     def message(self) -> Message:
@@ -76,7 +77,9 @@ class Start:
             context=old.context,
             dropped=old.dropped,
         )
-        return Node.of(self.message, reply, self.origin.parent)
+        return Node(
+            "assistant", (*self.message.parts, *self.calls), reply, parent=self.origin.parent
+        )
 
 
 def continued(node: Node) -> Start:
@@ -128,7 +131,7 @@ def edited(node: Node, whole: Prefill, kept: Prefill) -> Start:
     """`whole` is the reply after the user's changes, and `kept` the start of it to go on from."""
     thought = _revised(node.thought, whole.reasoning).between(0, len(kept.reasoning))
     answer = _revised(node.body, whole.answer).between(0, len(kept.answer))
-    return Start(node, thought, answer, kept.closed)
+    return Start(node, thought, answer, kept.closed, calls=node.calls)
 
 
 def _revised(old: _Part, text: str) -> _Part:

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import random
+import sys
 import threading
 import time
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from thinkchat.chat.window import for_prompt
@@ -149,8 +151,21 @@ class Session:
             if reply:
                 shown.append(replace(reply.shown, branch=branch))
             else:
-                shown.append(MessageState(node, branch, self.store.written_elsewhere(node.id)))
+                live = self.store.written_elsewhere(node.id)
+                caller = self._reply_up_to(node.parent) if node.results else None
+                shown.append(MessageState(node, branch, live, None, caller.calls if caller else ()))
         return shown
+
+    def _results_after(self, node: Node) -> list[Node]:
+        """The tools' messages that follow this one on the current branch."""
+        later = self.following(node.id, sys.maxsize) if node.calls or node.results else []
+        if later and later[0].parent != node.id:  # It is on another branch.
+            return []
+        return list(takewhile(lambda following: following.role == "tool", later))
+
+    def end_of_step(self, node: Node) -> Node:
+        """Where the model goes on after a call or a result: past the results of that step."""
+        return [node, *self._results_after(node)][-1]
 
     def prompt_of(self, message: int) -> SentPrompt | None:
         reply = self._in_memory(message)
@@ -211,12 +226,13 @@ class Session:
                 self.saved = False
 
     def question_of(self, node: Node) -> Node:
-        """The user's message itself, or the one that a reply answers."""
-        if node.role == "assistant" and node.parent:
-            node = self.store.message(node.parent)
-        if node.role != "user":
+        """What a reply answers, or a new one would: a user's message, or a step of a tool loop."""
+        if node.role != "assistant":
+            return self.end_of_step(node)
+        question = self.store.message(node.parent) if node.parent else None
+        if not question or (question.role == "assistant" and not question.calls):
             raise ThinkchatError("This reply follows no message of yours.")
-        return node
+        return question
 
     def next_parent(self) -> int | None:
         """Where a new message goes. A turn that failed at once is left aside, as a branch."""
@@ -263,11 +279,15 @@ class Session:
             return self._commit(question, [(request, start.facts)])[0]
 
     def rewrite(self, start: "Start") -> None:
-        """Keep an edited reply as a new branch, without generating."""
+        """Keep an edited reply as a new branch, without generating. Its results come along."""
         old, node = start.origin, start.as_finished
         with self._turn():
             if (node.reasoning, node.content) != (old.reasoning, old.content):
-                self.change(leaf=self.store.add(self.id, node).id)
+                results = self._results_after(old) if node.calls else []
+                leaf = self.store.add(self.id, node).id
+                for result in results:
+                    leaf = self.store.add(self.id, result.replace(parent=leaf)).id
+                self.change(leaf=leaf)
 
     @contextlib.contextmanager
     def _turn(self, alone: bool = False) -> Iterator[None]:
@@ -293,14 +313,17 @@ class Session:
         if not (history := self._history(question.id)):
             raise ThinkchatError("This message was deleted in another window.")
         messages = for_prompt(history)
+        if not messages or messages[-1].role == "assistant":
+            raise ThinkchatError("The call of this result is gone, so there is nothing to answer.")
         return Request(messages, self.settings, conversation=self.id)
 
     def _commit(self, question: Node, orders: list[tuple[Request, Reply]]) -> list["LiveReply"]:
         from thinkchat.chat.live import LiveReply, TurnContext
 
-        last = self.store.message(question.parent).reply if question.parent else None
+        before = self._reply_up_to(question.id if question.calls else question.parent)
         largest = max((each for each, _ in orders), key=_prefill_size)
-        precedent = TurnContext(question, last, self._earlier(question), largest)
+        earlier = self._earlier(question, before.id if before else None)
+        precedent = TurnContext(question, before.reply if before else None, earlier, largest)
         with self.store.database.writing():
             replies = [
                 LiveReply(
@@ -314,22 +337,26 @@ class Session:
         self.conversation = self.conversation.replace(**values)
         return replies
 
-    def _earlier(self, question: Node) -> "PreviousPrompt | None":
+    def _reply_up_to(self, message: int | None) -> Node | None:
+        """This message, or the one before it that is no tool's."""
+        while message and (node := self.store.message(message)).role == "tool":
+            message = node.parent
+        return node if message else None
+
+    def _earlier(self, question: Node, last: int | None) -> "PreviousPrompt | None":
         """What the cache last saw: this question redone, the one it edits, or the last turn."""
         from thinkchat.generate.misses import PreviousPrompt
 
         store = self.store
         asked = [question.id, *reversed(self.siblings(question))]
         replies = [each for one in asked for each in reversed(store.children(self.id, one))]
-        for candidate in [*replies, question.parent]:
+        for candidate in [*replies, last]:
             if candidate and (prompt := store.prompts.get(candidate)):
                 node = store.message(candidate)
                 if node.reply and PROMPT_CHANGED in node.reply.notices:
                     return None  # It is no longer what the cache saw.
                 if node.reply and not node.failed_at_once:
-                    return PreviousPrompt(
-                        node.reply, prompt, candidate != question.parent, node.unanswered
-                    )
+                    return PreviousPrompt(node.reply, prompt, candidate != last, node.unanswered)
         return None
 
     def upcoming(self, draft: str) -> tuple[Request, Reply | None]:
@@ -337,9 +364,9 @@ class Session:
         parent = self.next_parent()
         question = Node.of(Message.user(well_formed(draft)))
         messages = for_prompt([*self._history(parent), question])
-        last = self.store.message(parent).reply if parent else None
+        last = self._reply_up_to(parent)
         owner = None if self.is_deleted else self.id  # An engine saves what has an owner.
-        return Request(messages, self.settings, conversation=owner), last
+        return Request(messages, self.settings, conversation=owner), last.reply if last else None
 
 
 def _prefill_size(request: Request) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from thinkchat.core.logprobs import Logprobs
-from thinkchat.core.messages import BaseMessage, Message, Written
+from thinkchat.core.messages import BaseMessage, Message, ToolCall
 from thinkchat.core.reply import Reply
 
 
@@ -36,22 +36,26 @@ class Node(BaseMessage, frozen=True):
     @property
     def unanswered(self) -> bool:
         """True for a reply with no answer, which would be a blank turn in a prompt."""
-        acts = any(not isinstance(part, Written) for part in self.parts)
-        return self.role == "assistant" and not (self.content.strip() or acts)
+        return self.role == "assistant" and not (self.content.strip() or self.calls)
 
     @property
     def failed_at_once(self) -> bool:
         """True for a reply that failed before the model wrote anything."""
         if not self.reply or self.reply.finish != "error":
             return False
-        return not (self.thought.text_by("model") or self.body.text_by("model"))
+        return not (self.thought.text_by("model") or self.body.text_by("model") or self.calls)
 
 
 @dataclass(frozen=True)
 class MessageState:
-    """`branch` is its place among its siblings, and their number."""
+    """A message as the screen shows it.
+
+    `branch` is its place among its siblings, and their number. `answers` has the calls that its
+    results belong to.
+    """
 
     node: Node
     branch: tuple[int, int] = (1, 1)
     live: bool = False
     logprobs: Logprobs | None = None  # The node holds them only once the reply is over.
+    answers: tuple[ToolCall, ...] = ()

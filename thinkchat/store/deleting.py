@@ -56,11 +56,14 @@ def without(
 ) -> SentPrompt:
     """`before` and `after` are the prompt's other messages, on either side of the deleted one."""
     start, end = _between(prompt, before, after)
-    between, words = prompt.text[start:end], deleted.content.strip()
-    if words and words in between:
-        return cut(prompt, start, end)
-    if words and words in prompt.text[: prompt.prefill_start]:  # A neighbour was misplaced.
+    between, history = prompt.text[start:end], prompt.text[: prompt.prefill_start]
+    texts = [deleted.content.strip(), *(result.content.strip() for result in deleted.results)]
+    texts += [call.name for call in deleted.calls]
+    if any(text in history and text not in between for text in texts):  # A neighbour is misplaced.
         return cut(prompt, 0, prompt.prefill_start)
+    # Templates respell calls and results, so not finding them proves nothing.
+    if deleted.calls or deleted.results or (texts[0] and texts[0] in between):
+        return cut(prompt, start, end)
     return without_strays(prompt, before, after, system="")
 
 

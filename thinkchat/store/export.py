@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from thinkchat.core.messages import Part, Reasoning, Text, ToolCall
 from thinkchat.core.node import Node
 from thinkchat.core.reply import SentPrompt
 from thinkchat.store.conversations import Conversation, Store
@@ -90,25 +91,44 @@ def _closed(text: str) -> str:
     return text.removesuffix("\n") + f"\n{end}"
 
 
+def _fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"
+
+
+def _part_as_markdown(part: Part, names: dict[str, str]) -> str:
+    """`names` has the function of each call so far, by its id."""
+    if isinstance(part, Text):
+        return _closed(part.text)
+    if isinstance(part, Reasoning):
+        lines = ["**Reasoning**", "", *re.split(r"\r\n?|\n", part.text)]
+        return "\n".join(f"> {line}".rstrip() for line in lines)
+    if isinstance(part, ToolCall):
+        return f"**Call**\n\n{_fenced(f'{part.name} {part.arguments}')}"
+    name = re.sub(r"[^\w.:/-]", " ", names.get(part.call, "an unknown call"))
+    return f"**Result of `{name}`**\n\n{_fenced(part.content)}"
+
+
 def as_markdown(store: Store, conversation: Conversation) -> str:
     """The current branch."""
     parts = [f"# {conversation.title or 'Untitled'}"]
     if conversation.settings.system:
         parts += ["## System", _closed(conversation.settings.system)]
+    names: dict[str, str] = {}
     for message in store.path(conversation.leaf):
         reply = message.reply
         model = f" ({reply.model})" if reply and reply.model else ""
-        parts.append("## User" if message.role == "user" else f"## Assistant{model}")
-        if message.reasoning:
-            lines = ["**Reasoning**", "", *re.split(r"\r\n?|\n", message.reasoning)]
-            parts.append("\n".join(f"> {line}".rstrip() for line in lines))
-        parts.append(_closed(message.content))
+        names |= {call.id: call.name for call in message.calls}
+        parts.append(f"## {message.role.title()}{model}")
+        parts += [_part_as_markdown(part, names) for part in message.parts]
         if reply and reply.prefill:
             parts.append(f"*Prefill: {reply.preset.name or reply.prefill.kind}.*")
         if reply and PROMPT_CHANGED in reply.notices:
             parts.append(f"*{PROMPT_CHANGED}*")
         if reply and reply.finish != "stop":
             parts.append(f"*Unfinished: {reply.finish}.*")
+        elif message.unanswered:
+            parts.append("*No answer.*")
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

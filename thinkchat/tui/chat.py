@@ -279,7 +279,7 @@ class ChatScreen(Keyed, Screen[None]):
             self.messages.focus()
 
     def on_message_editor_left_upwards(self) -> None:
-        host(self).action_do("take_back" if self.workspace.current.draft.queue else "select")
+        host(self).do("take_back" if self.workspace.current.draft.queue else "select")
 
     def _step(self, by: int) -> None:
         self.messages.focus()

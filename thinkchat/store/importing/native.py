@@ -1,8 +1,9 @@
 """Reading our own JSON export, or an OpenAI-style list of messages."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from thinkchat.core.messages import Written
+from thinkchat.core.messages import Message, ToolCall, Written
 from thinkchat.core.migrations import MALFORMED, message_to_3
 from thinkchat.core.node import Node
 from thinkchat.core.openai import read_messages
@@ -81,11 +82,44 @@ def _own(data: Json) -> Archive:
     return archive
 
 
+def _modernised(entry: Any) -> Any:
+    """OpenAI's older form has one `function_call` in place of `tool_calls`."""
+    if isinstance(entry, dict) and entry.get("function_call") and not entry.get("tool_calls"):
+        return entry | {"tool_calls": [{"function": entry["function_call"]}]}
+    return entry
+
+
+def _linked(messages: list[Message]) -> Iterator[Message]:
+    """Each result names its call: where the list has no ids, they go in order.
+
+    A result that answers no call could not be given to a model, so it becomes the user's text.
+    """
+    waiting: list[str] = []
+    for number, message in enumerate(messages, 1):
+        if message.role != "tool":
+            parts = tuple(
+                part.replace(id=part.id or f"call_{number}_{at}")
+                if isinstance(part, ToolCall)
+                else part
+                for at, part in enumerate(message.parts)
+            )
+            message = message.replace(parts=parts)
+            waiting = [call.id for call in message.calls]
+        for result in message.results:
+            if waiting:
+                call = waiting.pop(waiting.index(result.call) if result.call in waiting else 0)
+                message = Message("tool", (result.replace(call=call),))
+            else:
+                message = Message.user(f"Tool result:\n\n{result.content}")
+        yield message
+
+
 def _openai(data: Any) -> Archive:
     entries = data.get("messages") if isinstance(data, dict) else data
     if not isinstance(entries, list):
         raise ThinkchatError('it is neither a thinkchat export nor a list of "messages"')
-    system, messages = read_messages(entries)
+    system, messages = read_messages(list(map(_modernised, entries)))
+    messages = list(_linked(messages))
     if not messages:
         raise ThinkchatError("it holds no user or assistant message")
     conversation = Conversation(

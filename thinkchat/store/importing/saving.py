@@ -53,7 +53,7 @@ class Saver:
                 batch.append(arrival)
                 nodes = arrival.archive.messages
                 messages += len(nodes)
-                characters += sum(len(each.content) + len(each.reasoning) for each in nodes)
+                characters += sum(len(each.visible) + len(each.reasoning) for each in nodes)
                 if messages >= BATCH_MESSAGES or characters >= _BATCH_CHARACTERS:
                     full, batch, messages, characters = batch, [], 0, 0
                     self._write(full)
@@ -148,7 +148,7 @@ def _matches(archive: Archive, stored: list[Node], exact: bool) -> _Ids:
     """The stored id of each message that is there already: the same words in the same place."""
 
     def mark(node: Node, parent: int | None) -> object:
-        return parent, node.role, node.content, node.reasoning, node.reply if exact else None
+        return parent, node.role, node.visible, node.reasoning, node.reply if exact else None
 
     free: dict[object, deque[int]] = defaultdict(deque)
     for node in stored:

@@ -96,7 +96,8 @@ class Viewing:
 
     def copy_answer(self) -> None:
         node = self._messages.chosen.node
-        self._copy(node.content, "answer" if node.role == "assistant" else "message")
+        name = {"user": "message", "assistant": "answer", "tool": "result"}[node.role]
+        self._copy(node.content or node.visible.removeprefix("\n"), name)
 
     def copy_prompt(self) -> None:
         prompt = self._workspace.current.prompt_of(self._messages.chosen_reply.id)

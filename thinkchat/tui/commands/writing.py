@@ -35,7 +35,7 @@ class Writing:
             "take_back": self.take_back,
             "answer_now": self.answer_now,
             "let_go_on": self.let_go_on,
-            "resume": lambda: self._resume(resuming.continued(messages.chosen_reply)),
+            "resume": self.resume,
             "think_more": lambda: self._resume(resuming.reopened(messages.chosen_reply)),
             "regenerate": self.regenerate,
             "edit": self.edit,
@@ -122,6 +122,15 @@ class Writing:
         start = resuming.unwrapped(node) if wrapped_up else resuming.continued(node)
         self._resume(start).let_go_on()
 
+    def resume(self) -> None:
+        """A reply that has made its calls is over, so the model goes on with the next step."""
+        node, workspace = self._messages.chosen.node, self._workspace
+        if node.calls or node.results:
+            workspace.answer(workspace.current.end_of_step(node), [BASELINE])
+            self._composer.editor.focus()
+        else:
+            self._resume(resuming.continued(self._messages.chosen_reply))
+
     def _resume(self, start: resuming.Start) -> LiveReply:
         reply = self._workspace.resume(start)
         self._composer.editor.focus()
@@ -146,6 +155,8 @@ class Writing:
 
         self._workspace.current.require_idle()
         node = self._messages.chosen.node
+        if node.role == "tool":
+            raise ThinkchatError("A tool's result cannot be edited. Select a message or a reply.")
         if node.role == "user":
             if text := await self._app.push_screen_wait(EditQuestion(node)):
                 self._app.attempt(lambda: self._send_instead(node, text))

@@ -3,6 +3,8 @@
 import gc
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
+from typing import cast
 
 from textual import events
 from textual.containers import VerticalScroll
@@ -16,7 +18,7 @@ from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import common_prefix
 from thinkchat.tui.host import Keyed, host, safe
 from thinkchat.tui.internals import forget_drawn_rows
-from thinkchat.tui.widgets.messages import MessageView, QuestionView, ReplyView
+from thinkchat.tui.widgets.messages import MessageView, QuestionView, ReplyView, ResultView
 
 PAGE = 12
 MOST_MOUNTED = 36
@@ -132,7 +134,8 @@ class MessageList(Keyed, VerticalScroll):
         if not (view := self.selected):
             return
         if found := view.first_mark():
-            row = view.virtual_region.y + found[0].virtual_region.y + found[1]
+            holders = takewhile(lambda holder: holder is not self, found[0].ancestors_with_self)
+            row = found[1] + sum(cast(Widget, holder).virtual_region.y for holder in holders)
             self.call_after_refresh(self.scroll_to, y=row - self.size.height // 3, animate=False)
         else:
             self.scroll_to_widget(view, animate=False)
@@ -189,4 +192,6 @@ class MessageList(Keyed, VerticalScroll):
 
 
 def _view(shown: MessageState) -> MessageView:
-    return (ReplyView if shown.node.role == "assistant" else QuestionView)(shown)
+    return {"user": QuestionView, "assistant": ReplyView, "tool": ResultView}[shown.node.role](
+        shown
+    )

@@ -1,4 +1,4 @@
-"""A user's message and a model's reply, as the conversation shows them."""
+"""A user's message, a model's reply and a tool's result, as the conversation shows them."""
 
 from textual import events
 from textual.app import ComposeResult
@@ -9,9 +9,10 @@ from textual.widgets import Static
 from thinkchat.chat.probes import Mark, marks_of
 from thinkchat.core import figures
 from thinkchat.core.logprobs import unpacked
-from thinkchat.core.messages import Written
+from thinkchat.core.messages import ToolCall, ToolResult, Written
 from thinkchat.core.node import MessageState, Node
 from thinkchat.core.reply import Reply
+from thinkchat.support.text import one_line
 from thinkchat.tui.host import host, link, safe
 from thinkchat.tui.render.painter import Tint, TokenTints, spot_under
 from thinkchat.tui.widgets.text_view import TextView, ThoughtView
@@ -25,6 +26,24 @@ _LEANINGS_SHOWN = 4
 
 def _is_long(text: str) -> bool:
     return len(text) > _FOLD_ABOVE_CHARS or text.count("\n") > _FOLD_ABOVE_LINES
+
+
+def _marks(text: str, query: str) -> tuple[Tint, ...]:
+    if not query:
+        return ()
+    from thinkchat.store.search import marks
+
+    return tuple((*span, "found") for span in marks(text, query))
+
+
+def _show_plain(view: TextView, text: str, folded: bool | None, query: str) -> list[Content]:
+    """Show a text, or only its start. Returns the link to the rest, if there is any."""
+    shown = text[:_LONGEST_SHOWN]
+    if _is_long(text) and folded is not False:
+        shown = "\n".join(text[:_FOLD_ABOVE_CHARS].split("\n")[:_FOLD_ABOVE_LINES])
+    view.show(shown, _marks(shown, query))
+    hidden = len(text) - len(shown)
+    return [link(safe(f"… {hidden:,} more characters"), "fold")] if hidden else []
 
 
 def _tints(written: Written) -> tuple[Tint, ...]:
@@ -47,6 +66,35 @@ class Line(Static):
             self.display = bool(content)
 
 
+class ToolView(Widget):
+    """A call or a result under its heading, always as plain text."""
+
+    DEFAULT_CSS = """
+    ToolView { height: auto; border-left: solid $accent 50%; padding-left: 1; }
+    """
+
+    def __init__(self, part: ToolCall | ToolResult) -> None:
+        super().__init__()
+        self.part = part
+        self.text = part.arguments if isinstance(part, ToolCall) else part.content
+        self._heading, self._view, self._more = Line("heading"), TextView("plain"), Line("figures")
+
+    def compose(self) -> ComposeResult:
+        yield from (self._heading, self._view, self._more)
+
+    def draw(self, calls: tuple[ToolCall, ...], folded: bool | None, query: str) -> None:
+        """`calls` are those that a result can belong to."""
+        part, names = self.part, {call.id: call.name for call in calls}
+        label, name = ("Call ", part.name) if isinstance(part, ToolCall) else ("Result of ", "")
+        if isinstance(part, ToolResult):
+            name = names.get(part.call, "a call that is gone: the model does not see it")
+        title = safe(one_line(name, 200), "bold $accent")
+        for start, end, _ in _marks(title.plain, query):
+            title = title.stylize("reverse", start, end)
+        self._heading.show(safe(label) + title)
+        self._more.show(Content().join(_show_plain(self._view, self.text, folded, query)))
+
+
 class MessageView(Widget):
     def __init__(self, shown: MessageState) -> None:
         super().__init__()
@@ -55,6 +103,7 @@ class MessageView(Widget):
         self.as_source = False
         self._query = ""
         self._footer = Line("figures")
+        self._tools = [ToolView(part) for part in (*self.node.calls, *self.node.results)]
 
     @property
     def node(self) -> Node:
@@ -66,7 +115,8 @@ class MessageView(Widget):
             self.redraw()
 
     def toggle_fold(self) -> None:
-        self.folded = not self._is_folded()
+        long = any(_is_long(tool.text) for tool in self._tools)
+        self.folded = not (self._is_folded() or (long and self.folded is None))
         self.redraw()
 
     def toggle_source(self) -> None:
@@ -77,16 +127,16 @@ class MessageView(Widget):
         """Highlight the words of a search, and unfold the text that has them."""
         if query != self._query:
             self._query = query
-            if self._marks(self.node.reasoning or self.node.content):
+            folding = [
+                self.node.reasoning or self.node.content,
+                *(tool.text for tool in self._tools),
+            ]
+            if any(map(self._marks, folding)):
                 self.folded = False
             self.redraw()
 
     def _marks(self, text: str) -> tuple[Tint, ...]:
-        if not self._query:
-            return ()
-        from thinkchat.store.search import marks
-
-        return tuple((*span, "found") for span in marks(text, self._query))
+        return _marks(text, self._query)
 
     def first_mark(self) -> tuple[TextView, int] | None:
         """The text that holds it, and its row there. The answer comes before the reasoning."""
@@ -96,10 +146,11 @@ class MessageView(Widget):
         return None
 
     def _is_folded(self) -> bool:
-        raise NotImplementedError
+        return _is_long(self.node.content) if self.folded is None else self.folded
 
     def redraw(self) -> None:
-        raise NotImplementedError
+        for tool in self._tools:
+            tool.draw(self.shown.answers, self.folded, self._query)
 
     def _branches(self) -> list[Content]:
         place, count = self.shown.branch
@@ -124,18 +175,15 @@ class QuestionView(MessageView):
         self.folded = False
         self.redraw()
 
-    def _is_folded(self) -> bool:
-        return _is_long(self.node.content) if self.folded is None else self.folded
-
     def redraw(self) -> None:
-        text = shown = self.node.content
-        if self._is_folded():
-            shown = "\n".join(text[:_FOLD_ABOVE_CHARS].split("\n")[:_FOLD_ABOVE_LINES])
-        shown = shown[:_LONGEST_SHOWN]
-        self._text.show(shown, self._marks(shown))
-        hidden = len(text) - len(self._text.text)
-        more = [link(safe(f"… {hidden:,} more characters"), "fold")] if hidden else []
+        more = _show_plain(self._text, self.node.content, self.folded, self._query)
         self._footer.show(Content(" · ").join([*self._branches(), *more]))
+
+
+class ResultView(MessageView):
+    def compose(self) -> ComposeResult:
+        self.redraw()
+        yield from self._tools
 
 
 class ReplyView(MessageView):
@@ -151,7 +199,7 @@ class ReplyView(MessageView):
     def compose(self) -> ComposeResult:
         self.redraw()
         yield from (self._heading, self.reasoning, self._leaning)
-        yield from (self.answer, self._notes, self._footer)
+        yield from (self.answer, *self._tools, self._notes, self._footer)
 
     def on_click(self, event: events.Click) -> None:
         if event.widget is self._heading:
@@ -164,14 +212,12 @@ class ReplyView(MessageView):
             host(self).do("tokens", str(spot))
 
     def _is_folded(self) -> bool:
-        message = self.node
-        return (
-            bool(message.content) and _is_long(message.reasoning)
-            if self.folded is None
-            else self.folded
-        )
+        if self.folded is None:
+            return bool(self.node.content or self._tools) and _is_long(self.node.reasoning)
+        return self.folded
 
     def redraw(self) -> None:
+        super().redraw()
         message, folded = self.node, self._is_folded()
         reply = message.reply or Reply(finish="stop", closed=True)
         self._heading.show(self._heading_text(reply, folded))
@@ -213,10 +259,11 @@ class ReplyView(MessageView):
     def _leaning_text(self, marks: list[Mark], thinking: bool) -> Content:
         last, changes = marks[-1], [each.answer for each in marks if each.changed]
         if not last.probe.answer:
-            said = safe("The probes found no short answer" + " so far" * thinking)
+            said = safe(f"The probes found no short answer{' so far' if thinking else ''}")
         else:
             before = "".join(f"{each} → " for each in changes[-_LEANINGS_SHOWN:-1])
-            before = "… → " * (len(changes) > _LEANINGS_SHOWN) + before
+            if len(changes) > _LEANINGS_SHOWN:
+                before = f"… → {before}"
             said = safe(f"{'Leaning to' if thinking else 'Leaned to'} {before}")
             said += safe(last.answer, "bold $accent") + f" · {last.confidence} sure"
         return said + self._offers(("probes", "leanings"))
