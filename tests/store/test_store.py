@@ -147,3 +147,32 @@ def test_processes_share_a_new_store():
     assert [writer.wait() for writer in writers] == [0] * 4
     store = Store()
     assert [len(store.tree(each.id)) for each in store.conversations()] == [40] * 4
+
+
+def test_the_remembered_branch_follows_every_change(store):
+    from tests.support.tool_loops import ANSWER, QUESTION, imported
+    from thinkchat.store.deleting import prune, restore
+
+    conversation, other = imported(store, *[QUESTION, ANSWER] * 4), Store()
+    leaf = conversation.leaf
+    nodes = store.history(leaf, False)
+
+    def check(leaf=leaf):
+        assert store.history(leaf, False) == other.path(leaf, replies=False)
+
+    for writer in store, other:
+        pruned = prune(writer, conversation.id, nodes[1], whole_branch=False)
+        check()
+        restore(writer, pruned)
+        check()
+        writer.update(nodes[2].replace(parts=Message.user(str(writer)).parts))
+        check()
+    check(nodes[4].id)
+    check()
+    with pytest.raises(KeyError), store.database.writing():
+        store.history(store.add(conversation.id, nodes[0].replace(parent=leaf)).id, False)
+        raise KeyError
+    for node in nodes[3:6]:
+        leaf = store.add(conversation.id, node.replace(parent=leaf)).id
+    check(leaf)
+    other.close()

@@ -183,13 +183,13 @@ class Session:
 
     def following(self, message: int, size: int) -> list[Node]:
         """What comes after a message on the current branch."""
-        later = [] if message == self.leaf else self.store.path(self.leaf, replies=False)
-        ids = [each.id for each in later if each.id > message][:size]
+        branch = [] if message == self.leaf else self.store.path_ids(self.leaf)
+        ids = [later for later in branch if later > message][:size]
         return self.store.path(ids[-1], len(ids)) if ids else []
 
     def switch_to(self, message: int) -> None:
         """Make a branch that holds this message the current one."""
-        if message not in {each.id for each in self.store.path(self.leaf, replies=False)}:
+        if message not in self.store.path_ids(self.leaf):
             self.require_idle()
             self.change(leaf=self.store.newest_leaf(self.id, message))
 
@@ -306,11 +306,11 @@ class Session:
             self.conversation = before
             raise
 
-    def _history(self, leaf: int | None) -> list[Node]:
-        return self.store.path(leaf, replies=self.settings.history == "exact")
+    def history(self, leaf: int | None) -> list[Node]:
+        return self.store.history(leaf, replies=self.settings.history == "exact")
 
     def request_for(self, question: Node) -> Request:
-        if not (history := self._history(question.id)):
+        if not (history := self.history(question.id)):
             raise ThinkchatError("This message was deleted in another window.")
         messages = for_prompt(history)
         if not messages or messages[-1].role == "assistant":
@@ -363,7 +363,7 @@ class Session:
         """The request that sending `draft` would make, less its prefill; and the reply before."""
         parent = self.next_parent()
         question = Node.of(Message.user(well_formed(draft)))
-        messages = for_prompt([*self._history(parent), question])
+        messages = for_prompt([*self.history(parent), question])
         last = self._reply_up_to(parent)
         owner = None if self.is_deleted else self.id  # An engine saves what has an owner.
         return Request(messages, self.settings, conversation=owner), last.reply if last else None

@@ -198,7 +198,7 @@ class Workspace:
         delete_snapshots(self.current.id)  # Before, in case of a kill; after, for other windows.
         self._pruned.append(pruned := self.current.delete(node, whole_branch))
         delete_snapshots(self.current.id)
-        path = [each.id for each in self.store.path(self.current.leaf, replies=False)]
+        path = self.store.path_ids(self.current.leaf)
         after = [each for each in path if each > node.id]
         self._branch_changed(self.current, next(iter(after or path[-1:]), None) if select else None)
         return len(pruned.ids)
@@ -390,7 +390,7 @@ class Workspace:
                 self._tell(Problem(notice))
 
     async def _watch(self) -> None:
-        seen = None
+        seen = looked_at = read = None
         while True:
             with contextlib.suppress(ThinkchatError):  # Whatever the user does next will say it.
                 for session in list(self._sessions.values()):
@@ -407,6 +407,11 @@ class Workspace:
                 for session in list(self._behind_others):
                     session.catch_up()
                     self._go_on_with_queue(session)
+                # A conversation that stays open is read now, so that Enter need not wait for that.
+                if (current := self.current) is looked_at and current is not read:
+                    read = current
+                    await asyncio.to_thread(current.history, current.leaf)
+                looked_at = current
             await asyncio.sleep(_LOOK_EVERY_S)
 
     def _start_afresh_if_erased(self, session: Session) -> None:

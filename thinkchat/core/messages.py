@@ -11,12 +11,13 @@ Role = Literal["user", "assistant", "tool"]
 Author = Literal["user", "model", "thinkchat"]
 
 
-class Span(Record, frozen=True):
+# These hold no cycles. Tracked, a long branch's thousands would set off full garbage collections.
+class Span(Record, frozen=True, gc=False):
     author: Author
     length: Annotated[int, Meta(ge=0)]
 
 
-class Written(Record, frozen=True, omit_defaults=True):
+class Written(Record, frozen=True, omit_defaults=True, gc=False):
     """Text whose spans, end to end, say who wrote each character."""
 
     text: str = ""
@@ -94,7 +95,7 @@ class Transcript(Record, frozen=True):
     pins: tuple[Pin, ...] = ()
 
 
-class BaseMessage(Record, frozen=True):
+class BaseMessage(Record, frozen=True, gc=False):
     """What one side says, in order."""
 
     role: Role
@@ -110,7 +111,7 @@ class BaseMessage(Record, frozen=True):
 
     @property
     def calls(self) -> tuple[ToolCall, ...]:
-        return tuple(part for part in self.parts if isinstance(part, ToolCall))
+        return tuple([part for part in self.parts if isinstance(part, ToolCall)])
 
     @property
     def results(self) -> tuple[ToolResult, ...]:
@@ -129,11 +130,11 @@ class BaseMessage(Record, frozen=True):
 
     @property
     def reasoning(self) -> str:
-        return "".join(part.text for part in self.parts if isinstance(part, Reasoning))
+        return "".join([part.text for part in self.parts if isinstance(part, Reasoning)])
 
     @property
     def content(self) -> str:
-        return "".join(part.text for part in self.parts if isinstance(part, Text))
+        return "".join([part.text for part in self.parts if isinstance(part, Text)])
 
 
 class Message(BaseMessage, frozen=True):

@@ -27,6 +27,7 @@ from thinkchat.support.text import well_formed
 T = TypeVar("T")
 _CONVERSATION = "id, title, settings, created, updated, leaf, pinned, imported"
 _MESSAGE = "role, parts, {reply}, id, parent, created"
+_NEW_IN_A_TURN = 2  # A reply, and the next question.
 _PARTS = msgspec.json.Decoder(tuple[Part, ...])
 
 
@@ -72,6 +73,8 @@ class Store:
         self.prompts = Prompts(self.database)
         self._locks = self.database.path.parent / "running"
         self._presence: Presence | None = None
+        self._history: dict[int, Node] = {}
+        self._history_at: object = None
 
     def close(self) -> None:
         if self._presence:
@@ -174,12 +177,14 @@ class Store:
         return node.replace(id=cursor.lastrowid or 0)
 
     def update(self, node: Node, live: bool = False) -> None:
-        self._write(
-            "UPDATE messages SET content = ?, reasoning = ?, reply = ?, parts = ?, writer = ? "
-            "WHERE id = ?",
-            *self._changing(node, live),
-            node.id,
-        )
+        with self.database.writing() as connection:
+            if node.id in self._history:
+                self._history = {}
+            connection.execute(
+                "UPDATE messages SET content = ?, reasoning = ?, reply = ?, parts = ?, writer = ? "
+                "WHERE id = ?",
+                (*self._changing(node, live), node.id),
+            )
 
     def _changing(self, node: Node, live: bool) -> tuple[str | None, ...]:
         reply = _pack(node.reply) if node.reply else None
@@ -214,14 +219,33 @@ class Store:
 
     def path(self, leaf: int | None, limit: int = -1, replies: bool = True) -> list[Node]:
         """The last `limit` messages down to `leaf`. Leaving out `replies` is much quicker."""
+        columns = _MESSAGE.format(reply="reply" if replies else "NULL")
+        with self.database.reading():
+            return list(map(_message, self._line(columns, leaf, limit)))
+
+    def path_ids(self, leaf: int | None) -> list[int]:
+        return [row[0] for row in self._line("id", leaf)]
+
+    def _line(self, columns: str, leaf: int | None, limit: int = -1) -> list[Any]:
         query = f"""
             WITH RECURSIVE line(step) AS (
                 SELECT ? UNION ALL SELECT parent FROM messages JOIN line ON id = step LIMIT ?
             )
-            SELECT {_MESSAGE.format(reply="reply" if replies else "NULL")}
-            FROM line JOIN messages ON id = step ORDER BY id"""
+            SELECT {columns} FROM line JOIN messages ON id = step ORDER BY id"""
         with self.database.reading() as connection:
-            return [_message(row) for row in connection.execute(query, (leaf, limit))]
+            return connection.execute(query, (leaf, limit)).fetchall()
+
+    def history(self, leaf: int | None, replies: bool) -> list[Node]:
+        """A whole branch, for a prompt. Where it extends the last one, only its end is read."""
+        with self.database.steady():
+            if self._history_at != (now := (self.database.epoch(), replies)):
+                self._history, self._history_at = {}, now
+            nodes = self.path(leaf, _NEW_IN_A_TURN, replies)
+            if nodes and (above := nodes[0].parent):
+                known = [node for node in self._history.values() if node.id <= above]
+                nodes[:0] = known if above in self._history else self.path(above, replies=replies)
+            self._history = {node.id: node for node in nodes}
+        return nodes
 
     def message(self, message: int) -> Node:
         if found := self.path(message, 1):

@@ -1,7 +1,4 @@
-"""Opening the SQLite file safely, and turning its failures into messages.
-
-Each holds a lock on a file of its own, which the system lets go however the process ends.
-"""
+"""Opening the SQLite file safely, its failures as messages, and which processes are using it."""
 
 import contextlib
 import fcntl
@@ -11,7 +8,7 @@ import sqlite3
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from thinkchat.store.schema import APPLICATION_ID, MIGRATIONS
@@ -24,6 +21,8 @@ _LOG_BUSY_S = 1
 
 
 class Presence:
+    """Shows that this process lives, by a lock that the system lets go however it ends."""
+
     def __init__(self, folder: Path) -> None:
         self.mark = secrets.token_hex(8)
         self._path = private_folder(folder) / self.mark
@@ -55,7 +54,7 @@ class Database:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.on_rollback: Callable[[], None] = lambda: None
+        self._rewrites = 0
         self._lock = threading.RLock()
         private_folder(path.parent)
         with self._explained():
@@ -134,7 +133,7 @@ class Database:
                 with connection:
                     yield connection
             except BaseException:
-                self.on_rollback()
+                self.outdate()  # Ids that are rolled back are given out again.
                 raise
 
     @contextlib.contextmanager
@@ -155,6 +154,14 @@ class Database:
         """Changes whenever another connection has written."""
         with self.reading() as connection:
             return int(connection.execute("PRAGMA data_version").fetchone()[0])
+
+    def outdate(self) -> None:
+        """Say that this process has rewritten or removed rows that may be cached."""
+        self._rewrites += 1
+
+    def epoch(self) -> tuple[int, int]:
+        """What was read can be cached for as long as this stays the same."""
+        return self.revision(), self._rewrites
 
     def shrink(self) -> bool:
         """Rewrite the file with only what it holds now. False if the log still has old pages."""

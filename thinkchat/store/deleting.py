@@ -9,7 +9,6 @@ is in the window's memory. A deleted conversation is only hidden while its windo
 
 import contextlib
 import re
-import sqlite3
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -137,7 +136,7 @@ def prune(store: Store, conversation: str, top: Node, whole_branch: bool) -> Pru
         query = "SELECT * FROM messages WHERE id = ?"
         rows = [connection.execute(query, (message,)).fetchone() for message in ids]
         store.prompts.drop(conversation, top.id)
-        _move(connection, moved, top.parent)
+        _move(store, moved, top.parent)
         connection.executemany("DELETE FROM messages WHERE id = ?", zip(ids))
         for message in sorted(key for key in tree.keys() - ids if key > top.id):
             node = tree[message]
@@ -167,7 +166,7 @@ def restore(store: Store, pruned: Pruned) -> None:
             store.message(pruned.top.parent)  # Another window may have deleted it.
         for row in pruned.rows:
             connection.execute(f"INSERT INTO messages VALUES ({','.join('?' * len(row))})", row)
-        _move(connection, pruned.moved, pruned.top.id)
+        _move(store, pruned.moved, pruned.top.id)
         tree, prompts = _tree(store, conversation), store.prompts.copy(conversation)
         gone = sorted(old.keys() - tree.keys())  # What another window has deleted since stays so.
         store.prompts.drop(conversation, pruned.top.id)
@@ -234,9 +233,11 @@ def _sides(line: list[Node], place: int, reply: Node, skip: int) -> tuple[list[N
     return line[dropped:place], line[max(dropped, place + skip) :]
 
 
-def _move(connection: sqlite3.Connection, messages: list[int], parent: int | None) -> None:
-    statement = "UPDATE messages SET parent = ? WHERE id = ?"
-    connection.executemany(statement, ((parent, message) for message in messages))
+def _move(store: Store, messages: list[int], parent: int | None) -> None:
+    with store.database.writing() as connection:
+        statement = "UPDATE messages SET parent = ? WHERE id = ?"
+        connection.executemany(statement, ((parent, message) for message in messages))
+        store.database.outdate()
 
 
 def _any_between(ids: Sequence[int], low: int | None, high: int) -> bool:

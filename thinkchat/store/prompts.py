@@ -88,8 +88,7 @@ class Prompts(_Texts):
 
     def __init__(self, database: Database) -> None:
         super().__init__()
-        self._database, self._revision = database, 0
-        database.on_rollback = self._recent.clear  # Ids that are rolled back are given out again.
+        self._database, self._epoch = database, (0, 0)
 
     def _row(self, message: int) -> _Row | None:
         with self._database.reading() as connection:
@@ -103,9 +102,9 @@ class Prompts(_Texts):
 
     def text(self, message: int) -> str:
         with self._database.steady():
-            if (revision := self._database.revision()) != self._revision:
-                self._recent.clear()  # Another window may have cut a deleted message out of them.
-                self._revision = revision
+            if (epoch := self._database.epoch()) != self._epoch:
+                self._recent.clear()  # A deleted message may have been cut out of them.
+                self._epoch = epoch
             return super().text(message)
 
     def copy(self, conversation: str) -> PromptCopy:
@@ -124,7 +123,7 @@ class Prompts(_Texts):
                 "(SELECT id FROM messages WHERE conversation = ? AND id >= ?)",
                 (conversation, first),
             )
-            self._recent.clear()
+            self._database.outdate()
 
     def keep(self, message: int, prompt: SentPrompt) -> None:
         """Its text must not change once it is kept, since later prompts build on it."""

@@ -173,8 +173,8 @@ class ChatScreen(Keyed, Screen[None]):
             await self.messages.load(page, showing, query)
         else:
             self.messages.update(page)
-        tail = session.shown(session.store.path(session.leaf, 1))
-        self.status.last_reply = (tail[0].node.reply if tail else None) or Reply()
+        tail = session.shown(session.page(1)) if showing else page
+        self.status.last_reply = (tail[-1].node.reply if tail else None) or Reply()
         if not page and self.messages.has_focus:
             self._back_to_editor()
         if session.live:
