@@ -6,9 +6,11 @@ from contextlib import closing
 import pytest
 
 from tests.support.nodes import plain_node
+from tests.support.tool_loops import ANSWER, QUESTION, imported
 from thinkchat.core.reply import Reply
 from thinkchat.store import schema
 from thinkchat.store.conversations import Conversation, Store, store_path
+from thinkchat.store.deleting import prune, restore
 from thinkchat.store.search import marks, search
 from thinkchat.support.errors import ThinkchatError
 
@@ -150,9 +152,6 @@ def test_processes_share_a_new_store():
 
 
 def test_the_remembered_branch_follows_every_change(store):
-    from tests.support.tool_loops import ANSWER, QUESTION, imported
-    from thinkchat.store.deleting import prune, restore
-
     conversation, other = imported(store, *[QUESTION, ANSWER] * 4), Store()
     leaf = conversation.leaf
     nodes = store.history(leaf, False)
@@ -165,7 +164,7 @@ def test_the_remembered_branch_follows_every_change(store):
         check()
         restore(writer, pruned)
         check()
-        writer.update(nodes[2].replace(parts=Message.user(str(writer)).parts))
+        writer.update(nodes[2].replace(parts=plain_node("user", str(writer)).parts))
         check()
     check(nodes[4].id)
     check()
