@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from thinkchat.chat.workspace import Workspace
+from thinkchat.core import figures
 from thinkchat.store.drafts import Typed
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import MB, read_text, user_path
@@ -38,21 +39,22 @@ def _rules_in(folder: Path) -> _Rules:
     from pathspec import GitIgnoreSpec
 
     files = [folder / ".git" / "info" / "exclude", folder / ".gitignore", folder / ".ignore"]
-    texts = (each.read_text("utf-8-sig", "replace") for each in files if each.is_file())
+    texts = (file.read_text("utf-8-sig", "replace") for file in files if file.is_file())
     return [(folder, GitIgnoreSpec.from_lines(text.splitlines())) for text in texts]
 
 
 def _rules_above(folder: Path) -> _Rules:
     """Up to the top of the repository, or else to the working folder."""
     line = [folder, *folder.parents]
-    tops = [each for each in line if (each / ".git").exists()] + [Path.cwd(), folder]
-    top = next(each for each in tops if each in line)
-    return [rule for each in line[line.index(top) : 0 : -1] for rule in _rules_in(each)]
+    tops = [place for place in line if (place / ".git").exists()] + [Path.cwd(), folder]
+    top = next(place for place in tops if place in line)
+    return [rule for place in line[line.index(top) : 0 : -1] for rule in _rules_in(place)]
 
 
 def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
     for folder, patterns in reversed(rules):
-        verdict = patterns.check_file(path.relative_to(folder).as_posix() + "/" * is_folder)
+        name = path.relative_to(folder).as_posix()
+        verdict = patterns.check_file(f"{name}/" if is_folder else name)
         if verdict.include is not None:
             return verdict.include
     return False
@@ -101,8 +103,10 @@ class Mention:
 def mentions(typed: Typed) -> list[Mention]:
     """An @word that is not like a path, such as a decorator or a handle, is left out."""
     pasted, found = set(typed.pasted), {}
-    matches = [each for each in MENTION.finditer(typed.text) if each.start() not in pasted]
-    for quoted, lines, bare in dict.fromkeys(each.groups("") for each in matches[:_MOST_MENTIONS]):
+    matches = [match for match in MENTION.finditer(typed.text) if match.start() not in pasted]
+    for quoted, lines, bare in dict.fromkeys(
+        match.groups("") for match in matches[:_MOST_MENTIONS]
+    ):
         names = [quoted + lines] if quoted else [bare, bare.rstrip(_PUNCTUATION)]
         if mention := _resolve(names):
             found[mention.name] = mention
@@ -124,7 +128,7 @@ def _exists(name: str) -> bool:
 
 
 def _resolve(names: list[str]) -> Mention | None:
-    """`names`: as it was written, and then without the punctuation that follows it."""
+    """What a mention stands for: as it was written, or else without the punctuation after it."""
     name = next(filter(_exists, names), names[-1])
     lines, glob = _LINES.fullmatch(name), _GLOB.fullmatch(name)
     try:
@@ -166,7 +170,6 @@ def _some_lines(name: str, first: int, last: int | None) -> Attachment:
 
 
 def _many(name: str, folder: str, glob: str) -> Mention:
-
     found = sorted(files_under(user_path(folder or "."), glob))
     files, size = [], 0
     for inner in (inner for inner, fit in found if fit):
@@ -178,8 +181,10 @@ def _many(name: str, folder: str, glob: str) -> Mention:
         if size > SIZE_LIMIT or len(files) > MOST_FILES:
             raise ThinkchatError(f"it holds over {MOST_FILES} files or {size_label(SIZE_LIMIT)}")
     if not files:
-        why = "is ignored, hidden or not text" if found else "matches no file"
-        return Mention(name, hint=f"{'All of ' * bool(found)}{name} {why}: nothing is attached.")
+        why = (
+            f"All of {name} is ignored, hidden or not text" if found else f"{name} matches no file"
+        )
+        return Mention(name, hint=f"{why}: nothing is attached.")
     return Mention(name, tuple(files), len(found) - len(files))
 
 
@@ -197,7 +202,7 @@ def _missing(name: str) -> Mention | None:
 def _listing(folder: str) -> list[str]:
     try:
         entries = os.scandir(user_path(folder or "."))
-        return sorted(each.name + "/" * each.is_dir() for each in entries)
+        return sorted(f"{entry.name}/" if entry.is_dir() else entry.name for entry in entries)
     except (OSError, ValueError):
         return []
 
@@ -208,15 +213,17 @@ def completions(before_cursor: str) -> tuple[int, list[str]]:
     if not match:
         return 0, []
     head, slash, stem = (match[1] or match[2] or "").rpartition("/")
-    fitting = (each for each in _listing(head + slash) if each.startswith(stem))
-    names = [head + slash + each for each in fitting if stem or not each.startswith(".")]
+    fitting = (name for name in _listing(head + slash) if name.startswith(stem))
+    names = [head + slash + name for name in fitting if stem or not name.startswith(".")]
     return len(match[0]), [
-        f"@{name}" if " " not in name else f'@"{name}' + '"' * (not name.endswith("/"))
+        f"@{name}" if " " not in name else f'@"{name}' + ("" if name.endswith("/") else '"')
         for name in names[:200]
     ]
 
 
 class Attaching:
+    """The files that the draft names, with their sizes in tokens."""
+
     def __init__(self, workspace: Workspace) -> None:
         self.mentions: list[Mention] = []
         self._workspace = workspace
@@ -238,12 +245,12 @@ class Attaching:
             len(file.text) / CHARS_PER_TOKEN if count is None else count
             for file, count in zip(files, counts, strict=True)
         )
-        return f"{'~' * (None in counts)}{total:,.0f} token{'s' * (round(total) != 1)}"
+        return figures.tokens(figures.about(f"{total:,.0f}", None in counts))
 
     def text_to_send(self, typed: Typed) -> str:
         """Refuses a file that was never shown, as when a terminal delivers a paste as keys."""
         found = mentions(typed)
-        if refusal := next((each.refusal for each in found if each.refusal), None):
+        if refusal := next((mention.refusal for mention in found if mention.refusal), None):
             raise ThinkchatError(refusal)
         files, seen = attached(found, typed.detached), attached(self.mentions)
         if not {file.name for file in files} <= {file.name for file in seen}:

@@ -14,7 +14,7 @@ from thinkchat.support.text import one_line
 
 
 class Mark(Record, frozen=True):
-    """`changed`: its answer is the first, or differs from the last that a probe found."""
+    """A probe as it is shown. It has `changed` if its answer differs from the last one found."""
 
     probe: Probe
     changed: bool

@@ -51,9 +51,9 @@ class Start:
         own = Prefill(self.thought.text_by("user"), closed_by_user, self.answer.text_by("user"))
         same_thought = self.closed and self.thought.text == self.origin.reasoning
         thought = common_prefix(self.thought.text, self.origin.reasoning)
-        answer = common_prefix(self.answer.text, self.origin.content) * same_thought
+        answer = common_prefix(self.answer.text, self.origin.content) if same_thought else 0
         return Reply(
-            probes=tuple(each for each in old.probes if each.offset <= thought),
+            probes=tuple(probe for probe in old.probes if probe.offset <= thought),
             logprobs=unpacked(old.logprobs).before(*self._before_pick(thought, answer)).packed(),
             prefill=own,
             preset=old.preset,
@@ -83,7 +83,7 @@ class Start:
 
 
 def continued(node: Node) -> Start:
-    """From the last character."""
+    """Go on from the last character."""
     return Start(node, node.thought, node.body, node.reply.closed if node.reply else True)
 
 
@@ -100,35 +100,35 @@ def for_answer_now(node: Node) -> Start:
 
 
 def cut_at(node: Node, offset: int) -> Start:
-    """With the thought up to there, left open."""
+    """Go on from there, with the thought left open."""
     return Start(node, node.thought.between(0, offset), Text(), closed=False)
 
 
-def branched(node: Node, spot: TokenSpan, token: str, closes: bool) -> Start:
-    """With another token in the place of the spot's. `closes`: the reasoning ends there."""
-    if spot.side == "answer":
-        answer = node.body.between(0, spot.start) + Text.by("user", token)
+def branched(node: Node, span: TokenSpan, token: str, closes: bool) -> Start:
+    """Go on from another token in that place. If it `closes`, the reasoning ends there."""
+    if span.side == "answer":
+        answer = node.body.between(0, span.start) + Text.by("user", token)
         return Start(node, node.thought, answer, True, token)
-    thought = node.thought.between(0, spot.start) + Reasoning.by("user", token)
+    thought = node.thought.between(0, span.start) + Reasoning.by("user", token)
     return Start(node, thought, Text(), closes, token)
 
 
 def unwrapped(node: Node) -> Start:
-    """With the thought open again, less any line of thinkchat's that closed it."""
+    """Open the thought again, less any line of thinkchat's that closed it."""
     thought = node.thought
     closing = sum(span.length for span in thought.spans[-1:] if span.author == "thinkchat")
     return cut_at(node, len(thought.text[: len(thought.text) - closing].rstrip()))
 
 
 def reopened(node: Node) -> Start:
-    """With a line that asks for a second look, in place of any that closed the thought."""
+    """Add a line that asks for a second look, in place of any that closed the thought."""
     thought = unwrapped(node).thought
     line = Reasoning.by("thinkchat", THINK_MORE if thought.text else THINK_AFRESH)
     return Start(node, thought + line, Text(), closed=False)
 
 
 def edited(node: Node, whole: Prefill, kept: Prefill) -> Start:
-    """`whole` is the reply after the user's changes, and `kept` the start of it to go on from."""
+    """Go on from the start, `kept`, of the reply as the user has changed it, `whole`."""
     thought = _revised(node.thought, whole.reasoning).between(0, len(kept.reasoning))
     answer = _revised(node.body, whole.answer).between(0, len(kept.answer))
     return Start(node, thought, answer, kept.closed, calls=node.calls)
@@ -138,8 +138,10 @@ def _revised(old: _Part, text: str) -> _Part:
     """What stayed keeps its author, and what is new is the user's."""
     head = common_prefix(old.text, text)
     tail = common_prefix(old.text[head:][::-1], text[head:][::-1])
-    was, now = (re.findall(r"\s+|\S+", each[head : len(each) - tail]) for each in (old.text, text))
-    was_at, now_at = (list(accumulate(map(len, each), initial=head)) for each in (was, now))
+    was, now = (
+        re.findall(r"\s+|\S+", version[head : len(version) - tail]) for version in (old.text, text)
+    )
+    was_at, now_at = (list(accumulate(map(len, pieces), initial=head)) for pieces in (was, now))
     result = old.between(0, head)
     for old_index, new_index, words in SequenceMatcher(None, was, now).get_matching_blocks():
         start, end = was_at[old_index], was_at[old_index + words]

@@ -39,7 +39,7 @@ class Busy(ThinkchatError):
 
 
 class Session:
-    """A new conversation reaches the store with its first message.
+    """An open conversation. A new one reaches the store with its first message.
 
     `send`, `answer` and `resume` commit new replies, which the workspace then has written.
     """
@@ -84,7 +84,7 @@ class Session:
         return self.draft != before
 
     def keep_draft(self) -> None:
-        """Any thread may call this: an older draft never lands after a newer one."""
+        """Store the draft. Any thread may: an older draft never lands after a newer one."""
         with self._keeping_draft:
             if (draft := vars(self).get("draft", self._kept_draft)) != self._kept_draft:
                 self.store.keep_draft(self.id, draft)
@@ -130,7 +130,7 @@ class Session:
             self.conversation = stored if has_new_turn else stored.replace(leaf=self.leaf)
 
     def save_unsaved(self) -> str | None:
-        """Returns why a finished reply is still not in the store."""
+        """Try again to store the finished replies. Returns why one is still not stored."""
         for reply in self.unsaved:
             reply.save()
         self.unsaved = [reply for reply in self.unsaved if reply.unsaved]
@@ -141,7 +141,7 @@ class Session:
         return self.conversation.leaf
 
     def _in_memory(self, message: int) -> "LiveReply | None":
-        return next((each for each in (*self.live, *self.unsaved) if each.id == message), None)
+        return next((reply for reply in (*self.live, *self.unsaved) if reply.id == message), None)
 
     def shown(self, nodes: Sequence[Node]) -> list[MessageState]:
         shown = []
@@ -177,7 +177,7 @@ class Session:
     def page(self, size: int, around: int | None = None) -> list[Node]:
         """The end of the current branch, or the part of it that holds `around`."""
         tail = self.store.path(self.leaf, size)
-        if around is None or any(each.id == around for each in tail):
+        if around is None or any(node.id == around for node in tail):
             return tail
         return self.store.path(around, size // 2) + self.following(around, size // 2)
 
@@ -194,7 +194,7 @@ class Session:
             self.change(leaf=self.store.newest_leaf(self.id, message))
 
     def delete(self, node: Node, whole_branch: bool) -> Pruned:
-        """Without `whole_branch`, what follows the message stays."""
+        """Delete a message. Without `whole_branch`, what follows it stays."""
         with self._turn(alone=True):
             if not self.store.path(node.id, 1):
                 raise ThinkchatError("That message is already deleted.")
@@ -239,7 +239,7 @@ class Session:
         tail = self.store.path(self.leaf, 2)
         if len(tail) == 2 and tail[0].role == "user" and tail[1].failed_at_once:
             others = map(self.store.message, reversed(self.siblings(tail[1])))
-            return next((each.id for each in others if not each.failed_at_once), tail[0].parent)
+            return next((node.id for node in others if not node.failed_at_once), tail[0].parent)
         return self.leaf
 
     def send(
@@ -265,9 +265,9 @@ class Session:
             if len(presets) > 1:
                 alike = overlay(Sampling(seed=random.randrange(2**31)), request.settings.sampling)
                 request = request.replace(settings=request.settings.replace(sampling=alike))
-                presets = [each.replace(sampling=Sampling()) for each in presets]
-            orders = [(request.replace(prefill=one.prefill), Reply.under(one)) for one in presets]
-            return self._commit(question, orders)
+                presets = [preset.replace(sampling=Sampling()) for preset in presets]
+            planned = [(request.replace(prefill=one.prefill), Reply.under(one)) for one in presets]
+            return self._commit(question, planned)
 
     def resume(self, start: "Start") -> "LiveReply":
         """Go on from a reply, or from an edit of it, as a new branch."""
@@ -317,11 +317,11 @@ class Session:
             raise ThinkchatError("The call of this result is gone, so there is nothing to answer.")
         return Request(messages, self.settings, conversation=self.id)
 
-    def _commit(self, question: Node, orders: list[tuple[Request, Reply]]) -> list["LiveReply"]:
+    def _commit(self, question: Node, planned: list[tuple[Request, Reply]]) -> list["LiveReply"]:
         from thinkchat.chat.live import LiveReply, TurnContext
 
         before = self._reply_up_to(question.id if question.calls else question.parent)
-        largest = max((each for each, _ in orders), key=_prefill_size)
+        largest = max((request for request, _ in planned), key=_prefill_size)
         earlier = self._earlier(question, before.id if before else None)
         precedent = TurnContext(question, before.reply if before else None, earlier, largest)
         with self.store.database.writing():
@@ -329,7 +329,7 @@ class Session:
                 LiveReply(
                     self.store, _with_sampling(request, facts.preset), facts, precedent, self.budget
                 )
-                for request, facts in orders
+                for request, facts in planned
             ]
             values = {"leaf": replies[-1].id, "updated": time.time()}
             # Writing to a conversation that another window has deleted brings it back.
@@ -349,7 +349,7 @@ class Session:
 
         store = self.store
         asked = [question.id, *reversed(self.siblings(question))]
-        replies = [each for one in asked for each in reversed(store.children(self.id, one))]
+        replies = [reply for key in asked for reply in reversed(store.children(self.id, key))]
         for candidate in [*replies, last]:
             if candidate and (prompt := store.prompts.get(candidate)):
                 node = store.message(candidate)

@@ -28,7 +28,7 @@ async def warm_up(
 
 
 class Warmup:
-    """Calls `changed` when there is news of it, and `loaded` when a model has been opened."""
+    """Loads or warms for one session. Calls `changed` with news, and `loaded` for a model."""
 
     def __init__(self, pool: Pool, changed: Callable[[], None], loaded: Callable[[], None]) -> None:
         self._failure: str | None = None
@@ -58,7 +58,7 @@ class Warmup:
             self._changed()
 
     def prepare(self, session: Session, warm: bool) -> None:
-        """Does nothing twice, so it can be called at every key."""
+        """Load or read ahead. It does nothing twice, so it can be called at every key."""
         source = session.settings.source
         if not (capabilities := self._pool.capabilities(source)):
             if self._turn_to(source):

@@ -69,7 +69,7 @@ Change = Switched | BranchChanged | Returned | ListChanged | StatusChanged | Pro
 
 
 def erase(store: Store, closing: bool = False) -> None:
-    """`closing`: this window can no longer undo its own deletions."""
+    """Erase what was deleted for good. A window that is `closing` gives up its own undo."""
     with contextlib.suppress(ThinkchatError):
         keep_only(store.ids)
     erase_deleted(store, closing)
@@ -82,7 +82,7 @@ def open_store() -> Store:
 
 
 class Workspace:
-    """Its actions apply to the `current` conversation, and `listener` hears what they change."""
+    """The open sessions. Actions apply to the `current` one, and `listener` hears of changes."""
 
     def __init__(self, store: Store, config: Config, defaults: Settings) -> None:
         self.store, self.config, self.defaults = store, config, defaults
@@ -116,20 +116,18 @@ class Workspace:
 
     def _new_session(self) -> Session:
         conversation = Conversation(settings=self.defaults.replace(day=Settings().day))
-        self._sessions[conversation.id] = Session(
-            self.store, conversation, False, self.defaults.source
-        )
-        return self._sessions[conversation.id]
+        session = Session(self.store, conversation, False, self.defaults.source)
+        return self._sessions.setdefault(conversation.id, session)
 
     def new(self) -> None:
         """There is one new conversation at a time, so that its draft is found again."""
-        unsent = next((each for each in self._sessions.values() if not each.saved), None)
+        unsent = next((session for session in self._sessions.values() if not session.saved), None)
         if unsent:
             unsent.change(settings=self.defaults.replace(day=Settings().day))
         self._switch(unsent or self._new_session())
 
     def open(self, conversation: Conversation, showing: int | None = None, query: str = "") -> None:
-        """`showing`: a message whose branch is to be the current one. `query` found it."""
+        """Make it the current one, on the branch of the message `showing`, which `query` found."""
         session = self._sessions.get(conversation.id)
         if not session or not (session.live or session.unsaved or session is self.current):
             session = session or Session(self.store, conversation, True, self.defaults.source)
@@ -194,18 +192,18 @@ class Workspace:
         return self.store.find(self._deleted.pop())
 
     def delete_message(self, node: Node, whole_branch: bool, select: bool = False) -> int:
-        """Returns how many messages went. They can be brought back until the workspace closes."""
+        """Delete, and say how many messages went. They can come back until the workspace closes."""
         delete_snapshots(self.current.id)  # Before, in case of a kill; after, for other windows.
         self._pruned.append(pruned := self.current.delete(node, whole_branch))
         delete_snapshots(self.current.id)
         path = self.store.path_ids(self.current.leaf)
-        after = [each for each in path if each > node.id]
+        after = [message for message in path if message > node.id]
         self._branch_changed(self.current, next(iter(after or path[-1:]), None) if select else None)
         return len(pruned.ids)
 
     def undo(self, select: bool = False) -> None:
         """Bring back what was last deleted from the current conversation."""
-        own = [each for each in self._pruned if each.conversation == self.current.id]
+        own = [pruned for pruned in self._pruned if pruned.conversation == self.current.id]
         if not own:
             raise ThinkchatError("No message has been deleted from this conversation.")
         self.current.undo(own[-1])
@@ -215,7 +213,7 @@ class Workspace:
     # Replies
 
     def _usable(self, session: Session) -> Session:
-        """Raises for a source that must not be stored, such as a URL with a password."""
+        """The session, unless it has a source that must not be stored, as a URL with a password."""
         self.pool.backend(session.settings.source)
         return session
 
@@ -244,9 +242,7 @@ class Workspace:
 
     def _send_queued(self, session: Session) -> None:
         self._behind_others.discard(session)
-        if not (queue := session.draft.queue):
-            return
-        if session.live:
+        if session.live or not (queue := session.draft.queue):
             return
         try:
             replies = self._usable(session).send(queue[0].text, [queue[0].preset])
@@ -291,8 +287,8 @@ class Workspace:
     def resume(self, start: "Start") -> "LiveReply":
         return self._start(self.current, [self.current.resume(start)])[0]
 
-    async def branch(self, node: Node, spot: "TokenSpan", token: str) -> None:
-        """Go on with another token at that spot, or end the reply there if that is what it does."""
+    async def branch(self, node: Node, span: "TokenSpan", token: str) -> None:
+        """Go on with another token in that place, or end the reply if that is what it does."""
         from thinkchat.chat.resuming import branched
         from thinkchat.prompt.dialect import THINK_TAGS
 
@@ -301,8 +297,8 @@ class Workspace:
         if session is not self.current:
             return
         closes, ends = token == dialect.close, token in ("", dialect.stop)
-        start = branched(node, spot, "" if closes or ends else token, closes or ends)
-        (self.rewrite if ends and spot.side == "answer" else self.resume)(start)
+        start = branched(node, span, "" if closes or ends else token, closes or ends)
+        (self.rewrite if ends and span.side == "answer" else self.resume)(start)
 
     async def probe(self, message: int, report: Callable[[Node], None]) -> None:
         """Probe a finished thought of the current conversation."""
@@ -335,11 +331,11 @@ class Workspace:
     async def _write(self, session: Session, sent: Outgoing | None) -> None:
         replies, interactive = session.live, bool(self._watcher)
         try:
-            await asyncio.gather(*(each.write(self.pool, interactive) for each in replies))
+            await asyncio.gather(*(reply.write(self.pool, interactive) for reply in replies))
         finally:
             session.live = []
-        session.unsaved += [each for each in replies if each.unsaved]
-        for problem in {each.unsaved for each in replies if each.unsaved}:
+        session.unsaved += [reply for reply in replies if reply.unsaved]
+        for problem in {reply.unsaved for reply in replies if reply.unsaved}:
             self._tell(Problem(problem, grave=True))
         last = replies[-1].node
         if last.failed_at_once:

@@ -40,7 +40,10 @@ def as_json(message: Node, conversation: str | None) -> dict[str, Any]:
 
 
 def probes_json(reply: Reply) -> list[dict[str, Any]]:
-    return [{"at": it.at, "answer": it.answer, "confidence": it.confidence} for it in reply.probes]
+    return [
+        {"at": probe.at, "answer": probe.answer, "confidence": probe.confidence}
+        for probe in reply.probes
+    ]
 
 
 def _tokens_json(tokens: list[Token]) -> list[dict[str, Any]]:
@@ -50,10 +53,14 @@ def _tokens_json(tokens: list[Token]) -> list[dict[str, Any]]:
         {
             "text": decoder.decode(token.raw),
             "logprob": token.logprob,
-            "top": [{"text": each.text, "logprob": each.logprob} for each in token.top],
+            "top": [{"text": other.text, "logprob": other.logprob} for other in token.top],
         }
         for token in tokens
     ]
+
+
+def about(figure: str, estimated: bool) -> str:
+    return f"~{figure}" if estimated else figure
 
 
 def count(usage: Usage, name: str) -> str:
@@ -62,11 +69,11 @@ def count(usage: Usage, name: str) -> str:
     if value is None:
         return UNKNOWN
     estimated = any(part in usage.estimated for part in _DERIVED.get(name, (name,)))
-    return f"{'~' if estimated and value else ''}{value:,}"
+    return about(f"{value:,}", estimated and value != 0)
 
 
 def tokens(figure: str) -> str:
-    return f"{figure} token{'s' * (figure.lstrip('~') != '1')}"
+    return f"{figure} token" if figure.lstrip("~") == "1" else f"{figure} tokens"
 
 
 def percent(fraction: float | None) -> str:
@@ -81,7 +88,7 @@ def speed(reply: Reply) -> str:
     rate = reply.timing.tokens_per_s
     if rate is None:
         return UNKNOWN
-    return "~" * ("generated" in reply.usage.estimated) + f"{rate:.{int(rate < 100)}f}"
+    return about(f"{rate:.{int(rate < 100)}f}", "generated" in reply.usage.estimated)
 
 
 def probe_cost(usage: Usage) -> str:
@@ -92,14 +99,14 @@ def summary(reply: Reply) -> str:
     usage = reply.usage
     parts = [
         tokens(count(usage, "generated")) + probe_cost(usage),
-        seconds(reply.timing.wall_s) + " shared" * reply.timing.shared,
+        seconds(reply.timing.wall_s) + (" shared" if reply.timing.shared else ""),
         f"reuse {percent(usage.reuse)}",
     ]
     return " · ".join(parts)
 
 
 def miss_summary(miss: Miss) -> str:
-    lost = UNKNOWN if miss.tokens_lost is None else f"{'~' * miss.estimated}{miss.tokens_lost:,}"
+    lost = UNKNOWN if miss.tokens_lost is None else about(f"{miss.tokens_lost:,}", miss.estimated)
     paid = "read again ahead of this turn" if miss.hidden else "lost"
     return f"Cache miss: {miss.cause} ({tokens(lost)} {paid})."
 
@@ -125,8 +132,8 @@ def ending(message: Node) -> str | None:
 def context(reply: Reply, size: int | None = None) -> str:
     """Tokens in use, out of the context's size."""
     used, size = reply.context_used, reply.context or size
-    estimated = "~" * bool(used and {"prompt", "generated"} & set(reply.usage.estimated))
-    return estimated + "/".join(UNKNOWN if part is None else f"{part:,}" for part in (used, size))
+    figure = "/".join(UNKNOWN if part is None else f"{part:,}" for part in (used, size))
+    return about(figure, bool(used and {"prompt", "generated"} & set(reply.usage.estimated)))
 
 
 def changed_words(first: str, second: str) -> tuple[list[Range], list[Range]]:
@@ -150,15 +157,10 @@ def _delta(first: float | None, second: float | None, digits: Literal[0, 1] = 0)
 def differences(first: Reply, second: Reply) -> dict[str, str]:
     """The second less the first, by label."""
     estimated = {*first.usage.estimated, *second.usage.estimated}
-    counts = {
-        label: "~" * (key in estimated)
-        + _delta(getattr(first.usage, key), getattr(second.usage, key))
-        for label, key in (
-            ("tokens", "generated"),
-            ("reasoning", "reasoning"),
-            ("cached", "cached"),
-        )
-    }
+    counts = {}
+    for key in "generated", "reasoning", "cached":
+        delta = _delta(getattr(first.usage, key), getattr(second.usage, key))
+        counts["tokens" if key == "generated" else key] = about(delta, key in estimated)
     time = _delta(first.timing.wall_s, second.timing.wall_s, 1)
-    shared = " (shared device)" * (first.timing.shared or second.timing.shared)
-    return counts | {"time": time + "s" * (time != UNKNOWN) + shared}
+    shared = " (shared device)" if first.timing.shared or second.timing.shared else ""
+    return counts | {"time": (time if time == UNKNOWN else f"{time}s") + shared}

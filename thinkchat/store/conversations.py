@@ -32,7 +32,7 @@ _PARTS = msgspec.json.Decoder(tuple[Part, ...])
 
 
 class Conversation(Record, frozen=True):
-    """`imported`: the model and server in its settings were not chosen by this user."""
+    """A conversation without its messages. If `imported`, this user did not choose its server."""
 
     id: str = field(default_factory=lambda: secrets.token_hex(6))
     title: str = ""
@@ -166,7 +166,7 @@ class Store:
         self._write("INSERT INTO residue DEFAULT VALUES")
 
     def add(self, conversation: str, node: Node, live: bool = False) -> Node:
-        """`live`: this process is going to write the reply."""
+        """Store a message. If it is `live`, this process is going to write it."""
         node = node.replace(created=node.created or time.time())
         with self.database.writing() as connection:
             cursor = connection.execute(

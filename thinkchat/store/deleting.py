@@ -53,7 +53,7 @@ def cut(prompt: SentPrompt, start: int, end: int) -> SentPrompt:
 def without(
     prompt: SentPrompt, before: Sequence[Node], after: Sequence[Node], deleted: Node
 ) -> SentPrompt:
-    """`before` and `after` are the prompt's other messages, on either side of the deleted one."""
+    """The prompt without a message, which stood between the messages `before` and `after`."""
     start, end = _between(prompt, before, after)
     between, history = prompt.text[start:end], prompt.text[: prompt.prefill_start]
     texts = [deleted.content.strip(), *(result.content.strip() for result in deleted.results)]

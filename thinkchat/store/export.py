@@ -11,6 +11,7 @@ from thinkchat.store.conversations import Conversation, Store
 from thinkchat.store.deleting import PROMPT_CHANGED
 from thinkchat.store.prompts import Difference
 from thinkchat.support import records
+from thinkchat.support.text import fenced
 
 FORMAT, VERSION = "thinkchat", 3
 # The blocks that a blank line does not end, in CommonMark.
@@ -34,7 +35,7 @@ class ExportedPrompt(records.Record, frozen=True):
 
 
 class Archive(records.Record, frozen=True):
-    """Messages are numbered from 1, parents first; `prompts` is keyed by those numbers."""
+    """A JSON export. Messages are numbered from 1, parents first, and `prompts` by those."""
 
     format: str
     version: int
@@ -91,11 +92,6 @@ def _closed(text: str) -> str:
     return text.removesuffix("\n") + f"\n{end}"
 
 
-def _fenced(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}\n{text}\n{fence}"
-
-
 def _part_as_markdown(part: Part, names: dict[str, str]) -> str:
     """`names` has the function of each call so far, by its id."""
     if isinstance(part, Text):
@@ -104,9 +100,9 @@ def _part_as_markdown(part: Part, names: dict[str, str]) -> str:
         lines = ["**Reasoning**", "", *re.split(r"\r\n?|\n", part.text)]
         return "\n".join(f"> {line}".rstrip() for line in lines)
     if isinstance(part, ToolCall):
-        return f"**Call**\n\n{_fenced(f'{part.name} {part.arguments}')}"
+        return f"**Call**\n\n{fenced(f'{part.name} {part.arguments}')}"
     name = re.sub(r"[^\w.:/-]", " ", names.get(part.call, "an unknown call"))
-    return f"**Result of `{name}`**\n\n{_fenced(part.content)}"
+    return f"**Result of `{name}`**\n\n{fenced(part.content)}"
 
 
 def as_markdown(store: Store, conversation: Conversation) -> str:

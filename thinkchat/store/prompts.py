@@ -152,5 +152,7 @@ class Prompts(_Texts):
                 AND other.parent IS own.parent AND other.id < own.id
             JOIN prompts ON message = other.id WHERE own.id = ?1"""
         with self._database.reading() as connection:
-            found = (connection.execute(each, (message,)).fetchone()[0] for each in (above, beside))
+            found = (
+                connection.execute(query, (message,)).fetchone()[0] for query in (above, beside)
+            )
             return set(filter(None, found))

@@ -18,7 +18,7 @@ _TITLES = """SELECT id, title FROM conversations
 
 @dataclass(frozen=True)
 class Hit:
-    """`message` is None where only the title matched."""
+    """A message that a search found, or a conversation whose title alone matched."""
 
     conversation: str
     title: str
@@ -33,21 +33,28 @@ def _words(query: str) -> list[str]:
 def _spellings(word: str) -> set[str]:
     """SQLite folds one letter to one, by an old table: not ß, Turkish i, or Georgian capitals."""
     small = {word.lower(), word.casefold(), word.replace("I", "ı").replace("İ", "i").lower()}
-    small |= {each.replace("ss", "ß") for each in small}
-    small |= {each.replace("i", "İ") for each in small}
-    small |= {each[0].replace("i", "İ") + each[1:] for each in small}
-    cased = {word, *small, *map(str.upper, small), *(each[0].upper() + each[1:] for each in small)}
-    return {unicodedata.normalize(form, each) for each in cased for form in ("NFC", "NFD")}
+    small |= {spelling.replace("ss", "ß") for spelling in small}
+    small |= {spelling.replace("i", "İ") for spelling in small}
+    small |= {spelling[0].replace("i", "İ") + spelling[1:] for spelling in small}
+    cased = {
+        word,
+        *small,
+        *map(str.upper, small),
+        *(spelling[0].upper() + spelling[1:] for spelling in small),
+    }
+    return {unicodedata.normalize(form, spelling) for spelling in cased for form in ("NFC", "NFD")}
 
 
 def _distinct(word: str) -> set[str]:
     """Each spelling costs a search, and both SQLite and `re` already fold ASCII."""
-    spellings = {each.encode().lower().decode() for each in _spellings(word)}
-    return {each for each in spellings if not word.isascii() or "\u0307" not in each}
+    spellings = {spelling.encode().lower().decode() for spelling in _spellings(word)}
+    return {spelling for spelling in spellings if not word.isascii() or "\u0307" not in spelling}
 
 
 def _pattern(words: list[str]) -> re.Pattern[str]:
-    spellings = sorted((each for word in words for each in _distinct(word)), key=len, reverse=True)
+    spellings = sorted(
+        (spelling for word in words for spelling in _distinct(word)), key=len, reverse=True
+    )
     return re.compile("|".join(map(re.escape, spellings)), re.IGNORECASE)
 
 
@@ -59,13 +66,15 @@ def marks(text: str, query: str) -> list[tuple[int, int]]:
 
 def _phrase(word: str) -> str:
     """For the index, which cannot look up what is shorter than a trigram."""
-    spellings = (each.replace('"', '""') for each in _distinct(word) if len(each) >= _TRIGRAM)
-    return "(" + " OR ".join(f'"{each}"' for each in spellings) + ")"
+    spellings = (
+        spelling.replace('"', '""') for spelling in _distinct(word) if len(spelling) >= _TRIGRAM
+    )
+    return "(" + " OR ".join(f'"{spelling}"' for spelling in spellings) + ")"
 
 
 def _glob(word: str) -> str:
     def letter(char: str) -> str:
-        cases = {each for each in _spellings(char) if len(each) == 1}
+        cases = {case for case in _spellings(char) if len(case) == 1}
         cases |= {"ς"} if "σ" in cases else set()
         return f"[{''.join(cases)}]" if len(cases) > 1 or char in "*?[" else char
 
@@ -73,13 +82,13 @@ def _glob(word: str) -> str:
 
 
 def search(store: Store, query: str, limit: int = 50) -> list[Hit]:
-    """Newest first. Every word must occur; no character in the query is an operator."""
-    if not (words := [unicodedata.normalize("NFC", each) for each in _words(query)]):
+    """The hits, newest first. Every word must occur; no character in the query is an operator."""
+    if not (words := [unicodedata.normalize("NFC", word) for word in _words(query)]):
         return []
     phrase = " AND ".join(_phrase(word) for word in words if len(word) >= _TRIGRAM)
     globs = [_glob(word) for word in words if len(word) < _TRIGRAM]
     source = "search JOIN messages m ON m.id = search.rowid" if phrase else "messages m"
-    conditions = ["search MATCH ?"] * bool(phrase)
+    conditions = ["search MATCH ?"] if phrase else []
     conditions += ["(m.content || ' ' || m.reasoning) GLOB ?"] * len(globs)
     with store.database.reading() as connection:
         rows = connection.execute(
@@ -87,7 +96,7 @@ def search(store: Store, query: str, limit: int = 50) -> list[Hit]:
                 FROM {source} CROSS JOIN conversations c ON c.id = m.conversation
                 WHERE c.deleted IS NULL AND {" AND ".join(conditions)}
                 ORDER BY {"search.rowid" if phrase else "m.id"} DESC LIMIT ?""",
-            [*[phrase] * bool(phrase), *globs, limit],
+            [phrase, *globs, limit] if phrase else [*globs, limit],
         ).fetchall()
         start = words[0].lower() if words[0].isascii() else ""
         titled = connection.execute(_TITLES, (start,)).fetchall() if len(rows) < limit else []
@@ -102,9 +111,9 @@ def search(store: Store, query: str, limit: int = 50) -> list[Hit]:
     return (hits + [Hit(key, title, None, "") for key, title in titled if key not in found])[:limit]
 
 
-def _excerpt(text: str, word: re.Pattern[str]) -> str:
-    start = max(0, match.start() - 12) if (match := word.search(text)) else 0
-    return ("…" if start else "") + one_line(text[start:], 70)
+def _excerpt(text: str, word: re.Pattern[str], lead: int = 12, length: int = 70) -> str:
+    start = max(0, match.start() - lead) if (match := word.search(text)) else 0
+    return ("…" if start else "") + one_line(text[start:], length)
 
 
 @dataclass(frozen=True)
@@ -123,10 +132,9 @@ def passages(store: Store, query: str, limit: int, length: int) -> list[Passage]
             return Passage(hit, "title", None, "")
         node = store.message(hit.message)
         text, place = node.visible, _PLACES[node.role]
-        if not (match := first.search(text)):
-            text, place, match = node.reasoning, "reasoning", first.search(node.reasoning)
-        start = max(0, match.start() - length // 3) if match else 0
-        return Passage(hit, place, node.created, "…" * bool(start) + one_line(text[start:], length))
+        if not first.search(text):
+            text, place = node.reasoning, "reasoning"
+        return Passage(hit, place, node.created, _excerpt(text, first, length // 3, length))
 
     first = _pattern(_words(query)[:1])
     return list(map(passage, search(store, query, limit)))

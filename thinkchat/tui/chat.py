@@ -69,16 +69,17 @@ class ChatScreen(Keyed, Screen[None]):
         """Imported after the first paint, to keep the launch quick."""
         from thinkchat.tui.commands import conversations, models, viewing, writing
         from thinkchat.tui.commands.drafting import Prefilling
-        from thinkchat.tui.commands.viewing import Insight
 
         app, workspace, composer = host(self), self.workspace, self.composer
         drafting = self.drafting
         writer = writing.Writing(app, workspace, composer, self.messages, self.library, drafting)
+        viewer = viewing.Viewing(
+            app, workspace, composer, self.messages, self.library, writer.edit_reply
+        )
         return {
             **drafting.commands,
             **writer.commands,
-            **Insight(app, workspace, composer, self.messages, writer.edit_reply).commands,
-            **viewing.Viewing(app, workspace, self.messages, self.library).commands,
+            **viewer.commands,
             **conversations.Conversations(app, workspace, self.sidebar).commands,
             **Prefilling(app, workspace, composer, self.library).commands,
             **models.Models(app, workspace).commands,

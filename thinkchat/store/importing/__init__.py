@@ -13,7 +13,7 @@ from thinkchat.support.records import Record
 
 
 class Imported(Record, frozen=True):
-    """`conversations` includes those that were there already; `extended` of them have grown."""
+    """What a file held, with the conversations that were there already or only `extended`."""
 
     conversations: list[Conversation]
     added: int
@@ -29,7 +29,7 @@ class Imported(Record, frozen=True):
 def import_file(
     store: Store, path: Path, report: Report | None = None, gently: bool = False
 ) -> Imported:
-    """`report` is never called while the store is locked, and may raise to cancel.
+    """Store a file's conversations. `report` may raise to cancel, and finds the store unlocked.
 
     Each conversation goes in whole or not at all, and so does a file that holds a thinkchat
     export or an OpenAI-style list. `gently` is slower, but keeps other writers waiting less.

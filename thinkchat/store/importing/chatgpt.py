@@ -77,7 +77,7 @@ def _entry(message: Json, omissions: Omissions) -> Entry:
         text(part.get("asset_pointer")).split("/")[-1] for part in tables(body.get("parts"))
     }
     files = [
-        each for each in tables(details.get("attachments")) if key(each.get("id")) not in pictured
+        file for file in tables(details.get("attachments")) if key(file.get("id")) not in pictured
     ]
     omissions.count("attachment", len(files))
     if role != "system" and details.get("is_visually_hidden_from_conversation"):
@@ -101,7 +101,9 @@ def _thought(body: Json, omissions: Omissions) -> str:
 
 def _with_links(said: str, details: Json, omissions: Omissions) -> str:
     references = tables(details.get("content_references"))
-    spelled = {text(each.get("matched_text")): text(each.get("alt")) for each in references}
+    spelled = {
+        text(reference.get("matched_text")): text(reference.get("alt")) for reference in references
+    }
     omissions.count("citation", len(items(details.get("citations"))))
 
     def link(match: re.Match[str]) -> str:

@@ -34,7 +34,7 @@ _BAD_ZIP = zipfile.BadZipFile, RuntimeError, NotImplementedError, UnicodeDecodeE
 
 
 class Document:
-    """`more` gives up to so many further characters. `is_list` is known once a value is read."""
+    """JSON that is read as `more` gives it. `is_list` is known once a value is read."""
 
     def __init__(self, name: str, more: Callable[[int], str], zipped: bool) -> None:
         self.name, self.zipped, self.is_list = name, zipped, False
@@ -157,36 +157,36 @@ def _members(
     with _explained(str(path)):
         archive = zipfile.ZipFile(file)
     files = [
-        (each, name)
-        for each in sorted(archive.infolist(), key=lambda each: each.filename)
-        if not each.is_dir() and not (name := PurePosixPath(each.filename).name).startswith(".")
+        (info, name)
+        for info in sorted(archive.infolist(), key=lambda each: info.filename)
+        if not info.is_dir() and not (name := PurePosixPath(info.filename).name).startswith(".")
     ]
-    if inner := [each for each, name in files if outermost and _CHATGPT_INNER.fullmatch(name)]:
+    if inner := [info for info, name in files if outermost and _CHATGPT_INNER.fullmatch(name)]:
         omissions.count("other file", len(files) - len(inner))
-        for each in inner:
+        for info in inner:
             # Read in place, it would be inflated again from its start at every step back.
             with contextlib.ExitStack() as stack:
-                with _explained(f"{each.filename} in {path}"), archive.open(each) as member:
+                with _explained(f"{info.filename} in {path}"), archive.open(info) as member:
                     copy = stack.enter_context(tempfile.TemporaryFile())
                     shutil.copyfileobj(member, copy)
-                yield from _members(copy, path / each.filename, report, omissions, outermost=False)
+                yield from _members(copy, path / info.filename, report, omissions, outermost=False)
         return
-    wanted = [each for each, name in files if _CHATGPT_PART.fullmatch(name)] or [
-        each for each, name in files if name.lower().endswith((".json", ".jsonl"))
+    wanted = [info for info, name in files if _CHATGPT_PART.fullmatch(name)] or [
+        info for info, name in files if name.lower().endswith((".json", ".jsonl"))
     ]
     omissions.count("other file", len(files) - len(wanted))
-    before, total = 0, sum(each.file_size for each in wanted)
+    before, total = 0, sum(info.file_size for info in wanted)
 
     def progress(done: int) -> None:
         report(before + done, total)
 
-    for each in wanted:
-        name = f"{each.filename} in {path}"
+    for info in wanted:
+        name = f"{info.filename} in {path}"
         with _explained(name):
-            member = archive.open(each)
+            member = archive.open(info)
         with member:
             yield _document(member, name, progress, zipped=True)
-        before += each.file_size
+        before += info.file_size
     report(total, total)
 
 

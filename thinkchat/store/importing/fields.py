@@ -73,7 +73,7 @@ def items(value: Any) -> list[Any]:
 
 
 def tables(value: Any) -> list[Json]:
-    return [table(each) for each in items(value)]
+    return [table(item) for item in items(value)]
 
 
 def text(*values: Any) -> str:
@@ -95,7 +95,7 @@ def role_name(*values: Any) -> str:
 
 
 def paragraphs(*texts: str) -> str:
-    return "\n\n".join(each for each in texts if each.strip())
+    return "\n\n".join(piece for piece in texts if piece.strip())
 
 
 def content(value: Any, omissions: Omissions) -> str:

@@ -88,4 +88,5 @@ def _foreign(values: Iterable[Any], omissions: Omissions) -> Iterator[Arrival]:
                 omissions.count("empty conversation")
         except UnreadableChat as error:
             title = one_line(text(value.get("title"), value.get("name")))
-            omissions.unreadable(f"conversation {number}" + f" ({title})" * bool(title), str(error))
+            named = f" ({title})" if title else ""
+            omissions.unreadable(f"conversation {number}{named}", str(error))

@@ -46,17 +46,17 @@ def sessions(lines: Iterable[Any]) -> Iterator[Json]:
 
 def read(data: Json, omissions: Omissions) -> ForeignChat:
     header, messages = table(data.get("conv")) or data, tables(data.get("messages"))
-    if any("parent" in each for each in messages):
+    if any("parent" in message for message in messages):
         placed = (
-            _entry(each, omissions).replace(
-                key=key(each.get("id")) or f"#{index}", parent=key(each.get("parent"))
+            _entry(message, omissions).replace(
+                key=key(message.get("id")) or f"#{index}", parent=key(message.get("parent"))
             )
-            for index, each in enumerate(messages)
+            for index, message in enumerate(messages)
         )
-        entries = in_order(placed, (each.get("children") for each in messages))
+        entries = in_order(placed, (message.get("children") for message in messages))
         current = key(header.get("currNode"))
     else:
-        entries, current = in_line(([_entry(each, omissions)], 0) for each in messages)
+        entries, current = in_line(([_entry(message, omissions)], 0) for message in messages)
     return ForeignChat(
         "llama.cpp",
         key(header.get("id")),
@@ -80,7 +80,7 @@ def _entry(message: Json, omissions: Omissions) -> Entry:
         calls = _calls(message.get("toolCalls"))
         omissions.count("tool step", marked + calls)
         role = LINK if calls and not (said or thought) else role
-    files = [_attached(each, omissions) for each in tables(message.get("extra"))]
+    files = [_attached(file, omissions) for file in tables(message.get("extra"))]
     created = moment(message.get("timestamp"), omissions)
     return Entry(
         role, fields.paragraphs(said, *files), thought, created, text(message.get("model"))

@@ -6,7 +6,7 @@ from thinkchat.store.importing.tree import Entry, ForeignChat, in_line
 
 
 def wrote(data: Json) -> bool:
-    return any("versions" in each for each in tables(data.get("messages"))[:1]) or (
+    return any("versions" in turn for turn in tables(data.get("messages"))[:1]) or (
         data.get("messages") == [] and "createdAt" in data
     )
 
@@ -14,14 +14,16 @@ def wrote(data: Json) -> bool:
 def read(data: Json, omissions: Omissions) -> ForeignChat:
     entries, current = in_line(
         (
-            [_entry(each, omissions) for each in tables(turn.get("versions"))],
+            [_entry(version, omissions) for version in tables(turn.get("versions"))],
             turn.get("currentlySelected"),
         )
         for turn in tables(data["messages"])
     )
     settings = tables(table(data.get("perChatPredictionConfig")).get("fields"))
     prompts = (
-        each.get("value") for each in settings if each.get("key") == "llm.prediction.systemPrompt"
+        setting.get("value")
+        for setting in settings
+        if setting.get("key") == "llm.prediction.systemPrompt"
     )
     times = "updatedAt", "userLastMessagedAt", "assistantLastMessagedAt"
     return ForeignChat(

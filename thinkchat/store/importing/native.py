@@ -76,7 +76,11 @@ def _own(data: Json) -> Archive:
     conversation = archive.conversation
     if conversation.leaf not in seen:
         raise ThinkchatError("its current message is missing")
-    times = conversation.created, conversation.updated, *(each.created for each in archive.messages)
+    times = (
+        conversation.created,
+        conversation.updated,
+        *(message.created for message in archive.messages),
+    )
     if not all(0 <= moment < LAST_TIME for moment in times):
         raise ThinkchatError("its times are out of range")
     return archive
@@ -128,7 +132,7 @@ def _openai(data: Any) -> Archive:
         leaf=len(messages),
     )
     nodes = (
-        Node.of(each, parent=index or None).replace(id=index + 1)
-        for index, each in enumerate(messages)
+        Node.of(message, parent=index or None).replace(id=index + 1)
+        for index, message in enumerate(messages)
     )
     return Archive(FORMAT, VERSION, conversation, tuple(nodes), {})

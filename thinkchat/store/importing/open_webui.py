@@ -30,8 +30,8 @@ def wrote(data: Json) -> bool:
         isinstance(data.get("chat"), dict)
         or isinstance(table(data.get("history")).get("messages"), dict)
         or any(
-            each.get("role") == "assistant" and _BLOCK.search(text(each.get("content")))
-            for each in tables(data.get("messages"))
+            message.get("role") == "assistant" and _BLOCK.search(text(message.get("content")))
+            for message in tables(data.get("messages"))
         )
     )
 
@@ -39,16 +39,16 @@ def wrote(data: Json) -> bool:
 def read(data: Json, omissions: Omissions) -> ForeignChat:
     chat = table(data.get("chat")) or data
     history = table(chat.get("history"))
-    if nodes := {name: table(each) for name, each in table(history.get("messages")).items()}:
+    if nodes := {name: table(message) for name, message in table(history.get("messages")).items()}:
         placed = (
-            _entry(each, omissions).replace(key=name, parent=key(each.get("parentId")))
-            for name, each in nodes.items()
+            _entry(message, omissions).replace(key=name, parent=key(message.get("parentId")))
+            for name, message in nodes.items()
         )
-        entries = in_order(placed, (each.get("childrenIds") for each in nodes.values()))
+        entries = in_order(placed, (message.get("childrenIds") for message in nodes.values()))
         current = key(history.get("currentId"))
     else:
         listed = tables(chat.get("messages"))
-        entries, current = in_line(([_entry(each, omissions)], 0) for each in listed)
+        entries, current = in_line(([_entry(message, omissions)], 0) for message in listed)
     return ForeignChat(
         "Open WebUI",
         text(data.get("id"), chat.get("id")),

@@ -22,7 +22,10 @@ _Ids = dict[int | None, int]
 
 
 class Arrival(Record, frozen=True):
-    """`grows`: its `origin` outlasts new messages, which then join the stored conversation."""
+    """A conversation to store, which a second import knows by its `origin`.
+
+    If it `grows`, that outlasts new messages, which then join the stored conversation.
+    """
 
     archive: Archive
     origin: str
@@ -53,7 +56,7 @@ class Saver:
                 batch.append(arrival)
                 nodes = arrival.archive.messages
                 messages += len(nodes)
-                characters += sum(len(each.visible) + len(each.reasoning) for each in nodes)
+                characters += sum(len(node.visible) + len(node.reasoning) for node in nodes)
                 if messages >= BATCH_MESSAGES or characters >= _BATCH_CHARACTERS:
                     full, batch, messages, characters = batch, [], 0, 0
                     self._write(full)
@@ -75,7 +78,7 @@ class Saver:
                     start = time.monotonic() - self._held_s
                     more = any(time.monotonic() - start >= self._turn_s for _ in steps)
                 self._held_s = time.monotonic() - start
-                self.conversations |= {each.id: each for each in done}
+                self.conversations |= {conversation.id: conversation for conversation in done}
         except BaseException:
             with contextlib.suppress(ThinkchatError):
                 self._store.purge(own=True)
@@ -105,7 +108,7 @@ class Saver:
         with self._store.database.reading() as connection:
             query = "SELECT id FROM conversations WHERE origin = ?"
             rows = connection.execute(query, (arrival.origin,)).fetchall()
-        found = [each for row in rows if (each := self._store.conversation(row[0]))]
+        found = [known for row in rows if (known := self._store.conversation(row[0]))]
         exported = arrival.archive.conversation
         original = self._store.conversation(exported.id)
         return [*found, original] if original and original.settings == exported.settings else found

@@ -15,7 +15,7 @@ _ROLES = {
 def wrote(data: Json) -> bool:
     turns = _turns(data)
     return data.get("conversations") == [] or any(
-        "from" in each or ("role" in each and "messages" not in data) for each in turns
+        "from" in turn or ("role" in turn and "messages" not in data) for turn in turns
     )
 
 
@@ -24,10 +24,10 @@ def _turns(data: Json) -> list[Json]:
 
 
 def read(data: Json, omissions: Omissions) -> ForeignChat:
-    turns = [[_entry(each, omissions)] for each in _turns(data)]
+    turns = [[_entry(turn, omissions)] for turn in _turns(data)]
     # A preference data set ends with two replies to the last question.
     ranked = (table(data.get(name)) for name in ("chosen", "rejected"))
-    turns.append([_entry(each, omissions) for each in ranked if each])
+    turns.append([_entry(turn, omissions) for turn in ranked if turn])
     entries, current = in_line((versions, 0) for versions in turns)
     for media in ("images", "videos", "audios"):
         omissions.count("attachment", len(items(data.get(media))))

@@ -37,7 +37,7 @@ class Entry(Record, frozen=True):
 
 
 class ForeignChat(Record, frozen=True):
-    """`identity` stays the same as it grows; without one, it is known by all of its text.
+    """Another client's conversation, known by its `identity`, or else by all of its text.
 
     `stepwise`: the client stores one reply as several entries, such as a thought and an answer.
     """
@@ -59,7 +59,8 @@ def in_line(turns: Iterable[tuple[Sequence[Entry], Any]]) -> tuple[list[Entry], 
     entries, last = [], None
     for turn, (versions, chosen) in enumerate(turns):
         placed = [
-            each.replace(key=f"{turn}.{index}", parent=last) for index, each in enumerate(versions)
+            version.replace(key=f"{turn}.{index}", parent=last)
+            for index, version in enumerate(versions)
         ]
         entries += placed
         if placed:
@@ -71,18 +72,18 @@ def in_line(turns: Iterable[tuple[Sequence[Entry], Any]]) -> tuple[list[Entry], 
 def in_order(entries: Iterable[Entry], children: Iterable[Any]) -> list[Entry]:
     """Siblings as their parent lists them, or else by their dates."""
     place = {str(child): index for listed in children for index, child in enumerate(items(listed))}
-    return sorted(entries, key=lambda each: (place.get(each.key, len(place)), each.created or 0))
+    return sorted(entries, key=lambda entry: (place.get(entry.key, len(place)), entry.created or 0))
 
 
 def assemble(chat: ForeignChat, omissions: Omissions) -> Arrival | None:
     """None if nothing is said in it."""
-    dates = [each.created for each in chat.entries if each.created]
+    dates = [entry.created for entry in chat.entries if entry.created]
     created = chat.created or min(dates, default=chat.updated or time.time())
     tree = _Tree(chat, created, omissions)
     if not tree.nodes:
         return None
     system = paragraphs(chat.system, *tree.system_prompts())
-    first = next((each for each in tree.nodes if each.role == "user"), tree.nodes[0])
+    first = next((node for node in tree.nodes if node.role == "user"), tree.nodes[0])
     conversation = Conversation(
         title=" ".join(chat.title.split()) or one_line(first.content) or "Imported",
         settings=Settings(system=system),
@@ -91,7 +92,7 @@ def assemble(chat: ForeignChat, omissions: Omissions) -> Arrival | None:
         leaf=tree.leaf or tree.nodes[-1].id,
         pinned=chat.pinned,
     )
-    identity = chat.identity or [(each.parent, each.content, each.reasoning) for each in tree.nodes]
+    identity = chat.identity or [(node.parent, node.content, node.reasoning) for node in tree.nodes]
     archive = Archive(FORMAT, VERSION, conversation, tuple(tree.nodes), {})
     return Arrival(archive, fingerprint(chat.client, identity, system), grows=True)
 
@@ -101,7 +102,7 @@ class _Tree:
         self.nodes: list[Node] = []
         self.leaf: int | None = None
         self._chat, self._created, self._omissions = chat, created, omissions
-        self._entries = {each.key: each for each in chat.entries}
+        self._entries = {entry.key: entry for entry in chat.entries}
         self._numbers: dict[str, int] = {}
         self._current = chat.current
         if len(self._entries) < len(chat.entries):
@@ -110,11 +111,11 @@ class _Tree:
 
     def _walk(self) -> None:
         children: dict[str | None, list[Entry]] = defaultdict(list)
-        for each in self._chat.entries:
-            children[each.parent if each.parent in self._entries else None].append(each)
+        for entry in self._chat.entries:
+            children[entry.parent if entry.parent in self._entries else None].append(entry)
         # Each with the node that it goes under, and the part of a reply that is not yet a node.
         waiting: list[tuple[Entry, int | None, Entry | None]] = [
-            (each, None, None) for each in reversed(children[None])
+            (child, None, None) for child in reversed(children[None])
         ]
         reached = 0
         while waiting:
@@ -133,7 +134,7 @@ class _Tree:
                 self.leaf = end if is_current else self.leaf
             if self._chat.current not in self._entries:
                 self._current = entry.key
-            waiting += [(each, above, reply) for each in reversed(children[entry.key])]
+            waiting += [(child, above, reply) for child in reversed(children[entry.key])]
         if reached < len(self._entries):
             raise UnreadableChat("its messages follow each other in a circle")
 
@@ -170,10 +171,10 @@ class _Tree:
         while at is not None and (entry := self._entries.get(at)):
             line.append(entry)
             at = entry.parent
-        kept = dict.fromkeys(each.text for each in reversed(line) if each.role in SYSTEM_ROLES)
-        every = {each.text for each in self._chat.entries if each.role in SYSTEM_ROLES}
+        kept = dict.fromkeys(entry.text for entry in reversed(line) if entry.role in SYSTEM_ROLES)
+        every = {entry.text for entry in self._chat.entries if entry.role in SYSTEM_ROLES}
         self._omissions.count("system prompt", len(every - {*kept, ""}))
-        return [each for each in kept if each != self._chat.system]
+        return [prompt for prompt in kept if prompt != self._chat.system]
 
 
 def _joined(reply: Entry, step: Entry) -> Entry:

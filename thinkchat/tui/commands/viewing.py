@@ -29,9 +29,16 @@ ALTERNATIVES = 5
 
 class Viewing:
     def __init__(
-        self, app: Host, workspace: Workspace, messages: MessageList, library: PresetLibrary
+        self,
+        app: Host,
+        workspace: Workspace,
+        composer: Composer,
+        messages: MessageList,
+        library: PresetLibrary,
+        edit_reply: Callable[[Node, Node], Awaitable[None]],
     ) -> None:
         self._app, self._workspace = app, workspace
+        self._composer, self._edit_reply = composer, edit_reply
         self._messages, self._library = messages, library
         self._last_query = ""
         self.commands: Commands = {
@@ -49,6 +56,10 @@ class Viewing:
             "copy_code": self.copy_code,
             "save_thought": self.save_thought,
             "inspect": self.inspect,
+            "toggle_probes": self.toggle_probes,
+            "logprobs": self.set_logprobs,
+            "leanings": self.leanings,
+            "tokens": self.tokens,
             "experiments": lambda: self._experimenting.browse(),
             "tune": lambda cases="": self._experimenting.start("tune", cases),
             "sweep_budgets": lambda: self._experimenting.start("budgets"),
@@ -127,10 +138,10 @@ class Viewing:
         from thinkchat.tui.screens.inspector import Inspector
 
         session, selected = self._workspace.current, self._messages.chosen.node.id
-        shown = session.shown([each for each in session.page(200, selected) if each.reply])
+        shown = session.shown([node for node in session.page(200, selected) if node.reply])
         if not shown:
             raise ThinkchatError("No prompt has been sent in this conversation yet.")
-        replies = [each.node for each in shown]
+        replies = [state.node for state in shown]
         capabilities = self._workspace.capabilities
         self._app.push_screen(Inspector(replies, selected, session.prompt_of, capabilities))
 
@@ -139,26 +150,6 @@ class Viewing:
         from thinkchat.tui.commands.experiments import Experimenting
 
         return Experimenting(self._app, self._workspace, self._library)
-
-
-class Insight:
-    def __init__(
-        self,
-        app: Host,
-        workspace: Workspace,
-        composer: Composer,
-        messages: MessageList,
-        edit_reply: Callable[[Node, Node], Awaitable[None]],
-    ) -> None:
-        self._edit_reply = edit_reply
-        self._app, self._workspace = app, workspace
-        self._composer, self._messages = composer, messages
-        self.commands: Commands = {
-            "toggle_probes": self.toggle_probes,
-            "logprobs": self.set_logprobs,
-            "leanings": self.leanings,
-            "tokens": self.tokens,
-        }
 
     def toggle_probes(self, wish: str = "") -> None:
         if wish.lower() not in ("", "on", "off"):

@@ -98,7 +98,7 @@ class Writing:
         def put_back() -> None:
             editor.typed = typed.followed_by(editor.typed)
 
-        self._app.do(action.name, *[argument] * bool(argument), on_failure=put_back)
+        self._app.do(action.name, *filter(None, [argument]), on_failure=put_back)
 
     def take_back(self) -> None:
         self._composer.take_back(self._workspace.take_back())
@@ -206,7 +206,7 @@ class Writing:
         return self._with_preset(answer)
 
     def _sides(self, *candidates: Preset) -> list[Preset]:
-        primed = next((each for each in candidates if each.primes), None)
+        primed = next((preset for preset in candidates if preset.primes), None)
         return [BASELINE, primed or self._library.get("skip")]
 
     def _show(self, replies: list[LiveReply], presets: list[Preset]) -> None:

@@ -18,7 +18,7 @@ from thinkchat.tui.widgets.editors import ExactArea, HoldingArea, Tick
 
 @dataclass(frozen=True)
 class Edit:
-    """`whole` is the reply as edited, and `kept` is the part of it that the action is for."""
+    """What to do with an edited reply. `kept` is the part of the `whole` that it is done with."""
 
     action: Literal["continue", "save", "preset"]
     whole: Prefill

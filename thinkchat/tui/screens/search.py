@@ -51,10 +51,10 @@ class SearchScreen(Dialog[Hit]):
             found = await asyncio.to_thread(passages, self._store, query, self._limit, length)
             self._found, self._found_for = found, query
             nothing = [Option(safe("Nothing matches.", "$muted"), disabled=True)]
-            options = [Option(_row(each, query)) for each in found]
-            self._list.set_options(options or nothing * bool(query.strip()))
+            options = [Option(_row(passage, query)) for passage in found]
+            self._list.set_options((options or nothing) if query.strip() else [])
             self._list.highlighted = (highlighted or 0) if found else None
-            count = f"{len(found)}{'+' * (len(found) == self._limit)}"
+            count = f"{len(found)}+" if len(found) == self._limit else len(found)
             self.frame.border_title = f"Search: {count} found" if found else "Search"
 
     def action_move(self, action: str) -> None:
@@ -86,4 +86,4 @@ def _row(passage: Passage, query: str) -> Content:
     day = time.strftime(" · %Y-%m-%d", time.localtime(passage.created)) if passage.created else ""
     heading = _marked(one_line(passage.hit.title), query, "$primary")
     heading += safe(f" · {passage.place}{day}", "$muted")
-    return Content("\n").join([heading, *[_marked(passage.text, query)] * bool(passage.text), ""])
+    return heading + "\n" + (_marked(passage.text, query) + "\n" if passage.text else "")

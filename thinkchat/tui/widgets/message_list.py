@@ -83,7 +83,7 @@ class MessageList(Keyed, VerticalScroll):
         mounted = self.views
         ids = [view.node.id for view in mounted]
         first = ids.index(page[0].node.id) if page and page[0].node.id in ids else len(ids)
-        shared = common_prefix(ids[first:], [each.node.id for each in page])
+        shared = common_prefix(ids[first:], [shown.node.id for shown in page])
         kept = mounted[first : first + shared]
         fresh: list[Widget] = list(map(_view, page[shared:]))
         self.select(None)
@@ -104,7 +104,7 @@ class MessageList(Keyed, VerticalScroll):
 
     def update(self, page: list[MessageState]) -> None:
         """Bring those of these messages that are mounted up to date."""
-        latest = {each.node.id: each for each in page}
+        latest = {shown.node.id: shown for shown in page}
         for view in self.views:
             view.show(latest.get(view.node.id, view.shown))
 
@@ -156,7 +156,7 @@ class MessageList(Keyed, VerticalScroll):
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
         under = event.widget.ancestors_with_self if event.widget else []
-        if view := next((each for each in under if isinstance(each, MessageView)), None):
+        if view := next((widget for widget in under if isinstance(widget, MessageView)), None):
             self.select(view, scroll=False)
 
     def on_resize(self) -> None:

@@ -257,11 +257,11 @@ class ReplyView(MessageView):
         return Content(" · ").join(parts)
 
     def _leaning_text(self, marks: list[Mark], thinking: bool) -> Content:
-        last, changes = marks[-1], [each.answer for each in marks if each.changed]
+        last, changes = marks[-1], [mark.answer for mark in marks if mark.changed]
         if not last.probe.answer:
             said = safe(f"The probes found no short answer{' so far' if thinking else ''}")
         else:
-            before = "".join(f"{each} → " for each in changes[-_LEANINGS_SHOWN:-1])
+            before = "".join(f"{answer} → " for answer in changes[-_LEANINGS_SHOWN:-1])
             if len(changes) > _LEANINGS_SHOWN:
                 before = f"… → {before}"
             said = safe(f"{'Leaning to' if thinking else 'Leaned to'} {before}")
