@@ -168,6 +168,6 @@ async def test_a_loop_of_thirty_steps_is_fitted_and_keeps_its_question(workspace
 
     later = await say(workspace, "And now?", SKIP)
     assert later.reply.dropped == reply.reply.dropped
-    assert prompt_of(workspace, later).startswith(prompt[: prompt.index("int v29;")])
+    assert re.findall(r"int v(\d+);", prompt_of(workspace, later)) == answered
     workspace.delete_message(nodes[0], whole_branch=False)
     assert QUESTION["content"] not in prompt_of(workspace, reply) + prompt_of(workspace, later)

@@ -158,7 +158,7 @@ def _members(
         archive = zipfile.ZipFile(file)
     files = [
         (info, name)
-        for info in sorted(archive.infolist(), key=lambda each: info.filename)
+        for info in sorted(archive.infolist(), key=lambda info: info.filename)
         if not info.is_dir() and not (name := PurePosixPath(info.filename).name).startswith(".")
     ]
     if inner := [info for info, name in files if outermost and _CHATGPT_INNER.fullmatch(name)]:

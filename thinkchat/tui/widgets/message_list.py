@@ -192,6 +192,6 @@ class MessageList(Keyed, VerticalScroll):
 
 
 def _view(shown: MessageState) -> MessageView:
-    return {"user": QuestionView, "assistant": ReplyView, "tool": ResultView}[shown.node.role](
-        shown
-    )
+    if shown.node.role == "tool":
+        return ResultView(shown)
+    return ReplyView(shown) if shown.node.role == "assistant" else QuestionView(shown)

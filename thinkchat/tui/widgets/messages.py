@@ -103,7 +103,7 @@ class MessageView(Widget):
         self.as_source = False
         self._query = ""
         self._footer = Line("figures")
-        self._tools = [ToolView(part) for part in (*self.node.calls, *self.node.results)]
+        self._tools = [*map(ToolView, self.node.calls), *map(ToolView, self.node.results)]
 
     @property
     def node(self) -> Node:
