@@ -24,7 +24,7 @@ SKIP = Preset(prefill=Prefill(closed=True))
 def template(request, tmp_path):
     if request.param == "tools":
         return OWN / "tools.jinja"
-    spoiled = (OWN / "calls_tagged.jinja").read_text().replace("turn.tool_calls or []", "[]")
+    spoiled = (OWN / "tools.jinja").read_text().replace("turn.role == 'tool'", "false")
     (path := tmp_path / "no_tools.jinja").write_text(spoiled)
     return path
 

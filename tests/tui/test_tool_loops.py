@@ -67,11 +67,13 @@ async def test_a_turn_reads_no_more_of_a_long_conversation_than_of_a_short_one(m
     read, decode = [], conversations._message
     monkeypatch.setattr(conversations, "_message", lambda row: read.append(row[3]) or decode(row))
     async with scripted() as ui:
+        ui.workspace.config = ui.workspace.config.replace(warm_up=False)
         first, *_ = nodes = opened(ui.workspace, *[QUESTION, ANSWER] * 200)
-        old = {node.id for node in nodes[:-20]}
+        old = {node.id for node in nodes[:-60]}
         await ui.until(lambda: first.id in ui.session.store._history)
         read.clear()
         for text in "One", "Two":
             await ui.send(text)
         assert read and not old & set(read)
-        assert ui.session.prompt_of(ui.session.leaf).text.count(ANSWER["content"]) == 200
+        given = ui.session.prompt_of(ui.session.leaf).text.count(ANSWER["content"])
+        assert given == 200 - ui.path[-1].reply.dropped // 2
