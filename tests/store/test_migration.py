@@ -52,7 +52,7 @@ for fatal, path in enumerate(sys.argv[2:]):
 CRAMPED = """
 import resource, signal, sys
 from pathlib import Path
-from thinkchat.errors import ThinkchatError
+from thinkchat.support.errors import ThinkchatError
 from thinkchat.store.conversations import Store
 from thinkchat.store.deleting import erase_deleted
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
