@@ -310,7 +310,7 @@ def test_a_failure_is_a_status_before_the_stream_and_an_error_inside_it(served, 
 
 
 def test_a_whole_reply_that_fails_after_its_status_has_gone_out_makes_the_sdk_raise(upstream):
-    setup = "import thinkchat.serve.stream as stream; stream.WHOLE_PATIENCE_S = 0"
+    setup = "import thinkchat.serve.service as service; service.WHOLE_PATIENCE_S = 0"
     with serving("--url", upstream.url, setup=setup) as served:
         upstream.routes[RAW] = raw_stream(CLOSING, "Late")
         late = served.post()

@@ -66,9 +66,7 @@ class EmbeddedBackend:
         self._opening = asyncio.Lock()
         self._defaults = _FALLBACK_SAMPLING
         self._special_tokens: tuple[str, ...] = ()
-        self._kernels_crashed = (
-            False  # As pip's own build does on AMX: see engine/install/kernels.cmake.
-        )
+        self._kernels_crashed = False  # As pip's own build does on AMX: see kernels.cmake.
         self._capabilities: Capabilities | None = None
         self.process: EngineProcess | None = None
 
@@ -168,7 +166,7 @@ class EmbeddedBackend:
             grammar = await asyncio.to_thread(
                 call_grammar, calls.form, dialect, request.tools, forced
             )
-        order = packets.GenerateRequest(
+        sent = packets.GenerateRequest(
             prompt,
             overlay(self._defaults, request.settings.sampling),
             request.conversation,
@@ -181,7 +179,7 @@ class EmbeddedBackend:
             probed=request.probed and reading.thinking,
             is_probe=request.is_probe,
         )
-        with process.call(order) as call:
+        with process.call(sent) as call:
             reports = _Reports(call, stop, prompt, reading, request)
             watcher = asyncio.create_task(_cancel_on(stop, call))
             try:
@@ -247,7 +245,7 @@ async def _cancel_on(stop: asyncio.Event, call: Call) -> None:
 
 
 class _Reports:
-    """Turns the engine's reports on one order into events."""
+    """Turns the engine's reports on one request into events."""
 
     def __init__(
         self, call: Call, stop: asyncio.Event, prompt: Prompt, reading: Reading, request: Request
@@ -300,7 +298,7 @@ class _Reports:
             if self._probed and reading.thinking and "\n" in token.text:
                 yield events.Transcribed(self._transcript())
             yield from written
-            self._has_thought |= any(isinstance(each, events.ReasoningDelta) for each in written)
+            self._has_thought |= any(isinstance(new, events.ReasoningDelta) for new in written)
             if reading.thinking:
                 self._reasoning += not token.retyped
             elif not self._has_thought:

@@ -85,7 +85,7 @@ class Rethought(Record, frozen=True):
 class Counted(Record, frozen=True):
     """The running totals of this request, after the text that they count.
 
-    `run` adds `context_used`, which the totals of several passes no longer show.
+    A generation adds `context_used`, which the totals of several passes no longer show.
     """
 
     usage: Usage

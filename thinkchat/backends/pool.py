@@ -42,13 +42,13 @@ class _Member:
     backend: Backend
     capabilities: Capabilities | None = None
     opening: asyncio.Task[Capabilities] | None = None
-    users: int = 0  # Those that wait for a slot count too.
-    slots: list[Permit] = field(default_factory=list)
+    users: int = 0  # Those that wait for a permit count too.
+    permits: list[Permit] = field(default_factory=list)
     freed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Pool:
-    """Loading a model unloads those that nobody is using, since each fills the memory."""
+    """One backend for each source. Loading a model unloads those that nobody is using."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -70,8 +70,8 @@ class Pool:
 
     def memory(self) -> "Memory | None":
         """What was free before the loaded model, which would give way to another."""
-        opened = (each.capabilities for each in self._members.values() if each.capabilities)
-        return next((each.memory for each in opened if each.memory), None)
+        opened = (member.capabilities for member in self._members.values())
+        return next((known.memory for known in opened if known and known.memory), None)
 
     def in_use(self, source: Source) -> bool:
         return source in self._members and self._members[source].users > 0
@@ -116,20 +116,20 @@ class Pool:
     async def slot(
         self, source: Source, on_wait: Callable[[], None], at_once: int = 0
     ) -> AsyncIterator[Permit]:
-        """`at_once` raises the limit, for a server that can do more than it says."""
+        """Wait for a permit. `at_once` raises the limit, for a server that understates it."""
         with self.using(source) as member:
-            slot = Permit(member.backend, await self.open(source))
-            while len(member.slots) >= max(slot.capabilities.lanes, at_once):
+            permit = Permit(member.backend, await self.open(source))
+            while len(member.permits) >= max(permit.capabilities.lanes, at_once):
                 on_wait()
                 member.freed.clear()
                 await member.freed.wait()
-            member.slots.append(slot)
-            for each in member.slots:
-                each.shared |= len(member.slots) > 1
+            member.permits.append(permit)
+            for held in member.permits:
+                held.shared |= len(member.permits) > 1
             try:
-                yield slot
+                yield permit
             finally:
-                member.slots.remove(slot)
+                member.permits.remove(permit)
                 member.freed.set()
 
     def unload_all_but(self, kept: Source) -> None:

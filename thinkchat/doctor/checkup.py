@@ -19,7 +19,6 @@ from thinkchat.core.settings import Sampling, Settings
 from thinkchat.generate.events import Event
 from thinkchat.generate.generation import Generation
 from thinkchat.generate.reply_builder import ReplyBuilder
-from thinkchat.generate.verdicts import Policy, Stop
 from thinkchat.prompt.dialect import THINK_TAGS
 from thinkchat.support.records import Record
 
@@ -86,14 +85,6 @@ def quoted(text: str) -> str:
     return f'"{short}"' if short else "nothing"
 
 
-class _StopAt(Policy):
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Stop | None:
-        return Stop() if self._text in own_text(reply) else None
-
-
 class Checkup:
     """One backend under test, and what is known of it so far. `hosted` is a provider's API."""
 
@@ -128,13 +119,18 @@ class Checkup:
         sampling = Sampling(temperature=0, max_tokens=tokens)
         settings = self._settings.replace(sampling=sampling, logprobs=logprobs)
         request = Request((*history, Message.user(text)), settings, preset.prefill, tools=tools)
-        generation = Generation(
-            request, Reply.under(preset), extra=[_StopAt(until)] if until else []
-        )
+        generation = Generation(request, Reply.under(preset))
+        so_far = generation.so_far
+
+        def stop_in_time(event: Event) -> None:
+            if until and until in own_text(so_far):
+                generation.stop()
+
+        generation.listeners.append(stop_in_time)
         await generation.write(self._backend)
         if generation.error:
             raise generation.error
-        so_far, reply = generation.so_far, generation.so_far.reply
+        reply = so_far.reply
         self.excerpts.append(
             ReplyExcerpt(reply.route, own_reasoning(so_far), own_answer(so_far), reply.notices)
         )

@@ -8,20 +8,25 @@ from thinkchat.backends.protocol import Backend
 from thinkchat.core.request import Request, Tools
 from thinkchat.generate.events import Event
 from thinkchat.generate.reply_builder import ReplyBuilder
-from thinkchat.generate.verdicts import Policy, Restart, Stop, Verdict
+from thinkchat.generate.verdicts import Command, Policy, Restart, Stop, Verdict
 from thinkchat.support.text import held_back, one_line
 
-_ANSWERING = events.AnswerDelta | events.Called | events.Miscalled
+_Answering = events.AnswerDelta | events.Called | events.Miscalled
 _LONGEST_STRAY = 4  # Characters.
 _NOT_JSON = "The answer is not valid JSON, which only the embedded engine can enforce."
-_Answering = events.AnswerDelta | events.Called | events.Miscalled
 
 
 class Filter(Policy):
     """A policy that sees each of the backend's events first, and says what passes in its place."""
 
+    _verdict: Command | None = None  # Set while passing an event, and given once.
+
     def passing(self, event: events.Event) -> list[events.Event]:
         raise NotImplementedError
+
+    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
+        verdict, self._verdict = self._verdict, None
+        return verdict
 
     def leftover(self) -> list[events.Event]:
         """What it still holds back when the last pass is over."""
@@ -29,13 +34,13 @@ class Filter(Policy):
 
 
 class BindAnswer(Filter):
-    """A schema or a forced call binds from a pass's first token, so the answer gets a new pass."""
+    """Gives the answer a new pass, since a schema or a forced call binds from a pass's start."""
 
-    _reasoning = _over = False
+    _reasoning = False
 
     def passing(self, event: events.Event) -> list[events.Event]:
-        if self._reasoning and isinstance(event, events.Closed | _ANSWERING):
-            self._over = True
+        if self._reasoning and isinstance(event, events.Closed | _Answering):
+            self._verdict = Restart()
             return [events.Closed()]
         return [event]
 
@@ -43,8 +48,7 @@ class BindAnswer(Filter):
         if isinstance(event, events.Prompted):
             # On a chat route the server forces the call itself.
             self._reasoning = not reply.closed and event.prompt.exact
-        over, self._over = self._over, False
-        return Restart() if over else None
+        return super().watch(event, reply)
 
 
 class RetryStrayEnding(Filter):
@@ -56,7 +60,7 @@ class RetryStrayEnding(Filter):
 
     def __init__(self) -> None:
         self._closing = self._held = ""
-        self._has_thought = self._done = self._restart = False
+        self._has_thought = self._done = False
 
     async def prepare(self, backend: Backend, request: Request) -> None:
         dialect = (await backend.open()).dialect
@@ -73,19 +77,21 @@ class RetryStrayEnding(Filter):
             if len(text) <= _LONGEST_STRAY and not any(map(str.isalnum, text)):
                 self._held = text
                 return []
-        if not isinstance(event, _ANSWERING | events.Finished):
+        if not isinstance(event, _Answering | events.Finished):
             return [event]
         if isinstance(event, events.Finished) and event.reason == "stop" and event.transcript:
             written = event.transcript.text
-            self._restart = self._closing.strip() in written and self._closing not in written
+            if self._closing.strip() in written and self._closing not in written:
+                self._done, self._verdict = True, Restart()
+                return [event]
         held, self._held = self._held, ""
-        self._done = self._restart or not isinstance(event, events.Finished)
+        self._done = not isinstance(event, events.Finished)
         self._has_thought = False
-        return [events.AnswerDelta(held), event] if held and not self._restart else [event]
+        return [events.AnswerDelta(held), event] if held else [event]
 
     def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
-        restart, self._restart = self._restart, False
-        return Restart() if restart and reply.closed else None
+        verdict = super().watch(event, reply)
+        return verdict if reply.closed else None
 
 
 class _Cut(Filter):
@@ -104,7 +110,7 @@ class _Cut(Filter):
         if isinstance(event, events.Finished):
             transcript = None if self._renders_prompt else event.transcript
             return [event.replace(reason="stop", transcript=transcript)]
-        return [] if isinstance(event, _ANSWERING) else [event]
+        return [] if isinstance(event, _Answering) else [event]
 
     def _before_cut(self, event: events.Event) -> list[events.Event]:
         raise NotImplementedError
@@ -114,6 +120,8 @@ class _Cut(Filter):
 
 
 class StopStrings(_Cut):
+    """Ends the answer before the first of these strings."""
+
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops = stops
         self._held = ""
@@ -133,6 +141,8 @@ class StopStrings(_Cut):
 
 
 class OneCall(_Cut):
+    """Ends the reply before its second call."""
+
     _calls = 0
 
     def _before_cut(self, event: events.Event) -> list[events.Event]:
@@ -142,7 +152,7 @@ class OneCall(_Cut):
 
 
 class OneJsonValue(_Cut):
-    """A grammar keeps the answer valid where there is one. Elsewhere, remarks after it are cut."""
+    """Keeps the answer one JSON value: by a grammar, or else by cutting remarks after it."""
 
     def __init__(self, start: str) -> None:
         self._text, self._end = start, _json_end(start)
@@ -158,13 +168,12 @@ class OneJsonValue(_Cut):
                 self._end = _json_end(self._text)
             if self._end and self._text[self._end :].strip():
                 self._cut = True
-                return (
-                    [events.AnswerDelta(self._text[passed : self._end])]
-                    if passed < self._end
-                    else []
-                )
+                rest = self._text[passed : self._end]
+                return [events.AnswerDelta(rest)] if rest else []
         ended = isinstance(event, events.Finished) and event.reason == "stop"
-        return [events.Notice(_NOT_JSON)] * bool(ended and self._text and not self._end) + [event]
+        if ended and self._text and not self._end:
+            return [events.Notice(_NOT_JSON), event]
+        return [event]
 
 
 def _json_end(text: str) -> int | None:
@@ -187,7 +196,7 @@ class CheckCalls(Filter):
         self._delivered = False
         self._renders_prompt = False
         self._retrying = False  # The pass under way began at a broken call, and has made none.
-        self._restart = self._restarting = False
+        self._restarting = False
         self._differs = False  # The transcript holds something other than what was passed on.
 
     def passing(self, event: events.Event) -> list[events.Event]:
@@ -198,18 +207,19 @@ class CheckCalls(Filter):
             return [self._finished(event, first_try_held)]
         elif isinstance(event, _Answering) and first_try_held:
             self._held.append(event)
-            self._restart, self._restarting = not self._restarting, True
+            if not self._restarting:
+                self._verdict, self._restarting = Restart(), True
             return []
         elif isinstance(event, events.Miscalled):
             return self._broken(event)
         elif isinstance(event, events.Called):
-            return self._called(event)
+            self._held, self._retrying = [], False
+            return self._released(event)
         return [event]
 
     def _finished(self, event: events.Finished, first_try_held: bool) -> events.Finished:
         if first_try_held and (event.reason == "stop" or self._restarting):
-            self._restart = self._retrying = True
-            self._restarting = False
+            self._verdict, self._retrying, self._restarting = Restart(), True, False
         elif self._renders_prompt and (self._differs or (self._held and self._retrying)):
             return event.replace(transcript=None)
         return event
@@ -221,10 +231,6 @@ class CheckCalls(Filter):
             return self._released(event)
         self._held = [event]
         return []
-
-    def _called(self, event: events.Called) -> list[events.Event]:
-        self._held, self._retrying = [], False
-        return self._released(event)
 
     def _released(self, event: events.Event) -> list[events.Event]:
         if isinstance(event, events.Miscalled):
@@ -241,10 +247,6 @@ class CheckCalls(Filter):
         if call.name not in tools.names:
             return [event, events.Notice(f"The model called {name}, which was not offered.")]
         return [event]
-
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
-        restart, self._restart = self._restart, False
-        return Restart() if restart else None
 
     def leftover(self) -> list[events.Event]:
         held, self._held = self._held, []
@@ -274,5 +276,5 @@ def json_filters(request: Request) -> list[Filter]:
 def filtered(event: events.Event, filters: list[Filter]) -> list[events.Event]:
     passed = [event]
     for policy in filters:
-        passed = [kept for each in passed for kept in policy.passing(each)]
+        passed = [kept for given in passed for kept in policy.passing(given)]
     return passed

@@ -16,7 +16,7 @@ from thinkchat.generate.events import Ended, Event, Opened, Probed, Spliced
 from thinkchat.generate.filters import Filter, filtered, filters_for
 from thinkchat.generate.loops import EndLoops
 from thinkchat.generate.misses import PreviousPrompt, explain_miss
-from thinkchat.generate.policies import Controls, policies_for
+from thinkchat.generate.policies import policies_for
 from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.verdicts import (
     CLOSING_TOKENS,
@@ -35,6 +35,7 @@ _RANK: dict[type, int] = {type(None): 0, Pause: 1, Splice: 2, Restart: 3, Stop: 
 _ASKED_FOR = "budget", "user", "sure"  # Endings of a thought that the user has chosen.
 # A real pause: with sleep(0), the threads that read keys and draw would never get the GIL.
 _LONGEST_BURST_S, _PAUSE_S = 0.003, 0.001
+_Fitter = Callable[[Backend, int | None], Awaitable[Request]]
 
 
 class _Passes:
@@ -122,9 +123,8 @@ class Generation:
         self.error: ThinkchatError | None = None
         self.interactive = False  # Keys are to be answered meanwhile.
         preset = facts.preset if preset is None else preset
-        self._controls = Controls(preset.wrap_up)
-        self._policies = [self._controls, *policies_for(preset, request), *extra]
-        self._policies += filters_for(request)
+        self._wrap_up = preset.wrap_up
+        self._policies = [*policies_for(preset, request), *extra, *filters_for(request)]
         self._filters = [policy for policy in self._policies if isinstance(policy, Filter)]
         self._earlier, self._passes = earlier, _Passes()
         self._permit: Permit | None = None
@@ -133,15 +133,22 @@ class Generation:
         self._spliced: ReasoningEnd | None = None
         self._finish: FinishReason = "cancelled"
 
+    def command(self, verdict: Command) -> None:
+        """End the pass under way, and do this next, unless something stronger is wanted."""
+        if _RANK[type(verdict)] > _RANK[type(self._verdict)]:
+            self._verdict = verdict
+            self._interrupt.set()
+
     def stop(self) -> None:
         """What was written is kept. Cancel `write` to stop without waiting for the backend."""
-        self._controls.stop()
+        self.command(Stop())
 
     def answer_now(self) -> None:
         """End the reasoning with the wrap-up line, and let the model answer."""
         if self.so_far.capabilities and self.so_far.capabilities.no_prefill:
             raise ThinkchatError(self.so_far.capabilities.no_prefill)
-        self._controls.answer_now()
+        if not self.so_far.closed:
+            self.command(Splice(self._wrap_up, "user"))
 
     def let_go_on(self) -> None:
         """Let it repeat itself for as long as it likes."""
@@ -149,11 +156,7 @@ class Generation:
             if isinstance(policy, EndLoops):
                 policy.tolerated = True
 
-    async def write(
-        self,
-        on: Pool | Permit | Backend,
-        fit: Callable[[Backend, int | None], Awaitable[Request]] | None = None,
-    ) -> None:
+    async def write(self, on: Pool | Permit | Backend, fit: _Fitter | None = None) -> None:
         """Write the reply, with a permit of its own if it is given a pool. A failure is `error`.
 
         Once the backend and its context are known, `fit` may give the request other messages.
@@ -184,9 +187,7 @@ class Generation:
             for listener in self.listeners:
                 listener(told)
 
-    async def _write(
-        self, backend: Backend, fit: Callable[[Backend, int | None], Awaitable[Request]] | None
-    ) -> None:
+    async def _write(self, backend: Backend, fit: _Fitter | None) -> None:
         so_far, capabilities = self.so_far, await backend.open()
         self.report(Opened(capabilities))
         if fit:
@@ -212,9 +213,8 @@ class Generation:
 
     async def _run_passes(self, backend: Backend) -> None:
         for policy in self._policies:
-            await policy.prepare(backend, self.request)
-        for policy in self._policies:
             policy.alert = self._consult
+            await policy.prepare(backend, self.request)
         self._consult()
         while True:
             if isinstance(self._verdict, Pause):
@@ -245,11 +245,10 @@ class Generation:
                 continue
             if isinstance(verdict, Probed):
                 self._consult(verdict)
-            elif not isinstance(verdict, Command):
+            elif isinstance(verdict, Command):
+                self.command(verdict)
+            else:
                 self.report(verdict)
-            elif _RANK[type(verdict)] > _RANK[type(self._verdict)]:
-                self._verdict = verdict
-                self._interrupt.set()
 
     def _obey(self) -> None:
         """Prepare another pass, which clears the verdict, unless nothing can follow."""
@@ -268,10 +267,14 @@ class Generation:
             self.report(events.Notice(CONTEXT_FULL))
         else:
             self._verdict, self._interrupt = None, asyncio.Event()
-            if splice and not reply.closed:  # The model may have got there first.
-                gap = "\n\n" if _needs_gap(reply.message.reasoning, splice.line) else ""
+            if splice and reply.can_splice:  # The model may have got there first.
+                thought = reply.message.reasoning
+                runs_on = splice.line and thought.strip() and not thought.endswith("\n\n")
+                gap = "\n\n" if runs_on else ""
                 self._spliced = splice.cause
                 self._consult(Spliced(gap + splice.line, splice.cause))
+                if splice.notice:
+                    self.report(events.Notice(splice.notice))
 
     def _tokens_left(self) -> int | None:
         limit = self.request.settings.sampling.max_tokens
@@ -326,7 +329,3 @@ class Generation:
             if overflow or self._finish == "cancelled":
                 self._finish = "length"
             self.report(events.Notice(CONTEXT_FULL if overflow else str(refusal)))
-
-
-def _needs_gap(thought: str, line: str) -> bool:
-    return bool(line and thought.strip()) and not thought.endswith("\n\n")

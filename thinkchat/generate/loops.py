@@ -15,6 +15,7 @@ _BLOCK, _WINDOW, _REPEATS = 50, 32_000, 4
 # and an answer may have been asked to.
 _IN_PROSE, _IN_DATA, _IN_ANSWER = 1200, 4000, 8000
 _PROSE_LETTERS = 0.65
+_WRAPPED_UP = "The reasoning was repeating itself, so it was wrapped up."
 LONGEST_REPLY = 2**17  # Tokens, where neither the request nor a known context sets a limit.
 
 
@@ -27,12 +28,13 @@ class Repetition:
         self._recent = self._pending = ""
         self._fenced = False
 
-    def add(self, text: str) -> None:
+    def add(self, text: str) -> float:
         text = self._pending + text
         whole = len(text) - len(text) % _BLOCK
         for start in range(0, whole, _BLOCK):
             self._add_block(text[start : start + _BLOCK])
         self._pending = text[whole:]
+        return self.level
 
     def _add_block(self, block: str) -> None:
         if (self._recent[-2:] + block).count("```") % 2:
@@ -56,29 +58,22 @@ class EndLoops(Policy):
     def __init__(self, wrap_up: str) -> None:
         self.tolerated = False
         self._wrap_up = wrap_up
-        self._thought, self._answer = Repetition(is_answer=False), Repetition(is_answer=True)
-        self._call = Repetition(is_answer=True)
+        self._repetitions: dict[type, Repetition] = {
+            events.ReasoningDelta: Repetition(is_answer=False),
+            events.AnswerDelta: Repetition(is_answer=True),
+            events.Withheld: Repetition(is_answer=True),
+        }
         self._reported = False
 
     def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         if isinstance(event, Spliced) and event.cause == "loop":
             self._reported = False  # So that the answer's start does not take the report back.
-            return events.Notice("The reasoning was repeating itself, so it was wrapped up.")
-        if isinstance(event, events.ReasoningDelta):
-            self._thought.add(event.text)
-            return self._judge(self._thought.level, reply)
-        if isinstance(event, events.Withheld):
-            self._call.add(event.text)
-            return self._judge(self._call.level, reply)
-        if isinstance(event, events.AnswerDelta):
-            self._answer.add(event.text)
-            return self._judge(self._answer.level, reply)
-        return None
-
-    def _judge(self, level: float, reply: ReplyBuilder) -> Verdict:
+        if not isinstance(event, events.ReasoningDelta | events.AnswerDelta | events.Withheld):
+            return None
+        level = self._repetitions[type(event)].add(event.text)
         if level >= 1 and not self.tolerated:
             if reply.can_splice:
-                return Splice(self._wrap_up, "loop")
+                return Splice(self._wrap_up, "loop", _WRAPPED_UP)
             side = "answer" if reply.closed else "reasoning"
             return Stop("length", f"The {side} was repeating itself, so it was cut off.")
         if (looping := level >= 0.5 and not self.tolerated) != self._reported:

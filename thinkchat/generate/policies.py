@@ -1,6 +1,6 @@
 """Policies watch a reply, and say whether to go on, to stop, or to splice text in and go on."""
 
-from thinkchat.backends import events as backend_events
+from thinkchat.backends import events
 from thinkchat.backends.protocol import Backend, CannotPrefill
 from thinkchat.core.prefill import WRAP_UP, Preset
 from thinkchat.core.request import Request
@@ -9,7 +9,7 @@ from thinkchat.generate.filters import json_filters
 from thinkchat.generate.loops import EndLoops, EndOverrun
 from thinkchat.generate.probes import ExitWhenSure, Probing
 from thinkchat.generate.reply_builder import ReplyBuilder
-from thinkchat.generate.verdicts import CLOSING_TOKENS, Policy, Splice, Stop, Verdict
+from thinkchat.generate.verdicts import CLOSING_TOKENS, Policy, Splice, Verdict
 
 TURN_CLOSING = (
     # With no line, or with the wrap-up line, SmolLM3 tends to copy its thought into the answer.
@@ -17,9 +17,7 @@ TURN_CLOSING = (
 )
 ACTING = "That is enough thinking. I will call a tool if I need one, or else answer."
 ANSWER_ROOM = 512  # Tokens; in a small space, half of it.
-_WRAPPED_UP_EARLY = backend_events.Notice(
-    "The reasoning was wrapped up early, to leave room in the context for the answer."
-)
+_EARLY = "The reasoning was wrapped up early, to leave room in the context for the answer."
 
 
 def _room_to_think(free: int, wrap_up: str) -> int:
@@ -28,37 +26,12 @@ def _room_to_think(free: int, wrap_up: str) -> int:
     return room - min(ANSWER_ROOM, room // 2)
 
 
-class Controls(Policy):
-    """The user's own say: stop, and answer now."""
-
-    def __init__(self, wrap_up: str) -> None:
-        self._wrap_up = wrap_up
-        self._wish: Stop | Splice | None = None
-
-    def stop(self) -> None:
-        self._want(Stop())
-
-    def answer_now(self) -> None:
-        self._want(self._wish or Splice(self._wrap_up, "user"))
-
-    def _want(self, wish: Stop | Splice) -> None:
-        self._wish = wish
-        if self.alert:
-            self.alert()
-
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
-        if isinstance(self._wish, Splice) and not reply.can_splice:
-            self._wish = None
-        return self._wish
-
-
 class Budget(Policy):
     """Wraps the reasoning up after so many tokens, or sooner if the answer would have no room."""
 
     def __init__(self, tokens: int, wrap_up: str) -> None:
         self.reasoning_limit: int | None = tokens
-        self._budget = tokens
-        self._wrap_up, self._spent = wrap_up, False
+        self._budget, self._wrap_up = tokens, wrap_up
 
     async def prepare(self, backend: Backend, request: Request) -> None:
         capabilities = await backend.open()
@@ -66,9 +39,7 @@ class Budget(Policy):
             raise CannotPrefill(capabilities.no_prefill)
         if capabilities.context and (prompt := await backend.measure(request)) is not None:
             free = capabilities.context - prompt
-            if (
-                free < len(self._wrap_up) // 2 + CLOSING_TOKENS
-            ):  # The line would take the answer's room.
+            if free < len(self._wrap_up) // 2 + CLOSING_TOKENS:  # It would take the answer's room.
                 self._wrap_up = ""
             room = _room_to_think(free, self._wrap_up) if self._wrap_up else 0
             # Where not even the closing marker fits, the reply goes as far as it can.
@@ -76,15 +47,10 @@ class Budget(Policy):
 
     def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
         limit = self.reasoning_limit
-        if limit is None:
-            return None
         if isinstance(event, Spliced):
             self.reasoning_limit = None
-            if self._spent and event.cause == "budget" and limit < self._budget:
-                return _WRAPPED_UP_EARLY
-        elif not reply.closed and (reply.usage.reasoning or 0) >= limit:
-            self._spent = True
-            return Splice(self._wrap_up, "budget")
+        elif limit is not None and not reply.closed and (reply.usage.reasoning or 0) >= limit:
+            return Splice(self._wrap_up, "budget", _EARLY if limit < self._budget else "")
         return None
 
 
@@ -95,7 +61,7 @@ class AnswerAfterAll(Policy):
         self._line, self._tried = line, False
 
     def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
-        ended = isinstance(event, backend_events.Finished) and event.reason == "stop"
+        ended = isinstance(event, events.Finished) and event.reason == "stop"
         if ended and reply.can_splice and not self._tried:
             self._tried = True
             return Splice(self._line, "turn")
@@ -106,12 +72,10 @@ class LeaveRoom(Policy):
     """Wraps up a thought that nears the end of the context, so that there is still an answer."""
 
     def __init__(self, wrap_up: str, max_tokens: int | None) -> None:
-        self._wrap_up, self._max_tokens, self._spent = wrap_up, max_tokens, False
+        self._wrap_up, self._max_tokens = wrap_up, max_tokens
 
     def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
-        if isinstance(event, Spliced) and self._spent:
-            return _WRAPPED_UP_EARLY
-        if not (isinstance(event, backend_events.ReasoningDelta) and reply.can_splice):
+        if not (isinstance(event, events.ReasoningDelta) and reply.can_splice):
             return None
         context = reply.capabilities.context if reply.capabilities else None
         prompt, used = reply.usage.prompt, reply.context_used
@@ -119,21 +83,21 @@ class LeaveRoom(Policy):
             return None
         if self._max_tokens and prompt + self._max_tokens <= context:  # That limit comes first.
             return None
-        self._spent = used - prompt >= _room_to_think(context - prompt, self._wrap_up) > 0
-        return Splice(self._wrap_up, "budget") if self._spent else None
+        spent = used - prompt >= _room_to_think(context - prompt, self._wrap_up) > 0
+        return Splice(self._wrap_up, "budget", _EARLY) if spent else None
 
 
 class OpenTheBlock(Policy):
     """Has later prompts open the reasoning, once a model has left out its opening marker."""
 
     def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
-        if not isinstance(event, backend_events.Rethought):
+        if not isinstance(event, events.Rethought):
             return None
         notice = "The model left out its opening marker, so its reasoning first came as the answer."
         builder = reply.capabilities.builder if reply.capabilities else None
         if builder and builder.open_the_block():
             notice += " From now on, the prompt opens the reasoning."
-        return backend_events.Notice(notice)
+        return events.Notice(notice)
 
 
 def policies_for(preset: Preset, request: Request) -> list[Policy]:

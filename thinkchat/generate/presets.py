@@ -54,16 +54,15 @@ def as_toml(preset: Preset, existing: str = "") -> str:
 
 
 class PresetLibrary:
-    """`problems` names each file that could not be read; the rest load all the same."""
+    """The presets by name. `problems` names each file that could not be read; the rest load."""
 
     def __init__(self) -> None:
-        self.presets: dict[str, Preset] = {}
-        self.problems: list[str] = []
-        self._files: dict[str, Path] = {}
         self.reload()
 
     def reload(self) -> None:
-        self.presets, self.problems, self._files = {}, [], {}
+        self.presets: dict[str, Preset] = {}
+        self.problems: list[str] = []
+        self._files: dict[str, Path] = {}
         for path in toml_files(BUILT_IN) + toml_files(preset_folder()):
             try:
                 preset = read_preset(path)
@@ -87,8 +86,9 @@ class PresetLibrary:
         return self.presets[name]
 
     def search(self, query: str) -> list[Preset]:
-        def matches(each: Preset) -> bool:
-            text = f"{each.name} {each.description} {each.prefill.reasoning} {each.prefill.answer}"
+        def matches(preset: Preset) -> bool:
+            start = preset.prefill
+            text = f"{preset.name} {preset.description} {start.reasoning} {start.answer}"
             return all(word in text.casefold() for word in query.casefold().split())
 
         return list(filter(matches, self.presets.values()))

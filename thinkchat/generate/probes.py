@@ -1,4 +1,9 @@
-"""Asking what the model would answer at a point of its thought, and stopping when it is sure."""
+"""Asking what the model would answer at a point of its thought, and stopping when it is sure.
+
+A probe appends a cue to the thought at a paragraph's end, and reads a few greedy tokens. Its
+position includes any prefill. On the embedded engine the thought goes on in the same batches, so
+one that is ended early keeps a few more tokens, and may stop in mid-sentence.
+"""
 
 import asyncio
 import math
@@ -6,6 +11,7 @@ import re
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from itertools import takewhile
+from statistics import fmean
 
 from thinkchat.backends import events
 from thinkchat.backends.protocol import Backend
@@ -49,12 +55,12 @@ def read_answer(text: str, cue: str) -> str | None:
     return None
 
 
-class Prober:
+class _Prober:
     """Probes one thought. `share` is the most that this may cost, as a part of its tokens."""
 
     def __init__(self, backend: Backend, request: Request, cue: str, share: float | None) -> None:
         self._backend, self._request, self._cue, self._share = backend, request, cue, share
-        self._sizes, self._exact = {it: estimate_tokens(it) for it in (cue, KIND_CUE)}, False
+        self._sizes, self._exact = {text: estimate_tokens(text) for text in (cue, KIND_CUE)}, False
         self._spent, self._last, self._gap = 0, 0, _GAP
         self.stop = asyncio.Event()
 
@@ -84,7 +90,7 @@ class Prober:
         _, tokens, written = await self._write(request)
         top = tokens[0].top if tokens else ()
         number, code = (
-            sum(each.probability for each in top if re.fullmatch(kind, each.text.strip().lower()))
+            sum(word.probability for word in top if re.fullmatch(kind, word.text.strip().lower()))
             for kind in (r"number|\d+", "code")
         )
         is_open = number < _NUMBER_AT_LEAST or number < code
@@ -99,7 +105,7 @@ class Prober:
         request = self._request_at(thought, offset, self._cue, self._allowance(at, self._cue))
         answer, tokens, written = await self._write(request)
         self._last, self._gap = at, _GAP if answer else self._gap * _BACK_OFF
-        confidence = math.exp(sum(it.logprob for it in tokens) / len(tokens)) if answer else None
+        confidence = math.exp(fmean(token.logprob for token in tokens)) if answer else None
         probe = None if self.stop.is_set() and not answer else Probe(at, offset, answer, confidence)
         return self._paid(probe, self._sizes[self._cue] + written)
 
@@ -152,7 +158,7 @@ async def probe_finished(
     backend: Backend, request: Request, reply: Message, cue: str
 ) -> AsyncGenerator[Probed, None]:
     """At each paragraph end that is due, with no limit on the cost: the user has asked."""
-    prober, thought = Prober(backend, request, cue, None), reply.reasoning
+    prober, thought = _Prober(backend, request, cue, None), reply.reasoning
     await prober.prepare()
     start = at = 0
     for end in (found.end() for found in PARAGRAPH_END.finditer(thought)):
@@ -173,7 +179,7 @@ class Probing(Policy):
     def __init__(self, cue: str, to_stop: bool) -> None:
         self._cue, self._share = cue, SHARE_WHEN_STOPPING if to_stop else SHARE_WHEN_WATCHING
         self._kind_unknown = to_stop
-        self._prober: Prober | None = None
+        self._prober: _Prober | None = None
         self._running: asyncio.Task[None] | None = None
         self._put_off: tuple[Message, int, int] | None = None
         self._news: Probed | events.Notice | None = None
@@ -183,7 +189,7 @@ class Probing(Policy):
         self._looked_until = len(request.prefill.reasoning)
         if request.prefill.closed or request.tools:  # A step of an agent's has no short answer.
             return
-        self._prober = Prober(backend, request, self._cue, self._share)
+        self._prober = _Prober(backend, request, self._cue, self._share)
         try:
             await self._prober.prepare()
         except ThinkchatError as error:
@@ -197,7 +203,7 @@ class Probing(Policy):
             return None
         message, at = reply.message, (reply.usage.reasoning or 0) + reply.usage.carried
         found = PARAGRAPH_END.finditer(message.reasoning, self._looked_until)
-        if not (end := max((each.end() for each in found), default=0)):
+        if not (end := max((match.end() for match in found), default=0)):
             return None
         self._looked_until = end
         due = self._prober.may_ask_kind(at) if self._kind_unknown else self._prober.is_due(at)
@@ -264,16 +270,16 @@ class ExitWhenSure(Policy):
 
 
 def is_sure(probes: Sequence[Probe], stated: bool, preset: Preset) -> bool:
-    """`stated`: the thought has reached the last probe's answer."""
+    """Whether to stop. `stated`: the thought has reached the last probe's answer."""
     answer, threshold = probes[-1].answer, preset.exit_when_sure
     if not answer or threshold is None:
         return False
-    agreeing = takewhile(lambda each: each.answer == answer, reversed(probes))
-    confidences = [each.confidence or 0 for each in agreeing]
+    agreeing = takewhile(lambda probe: probe.answer == answer, reversed(probes))
+    confidences = [probe.confidence or 0 for probe in agreeing]
     if len(confidences) < preset.agree:
         return False
     # A model that goes round in circles never gets sure, and seldom changes its answer.
-    steady = sum(1 for _ in takewhile(lambda each: each >= _SETTLED_AT_LEAST, confidences))
+    steady = len(list(takewhile(lambda value: value >= _SETTLED_AT_LEAST, confidences)))
     return (stated and confidences[0] >= threshold) or steady >= (preset.settle or math.inf)
 
 

@@ -1,4 +1,4 @@
-"""What a policy is, and what it can tell a run."""
+"""What a policy is, and what it can tell a generation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,10 +22,11 @@ class Stop(Record, frozen=True):
 
 
 class Splice(Record, frozen=True):
-    """Add this line to the reasoning, close it, and let the model answer."""
+    """Add this line to the reasoning, close it, and let the model answer. `notice` says why."""
 
     line: str
     cause: ReasoningEnd
+    notice: str = ""
 
 
 class Restart(Record, frozen=True):
@@ -37,14 +38,14 @@ class Pause(Record, frozen=True):
 
 
 Command = Stop | Restart | Splice | Pause  # Each outranks those after it.
-# None is to go on. So is an event, which the run reports.
+# None is to go on. So is an event, which is reported.
 Verdict = Command | Looping | Probed | Notice | None
 
 
 class Policy:
-    """Watches a reply as it is written, and tells the run whether to go on.
+    """Watches a reply as it is written, and says whether to go on.
 
-    Calling `alert` has the run ask for a verdict now, with no event.
+    Calling `alert` has the generation ask for a verdict now, with no event.
     """
 
     reasoning_limit: int | None = None  # It will end the reasoning after so many tokens.
@@ -65,4 +66,4 @@ class Policy:
         """The reply is over: report what is still under way."""
 
     def abandon(self) -> None:
-        """Nobody reads the run any more."""
+        """The generation has ended, perhaps early: drop what is still under way."""

@@ -7,14 +7,13 @@ fork is then the request that a run under that rule would have made next.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
-from thinkchat.backends.events import Notice
 from thinkchat.backends.pool import Permit
 from thinkchat.core.messages import Message, Reasoning, Text
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import BASELINE, CUE, Prefill, Preset
 from thinkchat.core.reply import Reply
 from thinkchat.core.request import Request
-from thinkchat.generate.events import Event, Spliced
+from thinkchat.generate.events import Event
 from thinkchat.generate.generation import Generation
 from thinkchat.generate.policies import ANSWER_ROOM, Budget
 from thinkchat.generate.probes import ExitWhenSure, Probing
@@ -72,17 +71,6 @@ def _fork_point(arm: int, splice: Splice, so_far: ReplyBuilder) -> ForkPoint:
     return ForkPoint(arm, splice.cause, len(thought), held, *costs, reply.timing.wall_s or 0.0)
 
 
-class _WrapUp(Policy):
-    """Closes the thought before the model adds to it."""
-
-    def __init__(self, splice: Splice) -> None:
-        self._splice: Splice | None = splice
-
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
-        splice, self._splice = self._splice, None
-        return splice
-
-
 def _fork_request(request: Request, trunk: Run, point: ForkPoint) -> Request:
     """The trunk's `request`, resumed at a fork point. The transcript pins the cached tokens."""
     whole, settings = trunk.message.message, request.settings
@@ -104,9 +92,8 @@ def joined(trunk: Run, point: ForkPoint, rest: Node) -> Node:
         shared=first.timing.shared or last.timing.shared,
     )
     facts = {"settings": first.settings, "probes": first.probes[: point.probes]}
-    return rest.replace(
-        reply=last.replace(usage=before.followed_by(last.usage), timing=timing, **facts)
-    )
+    usage = before.followed_by(last.usage)
+    return rest.replace(reply=last.replace(usage=usage, timing=timing, **facts))
 
 
 def under(preset: Preset, shared: Node) -> Node:
@@ -173,8 +160,8 @@ class RunWriter:
     async def _write_own(self, trial: Trial) -> Run:
         request = self._request(trial.key).replace(prefill=trial.preset.prefill)
         noting = NoteForkPoints({fork.key[2]: fork.preset for fork in trial.forks})
-        extra = noting.policies if trial.forks else []
-        node = await self._write(request, trial, self._limited(trial.preset), extra)
+        rules, extra = self._limited(trial.preset), noting.policies if trial.forks else []
+        node = await self._write(self._generation(request, trial, rules, extra))
         if node.reply and not any(point.cause for point in noting.points):
             node = node.replace(reply=node.reply.replace(transcript=None))
         return self._save(Run(*trial.key, node, fork_points=noting.points))
@@ -193,8 +180,9 @@ class RunWriter:
             if not node:
                 assert point.cause
                 request = _fork_request(self._request(fork.key), trunk, point)
-                wrap_up = _WrapUp(Splice(fork.preset.wrap_up, point.cause))
-                rest = await self._write(request, fork, BASELINE, [wrap_up])
+                generation = self._generation(request, fork, BASELINE, [])
+                generation.command(Splice(fork.preset.wrap_up, point.cause))
+                rest = await self._write(generation)
                 node = written[same] = joined(trunk, point, rest)
             self._save(Run(*fork.key, under(fork.preset, node), reused=reused))
 
@@ -203,13 +191,15 @@ class RunWriter:
         known = self._experiment.has(baseline)
         return self._experiment.runs[baseline].reply.usage.generated if known else None
 
-    async def _write(
+    def _generation(
         self, request: Request, trial: Trial, rules: Preset, extra: list[Policy]
-    ) -> Node:
+    ) -> Generation:
         if self._method.ends_runaways and not self._plan.token_limit:
             baseline = partial(self._baseline_tokens, trial.key)
             extra = [*extra, EndRunaway(trial.preset.wrap_up, baseline)]
-        generation = Generation(request, Reply.under(trial.preset), rules, extra)
+        return Generation(request, Reply.under(trial.preset), rules, extra)
+
+    async def _write(self, generation: Generation) -> Node:
         so_far = generation.so_far
         self._progress.writing.add(so_far)
         try:
@@ -244,12 +234,10 @@ class EndRunaway(Policy):
     """
 
     def __init__(self, wrap_up: str, baseline: Callable[[], int | None]) -> None:
-        self._wrap_up, self._baseline = wrap_up, baseline
-        self._spent, self._thought = False, 0
+        self._splice = Splice(wrap_up, "budget", f"The reasoning was wrapped up, {_RUNAWAY}.")
+        self._baseline, self._thought = baseline, 0
 
     def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
-        if isinstance(event, Spliced) and self._spent:
-            return Notice(f"The reasoning was wrapped up, {_RUNAWAY}.")
         written, baseline = reply.usage.generated or 0, self._baseline()
         limit = None if baseline is None else max(_AT_LEAST, 2 * baseline)
         if reply.closed:
@@ -257,5 +245,4 @@ class EndRunaway(Policy):
                 return Stop("length", f"The answer was cut off, {_RUNAWAY}.")
             return None
         self._thought = written
-        self._spent = bool(limit and written >= limit)
-        return Splice(self._wrap_up, "budget") if self._spent else None
+        return self._splice if limit and written >= limit else None

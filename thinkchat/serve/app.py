@@ -31,8 +31,7 @@ from thinkchat.serve.guard import (
 )
 from thinkchat.serve.log import log
 from thinkchat.serve.parsing import read_body
-from thinkchat.serve.service import Service
-from thinkchat.serve.stream import ResponseStream, error_response
+from thinkchat.serve.service import ResponseStream, Service
 from thinkchat.support.errors import ThinkchatError
 
 REQUEST_LIMIT = 64  # Those that are arriving, waiting or being answered.
@@ -74,16 +73,16 @@ class Routes:
             completion = await self._service.accept(body, data)
         finally:
             self._arriving -= 1
-        delivery = ResponseStream(self._service, completion, body, request)
-        self._writing.add(delivery.writing)
-        delivery.writing.add_done_callback(self._writing.discard)
-        return await delivery.response()
+        stream = ResponseStream(self._service, completion, body, request)
+        self._writing.add(stream.writing)
+        stream.writing.add_done_callback(self._writing.discard)
+        return await stream.response()
 
     async def _cards(self) -> list[Json]:
         capabilities = await self._service.capabilities()
         card = {"object": "model", "created": 0, "owned_by": "thinkchat"}
         card |= {"context_length": capabilities.context}
-        return [{"id": name} | card for name in self._service.offer.names(capabilities.model)]
+        return [{"id": name} | card for name in self._service.defaults.names(capabilities.model)]
 
     async def _models(self, request: Request) -> Response:
         return JSONResponse({"object": "list", "data": await self._cards()})
@@ -121,7 +120,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
         case _:
             failure = ApiError("thinkchat failed on this request. Its log has the cause.", 500)
     log(f"error {failure.status}: {failure}")
-    return error_response(failure)
+    return failure.response()
 
 
 def bind(host: str, port: int, access: Access) -> socket.socket:
@@ -213,14 +212,14 @@ async def serve(service: Service, listener: socket.socket, access: Access) -> No
     # A thread for each request, so that none waits behind the large ones.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(REQUEST_LIMIT))
     try:
-        capabilities = await service.pool.open(service.offer.settings.source)
+        capabilities = await service.pool.open(service.defaults.settings.source)
 
         def announce() -> None:
             print(base_url(listener), flush=True)
             context = f"{capabilities.context:,}" if capabilities.context else "unknown"
             log(
                 f"Serving {capabilities.model} on {capabilities.place}: context {context}, "
-                f"{capabilities.lanes} at once, {service.offer.settings.history} history."
+                f"{capabilities.lanes} at once, {service.defaults.settings.history} history."
             )
             for notice in capabilities.notices:
                 log(notice)

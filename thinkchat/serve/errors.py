@@ -2,15 +2,18 @@
 
 import re
 
+from starlette.responses import JSONResponse
+
 from thinkchat.core.openai import Json
 from thinkchat.prompt.template import TemplateRejects
 from thinkchat.support.errors import Overflow, ThinkchatError, Unsupported
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 class ApiError(ThinkchatError):
-    """`param` names the request's field that is at fault."""
+    """A failure that a client is told of. `param` names the request's field that is at fault."""
 
     def __init__(
         self, message: str, status: int = 400, param: str | None = None, code: str | None = None
@@ -24,6 +27,9 @@ class ApiError(ThinkchatError):
         kind = "server_error" if self.status >= 500 else kind
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body, self.status, _HEADERS.get(self.status))
 
 
 def api_error(error: ThinkchatError, remote: bool) -> ApiError:

@@ -14,7 +14,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from thinkchat.serve.errors import ApiError
 from thinkchat.serve.log import log
-from thinkchat.serve.stream import error_response
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import MB, NESTING_LIMIT, TooComplex, decode_text, parse_json, too_deep
 from thinkchat.support.text import size_label
@@ -62,7 +61,7 @@ class Access:
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = [headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""]
-        return any(hmac.compare_digest(each.encode("latin-1"), self.key.encode()) for each in given)
+        return any(hmac.compare_digest(key.encode("latin-1"), self.key.encode()) for key in given)
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ class Guard:
             self.access.check(scope["path"], Headers(scope=scope))
         except ApiError as error:
             log(f"error {error.status}: {error}")
-            await error_response(error)(scope, receive, send)
+            await error.response()(scope, receive, send)
         else:
             await self.app(scope, receive, send)
 

@@ -129,7 +129,7 @@ class _Nested(Struct):
 
 
 def read_body(data: Any) -> Body:
-    """Its `reasoning_effort` is what the request asks for in any spelling."""
+    """The checked body, whose `reasoning_effort` is what the request asks for in any spelling."""
     _refuse_custom_tools(data)
     try:
         body = msgspec.convert(data, Body)
@@ -156,7 +156,7 @@ def _refuse_custom_tools(data: Any) -> None:
 
 @dataclass(frozen=True)
 class ParsedRequest:
-    """`own` is the start of the reply that the client wrote itself, and is not sent back.
+    """What a client asks for. `own` is the start of the reply that it wrote, and is not sent back.
 
     `choices` is whatever else the client chose for this one reply, and its thought may show.
     """
@@ -179,7 +179,7 @@ class Defaults:
 
     def names(self, model: str) -> list[str]:
         presets = PresetLibrary().presets.values()
-        usable = (each.name for each in presets if self._fields.keys() >= set(each.blanks))
+        usable = (preset.name for preset in presets if self._fields.keys() >= set(preset.blanks))
         return [model, *(f"{model}@{name}" for name in usable)]
 
     def read(self, body: Body, data: Json, capabilities: Capabilities) -> ParsedRequest:

@@ -1,14 +1,25 @@
-"""Answering requests: each is one generation."""
+"""Answering a request: its generation, and sending that to a client who may wait or hang up.
+
+Large requests are parsed, rendered and tokenised beside the others. What a dying engine says, and
+the text of a miss against what may be another client's prompt, go only to the log.
+"""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
 
 import msgspec
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.types import Send
 
+from thinkchat.backends import events
 from thinkchat.backends.pool import Pool
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.core.openai import Json
 from thinkchat.core.reply import Miss
 from thinkchat.core.request import Request
+from thinkchat.generate.events import Event
 from thinkchat.serve.completion import Completion
 from thinkchat.serve.errors import ApiError, api_error
 from thinkchat.serve.log import Recording, describe, log
@@ -17,14 +28,18 @@ from thinkchat.serve.transcripts import TranscriptCache
 from thinkchat.support.errors import Overflow, ThinkchatError
 
 _MANY_CHARACTERS_A_TOKEN = 8  # A prompt with more seldom fits, so hardly any is counted twice.
+KEEP_ALIVE_S = 3.0
+# Headers commit the status to 200, so they wait this long for a refusal, or for a whole reply.
+STREAM_PATIENCE_S, WHOLE_PATIENCE_S = 2.0, 30.0
+_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class Service:
-    def __init__(self, pool: Pool, offer: Defaults, recording: Recording | None = None) -> None:
-        self.pool, self.offer = pool, offer
-        self._source = offer.settings.source
+    def __init__(self, pool: Pool, defaults: Defaults, recording: Recording | None = None) -> None:
+        self.pool, self.defaults = pool, defaults
+        self._source = defaults.settings.source
         self._recording = recording
-        self._memory = TranscriptCache()
+        self._transcripts = TranscriptCache()
         self.closing = False
 
     async def capabilities(self) -> Capabilities:
@@ -36,10 +51,10 @@ class Service:
 
     async def accept(self, body: Body, data: Json) -> Completion:
         capabilities = await self.capabilities()
-        asked = await asyncio.to_thread(self.offer.read, body, data, capabilities)
+        asked = await asyncio.to_thread(self.defaults.read, body, data, capabilities)
         if self._recording:
             await asyncio.to_thread(self._recording.add, data)
-        recalled = await asyncio.to_thread(self._memory.recall, asked)
+        recalled = await asyncio.to_thread(self._transcripts.recall, asked)
         return Completion(asked, recalled, capabilities.model)
 
     async def write(self, completion: Completion) -> ApiError | None:
@@ -57,7 +72,7 @@ class Service:
         except asyncio.CancelledError:
             log(describe(completion, "shut down" if self.closing else "the client hung up"))
             raise
-        self._memory.keep(recalled, so_far)
+        self._transcripts.keep(recalled, so_far)
         log(describe(completion, completion.finish_reason))
         if (miss := so_far.reply.miss) and not recalled.continuing:
             # The earlier prompt may be another client's. Even where the two part tells of it.
@@ -83,3 +98,99 @@ def _size(request: Request) -> tuple[int, int]:
     parts = [message.parts for message in request.messages]
     texts = parts, request.settings.system, request.tools, request.prefill
     return pieces, len(msgspec.json.encode(texts))
+
+
+class _Broken(Exception):
+    """The body so far says why the reply failed."""
+
+
+class _Breakable(StreamingResponse):
+    """Once the status has gone out as 200, only a transfer that breaks off makes a client raise."""
+
+    async def stream_response(self, send: Send) -> None:
+        with suppress(_Broken):
+            await super().stream_response(send)
+
+
+class ResponseStream:
+    """Sends one completion, written in a task of its own so that a slow reader holds no lane."""
+
+    def __init__(
+        self, service: Service, completion: Completion, body: Body, client: HttpRequest
+    ) -> None:
+        self._completion, self._body = completion, body
+        self._chunks: list[Json] = []
+        self._news, self._under_way = asyncio.Event(), asyncio.Event()
+        if body.stream:
+            completion.generation.listeners.append(self._take)
+        self.writing = asyncio.create_task(service.write(completion))
+        self._watcher = asyncio.create_task(self._cancel_on_hang_up(client))
+        self.writing.add_done_callback(self._wake)
+
+    async def response(self) -> Response:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(
+                STREAM_PATIENCE_S if self._body.stream else WHOLE_PATIENCE_S
+            ):
+                await self._under_way.wait()
+        if self.writing.done() and (failure := self._failure()):
+            return failure.response()
+        if self._body.stream:
+            return StreamingResponse(self._stream(), 200, _STREAM_HEADERS, "text/event-stream")
+        if self.writing.done():
+            return JSONResponse(self._completion.whole())
+        return _Breakable(self._late_whole(), media_type="application/json")
+
+    def _take(self, event: Event) -> None:
+        if chunk := self._completion.encode(event):
+            self._chunks.append(chunk)
+            self._news.set()
+        if chunk or isinstance(event, events.Waiting | events.Progress):
+            self._under_way.set()
+
+    def _wake(self, _: object) -> None:
+        self._completion.generation.listeners.clear()
+        self._watcher.cancel()
+        self._under_way.set()
+        self._news.set()
+
+    async def _cancel_on_hang_up(self, client: HttpRequest) -> None:
+        while (await client.receive())["type"] != "http.disconnect":
+            pass
+        self.writing.cancel()
+
+    def _failure(self) -> ApiError | None:
+        if self.writing.cancelled():
+            return ApiError("The server is shutting down.", 503)
+        return self.writing.result()
+
+    async def _stream(self) -> AsyncIterator[bytes]:
+        yield _events([self._completion.opening()])
+        while self._chunks or not self.writing.done():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(KEEP_ALIVE_S):
+                    await self._news.wait()
+            self._news.clear()
+            chunks, self._chunks = self._chunks, []
+            if chunks or not self.writing.done():
+                yield _events(chunks) or b": keep-alive\n\n"
+        if failure := self._failure():
+            yield _events([failure.body])
+            return
+        options = self._body.stream_options
+        closing = self._completion.closing(usage_apart=bool(options and options.include_usage))
+        yield _events(closing) + b"data: [DONE]\n\n"
+
+    async def _late_whole(self) -> AsyncIterator[bytes]:
+        """JSON may start with any amount of whitespace."""
+        while not self.writing.done():
+            yield b"\n"
+            await asyncio.wait([self.writing], timeout=KEEP_ALIVE_S)
+        failure = self._failure()
+        yield msgspec.json.encode(failure.body if failure else self._completion.whole())
+        if failure:
+            raise _Broken
+
+
+def _events(chunks: list[Json]) -> bytes:
+    return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)

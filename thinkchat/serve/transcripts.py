@@ -3,6 +3,8 @@
 Two clients can have the same visible history, and a thought can quote anything that its request
 held. So a thought goes only to a request that holds all of that too, or that has the ids of the
 reply's calls, which nobody else was given.
+
+A reply is recognised by the messages before it, its trimmed answer and its parsed calls.
 """
 
 import hashlib
@@ -35,7 +37,7 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True)
 class _Conversation:
-    """The date stays, since a template that writes it would break the cache at midnight."""
+    """A conversation and its first day: a date in the prompt would break the cache at midnight."""
 
     id: str
     day: date
@@ -95,7 +97,7 @@ class Recalled:
 
 
 class TranscriptCache:
-    """Past its limits, it forgets what was used least recently. Any thread may call it."""
+    """The replies that were given, up to a limit in bytes. Any thread may call it."""
 
     def __init__(self, reply_bytes: int = REPLY_BYTES, prompt_bytes: int = PROMPT_BYTES) -> None:
         self._replies: LRUCache[str, _Written] = LRUCache(reply_bytes * 7 // 8, _reply_size)
