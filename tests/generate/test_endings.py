@@ -14,8 +14,8 @@ from thinkchat.backends.pool import make_backend
 from thinkchat.core.config import Config
 from thinkchat.core.prefill import WRAP_UP, Prefill, Preset
 from thinkchat.core.settings import Source
-from thinkchat.generate import loops
-from thinkchat.generate.loops import Repetition
+from thinkchat.generate import policies
+from thinkchat.generate.policies import Repetition
 
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
 # SmolLM3-3B's replies to requests for tables, lists, grids and boilerplate.
@@ -108,7 +108,7 @@ async def test_a_loop_is_cut_off_on_a_server_that_cannot_prefill():
 
 
 async def test_a_reply_that_never_repeats_itself_ends_too(monkeypatch):
-    monkeypatch.setattr(loops, "LONGEST_REPLY", 300)
+    monkeypatch.setattr(policies, "LONGEST_REPLY", 300)
     stream = chat_stream(*(f"{n} " for n in range(400)), HANG)
     with ScriptedServer({"/v1/models": model_list("m"), CHAT: stream}) as server:
         reply = (await fold_of(Source(url=server.url), request())).reply

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from tests.backends.remote.support import request
+from tests.lab.test_budgets import forked
 from tests.support.chatting import embedded, say, scripted_model, workspace_on
 from thinkchat.backends import events
 from thinkchat.backends.pool import Pool
@@ -15,12 +16,14 @@ from thinkchat.core.config import Config
 from thinkchat.core.messages import Message, Reasoning, Text, ToolCall
 from thinkchat.core.prefill import Prefill, Preset
 from thinkchat.core.reply import Reply, Usage
-from thinkchat.core.settings import Settings, Source
-from thinkchat.doctor.checkup import Checkup
+from thinkchat.core.settings import Sampling, Settings, Source
+from thinkchat.doctor.live import Checkup
 from thinkchat.generate.events import Ended, Opened, PartDelta, PartEnded, PartEvent, PartStarted
 from thinkchat.generate.generation import Generation
 from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.prompt.builder import PromptBuilder
+from thinkchat.serve.parsing import Defaults, read_body
+from thinkchat.serve.service import Service
 from thinkchat.support.errors import ThinkchatError
 
 CALL = ToolCall("1", "ls", "{}")
@@ -46,15 +49,33 @@ def added(monkeypatch):
     return counts
 
 
-async def test_each_event_is_added_once_in_the_chat_and_the_doctor(added):
+async def in_the_chat(source):
+    async with workspace_on(source) as workspace:
+        await say(workspace, "Hi")
+
+
+async def in_the_doctor(source):
+    pool = Pool(Config())
+    await Checkup(pool.backend(source), Settings(source=source), False).ask("Hi", 20)
+    await pool.close()
+
+
+async def in_the_lab(source):
+    await forked(source, "Hi", [])
+
+
+async def in_the_server(source):
+    service = Service(Pool(Config()), Defaults(Settings(source=source), Preset(), Sampling(), {}))
+    data = {"messages": [{"role": "user", "content": "Hi"}]}
+    assert await service.write(await service.accept(read_body(data), data)) is None
+    await service.pool.close()
+
+
+@pytest.mark.parametrize("write", [in_the_chat, in_the_doctor, in_the_lab, in_the_server])
+async def test_each_event_is_added_once(added, write):
     with scripted_model(lambda _: ["Hm", "\n</think>\n\n", "Four", " legs"]) as server:
-        source = Source(url=server.url)
-        async with workspace_on(source) as workspace:
-            await say(workspace, "Hi")
-            assert added == {"Hm": 1, "Four": 1, "legs": 1}
-            checkup = Checkup(workspace.pool.backend(source), Settings(source=source), False)
-            await checkup.ask("Hi", 20)
-            assert added == {"Hm": 2, "Four": 2, "legs": 2}
+        await write(Source(url=server.url))
+    assert added == {"Hm": 1, "Four": 1, "legs": 1}
 
 
 @pytest.mark.parametrize("budget", [None, 500])

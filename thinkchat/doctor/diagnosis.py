@@ -20,8 +20,7 @@ from thinkchat.backends.remote.server import recognise
 from thinkchat.backends.remote.stream import text_at
 from thinkchat.core.config import Config, config_path, folder
 from thinkchat.core.settings import Sampling, Settings, Source, given
-from thinkchat.doctor.checkup import CheckResult
-from thinkchat.doctor.live import findings
+from thinkchat.doctor.live import CheckResult, findings
 from thinkchat.engine.devices import free_memory
 from thinkchat.engine.fit import Fit
 from thinkchat.engine.install import build

@@ -24,7 +24,7 @@ class Filter(Policy):
     def passing(self, event: events.Event) -> list[events.Event]:
         raise NotImplementedError
 
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
+    def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         verdict, self._verdict = self._verdict, None
         return verdict
 
@@ -44,7 +44,7 @@ class BindAnswer(Filter):
             return [events.Closed()]
         return [event]
 
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
+    def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         if isinstance(event, events.Prompted):
             # On a chat route the server forces the call itself.
             self._reasoning = not reply.closed and event.prompt.exact
@@ -89,7 +89,7 @@ class RetryStrayEnding(Filter):
         self._has_thought = False
         return [events.AnswerDelta(held), event] if held else [event]
 
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
+    def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         verdict = super().watch(event, reply)
         return verdict if reply.closed else None
 
@@ -115,7 +115,7 @@ class _Cut(Filter):
     def _before_cut(self, event: events.Event) -> list[events.Event]:
         raise NotImplementedError
 
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
+    def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         return Stop() if self._cut else None
 
 

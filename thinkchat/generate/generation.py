@@ -14,9 +14,8 @@ from thinkchat.core.request import Request
 from thinkchat.core.settings import SEEDS
 from thinkchat.generate.events import Ended, Event, Opened, Probed, Spliced
 from thinkchat.generate.filters import Filter, filtered, filters_for
-from thinkchat.generate.loops import EndLoops
 from thinkchat.generate.misses import PreviousPrompt, explain_miss
-from thinkchat.generate.policies import policies_for
+from thinkchat.generate.policies import EndLoops, policies_for
 from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.verdicts import (
     CLOSING_TOKENS,
@@ -26,6 +25,7 @@ from thinkchat.generate.verdicts import (
     Restart,
     Splice,
     Stop,
+    Verdict,
 )
 from thinkchat.support.errors import Overflow, ThinkchatError
 from thinkchat.support.text import estimate_tokens, well_formed
@@ -189,18 +189,18 @@ class Generation:
 
     async def _write(self, backend: Backend, fit: _Fitter | None) -> None:
         so_far, capabilities = self.so_far, await backend.open()
-        self.report(Opened(capabilities))
+        self.report(opened := Opened(capabilities))
         if fit:
             self.request = await fit(backend, capabilities.context)
         if capabilities.no_prefill and self.request.prefill:
             raise CannotPrefill(capabilities.no_prefill)
         carried = len(so_far.logprobs.tokens)
         try:
-            await self._run_passes(backend)
+            await self._run_passes(backend, opened)
         finally:
             for policy in self._policies:
                 policy.abandon()
-                policy.alert = None  # A cycle would keep the history until a full collection.
+                policy.say = None  # A cycle would keep the history until a full collection.
         wants_logprobs = self.request.settings.logprobs is not None
         if wants_logprobs and so_far.usage.generated and len(so_far.logprobs.tokens) == carried:
             self.report(events.Notice(f"{capabilities.place} gave no token probabilities."))
@@ -211,11 +211,12 @@ class Generation:
                 facts = capabilities.dialect, self._earlier, so_far.reply, so_far.prompt
                 so_far.note(miss=await explain_miss(backend, *facts))
 
-    async def _run_passes(self, backend: Backend) -> None:
+    async def _run_passes(self, backend: Backend, opened: Opened) -> None:
         for policy in self._policies:
-            policy.alert = self._consult
+            policy.say = self._take
             await policy.prepare(backend, self.request)
-        self._consult()
+        for policy in self._policies:
+            self._take(policy.watch(opened, self.so_far))
         while True:
             if isinstance(self._verdict, Pause):
                 for policy in self._policies:
@@ -235,20 +236,20 @@ class Generation:
             self._finish = self._verdict.finish
             self.report(events.Notice(self._verdict.notice))
 
-    def _consult(self, event: Event | None = None) -> None:
+    def _consult(self, event: Event) -> None:
         """Report the event, and take the policies' verdicts on it."""
-        if event is not None:
-            self.report(event)
+        self.report(event)
         for policy in self._policies:
-            verdict = policy.watch(event, self.so_far)
-            if verdict is None:
-                continue
-            if isinstance(verdict, Probed):
-                self._consult(verdict)
-            elif isinstance(verdict, Command):
-                self.command(verdict)
-            else:
-                self.report(verdict)
+            if verdict := policy.watch(event, self.so_far):
+                self._take(verdict)
+
+    def _take(self, verdict: Verdict) -> None:
+        if isinstance(verdict, Probed):
+            self._consult(verdict)
+        elif isinstance(verdict, Command):
+            self.command(verdict)
+        elif verdict:
+            self.report(verdict)
 
     def _obey(self) -> None:
         """Prepare another pass, which clears the verdict, unless nothing can follow."""

@@ -4,12 +4,11 @@ from thinkchat.backends import events
 from thinkchat.backends.protocol import Backend, CannotPrefill
 from thinkchat.core.prefill import WRAP_UP, Preset
 from thinkchat.core.request import Request
-from thinkchat.generate.events import Event, Spliced
+from thinkchat.generate.events import Event, Looping, Spliced
 from thinkchat.generate.filters import json_filters
-from thinkchat.generate.loops import EndLoops, EndOverrun
 from thinkchat.generate.probes import ExitWhenSure, Probing
 from thinkchat.generate.reply_builder import ReplyBuilder
-from thinkchat.generate.verdicts import CLOSING_TOKENS, Policy, Splice, Verdict
+from thinkchat.generate.verdicts import CLOSING_TOKENS, Policy, Splice, Stop, Verdict
 
 TURN_CLOSING = (
     # With no line, or with the wrap-up line, SmolLM3 tends to copy its thought into the answer.
@@ -18,6 +17,13 @@ TURN_CLOSING = (
 ACTING = "That is enough thinking. I will call a tool if I need one, or else answer."
 ANSWER_ROOM = 512  # Tokens; in a small space, half of it.
 _EARLY = "The reasoning was wrapped up early, to leave room in the context for the answer."
+_BLOCK, _WINDOW, _REPEATS = 50, 32_000, 4
+# Stale characters that make a loop. Code, matrices and grids repeat themselves for good reasons,
+# and an answer may have been asked to.
+_IN_PROSE, _IN_DATA, _IN_ANSWER = 1200, 4000, 8000
+_PROSE_LETTERS = 0.65
+_WRAPPED_UP = "The reasoning was repeating itself, so it was wrapped up."
+LONGEST_REPLY = 2**17  # Tokens, where neither the request nor a known context sets a limit.
 
 
 def _room_to_think(free: int, wrap_up: str) -> int:
@@ -45,7 +51,7 @@ class Budget(Policy):
             # Where not even the closing marker fits, the reply goes as far as it can.
             self.reasoning_limit = min(self._budget, room) if free > CLOSING_TOKENS else None
 
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
+    def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         limit = self.reasoning_limit
         if isinstance(event, Spliced):
             self.reasoning_limit = None
@@ -60,7 +66,7 @@ class AnswerAfterAll(Policy):
     def __init__(self, line: str) -> None:
         self._line, self._tried = line, False
 
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
+    def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         ended = isinstance(event, events.Finished) and event.reason == "stop"
         if ended and reply.can_splice and not self._tried:
             self._tried = True
@@ -74,7 +80,7 @@ class LeaveRoom(Policy):
     def __init__(self, wrap_up: str, max_tokens: int | None) -> None:
         self._wrap_up, self._max_tokens = wrap_up, max_tokens
 
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
+    def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         if not (isinstance(event, events.ReasoningDelta) and reply.can_splice):
             return None
         context = reply.capabilities.context if reply.capabilities else None
@@ -90,7 +96,7 @@ class LeaveRoom(Policy):
 class OpenTheBlock(Policy):
     """Has later prompts open the reasoning, once a model has left out its opening marker."""
 
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
+    def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         if not isinstance(event, events.Rethought):
             return None
         notice = "The model left out its opening marker, so its reasoning first came as the answer."
@@ -98,6 +104,86 @@ class OpenTheBlock(Policy):
         if builder and builder.open_the_block():
             notice += " From now on, the prompt opens the reasoning."
         return events.Notice(notice)
+
+
+class Repetition:
+    """Measures how far a growing text has gone into a loop. At 1, `level` has reached one.
+
+    The text is cut into blocks. A block is stale if the recent text holds it several times, and a
+    loop is a long run of stale blocks. One new character, such as a row's number, ends the run, so
+    a table or a list is no loop. Neither the period nor the order of the repeats matters.
+    """
+
+    def __init__(self, is_answer: bool) -> None:
+        self.level = 0.0
+        self._is_answer = is_answer
+        self._recent = self._pending = ""
+        self._fenced = False
+
+    def add(self, text: str) -> float:
+        text = self._pending + text
+        whole = len(text) - len(text) % _BLOCK
+        for start in range(0, whole, _BLOCK):
+            self._add_block(text[start : start + _BLOCK])
+        self._pending = text[whole:]
+        return self.level
+
+    def _add_block(self, block: str) -> None:
+        if (self._recent[-2:] + block).count("```") % 2:
+            self._fenced = not self._fenced
+        self._recent = (self._recent + block)[-_WINDOW:]
+        if self._recent.count(block) < _REPEATS:
+            self.level = 0
+        elif self._is_answer:
+            self.level += _BLOCK / _IN_ANSWER
+        else:
+            is_prose = not self._fenced and sum(map(str.isalpha, block)) >= _PROSE_LETTERS * _BLOCK
+            self.level += _BLOCK / (_IN_PROSE if is_prose else _IN_DATA)
+
+
+class EndLoops(Policy):
+    """Wraps up a thought that loops, and cuts off an answer that does.
+
+    It reports a loop when that is halfway there, so that the user can still set `tolerated`.
+    """
+
+    def __init__(self, wrap_up: str) -> None:
+        self.tolerated = False
+        self._wrap_up = wrap_up
+        self._repetitions: dict[type, Repetition] = {
+            events.ReasoningDelta: Repetition(is_answer=False),
+            events.AnswerDelta: Repetition(is_answer=True),
+            events.Withheld: Repetition(is_answer=True),
+        }
+        self._reported = False
+
+    def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
+        if isinstance(event, Spliced) and event.cause == "loop":
+            self._reported = False  # So that the answer's start does not take the report back.
+        if not isinstance(event, events.ReasoningDelta | events.AnswerDelta | events.Withheld):
+            return None
+        level = self._repetitions[type(event)].add(event.text)
+        if level >= 1 and not self.tolerated:
+            if reply.can_splice:
+                return Splice(self._wrap_up, "loop", _WRAPPED_UP)
+            side = "answer" if reply.closed else "reasoning"
+            return Stop("length", f"The {side} was repeating itself, so it was cut off.")
+        if (looping := level >= 0.5 and not self.tolerated) != self._reported:
+            self._reported = looping
+            return Looping(looping)
+        return None
+
+
+class EndOverrun(Policy):
+    """Ends a reply with no token limit on a server that shifts its context instead of stopping."""
+
+    def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
+        if not (isinstance(event, events.Counted) and reply.capabilities):
+            return None
+        limit = reply.capabilities.context or LONGEST_REPLY
+        if (reply.usage.generated or 0) <= limit:
+            return None
+        return Stop("length", f"The reply had not ended after {limit:,} tokens, so it was cut off.")
 
 
 def policies_for(preset: Preset, request: Request) -> list[Policy]:

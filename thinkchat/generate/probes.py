@@ -182,7 +182,6 @@ class Probing(Policy):
         self._prober: _Prober | None = None
         self._running: asyncio.Task[None] | None = None
         self._put_off: tuple[Message, int, int] | None = None
-        self._news: Probed | events.Notice | None = None
         self._looked_until = 0
 
     async def prepare(self, backend: Backend, request: Request) -> None:
@@ -195,10 +194,7 @@ class Probing(Policy):
         except ThinkchatError as error:
             self._give_up(error)
 
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
-        if news := self._news:
-            self._news = None
-            return news
+    def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         if not (self._prober and isinstance(event, events.ReasoningDelta) and "\n" in event.text):
             return None
         message, at = reply.message, (reply.usage.reasoning or 0) + reply.usage.carried
@@ -231,23 +227,24 @@ class Probing(Policy):
 
     async def _probe(self, thought: Message, offset: int, at: int) -> None:
         prober = self._prober
-        assert prober and self.alert
+        assert prober and self.say
         try:
             if self._kind_unknown:
                 self._kind_unknown = False
-                is_open, self._news = await prober.ask_kind(thought, offset)
+                is_open, paid = await prober.ask_kind(thought, offset)
                 if is_open:
-                    self._prober, self._news = None, self._news.replace(probe=Probe(at, offset))
-                self.alert()
+                    self._prober, paid = None, paid.replace(probe=Probe(at, offset))
+                self.say(paid)
             if self._prober and prober.is_due(at) and not prober.stop.is_set():
-                self._news = await prober.probe(thought, offset, at)
+                self.say(await prober.probe(thought, offset, at))
         except ThinkchatError as error:
             self._give_up(error)
         self._running = None
-        self.alert()
 
     def _give_up(self, error: ThinkchatError) -> None:
-        self._prober, self._news = None, events.Notice(f"The thought is not probed. {error}")
+        assert self.say
+        self._prober = None
+        self.say(events.Notice(f"The thought is not probed. {error}"))
 
 
 class ExitWhenSure(Policy):
@@ -260,7 +257,7 @@ class ExitWhenSure(Policy):
         self._preset = preset
         self._probes: list[Probe] = []  # Without those that a resumed thought came with.
 
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
+    def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         if not (isinstance(event, Probed) and event.probe) or reply.closed:
             return None
         self._probes.append(event.probe)

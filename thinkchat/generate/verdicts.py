@@ -45,18 +45,18 @@ Verdict = Command | Looping | Probed | Notice | None
 class Policy:
     """Watches a reply as it is written, and says whether to go on.
 
-    Calling `alert` has the generation ask for a verdict now, with no event.
+    The first event is Opened, once all are prepared. Between events, `say` gives a verdict.
     """
 
     reasoning_limit: int | None = None  # It will end the reasoning after so many tokens.
     probes = False  # It will go back to the ends of paragraphs.
     schema: dict[str, Any] | None = None  # The backend is to hold the answer to it.
-    alert: Callable[[], None] | None = None
+    say: Callable[[Verdict], None] | None = None
 
     async def prepare(self, backend: Backend, request: Request) -> None:
         """Raises if it cannot work on this backend."""
 
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
+    def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         raise NotImplementedError
 
     async def during_pause(self) -> None:

@@ -51,7 +51,7 @@ class NoteForkPoints(Policy):
     def points(self) -> tuple[ForkPoint, ...]:
         return tuple(self._points.values())
 
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
+    def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         for arm, enders in list(self._watching.items()):
             verdicts = (ender.watch(event, reply) for ender in enders)
             if splice := next((said for said in verdicts if isinstance(said, Splice)), None):
@@ -237,7 +237,7 @@ class EndRunaway(Policy):
         self._splice = Splice(wrap_up, "budget", f"The reasoning was wrapped up, {_RUNAWAY}.")
         self._baseline, self._thought = baseline, 0
 
-    def watch(self, event: Event | None, reply: ReplyBuilder) -> Verdict:
+    def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         written, baseline = reply.usage.generated or 0, self._baseline()
         limit = None if baseline is None else max(_AT_LEAST, 2 * baseline)
         if reply.closed:
