@@ -435,3 +435,13 @@ def test_allowed_tools_all_stay_in_the_prompt_and_no_other_is_called(served, ups
     assert prompts(upstream)[0] == prompts(upstream)[1]
     served.ask(tools=[WEATHER, clock], tool_choice=allowed("required", "get_time"))
     assert "get_time" in turn(upstream, -1)
+
+
+def test_a_thought_that_a_chat_route_sends_as_content_is_streamed_as_reasoning():
+    routes = llama_routes() | {CHAT: chat_stream("Two and", " two.", CLOSING, "Four.")}
+    with (
+        ScriptedServer(routes) as upstream,
+        serving("--url", upstream.url, "--route", "chat") as served,
+    ):
+        message = served.streamed().choices[0].message
+    assert (message.reasoning_content, message.content) == ("Two and two.", "Four.")
