@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from thinkchat.cli import console, options
+from thinkchat.support.errors import ThinkchatError
 
 
 @click.command("ask")
@@ -26,7 +27,6 @@ def ask_command(prompt: tuple[str, ...], as_json: bool, **values: Any) -> None:
     from thinkchat.chat.probes import marks_of
     from thinkchat.cli.streaming import run_turn
     from thinkchat.core import figures
-    from thinkchat.support.errors import ThinkchatError
 
     choices = options.Choices(values)
     preset, text = choices.preset(), console.full_prompt(prompt)
@@ -42,7 +42,10 @@ def ask_command(prompt: tuple[str, ...], as_json: bool, **values: Any) -> None:
         click.echo(json.dumps(figures.as_json(live.node, session.id if session.saved else None)))
     verbose = sys.stderr.isatty() and not as_json
     if reply.probes and not as_json:
-        marks = (f"{it.answer} ({it.confidence}) at token {it.probe.at}" for it in marks_of(reply))
+        marks = (
+            f"{mark.answer} ({mark.confidence}) at token {mark.probe.at}"
+            for mark in marks_of(reply)
+        )
         cost = figures.count(reply.usage, "probed")
         console.note(f"Leanings: {', '.join(marks)}. The probes cost {cost} tokens.")
         if reply.reasoning_end == "sure":
@@ -54,7 +57,8 @@ def ask_command(prompt: tuple[str, ...], as_json: bool, **values: Any) -> None:
     if reply.finish == "cancelled":
         raise KeyboardInterrupt
     if ending := figures.ending(live.node):
-        cut_off = reply.finish == "length" and not reply.closed
-        console.note(ending + " --budget N ends the reasoning in time for an answer." * cut_off)
+        if reply.finish == "length" and not reply.closed:
+            ending += " --budget N ends the reasoning in time for an answer."
+        console.note(ending)
     if verbose:
         console.note(figures.summary(reply))

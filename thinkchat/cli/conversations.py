@@ -9,10 +9,10 @@ from pathlib import Path
 
 import click
 
-from thinkchat.cli import console
-from thinkchat.cli.console import StatusLine, note
-from thinkchat.support.files import MB
-from thinkchat.support.text import size_label
+from thinkchat.cli.console import StatusLine, note, write
+from thinkchat.support import records
+from thinkchat.support.files import MB, write_text
+from thinkchat.support.text import size_label, well_formed
 
 QUIET_BELOW_BYTES = 5 * MB
 _LINES = 10
@@ -28,8 +28,6 @@ def history_command(words: tuple[str, ...], limit: int, as_json: bool) -> None:
     """List conversations, or find the messages and reasoning that hold all WORDS."""
     from thinkchat.chat.workspace import open_store
     from thinkchat.store.search import search
-    from thinkchat.support import records
-    from thinkchat.support.text import well_formed
 
     store, query = open_store(), well_formed(" ".join(words)).strip()
     if query:
@@ -39,18 +37,18 @@ def history_command(words: tuple[str, ...], limit: int, as_json: bool) -> None:
     else:
         found = store.conversations(limit)
         keys = "id", "title", "created", "updated", "pinned"
-        rows = [{key: getattr(each, key) for key in keys} for each in found]
+        rows = [{key: getattr(row, key) for key in keys} for row in found]
         lines = [
-            f"{each.id}  {time.strftime('%Y-%m-%d %H:%M', time.localtime(each.updated))} "
-            f"{'*' if each.pinned else ' '} {each.title}"
-            for each in found
+            f"{row.id}  {time.strftime('%Y-%m-%d %H:%M', time.localtime(row.updated))} "
+            f"{'*' if row.pinned else ' '} {row.title}"
+            for row in found
         ]
     if as_json:
         click.echo(json.dumps(rows, indent=2))
     elif lines:
-        console.write("\n".join(lines) + "\n")
+        write("\n".join(lines) + "\n")
     else:
-        console.note("Nothing matches." if query else "There are no conversations yet.")
+        note("Nothing matches." if query else "There are no conversations yet.")
 
 
 @click.command("export")
@@ -64,7 +62,6 @@ def export_command(conversation: str | None, kind: str | None, output: Path | No
     """
     from thinkchat.chat.workspace import open_store
     from thinkchat.store.export import EXPORTERS
-    from thinkchat.support.files import write_text
 
     store = open_store()
     kind = kind or ("json" if output and output.suffix.lower() == ".json" else "md")
@@ -72,7 +69,7 @@ def export_command(conversation: str | None, kind: str | None, output: Path | No
     if output:
         write_text(output, text)
     else:
-        console.write(text)
+        write(text)
 
 
 @click.command("import")

@@ -9,9 +9,7 @@ from typing import Any
 import click
 
 from thinkchat.cli import console, options
-from thinkchat.cli.options import Choices
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.support.text import visible
 
 _MODULES = {
     **{name: name for name in ("ask", "serve", "prompt")},
@@ -21,10 +19,10 @@ _MODULES = {
     **dict.fromkeys(("history", "export", "import"), "conversations"),
     "doctor": "doctor",
 }
-INTERRUPTED = 130
+_INTERRUPTED = 130
 
 
-def open_chat(choices: Choices) -> None:
+def _open_chat(choices: options.Choices) -> None:
     preset, workspace = choices.preset(fill=False), choices.workspace()
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise ThinkchatError("The chat needs a terminal. In a script, use `thinkchat ask`.")
@@ -56,12 +54,12 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
-            ctx.exit(INTERRUPTED)
+            ctx.exit(_INTERRUPTED)
         except BrokenPipeError:  # The reader, such as `head`, has seen enough.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(1)
         except (ThinkchatError, OSError) as error:
-            click.echo(f"thinkchat: {visible(str(error))}", err=True)
+            console.note(f"thinkchat: {error}")
             ctx.exit(1)
 
 
@@ -88,7 +86,7 @@ def cli(context: click.Context, /, **values: Any) -> None:
             )
         return
 
-    open_chat(options.Choices(values))
+    _open_chat(options.Choices(values))
 
 
 def main() -> None:

@@ -38,31 +38,61 @@ if TYPE_CHECKING:
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
+def group(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+class _Terse(click.Option):
+    """Keeps the bounds, which are only there to stop overflows, out of --help."""
+
+    def get_help_extra(self, ctx: click.Context) -> Any:
+        return {}
+
+
+def _whole(name: str, low: int, high: int, text: str) -> Callable[[Any], Any]:
+    return click.option(name, cls=_Terse, type=click.IntRange(low, high), metavar="N", help=text)
+
+
+def _number(name: str, low: float, high: float, text: str) -> Callable[[Any], Any]:
+    def refuse_nan(_context: object, _option: object, value: float | None) -> float | None:
+        if value is not None and math.isnan(value):
+            raise click.UsageError(f"{name} must be a number.")
+        return value
+
+    kind, metavar = click.FloatRange(low, high), "P" if high == 1 else "X"
+    return click.option(name, type=kind, callback=refuse_nan, metavar=metavar, help=text)
+
+
 def _starting(names: Iterable[str], typed: str) -> list[CompletionItem]:
     return [CompletionItem(name) for name in sorted(set(names)) if name.startswith(typed)]
 
 
 def _names_or_files(names: Iterable[str], typed: str) -> list[CompletionItem]:
-    """A shell lists either, so a file wins, as it does when the option is read."""
+    """Completes a name or a path. A shell lists either, so a file wins, as when it is read."""
     if (matches := _starting(names, typed)) and not any(Path().glob(f"{typed}*")):
         return matches
     return [CompletionItem(typed, type="file")]
 
 
-def complete_presets(_context: object, _option: object, typed: str) -> list[CompletionItem]:
+def _complete_presets(_context: object, _option: object, typed: str) -> list[CompletionItem]:
     from thinkchat.generate.presets import PresetLibrary
 
     return _starting(PresetLibrary().presets, typed)
 
 
-def complete_profiles(_context: object, _option: object, typed: str) -> list[CompletionItem]:
+def _complete_profiles(_context: object, _option: object, typed: str) -> list[CompletionItem]:
     try:
         return _starting(load_config().profiles, typed)
     except ThinkchatError:  # The command itself will say what is wrong.
         return []
 
 
-def complete_models(_context: object, _option: object, typed: str) -> list[CompletionItem]:
+def _complete_models(_context: object, _option: object, typed: str) -> list[CompletionItem]:
     from thinkchat.models.catalogue import installed
 
     repos = [model.repo for model in installed()]
@@ -72,11 +102,217 @@ def complete_models(_context: object, _option: object, typed: str) -> list[Compl
 def complete_cases(_context: object, _option: object, typed: str) -> list[CompletionItem]:
     from thinkchat.lab.cases import BUILT_IN
 
-    return _names_or_files((each.stem for each in BUILT_IN.iterdir()), typed)
+    return _names_or_files((path.stem for path in BUILT_IN.iterdir()), typed)
 
 
-def source_over(base: Source, named: Source, stored: bool) -> tuple[Source, str | None]:
-    """Naming another model leaves behind what belonged to the last one. Also gives a notice.
+def _markers(_context: object, _option: object, pair: tuple[str, str] | None) -> object:
+    if pair and pair[1].startswith("--") and pair[1][2:3].isalpha():
+        raise click.BadParameter("it takes two markers, the opening and the closing one.")
+    try:
+        return pair and checked_markers([well_formed(marker) for marker in pair])
+    except RecordError:
+        raise click.BadParameter("a marker cannot be blank.") from None
+
+
+def _template_args(_context: object, _option: object, pairs: tuple[str, ...]) -> str | None:
+    arguments = {}
+    for pair in pairs:
+        key, sign, text = well_formed(pair).partition("=")
+        if not (sign and key.strip()):
+            raise click.BadParameter("it takes KEY=VALUE, such as reasoning_effort=high.")
+        if text.lower() in ("true", "false"):  # As text, Python's False would count as true.
+            text = text.lower()
+        try:
+            arguments[key.strip()] = msgspec.json.decode(text)
+        except (msgspec.DecodeError, RecursionError):
+            arguments[key.strip()] = text
+    return template_args_text(arguments)
+
+
+_MOST = 2**31 - 1
+dialect = group(
+    click.option("--markers", nargs=2, callback=_markers, metavar="OPEN CLOSE",
+                 help="What opens and closes the reasoning, where the template does not say."),
+    click.option("--template-arg", "template_args", multiple=True, callback=_template_args,
+                 metavar="KEY=VALUE", help="A variable for the template: JSON, or else text."),
+)  # fmt: skip
+backend = group(
+    click.option("--model", "-m", shell_complete=_complete_models,
+                 help="A GGUF path, a pulled model's name or a server's model."),
+    click.option("--url", help="Use the OpenAI-compatible server at this base URL."),
+    click.option("--profile", shell_complete=_complete_profiles,
+                 help="Use a server from the config file."),
+    click.option("--template", type=click.Path(), metavar="FILE", help="Use this chat template."),
+    dialect,
+    click.option("--route", type=click.Choice(ROUTES), help="How a prefill reaches the server."),
+    _whole("--ctx", 16, _MOST, "Context size in tokens."),
+    click.option("--kv-cache", type=click.Choice(get_args(CacheType)), help="The cache's type."),
+    _whole("--gpu-layers", -1, 100_000, "Layers on the GPU; by default, all that fit."),
+    _whole("--threads", 1, 512, "CPU threads."),
+)  # fmt: skip
+prefill = group(
+    click.option("--preset", "-p", multiple=True, shell_complete=_complete_presets, metavar="NAME",
+                 help="A named prefill, such as skip."),
+    click.option("--field", multiple=True, metavar="NAME=TEXT", help="Fill a preset's {{NAME}}."),
+    click.option("--think", metavar="TEXT", help="The start of the reasoning."),
+    click.option("--close", is_flag=True, help="Close the reasoning: the model answers at once."),
+    click.option("--answer", metavar="TEXT", help="The start of the answer; implies --close."),
+    _whole("--budget", 0, _MOST, "Wrap the reasoning up after this many tokens."),
+    _number("--exit-when-sure", 0, 1, "End the reasoning when a probe's confidence reaches P."),
+)  # fmt: skip
+sampling = group(
+    _number("--temperature", 0, 100, "0 is greedy."),
+    _number("--top-p", 0, 1, "Keep the likeliest tokens that add up to P; 1 is off."),
+    _whole("--top-k", 0, _MOST, "Keep the N likeliest tokens; 0 is off."),
+    _number("--min-p", 0, 1, "Keep tokens at least P times as likely as the best; 0 is off."),
+    _number("--repeat-penalty", 0.01, 100, "Scale recent tokens down; 1 is off."),
+    _number("--presence-penalty", -2, 2, "Lower each token that has appeared; 0 is off."),
+    _number("--frequency-penalty", -2, 2, "Lower a token for each time it appeared; 0 is off."),
+    _whole("--seed", 0, 2**32 - 2, "Makes sampling repeatable."),
+    _whole("--max-tokens", 1, _MOST, "The most tokens that a reply may have."),
+)
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+history = click.option(
+    "--history",
+    type=click.Choice(["template", "exact"]),
+    help="Past turns as the template writes them, or as they were generated.",
+)
+chat = group(
+    click.option("--system", metavar="TEXT", help="The system prompt."),
+    history,
+    sampling,
+    click.option("--probes", is_flag=True, help="Show what the model would answer as it thinks."),
+    _whole("--logprobs", 0, MOST_ALTERNATIVES, "Keep each token's probability and N alternatives."),
+    click.option("--no-warm-up", is_flag=True, help="Do not read prompts ahead."),
+)  # fmt: skip
+resuming = group(
+    click.option(
+        "--continue", "-c", "resume", is_flag=True, help="Take up the latest conversation."
+    ),
+    click.option("--conversation", metavar="ID", help="Take up this one; `history` lists the ids."),
+)
+
+
+def is_given(value: object) -> bool:
+    return value is not None and value is not False and value != ()
+
+
+def open_library() -> "PresetLibrary":
+    """The presets, with a note for each file that could not be read."""
+    from thinkchat.generate.presets import PresetLibrary
+
+    library = PresetLibrary()
+    for problem in library.problems:
+        note(problem)
+    return library
+
+
+class Choices:
+    """The options as given, laid over the config file."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values: dict[str, Any] = {
+            name: well_formed(value) if name in ("think", "answer", "system") else value
+            for name, value in values.items()
+            if is_given(value)
+        }
+        self.sampling = Sampling(*map(self._values.get, Sampling.__struct_fields__))
+        self.resumes = bool({"resume", "conversation"} & self._values.keys())
+        self._source = Source(*map(self._values.get, Source.__struct_fields__))
+
+    @cached_property
+    def config(self) -> Config:
+        config = load_config()
+        return config.replace(warm_up=False) if "no_warm_up" in self._values else config
+
+    @cached_property
+    def library(self) -> "PresetLibrary":
+        return open_library()
+
+    @property
+    def fields(self) -> dict[str, str]:
+        pairs = [well_formed(field).partition("=") for field in self._values.get("field", ())]
+        if not all(sign for _, sign, _ in pairs):
+            raise click.UsageError("--field takes NAME=TEXT.")
+        return {name: text for name, _, text in pairs}
+
+    @cached_property
+    def defaults(self) -> Settings:
+        config = self.config
+        settings = Settings(config.system, config.history, config.sampling, config.source)
+        settings = settings.replace(probes=config.probes, logprobs=config.logprobs)
+        return self._over(settings, stored=False)
+
+    def _over(self, settings: Settings, stored: bool) -> Settings:
+        """The options over these settings, which are a conversation's if `stored`."""
+        source, notice = _source_over(settings.source, self._source, stored)
+        if notice and stored == self.resumes:
+            note(notice)
+        return settings.replace(
+            system=self._values.get("system", settings.system),
+            history=self._values.get("history", settings.history),
+            sampling=overlay(settings.sampling, self.sampling),
+            source=source,
+            probes=self._values.get("probes", settings.probes),
+            logprobs=self._values.get("logprobs", settings.logprobs),
+        )
+
+    def workspace(self, keep_settings: bool = True) -> "Workspace":
+        """A workspace with the named conversation open, and the options over its settings."""
+        from thinkchat.chat.workspace import Workspace, open_store
+
+        if self._values.get("conversation") == "":
+            raise click.UsageError("--conversation needs an id. `thinkchat history` lists them.")
+        workspace = Workspace(open_store(), self.config, self.defaults)
+        if self.resumes:
+            workspace.open(workspace.store.find(self._values.get("conversation")))
+            session = workspace.current
+            if (settings := self._over(session.settings, stored=True)) != session.settings:
+                if keep_settings:
+                    workspace.configure(settings)
+                session.conversation = session.conversation.replace(
+                    settings=settings, imported=False
+                )
+        return workspace
+
+    def presets(self, fill: bool = True) -> list[Preset]:
+        """One for each --preset, changed by the other prefill options; or those alone."""
+        names = dict.fromkeys(self._values.get("preset", ()))
+        if not names:
+            typed = {"think", "close", "answer", "budget", "exit_when_sure"} & self._values.keys()
+            return [self._adjusted(Preset())] if typed else []
+        found, values = map(self.library.get, names), self.fields
+        presets = (preset.filled(values) if fill or values else preset for preset in found)
+        return list(map(self._adjusted, presets))
+
+    def preset(self, fill: bool = True) -> Preset:
+        presets = self.presets(fill)
+        if len(presets) > 1:
+            raise click.UsageError("Only `compare` and `tune` take more than one --preset.")
+        return presets[0] if presets else Preset()
+
+    def _adjusted(self, preset: Preset) -> Preset:
+        from thinkchat.prompt.dialect import read_tags
+
+        values, own = self._values, preset.prefill
+        typed = Prefill(
+            values.get("think", own.reasoning),
+            values.get("close", own.closed),
+            values.get("answer", own.answer),
+        )
+        return preset.replace(
+            prefill=read_tags(typed) if typed != own else own,
+            budget=values.get("budget", preset.budget),
+            exit_when_sure=values.get("exit_when_sure", preset.exit_when_sure),
+            # Sampling options go into the settings, which the preset must then not override.
+            sampling=preset.sampling.replace(
+                **dict.fromkeys(values.keys() & given(preset.sampling))
+            ),
+        )
+
+
+def _source_over(base: Source, named: Source, stored: bool) -> tuple[Source, str | None]:
+    """The options' source over a base, and a notice if that leaves the last model's values behind.
 
     `stored`: `base` is a conversation's. A config may name no model, and still hold its markers.
     """
@@ -119,252 +355,9 @@ def _file_of(model: str | None) -> Path | str | None:
 
 
 def _anchored(source: Source) -> Source:
-    """A conversation may be continued from another working directory."""
+    """With absolute paths, as a conversation may be continued from another working directory."""
     if source.template:
         source = source.replace(template=str(user_path(source.template).absolute()))
     if source.model and not source.remote and Path(source.model).is_file():
         source = source.replace(model=str(Path(source.model).absolute()))
     return source
-
-
-def group(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return decorate
-
-
-class _Terse(click.Option):
-    """Keeps the bounds, which are only there to stop overflows, out of --help."""
-
-    def get_help_extra(self, ctx: click.Context) -> Any:
-        return {}
-
-
-def _whole(name: str, low: int, high: int, text: str) -> Callable[[Any], Any]:
-    return click.option(name, cls=_Terse, type=click.IntRange(low, high), metavar="N", help=text)
-
-
-def _number(name: str, low: float, high: float, text: str) -> Callable[[Any], Any]:
-    def refuse_nan(_context: object, _option: object, value: float | None) -> float | None:
-        if value is not None and math.isnan(value):
-            raise click.UsageError(f"{name} must be a number.")
-        return value
-
-    kind, metavar = click.FloatRange(low, high), "P" if high == 1 else "X"
-    return click.option(name, type=kind, callback=refuse_nan, metavar=metavar, help=text)
-
-
-def _markers(_context: object, _option: object, pair: tuple[str, str] | None) -> object:
-    if pair and pair[1].startswith("--") and pair[1][2:3].isalpha():
-        raise click.BadParameter("it takes two markers, the opening and the closing one.")
-    try:
-        return pair and checked_markers([well_formed(marker) for marker in pair])
-    except RecordError:
-        raise click.BadParameter("a marker cannot be blank.") from None
-
-
-def _template_args(_context: object, _option: object, pairs: tuple[str, ...]) -> str | None:
-    arguments = {}
-    for pair in pairs:
-        key, sign, text = well_formed(pair).partition("=")
-        if not (sign and key.strip()):
-            raise click.BadParameter("it takes KEY=VALUE, such as reasoning_effort=high.")
-        if text.lower() in ("true", "false"):  # As text, Python's False would count as true.
-            text = text.lower()
-        try:
-            arguments[key.strip()] = msgspec.json.decode(text)
-        except (msgspec.DecodeError, RecursionError):
-            arguments[key.strip()] = text
-    return template_args_text(arguments)
-
-
-_MOST = 2**31 - 1
-dialect = group(
-    click.option("--markers", nargs=2, callback=_markers, metavar="OPEN CLOSE",
-                 help="What opens and closes the reasoning, where the template does not say."),
-    click.option("--template-arg", "template_args", multiple=True, callback=_template_args,
-                 metavar="KEY=VALUE", help="A variable for the template: JSON, or else text."),
-)  # fmt: skip
-backend = group(
-    click.option("--model", "-m", shell_complete=complete_models,
-                 help="A GGUF path, a pulled model's name or a server's model."),
-    click.option("--url", help="Use the OpenAI-compatible server at this base URL."),
-    click.option("--profile", shell_complete=complete_profiles,
-                 help="Use a server from the config file."),
-    click.option("--template", type=click.Path(), metavar="FILE", help="Use this chat template."),
-    dialect,
-    click.option("--route", type=click.Choice(ROUTES), help="How a prefill reaches the server."),
-    _whole("--ctx", 16, _MOST, "Context size in tokens."),
-    click.option("--kv-cache", type=click.Choice(get_args(CacheType)), help="The cache's type."),
-    _whole("--gpu-layers", -1, 100_000, "Layers on the GPU; by default, all that fit."),
-    _whole("--threads", 1, 512, "CPU threads."),
-)  # fmt: skip
-prefill = group(
-    click.option("--preset", "-p", multiple=True, shell_complete=complete_presets, metavar="NAME",
-                 help="A named prefill, such as skip."),
-    click.option("--field", multiple=True, metavar="NAME=TEXT", help="Fill a preset's {{NAME}}."),
-    click.option("--think", metavar="TEXT", help="The start of the reasoning."),
-    click.option("--close", is_flag=True, help="Close the reasoning: the model answers at once."),
-    click.option("--answer", metavar="TEXT", help="The start of the answer; implies --close."),
-    _whole("--budget", 0, _MOST, "Wrap the reasoning up after this many tokens."),
-    _number("--exit-when-sure", 0, 1, "End the reasoning when a probe's confidence reaches P."),
-)  # fmt: skip
-sampling = group(
-    _number("--temperature", 0, 100, "0 is greedy."),
-    _number("--top-p", 0, 1, "Keep the likeliest tokens that add up to P; 1 is off."),
-    _whole("--top-k", 0, _MOST, "Keep the N likeliest tokens; 0 is off."),
-    _number("--min-p", 0, 1, "Keep tokens at least P times as likely as the best; 0 is off."),
-    _number("--repeat-penalty", 0.01, 100, "Scale recent tokens down; 1 is off."),
-    _number("--presence-penalty", -2, 2, "Lower each token that has appeared; 0 is off."),
-    _number("--frequency-penalty", -2, 2, "Lower a token for each time it appeared; 0 is off."),
-    _whole("--seed", 0, 2**32 - 2, "Makes sampling repeatable."),
-    _whole("--max-tokens", 1, _MOST, "The most tokens that a reply may have."),
-)
-history = click.option(
-    "--history",
-    type=click.Choice(["template", "exact"]),
-    help="Past turns as the template writes them, or as they were generated.",
-)
-chat = group(
-    click.option("--system", metavar="TEXT", help="The system prompt."),
-    history,
-    sampling,
-    click.option("--probes", is_flag=True, help="Show what the model would answer as it thinks."),
-    _whole("--logprobs", 0, MOST_ALTERNATIVES, "Keep each token's probability and N alternatives."),
-    click.option("--no-warm-up", is_flag=True, help="Do not read prompts ahead."),
-)  # fmt: skip
-resuming = group(
-    click.option(
-        "--continue", "-c", "resume", is_flag=True, help="Take up the latest conversation."
-    ),
-    click.option("--conversation", metavar="ID", help="Take up this one; `history` lists the ids."),
-)
-
-
-def is_given(value: object) -> bool:
-    return value is not None and value is not False and value != ()
-
-
-def open_library() -> "PresetLibrary":
-    """Names the files that could not be read."""
-    from thinkchat.generate.presets import PresetLibrary
-
-    library = PresetLibrary()
-    for problem in library.problems:
-        note(problem)
-    return library
-
-
-class Choices:
-    """The options as given, laid over the config file."""
-
-    def __init__(self, values: dict[str, Any]) -> None:
-        self._values: dict[str, Any] = {
-            name: well_formed(value) if name in ("think", "answer", "system") else value
-            for name, value in values.items()
-            if is_given(value)
-        }
-
-    def _record(self, kind: type[Any]) -> Any:
-        return kind(**{name: self._values.get(name) for name in kind.__struct_fields__})
-
-    @cached_property
-    def config(self) -> Config:
-        config = load_config()
-        return config.replace(warm_up=False) if "no_warm_up" in self._values else config
-
-    @cached_property
-    def library(self) -> "PresetLibrary":
-        return open_library()
-
-    @property
-    def sampling(self) -> Sampling:
-        sampling: Sampling = self._record(Sampling)
-        return sampling
-
-    @property
-    def fields(self) -> dict[str, str]:
-        pairs = [well_formed(field).partition("=") for field in self._values.get("field", ())]
-        if not all(sign for _, sign, _ in pairs):
-            raise click.UsageError("--field takes NAME=TEXT.")
-        return {name: text for name, _, text in pairs}
-
-    @cached_property
-    def defaults(self) -> Settings:
-        config = self.config
-        settings = Settings(config.system, config.history, config.sampling, config.source)
-        settings = settings.replace(probes=config.probes, logprobs=config.logprobs)
-        return self._over(settings, stored=False)
-
-    def _over(self, settings: Settings, stored: bool) -> Settings:
-        """`stored`: they are a conversation's, and not the config's."""
-        source, notice = source_over(settings.source, self._record(Source), stored)
-        if notice and stored == self.resumes:
-            note(notice)
-        return settings.replace(
-            system=self._values.get("system", settings.system),
-            history=self._values.get("history", settings.history),
-            sampling=overlay(settings.sampling, self.sampling),
-            source=source,
-            probes=self._values.get("probes", settings.probes),
-            logprobs=self._values.get("logprobs", settings.logprobs),
-        )
-
-    @property
-    def resumes(self) -> bool:
-        return bool({"resume", "conversation"} & self._values.keys())
-
-    def workspace(self, keep_settings: bool = True) -> "Workspace":
-        """It has the conversation that the options name open, with their settings over its own."""
-        from thinkchat.chat.workspace import Workspace, open_store
-
-        if self._values.get("conversation") == "":
-            raise click.UsageError("--conversation needs an id. `thinkchat history` lists them.")
-        workspace = Workspace(open_store(), self.config, self.defaults)
-        if self.resumes:
-            workspace.open(workspace.store.find(self._values.get("conversation")))
-            session = workspace.current
-            if (settings := self._over(session.settings, stored=True)) != session.settings:
-                if keep_settings:
-                    workspace.configure(settings)
-                session.conversation = session.conversation.replace(
-                    settings=settings, imported=False
-                )
-        return workspace
-
-    def presets(self, fill: bool = True) -> list[Preset]:
-        """One for each --preset, changed by the other prefill options; or those alone."""
-        names = dict.fromkeys(self._values.get("preset", ()))
-        if not names:
-            typed = {"think", "close", "answer", "budget", "exit_when_sure"} & self._values.keys()
-            return [self._adjusted(Preset())] if typed else []
-        found, values = map(self.library.get, names), self.fields
-        return [self._adjusted(each.filled(values) if fill or values else each) for each in found]
-
-    def preset(self, fill: bool = True) -> Preset:
-        presets = self.presets(fill)
-        if len(presets) > 1:
-            raise click.UsageError("Only `compare` and `tune` take more than one --preset.")
-        return presets[0] if presets else Preset()
-
-    def _adjusted(self, preset: Preset) -> Preset:
-        from thinkchat.prompt.dialect import read_tags
-
-        values, own = self._values, preset.prefill
-        typed = Prefill(
-            values.get("think", own.reasoning),
-            values.get("close", own.closed),
-            values.get("answer", own.answer),
-        )
-        return preset.replace(
-            prefill=read_tags(typed) if typed != own else own,
-            budget=values.get("budget", preset.budget),
-            exit_when_sure=values.get("exit_when_sure", preset.exit_when_sure),
-            # Sampling options go into the settings, which the preset must then not override.
-            sampling=preset.sampling.replace(
-                **dict.fromkeys(values.keys() & given(preset.sampling))
-            ),
-        )

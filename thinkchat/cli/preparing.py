@@ -5,10 +5,9 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
-
-import click
 
 from thinkchat.engine.install.installer import beside_engine, engine_due, installation
 from thinkchat.models import catalogue
@@ -24,7 +23,7 @@ def prepare(model: str | None) -> None:
     """Get what is missing to run `model`, or the default model if it is None."""
     if not model and not catalogue.default_installed():
         _note(f"No model yet: fetching {catalogue.DEFAULT_LABEL}.")
-        _note(catalogue.default_download_note())
+        _note(catalogue.DEFAULT_DOWNLOAD_NOTE)
         _note("To use a server or a GGUF file instead, press Ctrl+C and give --url or --model.")
         pull_with_progress(None, to_run=True)
     elif engine_due():
@@ -32,10 +31,10 @@ def prepare(model: str | None) -> None:
 
         if model:
             read_header(catalogue.resolve(model))  # A mistake should not wait for the build.
-        install_engine()
+        _install_engine()
 
 
-def install_engine() -> None:
+def _install_engine() -> None:
     with _display():
         installation.start().result()
 
@@ -68,7 +67,10 @@ def _note(text: str) -> None:
 @contextmanager
 def _display() -> Iterator[Report]:
     """Shows the engine's progress, and gives the report for a pull's."""
-    with _bars() if sys.stderr.isatty() else _lines() as (show_engine, show_pull):
+    lines = _lines()
+    with (
+        _bars() if sys.stderr.isatty() else nullcontext((lines, lines)) as (show_engine, show_pull)
+    ):
         installation.on_progress, installation.on_note = show_engine, _note
         try:
             yield show_pull
@@ -90,30 +92,24 @@ def _bars() -> Iterator[tuple[Report, Report]]:
         redirect_stdout=False,
     )
 
-    def reporter() -> Report:
-        tasks: dict[str, rich.TaskID] = {}
-
-        def report(progress: PullProgress) -> None:
-            stage, done, total = progress.stage, progress.done, progress.total
-            if stage not in tasks:
-                for task in bars.tasks:
-                    if task.id in tasks.values():
-                        bars.update(task.id, visible=task.total is not None)
-                tasks[stage] = bars.add_task(visible(stage), total=total, completed=done, amount="")
-                bars.start()  # Only now: a model that is already here needs no display.
-            bars.update(tasks[stage], completed=done, total=total, amount=progress.amount)
-
-        return report
+    def report(tasks: dict[str, rich.TaskID], progress: PullProgress) -> None:
+        stage, done, total = progress.stage, progress.done, progress.total
+        if stage not in tasks:
+            for task in bars.tasks:
+                if task.id in tasks.values():
+                    bars.update(task.id, visible=task.total is not None)
+            tasks[stage] = bars.add_task(visible(stage), total=total, completed=done, amount="")
+            bars.start()  # Only now: a model that is already here needs no display.
+        bars.update(tasks[stage], completed=done, total=total, amount=progress.amount)
 
     try:
-        yield reporter(), reporter()
+        yield partial(report, {}), partial(report, {})
     finally:
         if bars.tasks:
             bars.stop()
 
 
-@contextmanager
-def _lines() -> Iterator[tuple[Report, Report]]:
+def _lines() -> Report:
     shown: set[tuple[str, int]] = set()
 
     def report(progress: PullProgress) -> None:
@@ -122,14 +118,14 @@ def _lines() -> Iterator[tuple[Report, Report]]:
         step = progress.stage, progress.done * _LINES_PER_STAGE // total if long else 0
         if step not in shown:
             shown.add(step)
-            click.echo(visible(progress.line if long else progress.stage), err=True)
+            _note(progress.line if long else progress.stage)
 
-    yield report, report
+    return report
 
 
 if __name__ == "__main__":
     try:
-        install_engine()
+        _install_engine()
     except ThinkchatError as failure:
         sys.exit(visible(str(failure)))
     except KeyboardInterrupt:

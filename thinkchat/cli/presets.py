@@ -7,6 +7,7 @@ import click
 
 from thinkchat.cli import console, options
 from thinkchat.core.settings import given, overlay
+from thinkchat.support import records
 
 
 @click.group("presets", invoke_without_command=True)
@@ -23,15 +24,13 @@ def presets_command(context: click.Context, as_json: bool) -> None:
 @click.option("--json", "as_json", is_flag=True, help="List them as JSON.")
 def list_command(words: tuple[str, ...] | None, as_json: bool) -> None:
     """List the presets, or those that hold all WORDS."""
-    from thinkchat.support import records
-
     presets = options.open_library().search(" ".join(words or ()))
     if as_json:
         click.echo(json.dumps(records.dump(presets), indent=2))
         return
-    width = max((len(each.name) for each in presets), default=0)
-    for each in presets:
-        console.write(f"{each.name:{width}}  {each.kind:12}  {each.description}\n")
+    width = max((len(preset.name) for preset in presets), default=0)
+    for preset in presets:
+        console.write(f"{preset.name:{width}}  {preset.kind:12}  {preset.description}\n")
 
 
 @presets_command.command("show")

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from thinkchat.cli import console, options
+from thinkchat.core.config import Config
+from thinkchat.core.settings import Source
 from thinkchat.support.errors import ThinkchatError
 
 if TYPE_CHECKING:
-    from thinkchat.core.config import Config
-    from thinkchat.core.settings import Source
     from thinkchat.prompt.builder import PromptBuilder
 
 
@@ -24,43 +24,40 @@ def prompt_command(prompt: tuple[str, ...], **values: Any) -> None:
 
     --template FILE is enough; no model is loaded.
     """
+    import asyncio
+
+    from thinkchat.backends.embedded import model_path, model_template
     from thinkchat.backends.remote.route import HeldSpaces
-    from thinkchat.chat.window import dropped_so_far
+    from thinkchat.chat.window import dropped_so_far, shaped
     from thinkchat.core.messages import Message
     from thinkchat.core.request import Request
+    from thinkchat.models.header import read_header
+    from thinkchat.prompt.builder import PromptBuilder
+    from thinkchat.prompt.template import Template
 
     choices = options.Choices(values)
     prefill, text = choices.preset().prefill, console.full_prompt(prompt)
     request = Request((Message.user(text),), choices.defaults)
+    dropped = 0
     if choices.resumes:
         request, last = choices.workspace(keep_settings=False).current.upcoming(text)
         dropped = dropped_so_far(request, last, last.context if last else None)
-        request = request.replace(messages=request.messages[dropped:])
     source = request.settings.source
     prefill = HeldSpaces(prefill).prefill if source.remote else prefill
-    built = _builder(source, choices.config).build(request.replace(prefill=prefill))
+    if source.remote:
+        builder = asyncio.run(_servers_builder(source, choices.config))
+    elif source.template and not source.model:
+        builder = PromptBuilder(Template.from_file(source.template).configured(source))
+    else:
+        path = model_path(source)
+        builder = PromptBuilder(model_template(source, path, read_header(path)))
+    built = builder.build(shaped(request, dropped, builder).replace(prefill=prefill))
     for notice in built.notices:
         console.note(notice)
     console.write(built.text)
 
 
-def _builder(source: "Source", config: "Config") -> "PromptBuilder":
-    from thinkchat.backends.embedded import model_path, model_template
-    from thinkchat.models.header import read_header
-    from thinkchat.prompt.builder import PromptBuilder
-    from thinkchat.prompt.template import Template
-
-    if source.remote:
-        import asyncio
-
-        return asyncio.run(_servers_builder(source, config))
-    if source.template and not source.model:
-        return PromptBuilder(Template.from_file(source.template).configured(source))
-    path = model_path(source)
-    return PromptBuilder(model_template(source, path, read_header(path)))
-
-
-async def _servers_builder(source: "Source", config: "Config") -> "PromptBuilder":
+async def _servers_builder(source: Source, config: Config) -> "PromptBuilder":
     from thinkchat.backends.pool import make_backend
 
     backend = make_backend(source, config)

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from thinkchat.cli import console, options
+from thinkchat.support.files import user_path
 
 
 @click.command("serve")
@@ -34,15 +35,14 @@ def serve_command(
     from thinkchat.serve.log import Recording
     from thinkchat.serve.parsing import Defaults
     from thinkchat.serve.service import Service
-    from thinkchat.support.files import user_path
 
     choices = options.Choices(values | {"history": values["history"] or "exact"})
-    offer = Defaults(choices.defaults, choices.preset(), choices.sampling, choices.fields)
+    defaults = Defaults(choices.defaults, choices.preset(), choices.sampling, choices.fields)
     origins = [origin.rstrip("/").lower() for origin in allow_origin]
     access = Access(os.environ.get(KEY_VARIABLE, "").strip(), origins)
     with app.bind(host, port, access) as listener:
         recording = None if record is None else Recording(user_path(record))
-        console.fetch_default_if_needed(offer.settings.source)
+        console.fetch_default_if_needed(defaults.settings.source)
         # Clients' conversations stay off the disk, and do not push the chat's snapshots out.
         pool = Pool(choices.config.replace(snapshot_mb=0))
-        asyncio.run(app.serve(Service(pool, offer, recording), listener, access))
+        asyncio.run(app.serve(Service(pool, defaults, recording), listener, access))

@@ -1,19 +1,27 @@
-"""`thinkchat template` and `drift`: finding and fixing what breaks the cache."""
+"""`thinkchat template` and `drift`: finding and fixing what breaks the cache.
+
+The template comes from a file, a GGUF, a pulled model or a server.
+"""
 
 import json
+import os
 import sys
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from thinkchat.cli.template_source import FoundTemplate, find_template, server_options
+from thinkchat.cli import options
+from thinkchat.cli.console import note
+from thinkchat.core.config import load_config
 from thinkchat.core.settings import HistoryMode, Source
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.support.text import visible
+from thinkchat.support.records import dump
+from thinkchat.support.text import CHARS_PER_TOKEN, visible
 
 if TYPE_CHECKING:
-    from thinkchat.backends.remote.kinds import Kind
     from thinkchat.core.reply import Miss
     from thinkchat.drift.check import Outcome, Report
     from thinkchat.drift.replay import Finding
@@ -26,6 +34,15 @@ _TEMPLATE_OPTIONS = {
     "vLLM": "--chat-template fixed.jinja",
     "SGLang": "--chat-template fixed.jinja",
 }
+# Stand-ins where nothing says what these tokens are; drift does not depend on them.
+_BOS, _EOS = "<s>", "</s>"
+
+_server_options = options.group(
+    click.option("--url", help="Take the template from the server at this base URL."),
+    click.option("--profile", help="Take the template from a server in the config file."),
+    click.option("--model", "-m", help="The server's model, where it has several."),
+    options.dialect,
+)
 
 
 @click.group("template")
@@ -35,27 +52,27 @@ def template_command() -> None:
 
 @template_command.command()
 @click.argument("file", type=_FILE, required=False)
-@server_options
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@_server_options
+@options.json_flag
 @click.option("--strict", is_flag=True, help="Exit with status 1 if the template drifts.")
 def check(file: Path | None, as_json: bool, strict: bool, **server: Any) -> None:
     """Report where the prompts of a template drift. FILE is Jinja, a GGUF or a model's name."""
     from thinkchat.drift.check import chat_misses, check_template
 
-    template = _named_template(file, Source(**server)).template
+    template, _ = _named_template(file, Source(**server))
     report, misses = check_template(template), chat_misses(template)
     if as_json:
         click.echo(json.dumps(_as_data(template, report, misses)))
     else:
         verdicts = [f"{template.name}: {_verdict(report)}", *_in_our_chat(report, misses)]
-        say([*verdicts, "", *_details(report)])
+        click.echo(visible("\n".join([*verdicts, "", *_details(report)])))
     if strict and not report.stable:
         raise ThinkchatError(f"{template.name} drifts.")
 
 
 @template_command.command()
 @click.argument("file", type=_FILE, required=False)
-@server_options
+@_server_options
 @click.option(
     "--patch",
     type=click.Choice(["stable", "one-line"]),
@@ -67,8 +84,7 @@ def fix(file: Path | None, patch: str, **server: Any) -> None:
     """Print a patched template, and a report on standard error. FILE is Jinja text or a GGUF."""
     from thinkchat.drift.fix import fix_one_line, fix_template
 
-    found = _named_template(file, Source(**server))
-    template = found.template
+    template, kind = _named_template(file, Source(**server))
     result = fix_one_line(template) if patch == "one-line" else fix_template(template)
     source = result.template.source
     # Bytes, so that neither click nor the locale alters what goes into a file.
@@ -82,33 +98,23 @@ def fix(file: Path | None, patch: str, **server: Any) -> None:
             lines += ["", f"Patch: {each.summary}.", f"For the model: {each.effect}"]
         lines += ["", "No model was run: the effect on its answers is not measured."]
         lines += ["", f"After the patch: {_verdict(result.after)}", "", *_details(result.after)]
-        if found.server:
-            lines += ["", *_how_to_use(found.server)]
-    say(lines, err=True)
+        if kind:
+            lines += ["", *_how_to_use(kind)]
+    note("\n".join(lines))
 
 
-def _named_template(file: Path | None, source: Source) -> FoundTemplate:
-    if not (found := find_template(file, source, "FILE")):
-        raise click.UsageError("Name a template: FILE, --url or --profile.")
-    return found
-
-
-def _how_to_use(server: "Kind") -> list[str]:
-    options = _TEMPLATE_OPTIONS.get(server.label)
+def _how_to_use(server: str) -> list[str]:
+    options = _TEMPLATE_OPTIONS.get(server)
     lines = ["The server still runs its old template. Save the output as fixed.jinja, and then"]
     if options:
-        lines += [f"start {server.label} again with these options added:", f"    {options}"]
+        lines += [f"start {server} again with these options added:", f"    {options}"]
     else:
-        lines += [f"set it as the model's chat template in {server.label}."]
+        lines += [f"set it as the model's chat template in {server}."]
     return [*lines, "thinkchat itself can use it with no restart: --template fixed.jinja."]
 
 
-def say(lines: list[str], err: bool = False) -> None:
-    click.echo(visible("\n".join(lines)), err=err)
-
-
-def excerpts(miss: "Miss") -> list[str]:
-    """Quoted, so that whitespace shows."""
+def _excerpts(miss: "Miss") -> list[str]:
+    """The text around a miss, quoted so that whitespace shows."""
     parts = (("after", miss.before), ("was", miss.was), ("now", miss.now))
     return [f"    {label:<6}{json.dumps(text, ensure_ascii=False)}" for label, text in parts]
 
@@ -127,7 +133,7 @@ def _in_our_chat(report: "Report", misses: "dict[HistoryMode, Miss | None]") -> 
     line = f"thinkchat's own chat reports a miss at a follow-up ({miss.cause})"
     if dialect.reasons and not dialect.field:
         line += ": this template has no field for reasoning, so the chat leaves old reasoning out"
-    return [*lines, f"{line}." + " --history exact avoids that." * (not misses["exact"])]
+    return [*lines, f"{line}." if misses["exact"] else f"{line}. --history exact avoids that."]
 
 
 def _status(outcome: "Outcome") -> str:
@@ -145,10 +151,8 @@ def _details(report: "Report") -> list[str]:
         step, question = (f"{each.most_lost(role):,}" for role in ("tool", "user"))
         step = step if each.name.startswith("tools") and not each.not_run else "-"
         question = "-" if each.not_run else question
-        note = f" ({each.not_run})" if each.not_run else ""
-        lines.append(
-            f"{each.name:<15}{_status(each):<9}{step:>12}{question:>12}  {each.description}{note}"
-        )
+        about = f"{each.description} ({each.not_run})" if each.not_run else each.description
+        lines.append(f"{each.name:<15}{_status(each):<9}{step:>12}{question:>12}  {about}")
     if report.dialect.reasons and not report.dialect.field:
         lines += ["", "This template has no field for reasoning: it was passed back in `content`."]
 
@@ -157,7 +161,7 @@ def _details(report: "Report") -> list[str]:
         for cause, miss in {drift.miss.cause: drift.miss for drift in each.drifts[::-1]}.items():
             by_cause.setdefault(cause, (miss, []))[1].append(each.name)
     for cause, (miss, names) in by_cause.items():
-        lines += ["", f"{cause} ({', '.join(names)})", f"    {miss.explanation}", *excerpts(miss)]
+        lines += ["", f"{cause} ({', '.join(names)})", f"    {miss.explanation}", *_excerpts(miss)]
     return lines
 
 
@@ -199,26 +203,25 @@ def _as_data(
     help="The server's chat template, as Jinja text or a GGUF. Without it, only the client's own "
     "changes are found.",
 )
-@server_options
+@_server_options
 @click.option(
     "--one-conversation", is_flag=True, help="Compare each request with the one just before it."
 )
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@options.json_flag
 def drift_command(
     file: Path, template: Path | None, one_conversation: bool, as_json: bool, **server: Any
 ) -> None:
     """Show where each request in a JSON Lines log of chat requests breaks the cache."""
     from thinkchat.drift.replay import replay
     from thinkchat.drift.requestlog import RequestLog
-    from thinkchat.support.records import dump
-    from thinkchat.support.text import CHARS_PER_TOKEN
 
-    found, log = find_template(template, Source(**server), "--template"), RequestLog(file)
-    findings = list(
-        replay(log, found.template if found else None, one_conversation=one_conversation)
-    )
+    source, found = Source(**server), None
+    if template or source.remote or source.model:
+        found, _ = _named_template(template, source, "--template")
+    log = RequestLog(file)
+    findings = list(replay(log, found, one_conversation=one_conversation))
     if log.cut_line:
-        say([f"{file}, line {log.cut_line}: the last line is cut off, and was left out."], err=True)
+        note(f"{file}, line {log.cut_line}: the last line is cut off, and was left out.")
     conversations = max(each.conversation for each in findings)
     misses = [each.miss for each in findings if each.miss]
     tokens = sum(miss.tokens_lost or 0 for miss in misses)
@@ -231,24 +234,20 @@ def drift_command(
             "tokens_lost": tokens,
             "estimated": True,
         }
-        rendered = found is not None
-        click.echo(
-            json.dumps({"rendered": rendered, "requests": dump(findings), "summary": summary})
-        )
+        report = {"rendered": found is not None, "requests": dump(findings), "summary": summary}
+        click.echo(json.dumps(report))
         return
 
     lines = [line for each in findings for line in _describe(each)]
-    lines += [
-        "",
-        f"Requests: {len(findings):,}. Conversations: {conversations:,}. Misses: {len(misses):,}.",
-    ]
+    counts = f"Requests: {len(findings):,}. Conversations: {conversations:,}."
+    lines += ["", f"{counts} Misses: {len(misses):,}."]
     if misses:
         lines[-1] += (
             f" Tokens lost: about {tokens:,}, estimated at {CHARS_PER_TOKEN} characters each."
         )
     if not found:
         lines.append("Only the messages were compared. Add --template to see the template's drift.")
-    say(lines)
+    click.echo(visible("\n".join(lines)))
 
 
 def _describe(finding: "Finding") -> list[str]:
@@ -265,5 +264,85 @@ def _describe(finding: "Finding") -> list[str]:
         f"{head}{miss.cause}{where}, against line {earlier}",
         f"    {miss.explanation}",
         f"    Diverges at character {miss.offset:,}; about {miss.tokens_lost:,} tokens lost.",
-        *excerpts(miss),
+        *_excerpts(miss),
     ]
+
+
+def _named_template(
+    file: Path | None, source: Source, file_label: str = "FILE"
+) -> "tuple[Template, str | None]":
+    """With the kind of server that gave it. The config's is no default: a check is explicit."""
+    if file and source.remote:
+        option = "--url" if source.url else "--profile"
+        raise click.UsageError(f"{file_label} and {option} each name a template. Give only one.")
+    if source.model and not source.remote:
+        raise click.UsageError(
+            f"--model goes with --url or --profile. Give a local model as {file_label}."
+        )
+    if source.remote:
+        import asyncio
+
+        return asyncio.run(_from_server(source))
+    if not file:
+        raise click.UsageError("Name a template: FILE, --url or --profile.")
+    return _from_file(file).configured(source), None
+
+
+async def _from_server(source: Source) -> "tuple[Template, str]":
+    from thinkchat.backends.remote.connection import Connection
+    from thinkchat.backends.remote.endpoint import resolve
+    from thinkchat.backends.remote.server import models_sentence, recognise
+    from thinkchat.backends.remote.survey import ServerTemplate, survey
+
+    connection = Connection(resolve(source, load_config()))
+    try:
+        server, cards = await recognise(connection)
+        # Only a router has to load a model to show its template. Ollama would load one in vain.
+        found = await survey(server, may_load=bool(server.query))
+    finally:
+        await connection.close()
+    place = f"{server.kind.label} at {connection.endpoint.host}"
+    if not found.template or isinstance(found.template, ServerTemplate):
+        if cards and not {server.model, f"{server.model}:latest"} & cards.keys():
+            raise ThinkchatError(
+                f"{place} has no model {server.model}. {models_sentence(connection, cards)}"
+            )
+        raise ThinkchatError(
+            f"{place} does not give a Jinja chat template for {server.model}. "
+            "Name the model's GGUF or its chat_template.jinja instead."
+        )
+    named = connection.endpoint.template_source
+    template = replace(found.template.configured(named), name=f"The template of {place}")
+    if not (template.bos or template.eos):
+        template = replace(template, bos=_BOS, eos=_EOS)
+    return template, server.kind.label
+
+
+def _from_file(path: Path) -> "Template":
+    from thinkchat.models import catalogue
+    from thinkchat.prompt.template import Template
+
+    if not os.path.lexists(path):
+        with suppress(ThinkchatError):  # Reading it as a file names the cause.
+            path = catalogue.resolve(str(path))
+    if not _is_gguf(path):
+        return Template.from_file(path, _BOS, _EOS)
+    from thinkchat.models.header import read_header
+
+    header = read_header(path)
+    if not header.chat_template:
+        raise ThinkchatError(f"{path} has no chat template.")
+    name = f"The template of {path.name}"
+    return Template(
+        header.chat_template, name, header.bos_token, header.eos_token, pad=header.pad_token
+    )
+
+
+def _is_gguf(path: Path) -> bool:
+    if path.suffix.lower() == ".gguf":
+        return True
+    with suppress(OSError):  # Reading it as text names the cause.
+        if path.is_file():  # Peeking would eat the start of a pipe.
+            with path.open("rb") as file:
+                return file.read(4) == b"GGUF"
+    return False

@@ -59,7 +59,7 @@ class Profile(records.Record, frozen=True):
 
 
 class Config(records.Record, frozen=True):
-    """In the file, the keys of `source` and `sampling` stand at the top level."""
+    """What config.toml says. There, the keys of `source` and `sampling` stand at the top level."""
 
     source: Source = Source()
     sampling: Sampling = Sampling()
@@ -92,9 +92,8 @@ def load_config() -> Config:
         return records.load_flat(Config, data, "source", "sampling")
     except records.RecordError as error:
         # Any value that is out of place here may be an API key.
-        raise records.RecordError(error.discreet, *error.keys).in_file(
-            config_path(), text
-        ) from None
+        discreet = records.RecordError(error.discreet, *error.keys)
+        raise discreet.in_file(config_path(), text) from None
 
 
 def _read_model_keys(table: dict[str, Any], *path: str) -> None:

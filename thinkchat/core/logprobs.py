@@ -55,45 +55,45 @@ class TokenSpan(Record, frozen=True, array_like=True):
 
 @dataclass(eq=False)
 class Logprobs:
-    """Both lists only grow. Tokens that spell markers or tool calls have no spot."""
+    """A reply's tokens and their spans. Both only grow; markers and tool calls have no span."""
 
     tokens: list[Token] = field(default_factory=list)
     spots: list[TokenSpan] = field(default_factory=list)
 
-    def at(self, spot: TokenSpan) -> list[Token]:
-        return self.tokens[spot.first : spot.first + spot.count]
+    def at(self, span: TokenSpan) -> list[Token]:
+        return self.tokens[span.first : span.first + span.count]
 
-    def probability(self, spot: TokenSpan) -> float:
-        return math.prod(token.probability for token in self.at(spot))
+    def probability(self, span: TokenSpan) -> float:
+        return math.prod(token.probability for token in self.at(span))
 
     def before(self, reasoning: int, answer: int) -> "Logprobs":
         """Only those that lie within so many characters of each side."""
         kept = Logprobs()
-        for spot in self.spots:
-            if spot.end <= (reasoning if spot.side == "reasoning" else answer):
-                kept.spots.append(spot.replace(first=len(kept.tokens)))
-                kept.tokens += self.at(spot)
+        for span in self.spots:
+            if span.end <= (reasoning if span.side == "reasoning" else answer):
+                kept.spots.append(span.replace(first=len(kept.tokens)))
+                kept.tokens += self.at(span)
         return kept
 
     def packed(self) -> str | None:
         if not self.tokens:
             return None
         rows = [
-            [(each.raw, round(max(_FLOOR, each.logprob) * -_SCALE)) for each in (it, *it.top)]
-            for it in self.tokens
+            [(token.raw, round(max(_FLOOR, token.logprob) * -_SCALE)) for token in (own, *own.top)]
+            for own in self.tokens
         ]
         return base64.b64encode(zlib.compress(msgspec.msgpack.encode((rows, self.spots)))).decode()
 
 
 @lru_cache(maxsize=8)
 def unpacked(packed: str | None) -> Logprobs:
-    """Not to be changed. Empty if it is damaged, since the reply is whole without it."""
+    """Stored logprobs, not to be changed. Empty if damaged: the reply is whole without them."""
     shape = tuple[list[Annotated[list[tuple[bytes, _Index]], Meta(min_length=1)]], list[TokenSpan]]
     try:
         data = zlib.decompressobj().decompress(base64.b64decode(packed or ""), _MOST_BYTES)
-        rows, spots = msgspec.msgpack.decode(data, type=shape)
+        rows, spans = msgspec.msgpack.decode(data, type=shape)
     except (ValueError, zlib.error, msgspec.DecodeError):
         return Logprobs()
     lists = ([Candidate(raw, -cost / _SCALE) for raw, cost in row] for row in rows)
     tokens = [Token(chosen.raw, chosen.logprob, tuple(top)) for chosen, *top in lists]
-    return Logprobs(tokens, [each for each in spots if each.first + each.count <= len(tokens)])
+    return Logprobs(tokens, [span for span in spans if span.first + span.count <= len(tokens)])

@@ -12,13 +12,13 @@ from thinkchat.support.records import Record, RecordError
 
 HistoryMode = Literal["template", "exact"]
 CacheType = Literal["f16", "q8_0", "q4_0"]
-MODEL_SPECIFIC = ("markers", "template_args", "kv_cache")
+_MODEL_SPECIFIC = ("markers", "template_args", "kv_cache")
 SEEDS, MOST_ALTERNATIVES = 2**32 - 1, 20
 Alternatives = Annotated[int, Meta(ge=0, le=MOST_ALTERNATIVES)]
 
 
 class Sampling(Record, frozen=True):
-    """None leaves a value to the model's or the server's default."""
+    """How tokens are picked. None leaves a value to the model's or the server's default."""
 
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
@@ -57,16 +57,15 @@ class Source(Record, frozen=True):
     @property
     def model_specific(self) -> list[str]:
         """The names of the values that are set, and would be wrong for another model."""
-        return [name for name in MODEL_SPECIFIC if getattr(self, name) is not None]
+        return [name for name in _MODEL_SPECIFIC if getattr(self, name) is not None]
 
     def for_another_model(self) -> Self:
-        return self.replace(**dict.fromkeys(MODEL_SPECIFIC))
+        return self.replace(**dict.fromkeys(_MODEL_SPECIFIC))
 
     def with_model(self, name: str) -> Self:
         """One of the same server's models."""
-        return (self if self.model in (None, name) else self.for_another_model()).replace(
-            model=name
-        )
+        kept = self if self.model in (None, name) else self.for_another_model()
+        return kept.replace(model=name)
 
 
 def checked_markers(value: object) -> tuple[str, str]:

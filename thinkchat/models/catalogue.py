@@ -1,4 +1,4 @@
-"""The models on this machine, each in a folder models/OWNER/NAME/QUANT.
+"""The models on this machine, each in a folder models/OWNER/NAME/QUANT, and browsing for others.
 
 A model's folder appears by one rename, once all its files are complete. Until then they lie
 under models/.partial.
@@ -8,23 +8,26 @@ import os
 import shlex
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from thinkchat.core import config
 from thinkchat.models import ollama
 from thinkchat.models.names import parts_of, whole_name
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.support.files import user_path
+from thinkchat.support.files import explaining, user_path
+from thinkchat.support.records import Record
 
 DEFAULT_LABEL = "SmolLM3-3B (4-bit)"
+DEFAULT_DOWNLOAD_NOTE = (
+    "About 1.9 GB. If the hub does not serve the ready-made file, 6.2 GB of weights are "
+    "downloaded and converted instead, which needs 15 GB of free space for a while."
+)
 DEFAULT_GGUF_REPO = "ggml-org/SmolLM3-3B-GGUF"
 DEFAULT_WEIGHTS_REPO = "HuggingFaceTB/SmolLM3-3B"
 
 
-@dataclass(frozen=True)
-class InstalledModel:
-    """`name` is OWNER/NAME:QUANT, or the file's name for a GGUF put in the folder by hand."""
+class StoredModel(Record, frozen=True):
+    """A model, or a pull's leftovers. Its name is OWNER/NAME:QUANT, or that of a file put here."""
 
     name: str
     path: Path
@@ -39,20 +42,6 @@ class InstalledModel:
         return self.name.partition(":")[2]
 
 
-@dataclass(frozen=True)
-class UnfinishedPull:
-    repo: str
-    path: Path
-    size: int
-
-
-def default_download_note() -> str:
-    return (
-        "About 1.9 GB. If the hub does not serve the ready-made file, 6.2 GB of weights are "
-        "downloaded and converted instead, which needs 15 GB of free space for a while."
-    )
-
-
 def models_folder() -> Path:
     return config.folder("data") / "models"
 
@@ -61,7 +50,7 @@ def partial_folder(repo: str) -> Path:
     return models_folder() / ".partial" / repo.replace("/", "--")
 
 
-def installed() -> list[InstalledModel]:
+def installed() -> list[StoredModel]:
     root = models_folder()
     models = []
     for path in [*root.glob("*.gguf"), *root.glob("[!.]*/*/*/*.gguf")]:
@@ -71,28 +60,23 @@ def installed() -> list[InstalledModel]:
         folders = path.relative_to(root).parts[:-1]
         name = "{}/{}:{}".format(*folders) if folders else whole_name(path.name)
         size = sum(part.stat().st_size for part in parts if part.is_file())
-        models.append(InstalledModel(name, path, size))
+        models.append(StoredModel(name, path, size))
     return sorted(models, key=lambda model: model.name.lower())
 
 
-def unfinished() -> list[UnfinishedPull]:
+def unfinished() -> list[StoredModel]:
     pulls = []
     for folder in sorted(models_folder().glob(".partial/*--*")):
         if folder.is_dir():
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-            pulls.append(UnfinishedPull(folder.name.replace("--", "/", 1), folder, size))
+            pulls.append(StoredModel(folder.name.replace("--", "/", 1), folder, size))
     return pulls
 
 
 def pulled(repo: str, quant: str | None = None) -> Path | None:
     """This repository's model; with no `quant`, the one that was pulled last."""
-    return _newest(
-        [
-            model
-            for model in installed()
-            if model.repo.lower() == repo.lower() and quant in (None, model.quant)
-        ]
-    )
+    models = (model for model in installed() if model.repo.lower() == repo.lower())
+    return _newest([model for model in models if quant in (None, model.quant)])
 
 
 def pulled_default() -> Path | None:
@@ -118,7 +102,7 @@ def resolve(name_or_path: str) -> Path:
 
 
 def shown_name(path: Path, own_name: str) -> str:
-    """`own_name` is the one inside the file, for a blob that no manifest names."""
+    """What to call a model. `own_name`, from inside the file, is for a blob with no manifest."""
     if ollama.is_blob(path):
         return ollama.name_of(path) or own_name or "Ollama model"
     return whole_name(path.name) if path.suffix.lower() == ".gguf" else path.name
@@ -128,18 +112,16 @@ def remove(name: str) -> None:
     """Delete a model, or what an interrupted pull left. Files elsewhere are never touched."""
     matches = _matching(name)
     leftovers = [pull for pull in unfinished() if name.lower() in _spellings(pull.repo)]
-    try:
+    with explaining(f"remove {name}"):
         if matches:
             _delete(_only(matches, name))
         elif leftovers:
             shutil.rmtree(leftovers[0].path)
         else:
             raise _not_installed(name)
-    except OSError as error:
-        raise ThinkchatError(f"Cannot remove {name}: {error.strerror}.") from None
 
 
-def _delete(model: InstalledModel) -> None:
+def _delete(model: StoredModel) -> None:
     if not model.path.parent.resolve().is_relative_to(models_folder().resolve()):
         raise ThinkchatError(
             f"{model.name} lies in a linked folder, {model.path.parent.resolve()}. "
@@ -152,7 +134,7 @@ def _delete(model: InstalledModel) -> None:
             (models_folder() / folder).rmdir()
 
 
-def _newest(models: list[InstalledModel]) -> Path | None:
+def _newest(models: list[StoredModel]) -> Path | None:
     paths = (model.path for model in models)
     return max(paths, key=lambda path: path.stat().st_mtime, default=None)
 
@@ -161,7 +143,7 @@ def _spellings(name: str) -> set[str]:
     return {name.lower(), name.lower().rpartition("/")[2]}
 
 
-def _matching(name: str) -> list[InstalledModel]:
+def _matching(name: str) -> list[StoredModel]:
     models = installed()
     if exact := [model for model in models if name in (model.name, str(model.path))]:
         return exact
@@ -173,7 +155,7 @@ def _matching(name: str) -> list[InstalledModel]:
     ]
 
 
-def _only(matches: list[InstalledModel], name: str) -> InstalledModel:
+def _only(matches: list[StoredModel], name: str) -> StoredModel:
     if len(matches) > 1:
         names = ", ".join(model.name for model in matches)
         raise ThinkchatError(f"{name} fits several models. Name one of: {names}.")
@@ -190,18 +172,19 @@ def _not_installed(name: str) -> ThinkchatError:
 
 
 def entries(place: Path, typed: str) -> list[tuple[str, Path]]:
-    """Names and paths, the best first. A folder's name ends in a slash."""
-    folder, start = _split(place, _meant(place, typed))
+    """What a typed path may lead to, the best first. A folder's name ends in a slash."""
+    parent, slash, start = _meant(place, typed).rpartition("/")
+    folder = place / user_path(parent + slash)
     ranked = []
-    with suppress(OSError, ValueError), os.scandir(folder) as listing:
-        for entry in listing:
-            name, is_folder = entry.name, _is_folder(entry)
+    with suppress(OSError, ValueError):
+        for path in folder.iterdir():
+            name, is_folder = path.name, os.path.isdir(path)  # noqa: PTH112 (never raises)
             # A file of any name is taken when it is spelt out, as Ollama's have no suffix.
             offered = is_folder or name.lower().endswith(".gguf") or name == start
             hidden = name.startswith(".") and not start.startswith(".")
             if offered and not hidden and start.casefold() in name.casefold():
                 rank = name != start, not _starts(name, start), is_folder, name.casefold()
-                ranked.append((rank, name + "/" * is_folder, folder / name))
+                ranked.append((rank, f"{name}/" if is_folder else name, path))
         if start in ("", ".."):
             ranked.append(((not start, False, True, ""), "../", folder.resolve().parent))
     return [(name, path) for _, name, path in sorted(ranked)]
@@ -225,7 +208,7 @@ def named_file(place: Path, typed: str) -> Path | None:
 
 
 def _meant(place: Path, typed: str) -> str:
-    """Terminals quote the path of a file that is dropped on them."""
+    """The path as it is meant: terminals quote that of a file that is dropped on them."""
     with suppress(ValueError):
         (unquoted,) = shlex.split(typed)
         if os.path.isfile(place / user_path(unquoted)):  # noqa: PTH113 (pathlib's can raise)
@@ -233,17 +216,5 @@ def _meant(place: Path, typed: str) -> str:
     return "~/" if typed == "~" else typed
 
 
-def _split(place: Path, typed: str) -> tuple[Path, str]:
-    folder, slash, start = typed.rpartition("/")
-    return place / user_path(folder + slash), start
-
-
 def _starts(name: str, start: str) -> bool:
     return name.casefold().startswith(start.casefold())
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:
-        return False

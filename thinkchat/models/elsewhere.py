@@ -7,7 +7,6 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
@@ -18,12 +17,60 @@ from thinkchat.models.header import read_header
 from thinkchat.models.names import DRAFTS, parts_of, whole_name
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import MB, read_text, user_path
+from thinkchat.support.records import Record
 
 _DEPTH = 5  # Links to folders are followed, and may run in a circle.
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
-def candidates() -> Iterator[tuple[str, str, Path]]:
+class FoundModel(Record, frozen=True):
+    program: str
+    name: str
+    path: Path
+    size: int
+
+
+def found_models() -> list[FoundModel]:
+    """Each whole model once, and none that thinkchat has itself. This reads many files."""
+    seen = set()
+    for own in catalogue.installed():
+        with suppress(OSError):
+            seen.add(_fingerprint(parts_of(own.path)))
+    found: dict[tuple[str, str], FoundModel] = {}
+    for program, name, path in _candidates():
+        parts = parts_of(path)
+        # Some draft files have the architecture of their model, so only the name tells.
+        if path != parts[0] or (program, name) in found or re.match(DRAFTS, path.name):
+            continue
+        with suppress(OSError, ThinkchatError):
+            stamps = tuple((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, parts))
+            if _can_chat(path, stamps) and (fingerprint := _fingerprint(parts)) not in seen:
+                seen.add(fingerprint)
+                size = sum(size for size, _ in stamps)
+                found[program, name] = FoundModel(program, name, path.absolute(), size)
+    return list(found.values())
+
+
+@lru_cache(maxsize=1024)
+def _can_chat(path: Path, _stamps: object) -> bool:
+    """Whether it writes text. Cached until it changes, as a header holds a whole vocabulary."""
+    return read_header(path).writes_text
+
+
+def _fingerprint(parts: list[Path]) -> bytes:
+    """Tells copies from different models by samples, since hashing gigabytes takes too long."""
+    digest = hashlib.sha256()
+    for part in parts:
+        size = part.stat().st_size
+        digest.update(size.to_bytes(8))
+        with part.open("rb") as file:
+            for sample in range(_SAMPLES):
+                file.seek(size * sample // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.digest()
+
+
+def _candidates() -> Iterator[tuple[str, str, Path]]:
     """The program, a name and the path of each file that may be a model."""
     for store in ollama.stores():
         for name, path in ollama.models_in(store):
@@ -60,19 +107,19 @@ def _hub_cache() -> Path:
 
 
 def _hub_files(cache: Path) -> Iterator[tuple[str, Path]]:
-    """The files of `main` come before those of a repository's other revisions."""
+    """The GGUFs in a cache of the hub's layout; those of `main` before other revisions'."""
     for repo in _children(cache):
         kind, *names = repo.name.split("--")
         if kind == "models":
             main, snapshots = _text(repo / "refs" / "main"), _children(repo / "snapshots")
-            for snapshot in sorted(snapshots, key=lambda each: each.name != main):
+            for snapshot in sorted(snapshots, key=lambda folder: folder.name != main):
                 for path in _ggufs(snapshot):
                     yield _name(tuple(names), path), path
 
 
 def _lm_studio_folders() -> Iterator[Path]:
     pointed = _text(user_path("~/.lmstudio-home-pointer"))
-    homes = [user_path(each) for each in (pointed, "~/.lmstudio", "~/.cache/lm-studio") if each]
+    homes = [user_path(home) for home in (pointed, "~/.lmstudio", "~/.cache/lm-studio") if home]
     for folder in [*homes, platformdirs.user_config_path("LM Studio")]:
         try:
             moved = user_path(json.loads(_text(folder / "settings.json"))["downloadsFolder"])
@@ -111,51 +158,3 @@ def _text(path: Path) -> str:
         return read_text(path, MB).strip() if path.is_file() else ""  # A pipe would block.
     except (OSError, ThinkchatError, ValueError):
         return ""
-
-
-@dataclass(frozen=True)
-class FoundModel:
-    program: str
-    name: str
-    path: Path
-    size: int
-
-
-def found_models() -> list[FoundModel]:
-    """Each whole model once, and none that thinkchat has itself. This reads many files."""
-    seen = set()
-    for own in catalogue.installed():
-        with suppress(OSError):
-            seen.add(_fingerprint(parts_of(own.path)))
-    found: dict[tuple[str, str], FoundModel] = {}
-    for program, name, path in candidates():
-        parts = parts_of(path)
-        # Some draft files have the architecture of their model, so only the name tells.
-        if path != parts[0] or (program, name) in found or re.match(DRAFTS, path.name):
-            continue
-        with suppress(OSError, ThinkchatError):
-            stamps = tuple((each.st_size, each.st_mtime_ns) for each in map(Path.stat, parts))
-            if _can_chat(path, stamps) and (fingerprint := _fingerprint(parts)) not in seen:
-                seen.add(fingerprint)
-                size = sum(size for size, _ in stamps)
-                found[program, name] = FoundModel(program, name, path.absolute(), size)
-    return list(found.values())
-
-
-@lru_cache(maxsize=1024)
-def _can_chat(path: Path, _stamps: object) -> bool:
-    """Remembered until the file changes: a header holds a whole vocabulary."""
-    return read_header(path).writes_text
-
-
-def _fingerprint(parts: list[Path]) -> bytes:
-    """Tells copies from different models by samples, since hashing gigabytes takes too long."""
-    digest = hashlib.sha256()
-    for part in parts:
-        size = part.stat().st_size
-        digest.update(size.to_bytes(8))
-        with part.open("rb") as file:
-            for sample in range(_SAMPLES):
-                file.seek(size * sample // _SAMPLES)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.digest()

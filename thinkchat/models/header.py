@@ -8,17 +8,19 @@ import re
 import struct
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from math import prod
 from pathlib import Path
 from typing import Any
 
-from thinkchat.core.settings import Sampling
+from thinkchat.core.settings import Sampling, overlay
 from thinkchat.models import ollama
 from thinkchat.models.names import parts_of
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.records import Record
 
 EXPERTS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
 # Every so many layers one sees the whole context. These files do not say so themselves.
@@ -54,8 +56,7 @@ BLOCK_SIZES = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(Record, frozen=True):
     weights: int  # Bytes, without the experts.
     experts: int
     cached: int  # Values that each token leaves in the KV cache.
@@ -63,9 +64,8 @@ class Layer:
     state: int  # Bytes of recurrent state, for each lane.
 
 
-@dataclass(frozen=True)
-class Shape:
-    """`output` is the bytes of the last matrix, and `widest` the longest row of activations."""
+class Shape(Record, frozen=True):
+    """What sizes its memory: `output` is the last matrix, `widest` a row of activations."""
 
     layers: tuple[Layer, ...] = ()
     weights: int = 0
@@ -74,72 +74,9 @@ class Shape:
     widest: int = 0
 
 
-def shape_of(keys: Mapping[str, object], tensors: Mapping[str, int], vocabulary: int) -> Shape:
-    """`keys` are the architecture's own, without its name. `tensors` gives each one's bytes."""
-    blocks: dict[int, dict[str, int]] = defaultdict(dict)
-    for name, size in tensors.items():
-        if match := re.fullmatch(r"blk\.(\d{1,4})\.(.+)", name):
-            blocks[int(match[1])][match[2]] = size
-    width = _number(keys, "embedding_length")
-    return Shape(
-        layers=tuple(_layer(keys, index, blocks[index]) for index in sorted(blocks)),
-        weights=sum(tensors.values()),
-        output=tensors.get("output.weight") or tensors.get("token_embd.weight", 0),
-        vocabulary=vocabulary,
-        widest=max(_number(keys, "feed_forward_length"), 4 * width),
-    )
-
-
-def _number(keys: Mapping[str, object], key: str, layer: int = 0) -> int:
-    """A key has one value for all layers, or one for each."""
-    value = keys.get(key)
-    if isinstance(value, tuple):
-        value = value[layer] if layer < len(value) else None
-    return int(value) if isinstance(value, int) and value > 0 else 0
-
-
-def _has_window(keys: Mapping[str, object], layer: int) -> bool:
-    pattern = "attention.sliding_window_pattern"
-    if isinstance(keys.get(pattern), tuple):
-        return bool(_number(keys, pattern, layer))
-    every = _number(keys, pattern) or _FULL_LAYER_EVERY.get(
-        str(keys.get("general.architecture")), 1
-    )
-    return (layer + 1) % every != 0
-
-
-def _layer(keys: Mapping[str, object], index: int, tensors: dict[str, int]) -> Layer:
-    def number(key: str) -> int:
-        return _number(keys, key, index)
-
-    parts = {name.partition(".")[0] for name in tensors}
-    recurrent = "ssm_conv1d" in parts
-    attends = parts & {"attn_k", "attn_kv_a_mqa"} or ("attn_qkv" in parts and not recurrent)
-    window = number("attention.sliding_window") * _has_window(keys, index)
-    heads = number("attention.head_count")
-    key, value = (
-        (window and number(f"attention.{kind}_length_swa"))
-        or number(f"attention.{kind}_length")
-        or number("embedding_length") // max(1, heads)
-        for kind in ("key", "value")
-    )
-    if number("attention.key_length_mla"):
-        value = 0  # Latent attention reads its values out of the keys.
-    inner, size = number("ssm.inner_size"), number("ssm.state_size")
-    convolved = (number("ssm.conv_kernel") - 1) * (inner + 2 * number("ssm.group_count") * size)
-    experts = sum(each for name, each in tensors.items() if re.match(EXPERTS, name))
-    return Layer(
-        weights=sum(tensors.values()) - experts,
-        experts=experts,
-        cached=(number("attention.head_count_kv") or heads) * (key + value) if attends else 0,
-        window=window,
-        state=4 * (convolved + inner * size) if recurrent else 0,
-    )
-
-
 @dataclass(frozen=True)
 class Header:
-    """Texts that the file lacks are empty, apart from the template; numbers are None."""
+    """What a GGUF says of its model. Missing texts are empty, and a missing template is None."""
 
     architecture: str
     name: str
@@ -163,12 +100,11 @@ class _DamagedError(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class _Strings:
+class _Strings(Record, frozen=True):
     """Where an array of strings lies. Only the items that are asked for get decoded."""
 
     start: int
-    count: int
+    size: int
 
 
 class _Reader:
@@ -221,7 +157,9 @@ class _Reader:
             start = self.skip(layout.size * count)
             if count > _MAX_LAYERS:
                 return None
-            return tuple(each for (each,) in layout.iter_unpack(self.data[start : self.position]))
+            return tuple(
+                number for (number,) in layout.iter_unpack(self.data[start : self.position])
+            )
         self.strings_left -= count
         if self.strings_left < 0:
             raise _DamagedError(f"it claims a list of {count} texts")
@@ -243,7 +181,7 @@ class _Reader:
             self.skip(-self.position % alignment)
             last = len(self.data) - self.position, 0, ""
             self.skip(max(end for _, end, _ in places))
-            self.tensors = {it[2]: after[0] - it[0] for it, after in pairwise([*places, last])}
+            self.tensors = {own[2]: then[0] - own[0] for own, then in pairwise([*places, last])}
         return values
 
     def tensor(self) -> tuple[int, int, str]:
@@ -259,9 +197,7 @@ class _Reader:
         return start, start + count // block * size, name
 
     def item(self, strings: object, index: object) -> str:
-        if not (isinstance(strings, _Strings) and type(index) is int):
-            return ""
-        if not 0 <= index < strings.count:
+        if not (isinstance(strings, _Strings) and type(index) is int and 0 <= index < strings.size):
             return ""
         self.position = strings.start
         self.skip_strings(index)
@@ -278,13 +214,13 @@ def read_header(path: Path) -> Header:
         raise ThinkchatError(f"{path} is a GGUF file, but not a model: it names no architecture.")
     prefix, tokens = f"{header.architecture}.", keys.get("tokenizer.ggml.tokens")
     own = {key.removeprefix(prefix): value for key, value in keys.items() if key}
-    vocabulary = tokens.count if isinstance(tokens, _Strings) else 0
+    vocabulary = tokens.size if isinstance(tokens, _Strings) else 0
     needs_ollama = ollama.is_blob(path) and ollama.has_own_layout(header.architecture, own, tensors)
     return replace(header, shape=shape_of(own, tensors, vocabulary), needs_ollama=needs_ollama)
 
 
 def _read_file(path: Path) -> tuple[Header, dict[str | None, object], dict[str, int]]:
-    """With all its keys, and the bytes of its tensors."""
+    """One file's header, with all its keys and the bytes of its tensors."""
     try:
         if not path.exists():
             raise ThinkchatError(f"There is no model file at {path}.")
@@ -337,11 +273,8 @@ def _sampling(values: dict[str | None, object]) -> Sampling:
         value = values.get(f"general.sampling.{key}")
         if isinstance(value, float):
             value = round(value, 6)  # Stored in 32 bits, 0.6 comes back as 0.6000000238.
-        try:
-            checked = records.load(Sampling, {name: value})
-        except records.RecordError:
-            continue  # A senseless default is no reason to refuse the model.
-        sampling = sampling.replace(**{name: getattr(checked, name)})
+        with suppress(records.RecordError):  # A senseless default is no reason to refuse the model.
+            sampling = overlay(sampling, records.load(Sampling, {name: value}))
     return sampling
 
 
@@ -357,3 +290,64 @@ def _text(value: object) -> str:
 
 def _positive(value: object) -> int | None:
     return value if type(value) is int and value > 0 else None
+
+
+def shape_of(keys: Mapping[str, object], tensors: Mapping[str, int], vocabulary: int) -> Shape:
+    """Measures a model by its keys, less the architecture's name, and each tensor's bytes."""
+    blocks: dict[int, dict[str, int]] = defaultdict(dict)
+    for name, size in tensors.items():
+        if match := re.fullmatch(r"blk\.(\d{1,4})\.(.+)", name):
+            blocks[int(match[1])][match[2]] = size
+    width = _number(keys, "embedding_length")
+    return Shape(
+        layers=tuple(_layer(keys, index, blocks[index]) for index in sorted(blocks)),
+        weights=sum(tensors.values()),
+        output=tensors.get("output.weight") or tensors.get("token_embd.weight", 0),
+        vocabulary=vocabulary,
+        widest=max(_number(keys, "feed_forward_length"), 4 * width),
+    )
+
+
+def _number(keys: Mapping[str, object], key: str, layer: int = 0) -> int:
+    """A key's value for a layer: a file has one for all layers, or one for each."""
+    value = keys.get(key)
+    if isinstance(value, tuple):
+        value = value[layer] if layer < len(value) else None
+    return int(value) if isinstance(value, int) and value > 0 else 0
+
+
+def _has_window(keys: Mapping[str, object], layer: int) -> bool:
+    pattern = "attention.sliding_window_pattern"
+    if isinstance(keys.get(pattern), tuple):
+        return bool(_number(keys, pattern, layer))
+    usual = _FULL_LAYER_EVERY.get(str(keys.get("general.architecture")), 1)
+    return (layer + 1) % (_number(keys, pattern) or usual) != 0
+
+
+def _layer(keys: Mapping[str, object], index: int, tensors: dict[str, int]) -> Layer:
+    def number(key: str) -> int:
+        return _number(keys, key, index)
+
+    parts = {name.partition(".")[0] for name in tensors}
+    recurrent = "ssm_conv1d" in parts
+    attends = parts & {"attn_k", "attn_kv_a_mqa"} or ("attn_qkv" in parts and not recurrent)
+    window = number("attention.sliding_window") if _has_window(keys, index) else 0
+    heads = number("attention.head_count")
+    key, value = (
+        (window and number(f"attention.{kind}_length_swa"))
+        or number(f"attention.{kind}_length")
+        or number("embedding_length") // max(1, heads)
+        for kind in ("key", "value")
+    )
+    if number("attention.key_length_mla"):
+        value = 0  # Latent attention reads its values out of the keys.
+    inner, size = number("ssm.inner_size"), number("ssm.state_size")
+    convolved = (number("ssm.conv_kernel") - 1) * (inner + 2 * number("ssm.group_count") * size)
+    experts = sum(held for name, held in tensors.items() if re.match(EXPERTS, name))
+    return Layer(
+        weights=sum(tensors.values()) - experts,
+        experts=experts,
+        cached=(number("attention.head_count_kv") or heads) * (key + value) if attends else 0,
+        window=window,
+        state=4 * (convolved + inner * size) if recurrent else 0,
+    )

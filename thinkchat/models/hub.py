@@ -1,9 +1,8 @@
 """Listing a hub repository and downloading its files.
 
-It runs in a child process, because it logs to the terminal and cannot be cancelled.
-
-huggingface_hub supplies the address, the token and the HTTP session. Its own download
-function starts from zero after an interruption, so it gets only the files that need it.
+huggingface_hub supplies the address, the token and the HTTP session. Its own download function
+cannot resume, so it gets only the files of over 50 GB, which the hub does not serve by plain HTTP.
+That runs in a child process, because it logs to the terminal and cannot be cancelled.
 """
 
 import hashlib
@@ -15,8 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants, get_session, hf_hub_download, hf_hub_url
@@ -32,6 +30,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 from thinkchat.models.progress import PullProgress, Report
 from thinkchat.support.child import Child, Json, Parent
 from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.records import Record
 from thinkchat.support.text import one_line
 
 _POLL_S = 0.5
@@ -39,55 +38,6 @@ RETRY_PAUSES_S = (0.5, 2.0, 5.0)
 _LONGEST_WAIT_S = 330  # The hub counts requests in windows of five minutes.
 _MAX_PAGES = 100
 _STEP = 1 << 20
-
-
-def fetch(
-    endpoint: str, repo: str, revision: str, path: str, target: Path, advance: Callable[[int], None]
-) -> None:
-    """The client cannot resume, so nothing is kept of a download that ends early."""
-    scratch = target.with_name(".large")
-    shutil.rmtree(scratch, ignore_errors=True)
-    results: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
-    child = Child(__name__, results.put)
-    try:
-        where = {"endpoint": endpoint, "repo_id": repo, "revision": revision, "filename": path}
-        child.send(where | {"local_dir": str(scratch)})
-        while True:
-            advance(_bytes_in(scratch))
-            with suppress(queue.Empty):
-                result = results.get(timeout=_POLL_S) or {"error": child.cause_of_death()}
-                break
-        if "error" in result:
-            raise ThinkchatError(
-                f"The hub's client could not fetch {path}: {one_line(result['error'], 200)}"
-            )
-        (scratch / path).replace(target)
-    finally:
-        child.close()
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _bytes_in(folder: Path) -> int:
-    sizes = [0]
-    for path in folder.rglob("*"):
-        with suppress(FileNotFoundError):  # It has been given its final name meanwhile.
-            sizes += [path.stat().st_size] if path.is_file() else []
-    return max(sizes)
-
-
-def main() -> None:
-    parent = Parent()
-
-    def download(order: Json) -> None:
-        try:
-            hf_hub_download(**order, library_name="thinkchat")
-        except Exception as error:  # Its native part raises what it likes.
-            parent.send({"error": str(error) or type(error).__name__})
-        else:
-            parent.send({"done": True})
-
-    for order in parent:  # This ends, and the download with it, when the parent is gone.
-        threading.Thread(target=download, args=(order,), daemon=True).start()
 
 
 class NotServedError(ThinkchatError):
@@ -105,7 +55,7 @@ class _RateLimitedError(_PassingError):
         self.seconds = limit.reset_in_seconds if limit and not limit.remaining else asked
 
     def wait(self, pauses: list[float], report: Report) -> None:
-        """Uses up one of `pauses`, and gives up if there is none."""
+        """Waits as long as the hub asks. This uses up one of `pauses`, and raises with none."""
         if not pauses or (self.seconds or 0) > _LONGEST_WAIT_S:
             when = f"in {self.seconds} seconds" if self.seconds else "later"
             raise ThinkchatError(
@@ -120,20 +70,14 @@ class _RateLimitedError(_PassingError):
             time.sleep(min(left, 0.2))
 
 
-@dataclass(frozen=True)
-class RemoteFile:
+class RemoteFile(Record, frozen=True):
     path: str
     size: int
     sha256: str | None
 
-    @property
-    def name(self) -> str:
-        return PurePosixPath(self.path).name
 
-
-@dataclass(frozen=True)
-class Repository:
-    """Pinned to one commit, so that resumed and split files cannot mix two versions."""
+class Repository(Record, frozen=True):
+    """A repository's files at one commit, so that resumed and split ones cannot mix versions."""
 
     id: str
     revision: str
@@ -192,8 +136,9 @@ def _complete(
     report: Report,
 ) -> None:
     partial.touch()
+    name = Path(file.path).name
     if file.size > constants.MAX_HTTP_DOWNLOAD_SIZE and partial.stat().st_size < file.size:
-        fetch(_endpoint(), repository.id, repository.revision, file.path, partial, advance)
+        _fetch_large(repository, file.path, partial, advance)
     pauses, furthest = list(RETRY_PAUSES_S), partial.stat().st_size
     while (held := partial.stat().st_size) < file.size:
         advance(held)
@@ -206,12 +151,12 @@ def _complete(
                 pauses, furthest = list(RETRY_PAUSES_S), partial.stat().st_size
             if not pauses:
                 raise ThinkchatError(
-                    f"The download of {file.name} broke off ({error}). Pull again to resume it."
+                    f"The download of {name} broke off ({error}). Pull again to resume it."
                 ) from None
             time.sleep(pauses.pop(0))
     if held > file.size or file.sha256 not in (None, _sha256(partial, lambda: advance(held))):
         partial.unlink()
-        raise ThinkchatError(f"{file.name} arrived damaged and was discarded. Pull again.")
+        raise ThinkchatError(f"{name} arrived damaged and was discarded. Pull again.")
 
 
 def _append(
@@ -294,3 +239,52 @@ def _partial(target: Path) -> Path:
 
 def _bytes_held(target: Path) -> int:
     return next((path.stat().st_size for path in (target, _partial(target)) if path.exists()), 0)
+
+
+def _fetch_large(
+    repository: Repository, path: str, target: Path, advance: Callable[[int], None]
+) -> None:
+    """Has the hub's client get a file. Nothing is kept of a download that ends early."""
+    scratch = target.with_name(".large")
+    shutil.rmtree(scratch, ignore_errors=True)
+    results: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
+    child = Child(__name__, results.put)
+    try:
+        where = {"endpoint": _endpoint(), "repo_id": repository.id, "revision": repository.revision}
+        child.send(where | {"filename": path, "local_dir": str(scratch)})
+        while True:
+            advance(_bytes_in(scratch))
+            with suppress(queue.Empty):
+                result = results.get(timeout=_POLL_S) or {"error": child.cause_of_death()}
+                break
+        if "error" in result:
+            raise ThinkchatError(
+                f"The hub's client could not fetch {path}: {one_line(result['error'], 200)}"
+            )
+        (scratch / path).replace(target)
+    finally:
+        child.close()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _bytes_in(folder: Path) -> int:
+    sizes = [0]
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # It has been given its final name meanwhile.
+            sizes += [path.stat().st_size] if path.is_file() else []
+    return max(sizes)
+
+
+def main() -> None:
+    parent = Parent()
+
+    def download(job: Json) -> None:
+        try:
+            hf_hub_download(**job, library_name="thinkchat")
+        except Exception as error:  # Its native part raises what it likes.
+            parent.send({"error": str(error) or type(error).__name__})
+        else:
+            parent.send({"done": True})
+
+    for job in parent:  # This ends, and the download with it, when the parent is gone.
+        threading.Thread(target=download, args=(job,), daemon=True).start()

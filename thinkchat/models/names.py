@@ -24,7 +24,7 @@ def parse_repo(text: str, quant: str | None) -> tuple[str, str | None]:
             f"{one_line(text)!r} is not a repository. Write it as OWNER/NAME, "
             "such as HuggingFaceTB/SmolLM3-3B."
         )
-    quants = {each.upper() for each in (quant, match[2]) if each}
+    quants = {label.upper() for label in (quant, match[2]) if label}
     if len(quants) > 1:
         raise ThinkchatError(f"Choose one quantisation, not {' and '.join(sorted(quants))}.")
     return match[1], next(iter(quants), None)

@@ -68,11 +68,11 @@ def _name(host: str, owner: str, name: str, tag: str) -> str:
 
 
 def _weights(store: Path, manifest: Path) -> Iterator[Path]:
-    """A manifest can list a variant for each of Ollama's runners, and few are downloaded."""
+    """A manifest's blobs. It can list a variant for each runner, of which few are downloaded."""
     with suppress(*_BROKEN):
         document = _document(manifest)
         variants = document.get("manifests") or [document]
-        for variant in sorted(variants, key=lambda each: each.get("runner") != "llamacpp"):
+        for variant in sorted(variants, key=lambda listed: listed.get("runner") != "llamacpp"):
             with suppress(*_BROKEN):
                 layers = variant.get("layers") or _document(_blob(store, variant))["layers"]
                 # A cloud model has none, and llama.cpp finds the parts of a split one by name.

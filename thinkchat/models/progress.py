@@ -1,15 +1,14 @@
 """What a pull, or the engine's installation, tells its caller while it works."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal
 
+from thinkchat.support.records import Record
 from thinkchat.support.text import size_label
 
 
-@dataclass(frozen=True)
-class PullProgress:
-    """`total` is None while nothing can be measured.
+class PullProgress(Record, frozen=True):
+    """How far a stage has come. `total` is None while nothing can be measured.
 
     Quantising takes the engine's library. A pull says so ahead with `needs_engine` "later", and
     expects the engine to be there once a report with "now" returns.

@@ -9,7 +9,6 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -21,7 +20,7 @@ from thinkchat.models.names import DRAFTS, parse_repo, part_names, quant_in, who
 from thinkchat.models.progress import PullProgress, Report
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import private_folder
-from thinkchat.support.text import size_label
+from thinkchat.support.text import one_line, size_label
 
 
 def _with_dynamic(labels: str) -> tuple[str, ...]:
@@ -29,56 +28,19 @@ def _with_dynamic(labels: str) -> tuple[str, ...]:
     return tuple(start + label for label in labels.split() for start in ("", "UD-"))
 
 
-FOUR_BITS = _with_dynamic("Q4_0 Q4_K_M Q4_K_XL Q4_K_L Q4_K_S Q4_K IQ4_NL IQ4_XS Q4_1 MXFP4 NVFP4")
+_FOUR_BITS = _with_dynamic("Q4_0 Q4_K_M Q4_K_XL Q4_K_L Q4_K_S Q4_K IQ4_NL IQ4_XS Q4_1 MXFP4 NVFP4")
 # More bits come before fewer, since quality falls off quickly below four.
-_PREFERRED = FOUR_BITS + _with_dynamic(
+_PREFERRED = _FOUR_BITS + _with_dynamic(
     "Q5_K_M Q5_K_XL Q5_K_L Q5_K_S Q5_K Q5_0 Q5_1 Q6_K Q6_K_L Q6_K_XL Q8_0 Q8_K_XL F8_E4M3 "
     "Q3_K_XL Q3_K_L Q3_K_M IQ3_M Q3_K_S IQ3_S IQ3_XS IQ3_XXS Q2_K_XL Q2_K_L Q2_K IQ2_M"
 )
 # Fewer than a billion parameters, at 8.5 bits each.
 _SMALL_Q8_BYTES = 1_062_500_000
+# Vision projectors, importance matrices and draft models.
 _NOT_A_MODEL = re.compile(rf"mmproj|(^|[-_./])imatrix\.gguf$|(^|/){DRAFTS}[^/]*$", re.IGNORECASE)
 # Further into a name, these words also stand for how a whole model was made.
 _DOUBTFUL = re.compile(f"imatrix|{DRAFTS}")
-
-
-@dataclass(frozen=True)
-class Offer:
-    quant: str
-    files: list[RemoteFile]
-
-    @property
-    def size(self) -> int:
-        return sum(file.size for file in self.files)
-
-
-def offers_in(repository: Repository) -> dict[str, Offer]:
-    """The complete models by label: the quantisation, or the file's name where that is taken."""
-    offers: dict[str, Offer] = {}
-    paths = [it for it in repository.files if it.endswith(".gguf") and not _NOT_A_MODEL.search(it)]
-    plain = [path for path in paths if not _DOUBTFUL.search(repository.files[path].name)]
-    for path in sorted(plain or paths, key=lambda path: (len(path), path)):
-        parts = part_names(path)
-        if path != parts[0] or not all(part in repository.files for part in parts):
-            continue
-        label = quant_in(whole_name(path))
-        if label is None or label in offers:
-            label = re.sub(r"[^A-Z0-9_.-]+", "-", whole_name(path).upper())
-        offers.setdefault(label, Offer(label, [repository.files[part] for part in parts]))
-    return offers
-
-
-def choose(repo: str, offers: dict[str, Offer], quant: str | None) -> Offer:
-    if quant is not None:
-        if quant not in offers:
-            raise ThinkchatError(
-                f"{repo} has no {quant} file. It has: {', '.join(sorted(offers))}."
-            )
-        return offers[quant]
-    if "Q8_0" in offers and offers["Q8_0"].size < _SMALL_Q8_BYTES:
-        return offers["Q8_0"]
-    smallest = min(offers.values(), key=lambda offer: offer.size)
-    return next((offers[label] for label in _PREFERRED if label in offers), smallest)
+_Offers = dict[str, list[RemoteFile]]
 
 
 def pull(repo: str, quant: str | None, report: Report) -> Path:
@@ -95,14 +57,14 @@ def pull_default(report: Report) -> Path:
     report(PullProgress(f"Looking up {catalogue.DEFAULT_GGUF_REPO}"))
     with suppress(hub.NotServedError):
         repository = hub.look_up(catalogue.DEFAULT_GGUF_REPO, report)
-        offers = offers_in(repository)
-        if quant := next((label for label in FOUR_BITS if label in offers), None):
+        offers = _offers_in(repository)
+        if quant := next((label for label in _FOUR_BITS if label in offers), None):
             return _pull(repository, quant, report)
     return pull(catalogue.DEFAULT_WEIGHTS_REPO, "Q4_0", report)
 
 
-def _pull(repository: hub.Repository, quant: str | None, report: Report) -> Path:
-    offers = offers_in(repository)
+def _pull(repository: Repository, quant: str | None, report: Report) -> Path:
+    offers = _offers_in(repository)
     has_weights = any(path.endswith(".safetensors") for path in repository.files)
     if not offers and not has_weights:
         raise ThinkchatError(f"{repository.id} holds neither a GGUF model nor safetensors weights.")
@@ -111,29 +73,55 @@ def _pull(repository: hub.Repository, quant: str | None, report: Report) -> Path
             return path
         if not offers or (has_weights and quant and quant not in offers):
             return _convert(repository, quant, folder, report)
-        return _fetch(repository, choose(repository.id, offers, quant), folder, report)
+        quant = _choose(repository.id, offers, quant)
+        _require_space(folder, hub.bytes_missing(offers[quant], folder))
+        hub.download(repository, offers[quant], folder, "Downloading", report)
+        files = [folder / file.path for file in offers[quant]]
+        return _install(repository.id, quant, files, folder)
 
 
-def _fetch(repository: hub.Repository, offer: Offer, folder: Path, report: Report) -> Path:
-    _require_space(folder, hub.bytes_missing(offer.files, folder))
-    hub.download(repository, offer.files, folder, "Downloading", report)
-    return _install(repository.id, offer.quant, [folder / f.path for f in offer.files], folder)
+def _offers_in(repository: Repository) -> _Offers:
+    """The complete models by label: the quantisation, or the file's name where that is taken."""
+    offers: _Offers = {}
+    ggufs = (path for path in repository.files if path.endswith(".gguf"))
+    paths = [path for path in ggufs if not _NOT_A_MODEL.search(path)]
+    plain = [path for path in paths if not _DOUBTFUL.search(Path(path).name)]
+    for path in sorted(plain or paths, key=lambda path: (len(path), path)):
+        parts = part_names(path)
+        if path != parts[0] or not all(part in repository.files for part in parts):
+            continue
+        label = quant_in(whole_name(path))
+        if label is None or label in offers:
+            label = re.sub(r"[^A-Z0-9_.-]+", "-", whole_name(path).upper())
+        offers.setdefault(label, [repository.files[part] for part in parts])
+    return offers
 
 
-def _convert(repository: hub.Repository, quant: str | None, folder: Path, report: Report) -> Path:
-    from thinkchat.models.convert import recipe  # Brings in numpy and gguf.
+def _choose(repo: str, offers: _Offers, quant: str | None) -> str:
+    if quant is not None and quant not in offers:
+        raise ThinkchatError(f"{repo} has no {quant} file. It has: {', '.join(sorted(offers))}.")
+    sizes = {label: sum(file.size for file in files) for label, files in offers.items()}
+    small = "Q8_0" in sizes and sizes["Q8_0"] < _SMALL_Q8_BYTES
+    preferred = next((label for label in _PREFERRED if label in offers), None)
+    return quant or ("Q8_0" if small else preferred) or min(sizes, key=sizes.__getitem__)
+
+
+def _convert(repository: Repository, quant: str | None, folder: Path, report: Report) -> Path:
+    from thinkchat.models.convert.architecture import UnsupportedError  # Brings in numpy and gguf.
+    from thinkchat.models.convert.recipe import Conversion
 
     try:
-        steps = recipe.prepare(repository, quant, folder, report)
-        _require_space(folder, hub.bytes_missing(steps.weights, folder) + steps.scratch_bytes)
-        hub.download(
-            repository, steps.weights, folder, "Downloading the weights to convert", report
-        )
-        result = recipe.carry_out(steps, folder, report)
-    except recipe.UnconvertibleError:
+        conversion = Conversion(repository, quant, folder, report)
+        weights = conversion.weights
+        _require_space(folder, hub.bytes_missing(weights, folder) + conversion.scratch_bytes)
+        hub.download(repository, weights, folder, "Downloading the weights to convert", report)
+        return _install(repository.id, conversion.quant, [conversion.run()], folder)
+    except UnsupportedError as error:
         shutil.rmtree(folder)  # There is nothing to resume.
-        raise
-    return _install(repository.id, steps.quant, [result], folder)
+        raise ThinkchatError(
+            f"{repository.id} cannot be converted: {one_line(str(error), 160)}. "
+            "Pull a GGUF repository of this model instead."
+        ) from None
 
 
 def _install(repo: str, quant: str, files: list[Path], folder: Path) -> Path:
@@ -161,7 +149,7 @@ def _install(repo: str, quant: str, files: list[Path], folder: Path) -> Path:
 
 
 @contextmanager
-def _workspace(repository: hub.Repository, report: Report) -> Iterator[Path]:
+def _workspace(repository: Repository, report: Report) -> Iterator[Path]:
     """The folder for this commit's unfinished files, held by one process at a time."""
     partial = catalogue.partial_folder(repository.id)
     lock = FileLock(private_folder(partial.parent) / f"{partial.name}.lock")

@@ -26,6 +26,17 @@ class TooComplex(ThinkchatError):
         super().__init__(f"{name} is nested too deeply or holds a huge number.")
 
 
+@contextmanager
+def explaining(attempt: str) -> Iterator[None]:
+    """Turns the system's refusal into "Cannot ATTEMPT: why". A closed pipe is no such failure."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise ThinkchatError(f"Cannot {attempt}: {error.strerror}.") from None
+
+
 def decode_text(data: bytes, name: str) -> str:
     """Decode UTF-8, -16 or -32 and turn every line ending into a newline."""
     try:
@@ -43,11 +54,8 @@ def decode_text(data: bytes, name: str) -> str:
 
 
 def read_text(path: Path, limit: int) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(limit + 1)
-    except OSError as error:
-        raise ThinkchatError(f"Cannot read {path}: {error.strerror}.") from None
+    with explaining(f"read {path}"), path.open("rb") as file:
+        data = file.read(limit + 1)
     if len(data) > limit:
         raise ThinkchatError(f"{path} is larger than the limit of {size_label(limit)}.")
     return decode_text(data, str(path))
@@ -65,7 +73,7 @@ def new_file(name: str) -> Path:
 
 
 def toml_files(path: Path) -> list[Path]:
-    """Hidden files are left out: editors and macOS keep their own there."""
+    """Those in a folder, less the hidden ones: editors and macOS keep their own there."""
     return sorted(file for file in path.glob("[!.]*") if file.suffix.lower() == ".toml")
 
 
@@ -96,20 +104,18 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
 def too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(NESTING_LIMIT + 1):
-        nested = [each for each in level if isinstance(each, dict | list)]
-        if not nested:
+        tables = [item.values() for item in level if isinstance(item, dict)]
+        if not (nested := tables + [item for item in level if isinstance(item, list)]):
             return False
-        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
+        level = [item for items in nested for item in items]
     return True
 
 
 def private_folder(path: Path) -> Path:
-    try:
+    with explaining(f"create the folder {path}"):
         if not path.parent.exists():
             private_folder(path.parent)
         path.mkdir(mode=0o700, exist_ok=True)
-    except OSError as error:
-        raise ThinkchatError(f"Cannot create the folder {path}: {error.strerror}.") from None
     return path
 
 
@@ -118,7 +124,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A private file that takes the place of `path` only once it is complete."""
     path = path.resolve()  # Write through a symbolic link, as dotfile managers expect.
     private_folder(path.parent)
-    try:
+    with explaining(f"write {path}"):
         handle, draft = tempfile.mkstemp(
             dir=path.parent, prefix=f".{path.name[:60]}.", suffix=".part"
         )
@@ -128,8 +134,6 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             Path(draft).replace(path)
         finally:
             Path(draft).unlink(missing_ok=True)
-    except OSError as error:
-        raise ThinkchatError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def _descriptor(path: Path) -> int | None:
@@ -145,7 +149,7 @@ def _descriptor(path: Path) -> int | None:
 
 def write_text(path: Path, text: str) -> None:
     """Replace a file once the new one is whole. A stream is written to, where it stands."""
-    try:
+    with explaining(f"write {path}"):
         descriptor = _descriptor(path)
         if descriptor is not None or path.is_char_device() or path.is_fifo():
             # Opened again by its name, a file that the shell appends to would be emptied.
@@ -153,10 +157,6 @@ def write_text(path: Path, text: str) -> None:
             with os.fdopen(handle, "wb") as stream:
                 stream.write(text.encode())
             return
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise ThinkchatError(f"Cannot write {path}: {error.strerror}.") from None
     with replacing(path) as file:
         file.write(text.encode())
         file.flush()

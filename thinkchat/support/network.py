@@ -24,7 +24,7 @@ _UNTRUSTED = (2, 18, 19, 20, 21)
 
 
 class Proxy(Record, frozen=True):
-    """`setting` is where the user set it. Show only `label`: the URL may hold a password."""
+    """A proxy, and where the user set it. Show only `label`: the URL may hold a password."""
 
     url: str
     setting: str
@@ -53,7 +53,7 @@ def is_loopback(host: str) -> bool:
 
 
 def proxy_for(url: str) -> Proxy | None:
-    """Loopback never goes through a proxy."""
+    """The proxy through which a URL is reached. Loopback never goes through one."""
     parts = urlsplit(url)
     host, port = parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
     if is_loopback(host):
@@ -99,7 +99,7 @@ def _proxy_url(text: str, setting: str) -> str:
 
 
 def certificates() -> ssl.SSLContext:
-    """OpenSSL's variables replace the public authorities, and the others add to them."""
+    """The authorities to trust. OpenSSL's variables replace the public ones; others add to them."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if not any(map(os.environ.get, _OPENSSL_VARIABLES)):
         import certifi

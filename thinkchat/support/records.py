@@ -35,7 +35,7 @@ class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class RecordError(ThinkchatError):
-    """`keys` leads to the offending value. `discreet` is the problem without that value."""
+    """Data that does not fit its record. `keys` leads to the value, which `discreet` omits."""
 
     def __init__(self, problem: str, *keys: str, discreet: str | None = None) -> None:
         super().__init__(problem)

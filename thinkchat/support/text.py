@@ -73,7 +73,7 @@ def estimate_tokens(text: str) -> int:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def size_label(size: float) -> str:
@@ -85,7 +85,7 @@ def size_label(size: float) -> str:
 
 
 class GrowingText:
-    """Adding to a str copies all of it."""
+    """Text that a stream adds to. It is joined only when read, as adding to a str copies it."""
 
     def __init__(self, start: str = "") -> None:
         self._parts = [start]

@@ -6,7 +6,6 @@ The safetensors package cannot hand bfloat16 to numpy, so the simple format is r
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from thinkchat.models.progress import PullProgress, Report
+from thinkchat.support.records import Record
 
 _SUPPORTED = ("llama", "smollm3")
 _MAX_LAYERS = 512  # llama.cpp's own limit.
@@ -32,9 +32,8 @@ class UnsupportedError(Exception):
     """Its text completes "The model cannot be converted: …"."""
 
 
-@dataclass(frozen=True)
-class TensorPlan:
-    """`rotary_heads` is set for the Q and K weights, whose rows have to be reordered."""
+class _TensorPlan(Record, frozen=True):
+    """A tensor to copy. `rotary_heads` is set for Q and K, whose rows have to be reordered."""
 
     source: str
     target: str
@@ -65,7 +64,7 @@ class Architecture:
         self._check_rope(config)
 
     def _check_rope(self, config: dict[str, Any]) -> None:
-        kinds = ["default", "linear", "yarn"] + ["llama3"] * (self.name == "llama")
+        kinds = ["default", "linear", "yarn", *(["llama3"] if self.name == "llama" else [])]
         tuned = {"attention_factor", "mscale", "beta_fast", "beta_slow"} & set(self.rope)
         if self.rope_kind not in kinds or tuned:
             raise UnsupportedError(f"its rope scaling ({self.rope_kind}) is not supported")
@@ -82,13 +81,13 @@ class Architecture:
     def parameters(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors())
 
-    def tensors(self) -> Iterator[TensorPlan]:
+    def tensors(self) -> Iterator[_TensorPlan]:
         width, inner, words = self.width, self.feed_forward, self.vocabulary_size
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        yield TensorPlan("model.embed_tokens.weight", "token_embd.weight", (words, width))
-        yield TensorPlan("model.norm.weight", "output_norm.weight", (width,))
+        yield _TensorPlan("model.embed_tokens.weight", "token_embd.weight", (words, width))
+        yield _TensorPlan("model.norm.weight", "output_norm.weight", (width,))
         if not self.tied:
-            yield TensorPlan("lm_head.weight", "output.weight", (words, width))
+            yield _TensorPlan("lm_head.weight", "output.weight", (words, width))
         block: list[tuple[str, str, tuple[int, ...], int | None]] = [
             ("input_layernorm", "attn_norm", (width,), None),
             ("self_attn.q_proj", "attn_q", (queries, width), self.heads),
@@ -102,12 +101,8 @@ class Architecture:
         ]
         for layer in range(self.layers):
             for source, target, shape, heads in block:
-                yield TensorPlan(
-                    f"model.layers.{layer}.{source}.weight",
-                    f"blk.{layer}.{target}.weight",
-                    shape,
-                    heads,
-                )
+                names = f"model.layers.{layer}.{source}.weight", f"blk.{layer}.{target}.weight"
+                yield _TensorPlan(*names, shape, heads)
 
     def rope_divisors(self) -> NDArray[np.float32] | None:
         """Llama 3 scaling: by how much each rotary frequency is slowed."""
@@ -165,8 +160,7 @@ def _count(config: dict[str, Any], key: str, default: int = 0, limit: int = 2**2
     return value
 
 
-@dataclass(frozen=True)
-class _Stored:
+class _Stored(Record, frozen=True):
     path: Path
     offset: int
     kind: str
@@ -226,7 +220,7 @@ def _contents(path: Path) -> dict[str, _Stored]:
         raise UnsupportedError(f"{path.name} is not a safetensors file") from None
 
 
-def _source_of(plan: TensorPlan, stored: dict[str, _Stored]) -> _Stored:
+def _source_of(plan: _TensorPlan, stored: dict[str, _Stored]) -> _Stored:
     source = stored.get(plan.source)
     if source is None and plan.target == "token_embd.weight":
         source = stored.get("lm_head.weight")  # Of a tied pair, either may be the one saved.
@@ -240,7 +234,7 @@ def _source_of(plan: TensorPlan, stored: dict[str, _Stored]) -> _Stored:
     return source
 
 
-def _converted(plan: TensorPlan, source: _Stored, kind: Type) -> NDArray[Any]:
+def _converted(plan: _TensorPlan, source: _Stored, kind: Type) -> NDArray[Any]:
     stored_as = Type[source.kind]
     count = math.prod(plan.shape)
     values: NDArray[Any] = np.fromfile(

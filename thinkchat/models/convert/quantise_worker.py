@@ -1,4 +1,4 @@
-"""The child process of quantise.py. Arguments: source, target, quantisation."""
+"""The child process in which a conversion quantises. Arguments: source, target, quantisation."""
 
 import ctypes
 import os

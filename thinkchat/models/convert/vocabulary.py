@@ -27,7 +27,7 @@ _PRE_TOKENIZERS = {
 
 
 class Vocabulary:
-    """`settings` is tokenizer_config.json; `ids` holds the model's own `*_token_id` keys."""
+    """A model's tokens, given tokenizer_config.json as `settings` and its `*_token_id` keys."""
 
     def __init__(
         self, tokenizer: dict[str, Any], settings: dict[str, Any], ids: dict[str, Any], size: int
@@ -129,7 +129,7 @@ def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
     if stage["type"] != "Sequence":
         return [stage]
     inner = stage.get("normalizers") or stage.get("pretokenizers") or stage.get("processors") or []
-    return [step for each in inner for step in _steps(each)]
+    return [step for nested in inner for step in _steps(nested)]
 
 
 def _cut(step: dict[str, Any]) -> str | None:

@@ -163,7 +163,7 @@ class Models:
         others: _Choices = []
         if not catalogue.pulled_default():
             label = f"Download {catalogue.DEFAULT_LABEL}"
-            others.append(Choice(_DOWNLOAD, label, catalogue.default_download_note()))
+            others.append(Choice(_DOWNLOAD, label, catalogue.DEFAULT_DOWNLOAD_NOTE))
         others += [
             Choice(_FILE, "Pick a GGUF file…", "A model that is already on this machine"),
             Choice(
