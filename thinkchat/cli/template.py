@@ -94,8 +94,8 @@ def fix(file: Path | None, patch: str, **server: Any) -> None:
     if not result.patches:
         lines.append("It needs no patch, and is printed unchanged.")
     else:
-        for each in result.patches:
-            lines += ["", f"Patch: {each.summary}.", f"For the model: {each.effect}"]
+        for applied in result.patches:
+            lines += ["", f"Patch: {applied.summary}.", f"For the model: {applied.effect}"]
         lines += ["", "No model was run: the effect on its answers is not measured."]
         lines += ["", f"After the patch: {_verdict(result.after)}", "", *_details(result.after)]
         if kind:
@@ -122,7 +122,7 @@ def _excerpts(miss: "Miss") -> list[str]:
 def _verdict(report: "Report") -> str:
     if report.stable:
         return "stable. Each prompt extends the last when reasoning is passed back."
-    return f"not stable. It drifts in: {', '.join(each.name for each in report.drifting)}."
+    return f"not stable. It drifts in: {', '.join(outcome.name for outcome in report.drifting)}."
 
 
 def _in_our_chat(report: "Report", misses: "dict[HistoryMode, Miss | None]") -> list[str]:
@@ -147,19 +147,21 @@ def _details(report: "Report") -> list[str]:
         f"{'':<24}{'characters lost at a':>24}",
         f"{'scenario':<15}{'result':<9}{'tool step':>12}{'follow-up':>12}  conversation",
     ]
-    for each in report.outcomes:
-        step, question = (f"{each.most_lost(role):,}" for role in ("tool", "user"))
-        step = step if each.name.startswith("tools") and not each.not_run else "-"
-        question = "-" if each.not_run else question
-        about = f"{each.description} ({each.not_run})" if each.not_run else each.description
-        lines.append(f"{each.name:<15}{_status(each):<9}{step:>12}{question:>12}  {about}")
+    for outcome in report.outcomes:
+        step, question = (f"{outcome.most_lost(role):,}" for role in ("tool", "user"))
+        step = step if outcome.name.startswith("tools") and not outcome.not_run else "-"
+        question = "-" if outcome.not_run else question
+        about = (
+            f"{outcome.description} ({outcome.not_run})" if outcome.not_run else outcome.description
+        )
+        lines.append(f"{outcome.name:<15}{_status(outcome):<9}{step:>12}{question:>12}  {about}")
     if report.dialect.reasons and not report.dialect.field:
         lines += ["", "This template has no field for reasoning: it was passed back in `content`."]
 
     by_cause: dict[str, tuple[Miss, list[str]]] = {}
-    for each in report.outcomes:
-        for cause, miss in {drift.miss.cause: drift.miss for drift in each.drifts[::-1]}.items():
-            by_cause.setdefault(cause, (miss, []))[1].append(each.name)
+    for outcome in report.outcomes:
+        for cause, miss in {drift.miss.cause: drift.miss for drift in outcome.drifts[::-1]}.items():
+            by_cause.setdefault(cause, (miss, []))[1].append(outcome.name)
     for cause, (miss, names) in by_cause.items():
         lines += ["", f"{cause} ({', '.join(names)})", f"    {miss.explanation}", *_excerpts(miss)]
     return lines
@@ -170,19 +172,19 @@ def _as_data(
 ) -> dict[str, Any]:
     scenarios = [
         {
-            "name": each.name,
-            "description": each.description,
-            "status": _status(each),
-            "extends": each.extends,
-            "counts": not each.warning,
-            "not_run": each.not_run,
+            "name": outcome.name,
+            "description": outcome.description,
+            "status": _status(outcome),
+            "extends": outcome.extends,
+            "counts": not outcome.warning,
+            "not_run": outcome.not_run,
             "drifts": [
                 {"request": drift.request, "after": drift.after, "characters_lost": drift.lost}
                 | {key: getattr(drift.miss, key) for key in _MISS_KEYS}
-                for drift in each.drifts
+                for drift in outcome.drifts
             ],
         }
-        for each in report.outcomes
+        for outcome in report.outcomes
     ]
     return {
         "stable": report.stable,
@@ -222,15 +224,15 @@ def drift_command(
     findings = list(replay(log, found, one_conversation=one_conversation))
     if log.cut_line:
         note(f"{file}, line {log.cut_line}: the last line is cut off, and was left out.")
-    conversations = max(each.conversation for each in findings)
-    misses = [each.miss for each in findings if each.miss]
+    conversations = max(finding.conversation for finding in findings)
+    misses = [finding.miss for finding in findings if finding.miss]
     tokens = sum(miss.tokens_lost or 0 for miss in misses)
     if as_json:
         summary = {
             "requests": len(findings),
             "conversations": conversations,
             "misses": len(misses),
-            "characters_lost": sum(each.lost for each in findings),
+            "characters_lost": sum(finding.lost for finding in findings),
             "tokens_lost": tokens,
             "estimated": True,
         }
@@ -238,7 +240,7 @@ def drift_command(
         click.echo(json.dumps(report))
         return
 
-    lines = [line for each in findings for line in _describe(each)]
+    lines = [line for finding in findings for line in _describe(finding)]
     counts = f"Requests: {len(findings):,}. Conversations: {conversations:,}."
     lines += ["", f"{counts} Misses: {len(misses):,}."]
     if misses:

@@ -3,9 +3,8 @@
 import contextlib
 import gc
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
-from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
 from thinkchat.chat.workspace import Workspace
@@ -14,13 +13,8 @@ from thinkchat.core.prefill import BASELINE, Preset
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.tui.chat import ChatScreen
 from thinkchat.tui.desktop import Ending
-from thinkchat.tui.host import Host
-from thinkchat.tui.internals import (
-    allow_any_size,
-    expire_late_toasts,
-    outlive_the_terminal,
-    use_parser,
-)
+from thinkchat.tui.host import Host, bindings
+from thinkchat.tui.internals import patch_textual
 from thinkchat.tui.keys import Keymap
 from thinkchat.tui.parser import InputParser
 from thinkchat.tui.render.painter import Painter
@@ -33,13 +27,10 @@ class ThinkchatApp(Host, inherit_bindings=False):
     TITLE = "thinkchat"
     ENABLE_COMMAND_PALETTE = False  # Ours is a picker like the others, one row an action.
     CSS_PATH = "styles.tcss"
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "interrupt", show=False)]
+    BINDINGS = bindings({"ctrl+c": "interrupt"})
 
     def __init__(self, workspace: Workspace, preset: Preset = BASELINE) -> None:
-        use_parser(InputParser)
-        outlive_the_terminal()
-        allow_any_size()
-        expire_late_toasts()
+        patch_textual(InputParser)
         self.ending = Ending()
         self.keymap = Keymap(workspace.config.keys)
         self.schemes, self._problems = load_themes()
@@ -122,7 +113,7 @@ class ThinkchatApp(Host, inherit_bindings=False):
             if action.name != "palette" and self.command(action.name)
         ]
         chosen = await self.push_screen_wait(Picker("Commands", choices))
-        self.action_do(chosen or "")
+        self.do(chosen or "")
 
     def _show_help(self) -> None:
         from thinkchat.tui.screens.help import HelpScreen
@@ -136,9 +127,8 @@ class ThinkchatApp(Host, inherit_bindings=False):
         if name and name not in self.schemes:
             raise ThinkchatError(f"There is no theme {name}. There are: {', '.join(self.schemes)}.")
         before = self.theme
-        choices = [
-            Choice(key, key, "dark" if each.dark else "light") for key, each in self.schemes.items()
-        ]
+        shades = {key: "dark" if scheme.dark else "light" for key, scheme in self.schemes.items()}
+        choices = [Choice(key, key, shade) for key, shade in shades.items()]
         chosen: str | None = name
         if not name:
             picker = Picker("Theme", choices, before, preview=self.use_theme)

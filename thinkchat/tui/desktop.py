@@ -32,7 +32,7 @@ def edit_externally(text: str) -> str:
 
 
 def copy_locally(text: str) -> None:
-    """Does nothing on a machine with no clipboard program; OSC 52 is sent as well."""
+    """Copies with the machine's clipboard program, if it has one; OSC 52 is sent as well."""
     import pyperclip
 
     with contextlib.suppress(pyperclip.PyperclipException, OSError):
@@ -40,14 +40,14 @@ def copy_locally(text: str) -> None:
 
 
 class Ending:
-    """`status` is what a shell reports for the first signal that came, or 0."""
+    """Ends the app in order on a signal. `status` is a shell's for the first that came, or 0."""
 
     def __init__(self) -> None:
         self.status = 0
         self._keyboard_is_lent = False
 
     def listen(self, leave: Callable[[], object]) -> None:
-        """The handlers outlast the loop, so that a second signal cannot cut the saving short."""
+        """Sets handlers that outlast the loop, so that a second signal cannot cut saving short."""
         loop = asyncio.get_running_loop()
         outputs = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
 

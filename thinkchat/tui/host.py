@@ -8,12 +8,14 @@ from functools import partial
 from typing import Any, ClassVar, cast
 
 from textual import events
+from textual.binding import Binding, BindingType
 from textual.content import Content
 from textual.dom import DOMNode
 from textual.style import Style
 
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import visible
+from thinkchat.tui import desktop
 from thinkchat.tui.internals import PlainApp
 from thinkchat.tui.keys import Keymap
 from thinkchat.tui.render.painter import Painter
@@ -27,12 +29,19 @@ def safe(text: str, style: str = "") -> Content:
     return Content(visible(text)).stylize(style) if style else Content(visible(text))
 
 
-def link(content: Content, action: str) -> Content:
-    return content.stylize(Style.from_meta({"@click": f"app.do('{action}')"}))
+def link(content: Content, *command: str) -> Content:
+    """Content that runs a command, given by its name and any argument, when it is clicked."""
+    arguments = ", ".join(map(repr, command))
+    return content.stylize(Style.from_meta({"@click": f"app.do({arguments})"}))
+
+
+def bindings(actions: Mapping[str, str], priority: bool = False) -> list[BindingType]:
+    """A dialog's own keys, with their actions. With `priority`, they come before a widget's."""
+    return [Binding(key, action, priority=priority) for key, action in actions.items()]
 
 
 class Host(PlainApp):
-    """A command is looked up by name in the table of the screen, and then in the app's."""
+    """Runs commands, which it looks up in the table of the screen, and then in its own."""
 
     keymap: Keymap
     painter: Painter
@@ -46,15 +55,14 @@ class Host(PlainApp):
         own = self.screen.commands if isinstance(self.screen, Keyed) else {}
         return own.get(name) or self.commands.get(name)
 
-    def action_do(self, name: str, *argument: str) -> None:
-        self.do(name, *argument)
-
     def do(self, name: str, *argument: str, on_failure: Command | None = None) -> None:
-        """A command that is still waiting is not started a second time."""
+        """Run a command by its name. One that is still waiting is not started a second time."""
         if name not in self._under_way and (command := self.command(name)):
             self.attempt(partial(command, *argument), name, on_failure)
         elif on_failure:
             on_failure()
+
+    action_do = do
 
     @contextlib.contextmanager
     def toasting(self, on_failure: Command | None = None) -> Iterator[None]:
@@ -80,22 +88,17 @@ class Host(PlainApp):
                 self._under_way.add(name)
                 self.run_worker(finish(result))
 
-    def dispatch_action_key(self, event: events.Key, scopes: Iterable[str]) -> bool:
-        """Done as the key arrives: a binding would run after keys that were typed later."""
+    def dispatch_action_key(self, event: events.Key, scopes: Iterable[str]) -> None:
+        """Run a key's command at once: a binding would run after keys that were typed later."""
         name = self.keymap.find(event.key, *scopes)
         if name and self.command(name):
-            event.stop()
-            event.prevent_default()
-            self.action_do(name)
-            return True
-        return False
+            event.stop().prevent_default()
+            self.do(name)
 
     def copy_to_clipboard(self, text: str) -> None:
         """Both ways: OSC 52 reaches across SSH, and pyperclip serves terminals without it."""
-        from thinkchat.tui.desktop import copy_locally
-
         super().copy_to_clipboard(text)
-        threading.Thread(target=copy_locally, args=(text,), daemon=True).start()
+        threading.Thread(target=desktop.copy_locally, args=(text,), daemon=True).start()
 
     def notify(self, message: str, **options: Any) -> None:
         options.setdefault("timeout", 12 if options.get("severity") in ("error", "warning") else 4)

@@ -27,13 +27,7 @@ from textual.widgets._toast import Toast
 
 from thinkchat.support.text import visible
 
-__all__ = [
-    "FUNCTIONAL_KEYS",
-    "MODIFIER_FUNCTIONAL_KEYS",
-    "PlainApp",
-    "PlainCheckbox",
-    "character_to_key",
-]
+__all__ = ["FUNCTIONAL_KEYS", "MODIFIER_FUNCTIONAL_KEYS", "character_to_key"]
 
 
 class PlainApp(App[None]):
@@ -60,7 +54,7 @@ class PlainApp(App[None]):
 
 
 class PlainCheckbox(Checkbox):
-    """Textual's box always holds an X, and tells its state by colour alone."""
+    """A box that shows its state in text. Textual's always holds an X, and only changes colour."""
 
     @property
     def _button(self) -> Content:
@@ -76,7 +70,7 @@ class StockParser(XTermParser):
 
 
 class _Output:
-    """A failed write would end the driver's writer, and the app would then wait on it for ever."""
+    """Output that never fails. That would end the driver's writer, and the app would hang."""
 
     def __init__(self, file: IO[str]) -> None:
         self._file, self.fileno = file, file.fileno
@@ -91,7 +85,7 @@ class _Output:
 
 
 class _Input(utf_8.IncrementalDecoder):
-    """The driver raises on a byte that is not UTF-8, and spins on a terminal that is gone."""
+    """Input that survives a stray byte, and notices a closed terminal, where the driver spins."""
 
     def __init__(self) -> None:
         super().__init__(errors="replace")
@@ -104,48 +98,38 @@ class _Input(utf_8.IncrementalDecoder):
         return super().decode(input, final)
 
 
-def outlive_the_terminal() -> None:
-    """Lets the app read on after a stray byte, and end in order after its window was closed."""
-    driver: Any = linux_driver
-    driver.WriterThread = lambda file: WriterThread(cast(IO[str], _Output(file)))
-    driver.getincrementaldecoder = lambda _encoding: _Input
-
-
 _wrap_and_format, _move_page = Content._wrap_and_format, OptionList._move_page
 
 
-def allow_any_size() -> None:
-    """Textual raises on text that has no width, and on a page key in a list that has no rows."""
-
-    def wrap(text: Content, width: int, *more: Any, **options: Any) -> Any:
-        narrowest = 1 + 2 * options.get("line_pad", 0)
-        return _wrap_and_format(text, max(width, narrowest), *more, **options)
-
-    def move_page(options: OptionList, direction: Any) -> None:
-        if options._lines:
-            _move_page(options, direction)
-
-    cast(Any, Content)._wrap_and_format = wrap
-    cast(Any, OptionList)._move_page = move_page
+def _wrap_at_any_width(text: Content, width: int, *more: Any, **options: Any) -> Any:
+    narrowest = 1 + 2 * options.get("line_pad", 0)
+    return _wrap_and_format(text, max(width, narrowest), *more, **options)
 
 
-def use_parser(parser: type[XTermParser]) -> None:
-    """The driver offers no other way to choose what reads the terminal's input."""
+def _move_page_if_any(options: OptionList, direction: Any) -> None:
+    if options._lines:
+        _move_page(options, direction)
+
+
+def _set_positive_timer(toast: Toast, delay: float, *more: Any, **named: Any) -> Timer:
+    return Widget.set_timer(toast, max(delay, 0.01), *more, **named)
+
+
+def patch_textual(parser: type[XTermParser]) -> None:
+    """Has `parser` read the terminal's input, and mends what would crash or hang the app."""
     driver: Any = linux_driver
     driver.XTermParser = parser
     # Its flags are fixed, and leave out the one that names the Latin key under a foreign one.
     driver.KITTY_REPORT_ASSOCIATED_TEXT |= driver.KITTY_REPORT_ALTERNATE_KEYS
+    driver.WriterThread = lambda file: WriterThread(cast(IO[str], _Output(file)))
+    driver.getincrementaldecoder = lambda _encoding: _Input
+    # Textual raises on text that has no width, and on a page key in a list that has no rows.
+    cast(Any, Content)._wrap_and_format = _wrap_at_any_width
+    cast(Any, OptionList)._move_page = _move_page_if_any
+    # A toast can be made after its time is up, and Textual spins for ever on a negative delay.
+    cast(Any, Toast).set_timer = _set_positive_timer
 
 
 def forget_drawn_rows() -> None:
-    """This cache keeps the rows of a thousand removed widgets alive."""
+    """Empties a cache that keeps the rows of a thousand removed widgets alive."""
     StylesCache.get_inner_outer.cache_clear()
-
-
-def expire_late_toasts() -> None:
-    """A toast can be made after its time is up, and Textual spins for ever on a negative delay."""
-
-    def set_timer(toast: Toast, delay: float, *more: Any, **named: Any) -> Timer:
-        return Widget.set_timer(toast, max(delay, 0.01), *more, **named)
-
-    Toast.set_timer = set_timer  # type: ignore[method-assign, assignment]

@@ -3,20 +3,20 @@
 import difflib
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
 
 from textual.keys import Keys
 
 from thinkchat.core.config import config_path
 from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.records import Record
 from thinkchat.tui.internals import character_to_key
 
 _COMMAND = re.compile(r"(/[A-Za-z]*)(?:\s+(.*))?", re.DOTALL)
+_SHORT = {"ctrl+": "^", "escape": "esc", "left": "←", "right": "→"}
 
 
-@dataclass(frozen=True)
-class Action:
-    """`scope` says where the keys work. The palette offers the action wherever it can be done."""
+class Action(Record, frozen=True):
+    """Something that the user can do: by its keys within `scope`, or from the palette."""
 
     name: str
     keys: tuple[str, ...]
@@ -35,12 +35,7 @@ class Action:
     @property
     def label(self) -> str:
         key = self.keys[0] if self.keys else ""
-        return (
-            key.replace("ctrl+", "^")
-            .replace("escape", "esc")
-            .replace("left", "←")
-            .replace("right", "→")
-        )
+        return re.sub("|".join(map(re.escape, _SHORT)), lambda name: _SHORT[name[0]], key)
 
 
 SCOPES = {
@@ -146,13 +141,13 @@ _ACTIONS: dict[str, list[tuple[str, ...]]] = {
     ],
 }
 # Scopes whose keys are live at the same time must not share one.
-_BESIDE = {"editor": "chat", "message": "chat", "sidebar": "chat"}
+_BESIDE = [{"chat", scope} for scope in ("editor", "message", "sidebar")]
 _KEY = re.compile(r"((?:(?:ctrl|alt|shift|super)\+)*)(.+)")
 _NAMED = {key.value for key in Keys}
 
 
 class Keymap:
-    """`rebound` is the [keys] table of the config file: an action's name to its keys."""
+    """The actions with their keys, as changed by `rebound`, the config's [keys] table."""
 
     def __init__(self, rebound: dict[str, str]) -> None:
         self.actions = {
@@ -163,39 +158,28 @@ class Keymap:
         for name, keys in rebound.items():
             if name not in self.actions:
                 close = difflib.get_close_matches(name, self.actions, 1)
-                raise _wrong(
-                    name, "is not an action" + (f" (did you mean {close[0]}?)" if close else "")
-                )
+                hint = f" (did you mean {close[0]}?)" if close else ""
+                raise _wrong(name, f"is not an action{hint}")
             parsed = tuple(_parse(name, key.strip()) for key in keys.split(",") if key.strip())
-            self.actions[name] = replace(self.actions[name], keys=parsed)
+            self.actions[name] = self.actions[name].replace(keys=parsed)
         for name in rebound:
             self._claim_keys(self.actions[name], rebound)
 
     def _claim_keys(self, action: Action, rebound: dict[str, str]) -> None:
         """The user's choice takes a key away from the action that had it by default."""
         for other in list(self.actions.values()):
-            scopes = action.scope, other.scope
-            meet = "app" in scopes or scopes[0] == scopes[1]
-            meet = (
-                meet or _BESIDE.get(scopes[0]) == scopes[1] or _BESIDE.get(scopes[1]) == scopes[0]
-            )
-            if (
-                meet
-                and other.name != action.name
-                and (shared := set(other.keys) & set(action.keys))
-            ):
-                if other.name in rebound:
-                    raise _wrong(
-                        action.name, f"has the key {min(shared)}, as keys.{other.name} does"
-                    )
-                kept = tuple(key for key in other.keys if key not in shared)
-                self.actions[other.name] = replace(other, keys=kept)
+            scopes, shared = {action.scope, other.scope}, set(other.keys) & set(action.keys)
+            meet = "app" in scopes or len(scopes) == 1 or scopes in _BESIDE
+            if not (meet and shared) or other.name == action.name:
+                continue
+            if other.name in rebound:
+                raise _wrong(action.name, f"has the key {min(shared)}, as keys.{other.name} does")
+            kept = tuple(key for key in other.keys if key not in shared)
+            self.actions[other.name] = other.replace(keys=kept)
 
     def find(self, key: str, *scopes: str) -> str | None:
-        found = (
-            each.name for each in self.actions.values() if each.scope in scopes and key in each.keys
-        )
-        return next(found, None)
+        live = (action for action in self.actions.values() if action.scope in scopes)
+        return next((action.name for action in live if key in action.keys), None)
 
 
 def _wrong(name: str, problem: str) -> ThinkchatError:
@@ -210,9 +194,8 @@ def _parse(name: str, key: str) -> str:
     return "+".join([*held, character_to_key(match[2]) if len(match[2]) == 1 else match[2]])
 
 
-@dataclass(frozen=True)
-class SlashOffer:
-    """`text` is what the editor holds once it is taken. Enter takes an `implied` one unasked."""
+class SlashOffer(Record, frozen=True):
+    """A completion, which puts `text` into the editor. Enter takes an `implied` one unasked."""
 
     text: str
     label: str
@@ -221,12 +204,12 @@ class SlashOffer:
 
 
 class SlashCommands:
-    """`arguments` gives, for some actions, the values that their argument can have."""
+    """Reads and completes slash commands. `arguments` gives the values that some can take."""
 
     def __init__(
         self, keymap: Keymap, arguments: Mapping[str, Callable[[], Iterable[str]]]
     ) -> None:
-        self._actions = {each.slash: each for each in keymap.actions.values() if each.slash}
+        self._actions = {action.slash: action for action in keymap.actions.values() if action.slash}
         self._arguments = arguments
 
     def read(self, text: str) -> tuple[Action, str] | None:
@@ -251,12 +234,14 @@ class SlashCommands:
         name, argument = match[1].lower(), match[2]
         if argument is None:
             return [
-                SlashOffer(slash + " " * bool(action.argument), action.usage, action.title, True)
+                SlashOffer(
+                    f"{slash} " if action.argument else slash, action.usage, action.title, True
+                )
                 for slash, action in sorted(self._actions.items())
                 if slash.startswith(name)
             ]
         action = self._actions.get(name)
         values = self._arguments[action.name]() if action and action.name in self._arguments else ()
-        fitting = [each for each in values if each.casefold().startswith(argument.casefold())]
+        fitting = [value for value in values if value.casefold().startswith(argument.casefold())]
         implied = bool(argument) and argument not in fitting
-        return [SlashOffer(f"{name} {each}", each, implied=implied) for each in fitting]
+        return [SlashOffer(f"{name} {value}", value, implied=implied) for value in fitting]

@@ -31,7 +31,7 @@ _ROWS = (
     ("іїєґў", "s]'\\o"),  # What Ukrainian and Belarusian have in place of Russian letters.
     ("ςερτυθιοπασδφγηξκλζχψωβνμ", "wertyuiopasdfghjklzxcvbnm"),
 )
-LATIN_KEY = {own: latin for row in _ROWS for own, latin in zip(*row, strict=True)}
+_LATIN_KEY = {own: latin for row in _ROWS for own, latin in zip(*row, strict=True)}
 # Greek and Hebrew put these marks on letter keys.
 _MARKS_ON_LETTERS = {(";", "q"), ("/", "q"), ("'", "w")}
 _MODIFIERS = {"shift": 1, "alt": 2, "ctrl": 4, "super": 8, "hyper": 16, "meta": 32}
@@ -40,28 +40,36 @@ _RELEASE = 3
 _CHARACTER_OF = {"enter": "\r", "tab": "\t", "backspace": "\x7f"}
 _NO_CHARACTER = sys.maxunicode + 1
 _PASTE_START, _PASTE_END = "\x1b[200~", "\x1b[201~"
+_OURS = re.compile(
+    r"\x1b\[(?P<fields>[\d:;]*)(?P<final>[u~ABCDEFHPQRS])"
+    rf"|\x1b(?P<alt>[{''.join(_LATIN_KEY)}])"
+    r"|(?P<unfinished>\x1b(?:\[[\d:;]*)?\Z)"
+)
+_KEYS_THAT_LOOK_UNFINISHED = ("\x1b", "\x1b[")  # Escape, and Alt+[.
+_REPORT_PATIENCE_S = 2
+_RIGHT_OF_WAY_S = 0.05
 
 
-def shortcut_key(key: str, base: str) -> str:
-    """`base` is the US key in the same place, if the terminal named it.
+def _shortcut_key(key: str, base: str) -> str:
+    """The Latin key of a shortcut. `base` is the US key in its place, if the terminal named it.
 
     A Latin key keeps its own meaning wherever it lies, as on Dvorak or AZERTY.
     """
     if key.isascii() and (key, base) not in _MARKS_ON_LETTERS:
         return key
-    return base or LATIN_KEY.get(key, key)
+    return base or _LATIN_KEY.get(key, key)
 
 
-def letter_key(character: str, base: str) -> str:
+def _letter_key(character: str, base: str) -> str:
     """The Latin letter on a foreign letter's key, in the same case; or else the character."""
-    latin = shortcut_key(character.lower(), base)
+    latin = _shortcut_key(character.lower(), base)
     if not (character.isalpha() and latin.isascii() and latin.isalpha()):
         return character
     return latin.upper() if character.isupper() else latin
 
 
 def decode(fields: str, final: str) -> Iterator[events.Event]:
-    """A release, a modifier on its own and a report that makes no sense give nothing."""
+    """A key report's events. A release, a lone modifier and a senseless report give none."""
     keys, state, points, *_ = map(_numbers, f"{fields};;".split(";"))
     code, shifted_code, base_code, *_ = *keys, 0, 0
     modifiers, event, *_ = *state, 0
@@ -86,7 +94,7 @@ def typed(text: str, base: str = "") -> Iterator[events.Event]:
     """Editors take an event's character, and one-letter shortcuts its Latin key."""
     for character in text:
         if character.isprintable():
-            yield events.Key(character_to_key(letter_key(character, base)), character)
+            yield events.Key(character_to_key(_letter_key(character, base)), character)
         else:  # Editors ignore a joiner or a no-break space that comes as a key.
             yield events.Paste(character)
 
@@ -108,7 +116,7 @@ def _implied_text(key: str, shifted: str, shift: bool, caps_lock: bool) -> str:
 
 
 def _shortcut(held: set[str], key: str, shifted: str, base: str) -> events.Key:
-    latin = shortcut_key(key, base)
+    latin = _shortcut_key(key, base)
     if "shift" in held and shifted and shifted.isascii() and not latin.isalpha():
         held, latin = held - {"shift"}, shifted  # Ctrl+Shift+= is how Ctrl++ is typed.
     return _pressed(held, character_to_key(latin))
@@ -131,16 +139,6 @@ def _character(code: int) -> str:
 def _key_character(code: int) -> str:
     """The protocol numbers its function keys from the private use area."""
     return "" if 0xE000 <= code <= 0xF8FF else _character(code)
-
-
-_OURS = re.compile(
-    r"\x1b\[(?P<fields>[\d:;]*)(?P<final>[u~ABCDEFHPQRS])"
-    rf"|\x1b(?P<alt>[{''.join(LATIN_KEY)}])"
-    r"|(?P<unfinished>\x1b(?:\[[\d:;]*)?\Z)"
-)
-_KEYS_THAT_LOOK_UNFINISHED = ("\x1b", "\x1b[")  # Escape, and Alt+[.
-_REPORT_PATIENCE_S = 2
-_RIGHT_OF_WAY_S = 0.05
 
 
 def right_of_way_s() -> float:
@@ -181,9 +179,8 @@ class InputParser(StockParser):
         if not self._held or self._pasted is not None:
             return
         is_key = self._held in _KEYS_THAT_LOOK_UNFINISHED
-        if monotonic() - self._held_at >= (
-            constants.ESCAPE_DELAY if is_key else _REPORT_PATIENCE_S
-        ):
+        patience = constants.ESCAPE_DELAY if is_key else _REPORT_PATIENCE_S
+        if monotonic() - self._held_at >= patience:
             held, self._held = self._held, ""
             if is_key:
                 yield from self._pass_on(held)
@@ -193,7 +190,7 @@ class InputParser(StockParser):
         if match["unfinished"]:
             self._held = match[0]
         elif match["alt"]:
-            yield events.Key(f"alt+{LATIN_KEY[match['alt']]}", None)
+            yield events.Key(f"alt+{_LATIN_KEY[match['alt']]}", None)
         elif match[0] == _PASTE_START:
             self._pasted = []
         else:

@@ -78,7 +78,7 @@ class Status:
         return None
 
     def _loading(self) -> Content:
-        """The engine may have to be installed first, which sends no news: this looks again."""
+        """The model's loading or the engine's installation, which sends no news and is polled."""
         from thinkchat.engine.install.installer import installation
 
         if self._next_look:
@@ -99,5 +99,5 @@ class Status:
         when = "sent when the reply ends" if session.busy else f"{send} sends"
         take_back = link(safe("[↑ take back]", "$primary"), "take_back")
         lines = [safe(f"{len(queue)} queued", "bold $accent") + f" · {when} · " + take_back]
-        lines += [safe(f"  {one_line(each.typed.text, 200)}") for each in queue[-_MOST_QUEUED:]]
+        lines += [safe(f"  {one_line(sent.typed.text, 200)}") for sent in queue[-_MOST_QUEUED:]]
         return Content("\n").join(lines)

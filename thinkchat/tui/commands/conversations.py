@@ -119,5 +119,5 @@ class Conversations:
         self._sidebar.post_message(Sidebar.Outdated())  # A failure can leave some stored, too.
         result = reading.result()
         self._workspace.current.catch_up()
-        self._workspace.open(max(result.conversations, key=lambda each: each.updated))
+        self._workspace.open(max(result.conversations, key=lambda added: added.updated))
         self._app.notify("\n".join([f"Imported: {result.summary}", *result.left_out]), timeout=12)

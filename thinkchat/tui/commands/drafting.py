@@ -5,16 +5,16 @@ from collections.abc import Awaitable, Sequence
 
 from textual.app import SuspendNotSupported
 from textual.content import Content
-from textual.style import Style
 
-from thinkchat.chat.attachments import MENTION, Attaching, Mention, attached
+from thinkchat.chat.attachments import MENTION, Attaching, attached
 from thinkchat.chat.workspace import Workspace
 from thinkchat.core.prefill import BASELINE
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.models import catalogue
 from thinkchat.store.drafts import Typed
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.support.text import one_line
+from thinkchat.support.text import counted, one_line
+from thinkchat.tui.desktop import edit_externally
 from thinkchat.tui.host import Commands, Host, link, safe
 from thinkchat.tui.keys import SlashCommands, SlashOffer
 from thinkchat.tui.screens.dialog import ask_line
@@ -26,58 +26,58 @@ _PAUSE_S = 0.1  # Files are read only when the typing pauses.
 _ROWS_IN_USE = 8  # By the bars, the editors and a line of the conversation.
 
 
-def command_menu(offers: Sequence[SlashOffer], highlighted: int, room: int) -> Content:
-    """`room` is the number of rows that the window has to spare."""
+def _command_menu(offers: Sequence[SlashOffer], highlighted: int, room: int) -> Content:
+    """The offers around the highlighted one, within the `room` rows that the window can spare."""
     most = max(1, min(_MOST_OFFERS, room - 1))
     first = max(0, highlighted - most + 1)
-    column = max(len(each.label) for each in offers)
+    column = max(len(offer.label) for offer in offers)
     rows = [
-        safe(f"{'›' if at == highlighted else ' '} {each.label:{column}}  ", "$accent")
-        + safe(each.detail, "$foreground" if at == highlighted else "")
-        for at, each in enumerate(offers)
+        safe(f"{'›' if at == highlighted else ' '} {offer.label:{column}}  ", "$accent")
+        + safe(offer.detail, "$foreground" if at == highlighted else "")
+        for at, offer in enumerate(offers)
     ][first : first + most]
     if more := len(offers) - len(rows):
         rows.append(safe(f"  ↑↓ {more} more"))
     return Content("\n").join(rows)
 
 
-def path_suggestions(typed: int, mentions: list[str]) -> Content:
-    longer = [each for each in mentions if len(each) > typed][:_MOST_SUGGESTIONS]
-    names = [
-        each.strip('@"').rstrip("/").rpartition("/")[2] + "/" * each.endswith("/")
-        for each in longer
-    ]
+def _path_suggestions(typed: int, mentions: list[str]) -> Content:
+    longer = [mention for mention in mentions if len(mention) > typed][:_MOST_SUGGESTIONS]
+    names = []
+    for mention in longer:
+        name = mention.strip('@"').rstrip("/").rpartition("/")[2]
+        names.append(f"{name}/" if mention.endswith("/") else name)
     return safe("tab ", "$accent") + safe("  ".join(names)) if names else Content()
 
 
-def attachment_rows(
+def _attachment_rows(
     attaching: Attaching, detached: Sequence[str], problems: bool, room: int
 ) -> list[Content]:
     """A row for each mention that attaches anything, and with `problems` for those that do not."""
-    found = list(enumerate(attaching.mentions))
-    rows = [_chip(attaching, at, each, detached) for at, each in found if each.files]
+    mentions = attaching.mentions
+    rows = [_chip(attaching, at, detached) for at, mention in enumerate(mentions) if mention.files]
     if len(rows) > (most := max(1, min(_MOST_CHIPS, room))):
-        files = attached(attaching.mentions, detached)
-        names = [one_line(each.name, 40) for _, each in found if each.files][most - 1 :]
+        files = attached(mentions, detached)
+        names = [one_line(mention.name, 40) for mention in mentions if mention.files][most - 1 :]
         total = f"+ {len(files)} files in all, {attaching.size_of(files)}: {', '.join(names)}"
         rows[most - 1 :] = [link(safe(total, "$success"), "attachments")]
-    notes = [safe(each.refusal, "$error") for _, each in found if each.refusal]
-    notes += [safe(each.hint, "$warning") for _, each in found if each.hint]
-    return rows + notes[:2] * problems
+    notes = [safe(mention.refusal, "$error") for mention in mentions if mention.refusal]
+    notes += [safe(mention.hint, "$warning") for mention in mentions if mention.hint]
+    return rows + notes[:2] if problems else rows
 
 
-def _chip(attaching: Attaching, index: int, mention: Mention, detached: Sequence[str]) -> Content:
+def _chip(attaching: Attaching, index: int, detached: Sequence[str]) -> Content:
+    mention = attaching.mentions[index]
     name, files = one_line(mention.name, 40), attached([mention], detached)
     if not files:
         return link(safe(f"− {name} is not attached"), "attachments")
-    facts = [attaching.size_of(files)]
+    facts = attaching.size_of(files)
     if len(mention.files) > 1 or mention.left_out:
-        left_out = mention.left_out + len(mention.files) - len(files)
-        facts = [f"{len(files)} file{'s' * (len(files) > 1)}", *facts]
-        facts += [f"{left_out} left out"] * bool(left_out)
-    remove = Style.from_meta({"@click": f"app.do('detach', '{index}')"})
-    chip = link(safe(f"+ {name} ({', '.join(facts)})", "$success"), "attachments")
-    return chip + " " + safe("✕", "$primary").stylize(remove)
+        facts = f"{counted(len(files), 'file')}, {facts}"
+        if left_out := mention.left_out + len(mention.files) - len(files):
+            facts += f", {left_out} left out"
+    chip = link(safe(f"+ {name} ({facts})", "$success"), "attachments")
+    return chip + " " + link(safe("✕", "$primary"), "detach", str(index))
 
 
 class Drafting:
@@ -103,21 +103,21 @@ class Drafting:
         }
 
     def _model_names(self) -> list[str]:
-        return [*(each.name for each in catalogue.installed()), *self._workspace.config.profiles]
+        return [*(model.name for model in catalogue.installed()), *self._workspace.config.profiles]
 
     async def show_hints(self) -> None:
         editor, room = self._editor, self._app.size.height - _ROWS_IN_USE
         offers, highlighted = editor.offers
         if offers:
             self.attaching.mentions = []
-            self._hint.show(command_menu(offers, highlighted, room))
+            self._hint.show(_command_menu(offers, highlighted, room))
             return
-        await asyncio.sleep(_PAUSE_S * bool(editor.text))
+        await asyncio.sleep(_PAUSE_S if editor.text else 0)
         await self.attaching.look(editor.typed)
         names = {file.name for file in attached(self.attaching.mentions)}
-        editor.detached = tuple(each for each in editor.detached if each in names)
-        suggestions = path_suggestions(*editor.path_completions())
-        rows = attachment_rows(self.attaching, editor.detached, not suggestions, room)
+        editor.detached = tuple(name for name in editor.detached if name in names)
+        suggestions = _path_suggestions(*editor.path_completions())
+        rows = _attachment_rows(self.attaching, editor.detached, not suggestions, room)
         self._hint.show(Content("\n").join(filter(None, [*rows, suggestions])))
 
     async def review(self) -> None:
@@ -134,8 +134,6 @@ class Drafting:
         self._composer.detach((*self._editor.detached, *(file.name for file in files)))
 
     def edit_externally(self) -> None:
-        from thinkchat.tui.desktop import edit_externally
-
         if self._workspace.writing:  # The event loop stands still while the editor is open.
             raise ThinkchatError("A reply is being written. Wait for it, or stop it first.")
         before, failure = self._editor.typed, None
@@ -154,8 +152,8 @@ class Drafting:
 def _edited(before: Typed, text: str) -> Typed:
     """An @path that was pasted before still attaches nothing."""
     offsets = set(before.pasted)
-    inert = {each[0] for each in MENTION.finditer(before.text) if each.start() in offsets}
-    pasted = tuple(each.start() for each in MENTION.finditer(text) if each[0] in inert)
+    inert = {found[0] for found in MENTION.finditer(before.text) if found.start() in offsets}
+    pasted = tuple(found.start() for found in MENTION.finditer(text) if found[0] in inert)
     return before.replace(text=text, pasted=pasted, held=())
 
 
@@ -178,7 +176,7 @@ class Prefilling:
 
     def cycle_preset(self) -> None:
         presets = [BASELINE, *self._library.presets.values()]
-        names = [each.name for each in presets]
+        names = [preset.name for preset in presets]
         current = self._composer.chosen.name
         index = names.index(current) if current in names else 0
         typed = self._composer.preset

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import importlib
-from dataclasses import replace
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,33 +11,34 @@ from thinkchat.chat.workspace import Workspace
 from thinkchat.core.config import remember
 from thinkchat.core.settings import Source
 from thinkchat.models import catalogue
+from thinkchat.models.header import read_header
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import size_label
 from thinkchat.tui.host import Commands, Host
 from thinkchat.tui.screens.dialog import ask_line
-from thinkchat.tui.screens.picker import Choice, Picker
+from thinkchat.tui.screens.picker import Choice, Picker, pick_gguf
 
 if TYPE_CHECKING:
     from thinkchat.engine.devices import Memory
 
-_DOWNLOAD, _FILE, _URL = "download", "file", "url"
 _WELCOME = "Welcome to thinkchat. Which model do you want to chat with?"
 _NO_ENGINE = (
     "A model on this machine needs the engine. It is installed when you choose one, which takes "
     "minutes, once. A server needs no engine."
 )
 _PROFILE = "Profile "
-_Choices = list[Choice[Source | str]]
+_Asking = Callable[[], Awaitable[Source | None]]
+_Choices = list[Choice[Source | _Asking]]
 
 
 def _called(name: str, choices: _Choices) -> _Choices:
-    return [each for each in choices if each.label.removeprefix(_PROFILE) == name]
+    return [choice for choice in choices if choice.label.removeprefix(_PROFILE) == name]
 
 
 def _containing(name: str, choices: _Choices) -> _Choices:
     part = name.casefold()
-    return [each for each in choices if part in each.label.removeprefix(_PROFILE).casefold()]
+    return [choice for choice in choices if part in choice.label.removeprefix(_PROFILE).casefold()]
 
 
 class Models:
@@ -84,10 +85,7 @@ class Models:
             self._use(chosen)
 
     async def _file(self, name: str) -> Source | None:
-        from thinkchat.models.catalogue import named_file
-        from thinkchat.models.header import read_header
-
-        if not (path := named_file(Path.cwd(), name)):
+        if not (path := catalogue.named_file(Path.cwd(), name)):
             return None
         await asyncio.to_thread(read_header, path)  # A bad file must not replace a working model.
         return self._local(str(path))
@@ -105,17 +103,11 @@ class Models:
 
     async def _known(self) -> _Choices:
         source = self._workspace.current.settings.source
-        choices: _Choices = []
-        if source.remote:
-            choices += await self._served(source)
-        choices += [
-            Choice(self._local(each.name), each.name, size_label(each.size))
-            for each in catalogue.installed()
-        ]
-        choices += [
-            Choice(Source(profile=name), _PROFILE + name, profile.url)
-            for name, profile in self._workspace.config.profiles.items()
-        ]
+        choices = await self._served(source) if source.remote else []
+        for model in catalogue.installed():
+            choices.append(Choice(self._local(model.name), model.name, size_label(model.size)))
+        for name, profile in self._workspace.config.profiles.items():
+            choices.append(Choice(Source(profile=name), _PROFILE + name, profile.url))
         return choices
 
     def _local(self, model: str) -> Source:
@@ -127,9 +119,9 @@ class Models:
 
         return [
             Choice(
-                self._local(str(each.path)), each.name, f"{each.program}, {size_label(each.size)}"
+                self._local(str(gguf.path)), gguf.name, f"{gguf.program}, {size_label(gguf.size)}"
             )
-            for each in found_models()
+            for gguf in found_models()
         ]
 
     def _with_verdicts(self, choices: _Choices, memory: "Memory | None") -> _Choices:
@@ -138,12 +130,12 @@ class Models:
         from thinkchat.engine.fit import verdict_on
 
         judged: _Choices = []
-        for each in choices:
-            if isinstance(source := each.value, Source) and source.model and not source.remote:
+        for choice in choices:
+            if isinstance(source := choice.value, Source) and source.model and not source.remote:
                 memory = memory or free_memory()
                 if verdict := verdict_on(source, memory, self._workspace.config.lanes):
-                    each = replace(each, detail=f"{each.detail}, {verdict}")
-            judged.append(each)
+                    choice = choice.replace(detail=f"{choice.detail}, {verdict}")
+            judged.append(choice)
         return judged
 
     async def _served(self, server: Source) -> _Choices:
@@ -152,25 +144,20 @@ class Models:
         except ThinkchatError as error:
             self._app.notify(str(error), severity="warning")
             return []
-        return [
-            Choice(server.with_model(name), name, server.profile or server.url or "")
-            for name in names
-        ]
+        place = server.profile or server.url or ""
+        return [Choice(server.with_model(name), name, place) for name in names]
 
     async def _choose(self, title: str, choices: _Choices, query: str = "") -> Source | None:
         from thinkchat.engine.install.installer import engine_due
 
-        others: _Choices = []
+        servers = "llama-server, Ollama, LM Studio, vLLM and the like"
+        others: _Choices = [
+            Choice(self._browse, "Pick a GGUF file…", "A model that is already on this machine"),
+            Choice(self._ask_for_server, "Enter a server URL…", servers),
+        ]
         if not catalogue.pulled_default():
             label = f"Download {catalogue.DEFAULT_LABEL}"
-            others.append(Choice(_DOWNLOAD, label, catalogue.DEFAULT_DOWNLOAD_NOTE))
-        others += [
-            Choice(_FILE, "Pick a GGUF file…", "A model that is already on this machine"),
-            Choice(
-                _URL, "Enter a server URL…", "llama-server, Ollama, LM Studio, vLLM and the like"
-            ),
-        ]
-
+            others.insert(0, Choice(self._download, label, catalogue.DEFAULT_DOWNLOAD_NOTE))
         note = _NO_ENGINE if engine_due() else ""
         before_loading = self._workspace.pool.memory()
 
@@ -183,25 +170,21 @@ class Models:
             Picker(title, choices + others, fuller=fuller, query=query, note=note)
         ):
             with self._app.toasting():
-                if source := await self._resolve(choice):
+                asking = self._with_model(choice) if isinstance(choice, Source) else choice()
+                if source := await asking:
                     return source
         return None
 
-    async def _resolve(self, choice: Source | str) -> Source | None:
-        if isinstance(choice, Source):
-            return await self._with_model(choice)
-        if choice == _URL:
-            return await self._ask_for_server()
-        from thinkchat.tui.screens.download import DownloadScreen
-        from thinkchat.tui.screens.picker import pick_gguf
-
-        picking = (
-            pick_gguf(self._app)
-            if choice == _FILE
-            else self._app.push_screen_wait(DownloadScreen())
-        )
+    async def _browse(self) -> Source | None:
         with self._workspace.warmup.mute_errors():
-            return self._local(str(path)) if (path := await picking) else None
+            return self._local(str(path)) if (path := await pick_gguf(self._app)) else None
+
+    async def _download(self) -> Source | None:
+        from thinkchat.tui.screens.download import DownloadScreen
+
+        with self._workspace.warmup.mute_errors():
+            path = await self._app.push_screen_wait(DownloadScreen())
+            return self._local(str(path)) if path else None
 
     async def _ask_for_server(self) -> Source | None:
         """A URL that fails is offered again, to be corrected."""
@@ -219,11 +202,8 @@ class Models:
     async def _with_model(self, source: Source) -> Source | None:
         """Asks which one, of a server that has several."""
         profile = self._workspace.config.profiles.get(source.profile or "")
-        if (
-            source.model
-            or (profile and profile.model)
-            or len(served := await self._served(source)) < 2
-        ):
+        named = source.model or (profile and profile.model)
+        if named or len(served := await self._served(source)) < 2:
             return source
         picked = await self._app.push_screen_wait(Picker("Model", served))
         return picked if isinstance(picked, Source) else None
@@ -236,10 +216,8 @@ class Models:
     async def edit_settings(self) -> None:
         from thinkchat.tui.screens.settings import settings_form
 
-        workspace = self._workspace
-        await self._app.push_screen_wait(
-            settings_form(workspace.current.settings, workspace.configure)
-        )
+        form = settings_form(self._workspace.current.settings, self._workspace.configure)
+        await self._app.push_screen_wait(form)
 
     def make_default(self) -> None:
         self._workspace.defaults = settings = self._workspace.current.settings

@@ -5,15 +5,15 @@ The cuts depend on the text alone, so a streamed text ends up exactly as a fresh
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+
+from thinkchat.support.records import Record
 
 _FENCE = re.compile(r"( *(?:[-*+] +|\d+[.)] +)?)(`{3,}(?=[^`]*$)|~{3,})\s*([^\s`]*)")
 _CODE_LINES, _SHORT_LINES, _MOST_LINES = 12, 30, 120
 _LONGEST_LINE = 4000
 
 
-@dataclass(frozen=True)
-class Fence:
+class Fence(Record, frozen=True):
     indent: int
     marker: str
     language: str
@@ -25,26 +25,24 @@ class Fence:
         return Fence(len(opening[1]), opening[2], opening[3]) if opening else None
 
     def after(self, line: str) -> "Fence | None":
-        """None if the line closes it. Models put fences of the same length inside Markdown."""
+        """The fence after this line; None if it closes. Markdown can hold fences of its length."""
         bare = line.strip()
         if not bare.startswith(self.marker) or len(line) - len(line.lstrip()) >= self.indent + 4:
             return self
         if not bare.strip(self.marker[0]):
-            return replace(self, depth=self.depth - 1) if self.depth else None
+            return self.replace(depth=self.depth - 1) if self.depth else None
         nests = self.language.lower() in ("markdown", "md", "mdx") and _FENCE.match(line)
-        return replace(self, depth=self.depth + 1) if nests else self
+        return self.replace(depth=self.depth + 1) if nests else self
 
 
-@dataclass(frozen=True)
-class BlockPosition:
+class BlockPosition(Record, frozen=True):
     offset: int = 0
     fence: Fence | None = None
     gap: bool = False  # Whether a blank row comes before the next block.
 
 
-@dataclass(frozen=True)
-class Block:
-    """`settled`: no text added later can change it."""
+class Block(Record, frozen=True):
+    """A range of the text that is drawn on its own. No later text can change a `settled` one."""
 
     start: int
     end: int
@@ -70,9 +68,8 @@ def _lines(text: str, start: int) -> Iterator[tuple[int, int, str]]:
 
 def plain_blocks(text: str, cursor: BlockPosition) -> Iterator[Block]:
     for start, following, line in _lines(text, cursor.offset):
-        yield Block(
-            start, start + len(line), None, False, BlockPosition(following), following <= len(text)
-        )
+        settled = following <= len(text)
+        yield Block(start, start + len(line), None, False, BlockPosition(following), settled)
 
 
 def _held_until(text: str, start: int, line: str, held: int) -> int:

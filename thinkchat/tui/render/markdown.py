@@ -19,12 +19,6 @@ from thinkchat.tui.render.writer import Writer
 
 Row = list[Segment]
 _NARROWEST_TEXT, _NARROWEST_COLUMN, _DEEPEST_MARGIN = 12, 6, 8
-_STYLES = {
-    "em": "markdown.em",
-    "strong": "markdown.strong",
-    "s": "markdown.s",
-    "a": "markdown.link",
-}
 _JUSTIFY: dict[object, Literal["center", "right"]] = {
     "text-align:center": "center",
     "text-align:right": "right",
@@ -102,7 +96,7 @@ class MarkdownDrawing:
 
     def _item(self, token: Token, tokens: Iterator[Token], width: int) -> list[Row]:
         """The marker is shown as it was written: it may be a year, or the sign of a term."""
-        marker = Text(" " * (token.level == 1))
+        marker = Text(" " if token.level == 1 else "")
         style = self._console.get_style("markdown.item.bullet")
         self._writer.write(marker, token.info + token.markup, style)
         marker.append(" ")
@@ -160,7 +154,8 @@ class MarkdownDrawing:
         styles, addresses = [Style.null()], []
         for token in inline.children or ():
             if token.nesting > 0:
-                styles.append(styles[-1] + named(_STYLES[token.tag]))
+                name = "link" if token.tag == "a" else token.tag
+                styles.append(styles[-1] + named(f"markdown.{name}"))
                 addresses.append(str(token.attrs.get("href", "")))
             elif token.nesting < 0:
                 styles.pop()

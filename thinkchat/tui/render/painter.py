@@ -32,9 +32,8 @@ from thinkchat.tui.themes import Colours
 if TYPE_CHECKING:
     from thinkchat.tui.render.writer import Writer
 
-PREFIX = "token:"
+_PREFIX = "token:"
 BELOW = (0.8, 0.5, 0.2)  # The probabilities under which the levels 1, 2 and 3 begin.
-_RISING = sorted(BELOW)
 Tint = tuple[int, int, str]
 # From, to and the name of a theme colour, "found" for the words of a search, or a token's.
 SHOWN_WHITESPACE = str.maketrans(" \t\n", "·→↵")
@@ -64,18 +63,14 @@ Mode = Literal["markdown", "thought", "plain", "raw", "tokens"]
 _BLOCKS = {"markdown": markdown_blocks, "thought": thought_blocks}
 
 
-def level_of(probability: float) -> int:
-    return len(BELOW) - bisect_right(_RISING, probability)
-
-
 def spot_under(style: Style | None) -> int | None:
-    """The index of the spot that is drawn in this style."""
-    index: int | None = style.meta.get("spot") if style else None
+    """The index of the span that is drawn in this style."""
+    index: int | None = style.meta.get("span") if style else None
     return index
 
 
 class TokenTints:
-    """Follows a reply as it grows, so that a frame costs only its new tokens."""
+    """Tints tokens by their probability as a reply grows, so that a frame costs only new ones."""
 
     def __init__(self) -> None:
         self._logprobs: Logprobs | None = None
@@ -85,9 +80,11 @@ class TokenTints:
         done = sum(map(len, self._tints.values()))
         if logprobs is not self._logprobs or done > len(logprobs.spots):
             self._logprobs, self._tints, done = logprobs, {"reasoning": [], "answer": []}, 0
-        for index, spot in enumerate(logprobs.spots[done:], done):
-            name = f"{PREFIX}{level_of(logprobs.probability(spot))}:{index}"
-            self._tints[spot.side].append((spot.start, spot.end, name))
+        for index, span in enumerate(logprobs.spots[done:], done):
+            probability = logprobs.probability(span)
+            level = sum(probability < bound for bound in BELOW)
+            name = f"{_PREFIX}{level}:{index}"
+            self._tints[span.side].append((span.start, span.end, name))
         return tuple(self._tints[side])
 
 
@@ -105,14 +102,13 @@ def _lexer(language: str) -> Any:
 @lru_cache(maxsize=256)
 def _token_colour(kind: object) -> str | None:
     name = str(kind).removeprefix("Token.")
-    return next(
-        (colour for start, colour in _TOKEN_COLOURS.items() if name.startswith(start)), None
-    )
+    fitting = (colour for start, colour in _TOKEN_COLOURS.items() if name.startswith(start))
+    return next(fitting, None)
 
 
 @lru_cache(1024)  # A growing paragraph is painted again for each token.
-def _with_spot(style: Style, spot: int) -> Style:
-    return style + Style.from_meta({"spot": spot})
+def _with_span(style: Style, span: int) -> Style:
+    return style + Style.from_meta({"span": span})
 
 
 class Painter:
@@ -142,9 +138,9 @@ class Painter:
     def _style(self, name: str) -> Style:
         if name == "found":
             return Style.parse(f"bold reverse {self.colours.warning}")
-        if name.startswith(PREFIX):
-            _, level, spot = name.split(":")
-            return _with_spot(self._doubts[int(level)], int(spot))
+        if name.startswith(_PREFIX):
+            _, level, span = name.split(":")
+            return _with_span(self._doubts[int(level)], int(span))
         if name not in self._tint_styles:
             extra = _WITHOUT_COLOUR.get(name, "") if os.environ.get("NO_COLOR") else ""
             self._tint_styles[name] = Style.parse(f"{extra} {self.colours.tint(name)}")
@@ -210,13 +206,12 @@ class Painter:
     def _writer(self, source: str, tints: tuple[Tint, ...]) -> "Writer":
         from thinkchat.tui.render.writer import Writer
 
-        return Writer(
-            visible(source), [(low, high, self._style(name)) for low, high, name in tints]
-        )
+        styled = [(low, high, self._style(name)) for low, high, name in tints]
+        return Writer(visible(source), styled)
 
 
 def restyled(row: Strip, start: int, end: int, style: Style) -> Strip:
-    """`start` and `end` count characters."""
+    """The row with a style laid over the characters from `start` to `end`."""
     segments, position = [], 0
     for text, own, _ in row:
         low, high = max(0, start - position), max(0, end - position)
@@ -235,13 +230,13 @@ class _Tints:
 
     def __init__(self, tints: tuple[Tint, ...]) -> None:
         self._tints = tints
-        self._order = sorted(range(len(tints)), key=lambda index: tints[index][0])
-        self._starts = [tints[index][0] for index in self._order]
-        self._reaches = list(accumulate((tints[index][1] for index in self._order), max))
+        self._by_start = sorted(range(len(tints)), key=lambda index: tints[index][0])
+        self._starts = [tints[index][0] for index in self._by_start]
+        self._reaches = list(accumulate((tints[index][1] for index in self._by_start), max))
 
     def within(self, start: int, end: int) -> tuple[Tint, ...]:
         """Counted from `start`, and in the order given, so that a later tint lies on top."""
-        near = self._order[bisect_right(self._reaches, start) : bisect_left(self._starts, end)]
+        near = self._by_start[bisect_right(self._reaches, start) : bisect_left(self._starts, end)]
         tints = (self._tints[index] for index in sorted(near))
         return tuple(
             (max(0, low - start), high - start, name) for low, high, name in tints if high > start
@@ -249,7 +244,7 @@ class _Tints:
 
 
 class Layout:
-    """For one width, theme and set of tints. Each `advance` must bring an extension of the text."""
+    """The rows of a text for one width and theme. Each `advance` must bring an extension of it."""
 
     def __init__(self, painter: Painter, mode: Mode, width: int, tints: tuple[Tint, ...]) -> None:
         self.rows: list[Strip] = []
@@ -280,7 +275,7 @@ class Layout:
         blocks = _BLOCKS.get(self._mode, plain_blocks)
         for block in blocks(text, self._cursor):
             if rows := self._paint(text, block):
-                self.rows += [Strip([])] * block.gap + rows
+                self.rows += [Strip([]), *rows] if block.gap else rows
                 self._blocks.append((block.start, len(self.rows) - len(rows), len(self.rows)))
             settled &= block.settled
             if settled:
@@ -299,9 +294,8 @@ class Layout:
         if self._mode == "tokens":
             return painter.plain(source.replace("\n", "↵"), self.width, tints)
         if self._mode != "markdown":
-            return (painter.raw if self._mode == "raw" else painter.plain)(
-                source, self.width, tints
-            )
+            paint = painter.raw if self._mode == "raw" else painter.plain
+            return paint(source, self.width, tints)
         if not source:
             return []
         if block.fence:

@@ -229,7 +229,7 @@ def _may_close(source: str, start: int, end: int) -> bool:
 def _ends_a_phrase(state: StateInline, marker: str) -> bool:
     """Whether a single marker pairs with a single one, round something that reads as words."""
     source, start = state.src, state.pos
-    openers = (each.length for each in state.delimiters if each.open and each.marker == ord(marker))
+    openers = (run.length for run in state.delimiters if run.open and run.marker == ord(marker))
     if all(length == 2 for length in openers):
         return False
     return not _NO_PHRASE.search(source[source.rfind(marker, 0, start) + 1 : start])

@@ -107,17 +107,16 @@ class Writer:
 
 
 def _rows(formula: Formula, width: int) -> list["Row"]:
-    """Nothing, if it is to be shown as its source."""
+    """A formula's rows, or none if it is to be shown as its source."""
     if formula.latex is None:
         return []
-    from thinkchat.tui.render.maths import latex
-    from thinkchat.tui.render.maths.latex import width_of
+    from thinkchat.tui.render.maths import atoms, latex
 
     converted = latex.convert(formula.latex)
     if not converted:
         return []
     # Wrapping would shuffle the rows of a matrix.
-    if formula.display and width_of(converted.tall) <= width:
+    if formula.display and atoms.width_of(converted.tall) <= width:
         return converted.tall
     lines = groupby(converted.flat, lambda glyph: glyph.char == "\n")
     return [list(line) for is_break, line in lines if not is_break]

@@ -11,7 +11,6 @@ from textual.widgets import Select
 from thinkchat.chat.live import LiveReply
 from thinkchat.chat.workspace import Workspace
 from thinkchat.core import figures
-from thinkchat.core.figures import changed_words, differences
 from thinkchat.core.prefill import BASELINE, Preset
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.support.text import one_line
@@ -29,13 +28,10 @@ class Side(Vertical):
     ) -> None:
         super().__init__()
         self.preset = preset
-        self.reply, self.diff = (
-            ReplyView(live.shown, bare=True),
-            TextView("plain", "diff"),
-        )
+        self.reply, self.diff = (ReplyView(live.shown, bare=True), TextView("plain", "diff"))
         self.scroller = VerticalScroll(self.reply, self.diff)
         offered = dict.fromkeys([BASELINE, preset, *library.presets.values()])
-        options = [(safe(f"{number}  {each.label}"), each) for each in offered]
+        options = [(safe(f"{number}  {option.label}"), option) for option in offered]
         self.picker = Select(options, value=preset, allow_blank=False, compact=True)
         self._figures = bars.TextBar("status"), bars.TextBar("status")
 
@@ -52,12 +48,12 @@ class Side(Vertical):
         else:
             self._figures[0].show(bars.reply_figures(reply))
         timing, first = reply.timing, figures.seconds(reply.timing.first_token_s)
-        pace = f"{figures.seconds(timing.wall_s)}{' shared' * timing.shared}"
+        pace = f"{figures.seconds(timing.wall_s)}{' shared' if timing.shared else ''}"
         self._figures[1].show(safe(f"{pace}  first token {first}  {figures.speed(reply)} tok/s"))
 
 
 class CompareScreen(Keyed, Screen[None]):
-    """Both replies are stored as branches, whichever is kept."""
+    """Shows two replies as they are written. Both are stored as branches, whichever is kept."""
 
     SCOPES = ("compare",)
     AUTO_FOCUS = "VerticalScroll"
@@ -74,11 +70,8 @@ class CompareScreen(Keyed, Screen[None]):
         self.replies = replies
         self.sides = [Side(at + 1, replies[at], presets[at], library) for at in range(2)]
         self._workspace = workspace
-        self._header, self._strip, self._keys = (
-            bars.TextBar("header"),
-            bars.TextBar("strip"),
-            bars.KeyBar(),
-        )
+        self._header, self._strip = bars.TextBar("header"), bars.TextBar("strip")
+        self._keys = bars.KeyBar()
         self._diffed: list[str] = []
 
     def compose(self) -> ComposeResult:
@@ -114,7 +107,7 @@ class CompareScreen(Keyed, Screen[None]):
     def _draw(self) -> None:
         for side, reply in zip(self.sides, self.replies, strict=True):
             side.draw(reply)
-        deltas = differences(*(each.so_far.reply for each in self.replies))
+        deltas = figures.differences(*(live.so_far.reply for live in self.replies))
         parts = [
             safe(f"{label} ") + safe(value, "bold $foreground") for label, value in deltas.items()
         ]
@@ -128,20 +121,20 @@ class CompareScreen(Keyed, Screen[None]):
             self._draw_diff()
 
     def _draw_diff(self) -> None:
-        answers = [each.node.content for each in self.replies]
+        answers = [live.node.content for live in self.replies]
         if answers != self._diffed:
-            self._diffed, changes = answers, changed_words(*answers)
+            self._diffed, changes = answers, figures.changed_words(*answers)
             for side, text, spans, colour in zip(
                 self.sides, answers, changes, ("error", "success"), strict=True
             ):
                 side.diff.show(text or "(no answer)", tuple((*span, colour) for span in spans))
 
     def on_select_changed(self, event: Select.Changed) -> None:
-        side = next(each for each in self.sides if each.picker is event.select)
+        side = next(side for side in self.sides if side.picker is event.select)
         if isinstance(event.value, Preset) and event.value != side.preset:
             side.preset = event.value
             side.scroller.focus()
-            host(self).action_do("rerun")
+            host(self).do("rerun")
 
     async def _rerun(self) -> None:
         self._workspace.stop()

@@ -1,17 +1,17 @@
 """The frame that all dialogs share, and the dialog of labelled fields."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Literal, TypeVar
+from contextlib import suppress
+from typing import Literal, TypeVar
 
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Button, Label, Select
 
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.tui.host import Host, safe
+from thinkchat.support.records import Record
+from thinkchat.tui.host import Host, bindings, safe
 from thinkchat.tui.widgets.editors import ExactArea, LineInput
 from thinkchat.tui.widgets.messages import Line
 
@@ -24,9 +24,9 @@ def button(label: str, action: str, primary: bool = False) -> Button:
 
 
 class Dialog(ModalScreen[T | None]):
-    """Escape, or a click on its label, closes it with None."""
+    """A framed modal screen. Escape, or a click on its label, closes it with None."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "close", show=False)]
+    BINDINGS = bindings({"escape": "close"})
 
     def __init__(self, title: str, classes: str = "") -> None:
         super().__init__()
@@ -49,8 +49,7 @@ class Dialog(ModalScreen[T | None]):
             self.dismiss(result)
 
 
-@dataclass(frozen=True)
-class Field:
+class Field(Record, frozen=True):
     key: str
     label: str
     value: str = ""
@@ -60,12 +59,10 @@ class Field:
 
 
 def number(text: str) -> object:
-    """None if empty. Text that is no number is passed on, for the record's check to name."""
+    """A field's number; None if empty. Other text is passed on, for the record's check to name."""
     for kind in (int, float):
-        try:
+        with suppress(ValueError):
             return kind(text)
-        except ValueError:
-            continue
     return text.strip() or None
 
 
@@ -74,15 +71,12 @@ def shown(value: object) -> str:
 
 
 class Form(Dialog[T]):
-    """`accept` turns the values into the result, or raises the error to show."""
+    """Labelled fields. `accept` turns their values into the result, or raises an error to show."""
 
     AUTO_FOCUS = "LineInput, ExactArea"
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("ctrl+s", "submit", show=False),
-        # Or keys that arrive together with these would still go to the old field.
-        Binding("tab", "app.focus_next", show=False, priority=True),
-        Binding("shift+tab", "app.focus_previous", show=False, priority=True),
-    ]
+    BINDINGS = bindings({"ctrl+s": "submit"})
+    # Or keys that arrive together with these would still go to the old field.
+    BINDINGS += bindings({"tab": "app.focus_next", "shift+tab": "app.focus_previous"}, True)
 
     def __init__(
         self,
@@ -108,7 +102,7 @@ class Form(Dialog[T]):
 
     def action_submit(self) -> None:
         try:
-            self.finish(self._accept({key: str(each.value) for key, each in self.inputs.items()}))
+            self.finish(self._accept({key: str(box.value) for key, box in self.inputs.items()}))
         except ThinkchatError as error:
             self._error.show(safe(str(error)))
 
@@ -126,6 +120,5 @@ async def ask_line(
     app: Host, title: str, label: str, value: str = "", hint: str = ""
 ) -> str | None:
     field = Field("line", label, value, hint)
-    return await app.push_screen_wait(
-        Form(title, [field], lambda values: values["line"].strip(), "OK")
-    )
+    form = Form(title, [field], lambda values: values["line"].strip(), "OK")
+    return await app.push_screen_wait(form)

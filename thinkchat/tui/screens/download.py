@@ -72,7 +72,9 @@ class DownloadScreen(Dialog[Path]):
         building = installation.progress
         self._engine.show(building)
         note = "You can close this: the download resumes where it stopped."
-        self._note.update(note + " The build goes on while thinkchat is open." * bool(building))
+        if building:
+            note += " The build goes on while thinkchat is open."
+        self._note.update(note)
         if isinstance(self._outcome, Path):
             self.finish(self._outcome)
         elif self._outcome:

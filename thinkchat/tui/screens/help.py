@@ -25,14 +25,13 @@ class HelpScreen(Dialog[None]):
         actions = host(self).keymap.actions.values()
         for scope, heading in SCOPES.items():
             lines.append(safe(f"\n{heading}", "bold $primary"))
-            for action in sorted(
-                (each for each in actions if each.scope == scope), key=lambda each: not each.keys
-            ):
+            listed = (action for action in actions if action.scope == scope)
+            for action in sorted(listed, key=lambda action: not action.keys):
                 key = action.keys[0] if action.keys else action.slash or "(palette)"
                 lines.append(
                     safe(f"{key:>10}  ", "$accent")
                     + action.title
-                    + safe(f"  {action.usage}" * bool(action.keys and action.usage), "$accent")
+                    + safe(f"  {action.usage}" if action.keys and action.usage else "", "$accent")
                     + safe(f"  {action.name}", "$muted")
                 )
         lines.append(safe("\nThe grey names rebind keys, under [keys] in config.toml.", "$muted"))

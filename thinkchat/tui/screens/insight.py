@@ -1,13 +1,11 @@
 """A reply's probes and its tokens, from any of which the user can go on."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 from rich.cells import set_cell_size
 from textual import events
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, VerticalScroll
 from textual.content import Content
 from textual.geometry import Region
@@ -17,8 +15,9 @@ from thinkchat.chat.probes import Mark, marks_of
 from thinkchat.core.logprobs import Candidate, Logprobs, TokenSpan
 from thinkchat.core.node import Node
 from thinkchat.core.reply import Reply
+from thinkchat.support.records import Record
 from thinkchat.support.text import one_line, visible
-from thinkchat.tui.host import host, safe
+from thinkchat.tui.host import bindings, host, safe
 from thinkchat.tui.render.painter import BELOW, SHOWN_WHITESPACE, TokenTints, spot_under
 from thinkchat.tui.screens.dialog import Dialog, button
 from thinkchat.tui.widgets import bars
@@ -31,8 +30,7 @@ _PAGE, _LABEL = 10, 14
 _KEYS = "←→↑↓ move   n p next, previous doubt   1-9 go on with that one   tab list"
 
 
-@dataclass(frozen=True)
-class FromMark:
+class FromMark(Record, frozen=True):
     action: Literal["answer", "edit"]
     offset: int
 
@@ -49,14 +47,10 @@ def _row(mark: Mark) -> Content:
 
 
 class LeaningScreen(Dialog[FromMark]):
-    """`probing` makes new probes. It is run at once for a thought that has none."""
+    """A thought's probes. `probing` makes new ones, at once if there are none."""
 
     AUTO_FOCUS = "OptionList"
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("a", "leave('answer')", show=False),
-        Binding("e", "leave('edit')", show=False),
-        Binding("r", "probe", show=False),
-    ]
+    BINDINGS = bindings({"a": "leave('answer')", "e": "leave('edit')", "r": "probe"})
 
     def __init__(self, node: Node, index: int | None, probing: Probing) -> None:
         super().__init__("Leanings: what the model would have answered", "wide leanings")
@@ -77,7 +71,7 @@ class LeaningScreen(Dialog[FromMark]):
 
     def on_mount(self) -> None:
         self._show(self._node)
-        changes = [at for at, each in enumerate(self._marks) if each.changed]
+        changes = [at for at, mark in enumerate(self._marks) if mark.changed]
         self.list.highlighted = max(changes, default=0) if self._first is None else self._first
         if not self._marks:
             self.action_probe()
@@ -100,7 +94,7 @@ class LeaningScreen(Dialog[FromMark]):
 
     def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
         """Shows what the model thought since the probe before."""
-        offsets = [0, *(each.probe.offset for each in self._marks)][event.option_index :]
+        offsets = [0, *(mark.probe.offset for mark in self._marks)][event.option_index :]
         if len(offsets) > 1:
             self._passage.show(self._node.reasoning[offsets[0] : offsets[1]].strip())
             self._scroller.anchor()
@@ -110,8 +104,7 @@ class LeaningScreen(Dialog[FromMark]):
             self.finish(FromMark(action, self._marks[index].probe.offset))
 
 
-@dataclass(frozen=True)
-class Pick:
+class Pick(Record, frozen=True):
     spot: TokenSpan
     token: str
 
@@ -125,29 +118,25 @@ def _percent(probability: float) -> str:
 
 
 class _Scroller(VerticalScroll, inherit_bindings=False):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding(key, f"screen.{action}", show=False)
-        for key, action in {
-            "left": "step(-1)",
-            "right": "step(1)",
-            "up": "climb(-1)",
-            "down": "climb(1)",
-            "pageup": f"climb(-{_PAGE})",
-            "pagedown": f"climb({_PAGE})",
-            "home": "step(-9999999)",
-            "end": "step(9999999)",
-            "enter,tab": "to_list",
-        }.items()
-    ]
+    BINDINGS = bindings(
+        {
+            "left": "screen.step(-1)",
+            "right": "screen.step(1)",
+            "up": "screen.climb(-1)",
+            "down": "screen.climb(1)",
+            "pageup": f"screen.climb(-{_PAGE})",
+            "pagedown": f"screen.climb({_PAGE})",
+            "home": "screen.step(-9999999)",
+            "end": "screen.step(9999999)",
+            "enter,tab": "screen.to_list",
+        }
+    )
 
 
 class TokenScreen(Dialog[Pick]):
     AUTO_FOCUS = "_Scroller"
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("n", "doubt(1)", show=False),
-        Binding("p", "doubt(-1)", show=False),
-        *(Binding(str(at + 1), f"pick({at})", show=False) for at in range(9)),
-    ]
+    BINDINGS = bindings({"n": "doubt(1)", "p": "doubt(-1)"})
+    BINDINGS += bindings({str(at + 1): f"pick({at})" for at in range(9)})
 
     def __init__(self, node: Node, logprobs: Logprobs, cursor: int) -> None:
         super().__init__("Tokens: the stronger the tint, the less likely", "wide tokens")
@@ -155,12 +144,10 @@ class TokenScreen(Dialog[Pick]):
         lead = node.reasoning + _DIVIDER if node.reasoning else ""
         self._starts = {"reasoning": 0, "answer": len(lead)}
         tints, shift = TokenTints(), len(lead)
-        thought = [
-            (low, min(high, len(node.reasoning)), it)
-            for low, high, it in tints.of(logprobs, "reasoning")
-        ]
-        answer = [(low + shift, high + shift, it) for low, high, it in tints.of(logprobs, "answer")]
-        self.text.show(lead + node.content, (*thought, *answer))
+        thought, answer = tints.of(logprobs, "reasoning"), tints.of(logprobs, "answer")
+        thought = tuple((low, min(high, len(node.reasoning)), name) for low, high, name in thought)
+        answer = tuple((low + shift, high + shift, name) for low, high, name in answer)
+        self.text.show(lead + node.content, thought + answer)
         self.text.cursor = cursor
         self._scroller, self._chosen = _Scroller(self.text), Line("chosen")
         self.alternatives, self._keys = OptionList(compact=True), Line("note")
@@ -175,29 +162,28 @@ class TokenScreen(Dialog[Pick]):
         self.call_after_refresh(self._move_to, self.text.cursor)
 
     @property
-    def _spot(self) -> TokenSpan:
+    def _span(self) -> TokenSpan:
         return self._logprobs.spots[self.text.cursor]
 
     @property
     def _top(self) -> tuple[Candidate, ...]:
-        return self._logprobs.at(self._spot)[0].top
+        return self._logprobs.at(self._span)[0].top
 
     def _place(self) -> tuple[int, int]:
-        return self.text.place_of(
-            self.text.cursor, self._starts[self._spot.side] + self._spot.start
-        )
+        return self.text.place_of_cursor(self._starts[self._span.side] + self._span.start)
 
     def _move_to(self, index: int) -> None:
         self.text.cursor = max(0, min(index, len(self._logprobs.spots) - 1))
         self.text.refresh()
         around = Region(0, max(0, self._place()[1] - 1), 1, 3)
         self.call_after_refresh(self._scroller.scroll_to_region, around, animate=False)
-        tokens = self._logprobs.at(self._spot)
-        written = _label(b"".join(each.raw for each in tokens).decode(errors="replace"))
-        facts = f"  {_percent(self._logprobs.probability(self._spot))}, in the {self._spot.side}"
-        facts += f", as {len(tokens)} tokens" * (len(tokens) > 1)
+        tokens = self._logprobs.at(self._span)
+        written = _label(b"".join(token.raw for token in tokens).decode(errors="replace"))
+        facts = f"  {_percent(self._logprobs.probability(self._span))}, in the {self._span.side}"
+        if len(tokens) > 1:
+            facts += f", as {len(tokens)} tokens"
         self._chosen.show(safe(written, "bold $primary") + safe(facts))
-        rows = [self._row(at, each, each.raw == tokens[0].raw) for at, each in enumerate(self._top)]
+        rows = [self._row(at, top, top.raw == tokens[0].raw) for at, top in enumerate(self._top)]
         self.alternatives.set_options(rows)
 
     def _row(self, index: int, candidate: Candidate, sampled: bool) -> Content:
@@ -214,9 +200,9 @@ class TokenScreen(Dialog[Pick]):
 
     def action_climb(self, by: int) -> None:
         column, row = self._place()
-        spot = self.text.spot_near(column, row + by, by)
-        if spot is not None and (spot > self.text.cursor) == (by > 0):
-            self._move_to(spot)
+        span = self.text.span_near(column, row + by, by)
+        if span is not None and (span > self.text.cursor) == (by > 0):
+            self._move_to(span)
 
     def action_doubt(self, by: int) -> None:
         logprobs, cursor = self._logprobs, self.text.cursor
@@ -231,7 +217,7 @@ class TokenScreen(Dialog[Pick]):
         if index >= len(self._top):
             return
         if self._top[index].whole:
-            self.finish(Pick(self._spot, self._top[index].text))
+            self.finish(Pick(self._span, self._top[index].text))
         else:
             self.app.notify("That token is only a part of a character.", severity="warning")
 
@@ -239,5 +225,5 @@ class TokenScreen(Dialog[Pick]):
         self.action_pick(event.option_index)
 
     def on_click(self, event: events.Click) -> None:
-        if (spot := spot_under(event.style)) is not None:
-            self._move_to(spot)
+        if (span := spot_under(event.style)) is not None:
+            self._move_to(span)

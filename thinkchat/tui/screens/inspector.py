@@ -1,10 +1,8 @@
 """The exact prompt of a turn, what was cached of it, and why the rest was not."""
 
 from collections.abc import Callable
-from typing import ClassVar
 
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, VerticalScroll
 from textual.content import Content
 
@@ -13,7 +11,7 @@ from thinkchat.core import figures
 from thinkchat.core.node import Node
 from thinkchat.core.reply import Miss, Reply, SentPrompt
 from thinkchat.support.text import size_label
-from thinkchat.tui.host import host, safe
+from thinkchat.tui.host import bindings, host, safe
 from thinkchat.tui.render.painter import Tint
 from thinkchat.tui.screens.dialog import Dialog, button
 from thinkchat.tui.widgets.bars import token_figures
@@ -25,11 +23,7 @@ _CHARTED = 8
 
 
 class Inspector(Dialog[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("left", "step(-1)", show=False, priority=True),
-        Binding("right", "step(1)", show=False, priority=True),
-        Binding("c", "copy", show=False),
-    ]
+    BINDINGS = bindings({"left": "step(-1)", "right": "step(1)"}, True) + bindings({"c": "copy"})
 
     def __init__(
         self,
@@ -43,9 +37,8 @@ class Inspector(Dialog[None]):
         self._lanes = ""
         if capabilities and capabilities.lane_bytes:
             self._lanes = f"  {capabilities.lanes} lanes of {size_label(capabilities.lane_bytes)}"
-        self._index = next(
-            (at for at, each in enumerate(replies) if each.id >= selected), len(replies) - 1
-        )
+        later = (at for at, node in enumerate(replies) if node.id >= selected)
+        self._index = next(later, len(replies) - 1)
         self._facts, self._miss, self.text = Line("facts"), Line("miss"), TextView("raw")
         self._scroller = VerticalScroll(self.text)
 
@@ -107,11 +100,8 @@ def _tints(prompt: SentPrompt) -> tuple[Tint, ...]:
     prefill = prompt.prefill_start, len(prompt.text), "prefill"
     if prompt.cached_end is None:
         return (prefill,)
-    return (
-        (0, prompt.cached_end, "cached"),
-        (prompt.cached_end, len(prompt.text), "evaluated"),
-        prefill,
-    )
+    end = prompt.cached_end
+    return (0, end, "cached"), (end, len(prompt.text), "evaluated"), prefill
 
 
 def _explained(miss: Miss) -> Content:
@@ -119,8 +109,7 @@ def _explained(miss: Miss) -> Content:
     before = miss.before[-20:].replace("\n", "↵")
     for label, text, colour in (("was", miss.was, "$error"), ("now", miss.now, "$success")):
         if miss.was != miss.now:
-            lines.append(
-                safe(f"{label}  …{before}", "$muted") + safe(text[:44].replace("\n", "↵"), colour)
-            )
+            shown = safe(text[:44].replace("\n", "↵"), colour)
+            lines.append(safe(f"{label}  …{before}", "$muted") + shown)
     lines[0] += safe(f" At character {miss.offset:,}.", "$muted")
     return Content("\n").join(lines)

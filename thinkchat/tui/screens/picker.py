@@ -3,28 +3,27 @@
 import asyncio
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from rich.cells import cell_len
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 from textual.content import Content
 from textual.widgets import Label, OptionList
 from textual.widgets.option_list import Option
 
 from thinkchat.models import catalogue
 from thinkchat.models.header import read_header
-from thinkchat.tui.host import Host, safe
+from thinkchat.support.records import Record
+from thinkchat.tui.host import Host, bindings, safe
 from thinkchat.tui.screens.dialog import Dialog
 from thinkchat.tui.widgets.editors import LineInput
 
 T = TypeVar("T")
+_MOVES = {"up": "cursor_up", "down": "cursor_down", "pageup": "page_up", "pagedown": "page_down"}
 
 
-@dataclass(frozen=True)
-class Choice(Generic[T]):
+class Choice(Record, Generic[T], frozen=True):
     value: T
     label: str
     detail: str = ""
@@ -40,20 +39,12 @@ def _row(choice: Choice[T], column: int) -> Content:
 
 
 class Picker(Dialog[T]):
-    """`fuller` is slow. It runs on a thread, and its list then takes the place of `choices`."""
+    """A list of `choices`, until the slow `fuller` has made a longer one on a thread."""
 
     AUTO_FOCUS = "LineInput"
     PLACEHOLDER = "Type to filter"
     LABEL_COLUMN = 56  # Details line up after the labels that are no wider than this.
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding(key, f"move('{action}')", show=False)
-        for key, action in {
-            "up": "cursor_up",
-            "down": "cursor_down",
-            "pageup": "page_up",
-            "pagedown": "page_down",
-        }.items()
-    ]
+    BINDINGS = bindings({key: f"move('{action}')" for key, action in _MOVES.items()})
 
     def __init__(
         self,
@@ -98,18 +89,16 @@ class Picker(Dialog[T]):
 
     def matching(self, query: str) -> list[Choice[T]]:
         words = query.casefold().split()
-        return [
-            each for each in self.choices if all(word in each.label.casefold() for word in words)
-        ]
+        return [row for row in self.choices if all(word in row.label.casefold() for word in words)]
 
     def refill(self, highlight: T | None = None) -> None:
         self._shown = self.matching(self.filter.value)
-        beside = [cell_len(each.label) for each in self._shown if _fits_beside(each)]
+        beside = [cell_len(choice.label) for choice in self._shown if _fits_beside(choice)]
         column = max((width for width in beside if width <= self.LABEL_COLUMN), default=0)
-        options = [Option(_row(each, column)) for each in self._shown]
+        options = [_row(choice, column) for choice in self._shown]
         nothing = "Looking…" if self._fuller else "Nothing matches."
         self.list.set_options(options or [Option(safe(nothing, "$muted"), disabled=True)])
-        values = [each.value for each in self._shown]
+        values = [choice.value for choice in self._shown]
         if values:
             self.list.highlighted = values.index(highlight) if highlight in values else 0
 
@@ -138,7 +127,7 @@ class PathPicker(Picker[Path]):
 
     PLACEHOLDER = "Type a name or a path; Tab completes it"
     MOST_ROWS = 500
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("tab", "complete", show=False)]
+    BINDINGS = bindings({"tab": "complete"})
 
     def __init__(self, place: Path) -> None:
         super().__init__(f"GGUF file in {place}", [])
@@ -149,13 +138,13 @@ class PathPicker(Picker[Path]):
         return [Choice(path, name) for name, path in entries]
 
     def action_complete(self) -> None:
-        chosen = next((each.label for each in self._shown if each.value == self.highlighted), None)
+        chosen = next((row.label for row in self._shown if row.value == self.highlighted), None)
         self.filter.value = catalogue.completed(self._place, self.filter.value, chosen)
         self.filter.cursor_position = len(self.filter.value)
 
 
 async def pick_gguf(app: Host) -> Path | None:
-    """A file that is no model is refused with the reason, and the choosing goes on."""
+    """Browse for a GGUF. A file that is no model is refused, and the choosing goes on."""
     place = Path.cwd()
     while chosen := await app.push_screen_wait(PathPicker(place)):
         if os.path.isdir(chosen):  # noqa: PTH112 (pathlib's can raise)

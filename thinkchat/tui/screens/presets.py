@@ -5,7 +5,7 @@ from functools import cached_property
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical, VerticalScroll
 
-from thinkchat.core.prefill import BASELINE, Preset
+from thinkchat.core.prefill import BASELINE, Prefill, Preset
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.dialect import THINK_TAGS, read_tags
@@ -21,22 +21,17 @@ from thinkchat.tui.widgets.messages import Line
 from thinkchat.tui.widgets.text_view import TextView
 
 
-def preset_form(
+def _preset_form(
     library: PresetLibrary, preset: Preset, replaces: str | None = None
 ) -> Form[Preset]:
     prefill = preset.prefill
+    name = preset.name if replaces or preset.name not in library.presets else ""
+    block = "closed" if prefill.closed else "open"
     fields = [
-        Field(
-            "name", "Name", preset.name if replaces or preset.name not in library.presets else ""
-        ),
+        Field("name", "Name", name),
         Field("description", "Description", preset.description),
         Field("reasoning", "Reasoning", prefill.reasoning, "{{name}} is asked for on use", "text"),
-        Field(
-            "block",
-            "Then it is",
-            "closed" if prefill.closed else "open",
-            choices=("open", "closed"),
-        ),
+        Field("block", "Then it is", block, choices=("open", "closed")),
         Field("answer", "Answer start", prefill.answer, "closes the reasoning", "text"),
         Field("json", "The answer is", "JSON" if preset.json else "free", choices=("free", "JSON")),
         Field("budget", "Budget", shown(preset.budget), "reasoning tokens; none"),
@@ -49,29 +44,24 @@ def preset_form(
     ]
 
     def accept(values: dict[str, str]) -> Preset:
-        texts = {key: values[key] for key in ("reasoning", "answer")}
         numbers = "budget", "exit_when_sure", "agree", "settle"
-        edited = records.load(
-            Preset,
-            {
-                "name": values["name"].strip(),
-                "description": values["description"],
-                "prefill": texts | {"closed": values["block"] == "closed"},
-                **{key: number(values[key]) for key in numbers if values[key].strip()},
-                "json": values["json"] == "JSON",
-                "cue": values["cue"],
-                "wrap_up": values["wrap_up"],
-                "sampling": sampling_data(values),
-            },
-        )
-        library.save(edited.replace(prefill=read_tags(edited.prefill)), replaces)
+        data = {
+            "name": values["name"].strip(),
+            **{key: values[key] for key in ("description", "cue", "wrap_up")},
+            **{key: number(values[key]) for key in numbers if values[key].strip()},
+            "json": values["json"] == "JSON",
+            "sampling": sampling_data(values),
+        }
+        typed = Prefill(values["reasoning"], values["block"] == "closed", values["answer"])
+        edited = records.load(Preset, data)
+        library.save(edited.replace(prefill=read_tags(typed)), replaces)
         return library.get(edited.name)
 
     return Form("Edit the preset" if replaces else "New preset", fields, accept)
 
 
 async def save_as_preset(app: Host, library: PresetLibrary, preset: Preset) -> Preset | None:
-    if saved := await app.push_screen_wait(preset_form(library, preset)):
+    if saved := await app.push_screen_wait(_preset_form(library, preset)):
         app.notify(f"Saved the preset {saved.name}.")
     return saved
 
@@ -98,9 +88,9 @@ class PresetScreen(Keyed, Picker[Preset]):
     @cached_property
     def commands(self) -> Commands:
         return {
-            "new_preset": self._new,
-            "edit_preset": self._change,
-            "copy_preset": self._duplicate,
+            "new_preset": lambda: self._edit(Preset()),
+            "edit_preset": lambda: self._edit(self._named, self._named.name),
+            "copy_preset": lambda: self._edit(self._named.replace(name=f"{self._named.name}-copy")),
             "delete_preset": self._delete,
         }
 
@@ -121,21 +111,18 @@ class PresetScreen(Keyed, Picker[Preset]):
 
     def matching(self, query: str) -> list[Choice[Preset]]:
         found = self._library.search(query)
-        found.sort(key=lambda each: query.casefold() not in each.name.casefold())
-        return [Choice(BASELINE, "none", "baseline")] * (not query) + [
-            Choice(each, each.name, each.kind) for each in found
-        ]
+        found.sort(key=lambda preset: query.casefold() not in preset.name.casefold())
+        choices = [Choice(preset, preset.name, preset.kind) for preset in found]
+        return choices if query else [Choice(BASELINE, "none", "baseline"), *choices]
 
     def _show(self, preset: Preset) -> None:
         dialect = self._builder.dialect if self._builder else THINK_TAGS
         lines = [preset.description or ("" if preset.name else "The model thinks as it likes")]
         if preset.budget is not None:
             lines.append(f"After {preset.budget} reasoning tokens: “{preset.wrap_up}”")
-        where = (
-            "As this model will see it:"
-            if self._builder
-            else "In think tags (the model's own are not known):"
-        )
+        where = "As this model will see it:"
+        if not self._builder:
+            where = "In think tags (the model's own are not known):"
         try:
             text = dialect.spell(preset.prefill)
         except ThinkchatError as error:
@@ -151,28 +138,16 @@ class PresetScreen(Keyed, Picker[Preset]):
         return self.highlighted
 
     async def _edit(self, preset: Preset, replaces: str | None = None) -> None:
-        if saved := await self.app.push_screen_wait(preset_form(self._library, preset, replaces)):
+        if saved := await self.app.push_screen_wait(_preset_form(self._library, preset, replaces)):
             with self.filter.prevent(self.filter.Changed):
                 self.filter.value = ""
             self.refill(saved)
 
-    async def _new(self) -> None:
-        await self._edit(Preset())
-
-    async def _change(self) -> None:
-        await self._edit(self._named, self._named.name)
-
-    async def _duplicate(self) -> None:
-        await self._edit(self._named.replace(name=f"{self._named.name}-copy"))
-
     async def _delete(self) -> None:
         name = self._named.name
-        question: Picker[bool] = Picker(
-            f"Delete {name}?", [Choice(False, "Keep it"), Choice(True, "Delete its file")]
-        )
-        confirmed = (
-            await self.app.push_screen_wait(question) if self._library.is_own(name) else True
-        )
-        if confirmed:  # For a built-in preset, the library says why not.
+        answers = [Choice(False, "Keep it"), Choice(True, "Delete its file")]
+        question: Picker[bool] = Picker(f"Delete {name}?", answers)
+        built_in = not self._library.is_own(name)  # The library then says why not.
+        if built_in or await self.app.push_screen_wait(question):
             self._library.delete(name)
             self.refill()

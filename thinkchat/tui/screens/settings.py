@@ -1,6 +1,7 @@
 """The settings of one conversation."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import get_args
 
 from thinkchat.backends.remote import ROUTES
@@ -35,27 +36,16 @@ _SOURCE = {
 _AUTOMATIC = "automatic"
 
 
-def sampling_fields(sampling: Sampling) -> list[Field]:
-    return [
-        Field(key, label, shown(getattr(sampling, key)), hint)
-        for key, (label, hint) in _SAMPLING.items()
-    ]
+def _fields(record: Sampling | Source, table: dict[str, tuple[str, str]]) -> list[Field]:
+    rows = table.items()
+    return [Field(key, label, shown(getattr(record, key)), hint) for key, (label, hint) in rows]
+
+
+sampling_fields = partial(_fields, table=_SAMPLING)
 
 
 def sampling_data(values: dict[str, str]) -> dict[str, object]:
     return {key: number(values[key]) for key in _SAMPLING}
-
-
-def _model_fields(source: Source) -> list[Field]:
-    opening, closing = source.markers or ("", "")
-    caches = (_AUTOMATIC, *get_args(CacheType))
-    return [
-        # A marker can hold line breaks, which a field of one line would turn into spaces.
-        Field("opening", "Opening marker", opening, "the template's", "text"),
-        Field("closing", "Closing marker", closing, "the template's", "text"),
-        Field("template_args", "Template arguments", shown(source.template_args), "a JSON object"),
-        Field("kv_cache", "KV cache", source.kv_cache or _AUTOMATIC, choices=caches),
-    ]
 
 
 def _model_data(values: dict[str, str], source: Source) -> dict[str, object]:
@@ -74,25 +64,28 @@ def _model_data(values: dict[str, str], source: Source) -> dict[str, object]:
 
 def settings_form(settings: Settings, apply: Callable[[Settings], None]) -> Form[Settings]:
     source = settings.source
-    route = source.route if source.route in ROUTES else None
+    route = source.route if source.route in ROUTES else "auto"
+    opening, closing = source.markers or ("", "")
+    caches = (_AUTOMATIC, *get_args(CacheType))
     fields = [
         Field("system", "System prompt", settings.system, "the template's own", "text"),
         Field("history", "History", settings.history, choices=("template", "exact")),
         *sampling_fields(settings.sampling),
         Field("probes", "Probes", "on" if settings.probes else "off", choices=("off", "on")),
         Field("logprobs", "Token alternatives", shown(settings.logprobs), "no probabilities"),
-        *(
-            Field(key, label, shown(getattr(source, key)), hint)
-            for key, (label, hint) in _SOURCE.items()
-        ),
-        Field("route", "Route", route or "auto", choices=ROUTES),
+        *_fields(source, _SOURCE),
+        Field("route", "Route", route, choices=ROUTES),
         Field("ctx", "Context size", shown(source.ctx), _AUTOMATIC),
-        *_model_fields(source),
+        # A marker can hold line breaks, which a field of one line would turn into spaces.
+        Field("opening", "Opening marker", opening, "the template's", "text"),
+        Field("closing", "Closing marker", closing, "the template's", "text"),
+        Field("template_args", "Template arguments", shown(source.template_args), "a JSON object"),
+        Field("kv_cache", "KV cache", source.kv_cache or _AUTOMATIC, choices=caches),
     ]
 
     def accept(values: dict[str, str]) -> Settings:
         chosen = {key: values[key].strip() or None for key in _SOURCE} | _model_data(values, source)
-        if values["route"] != (route or "auto"):
+        if values["route"] != route:
             chosen["route"] = values["route"]
         data = {
             "system": values["system"],

@@ -34,8 +34,9 @@ class TextBar(Widget):
     def render(self) -> Content:
         (left, right), width = self._sides, self.size.width
         right = right.truncate(max(width // 2, width - left.cell_length - 2), ellipsis=True)
-        room = width - right.cell_length - 2 * bool(right)
-        return left.truncate(room, ellipsis=True, pad=True) + "  " * bool(right) + right
+        gap = "  " if right else ""
+        room = width - right.cell_length - len(gap)
+        return left.truncate(room, ellipsis=True, pad=True) + gap + right
 
 
 class KeyBar(TextBar):
@@ -55,17 +56,21 @@ def _figure(label: str, value: str, colour: str = "foreground") -> Content:
     return safe(f"{label} ") + safe(value, f"${colour}")
 
 
+def _count(reply: Reply, name: str, colour: str = "foreground") -> Content:
+    return _figure(name, figures.count(reply.usage, name), colour)
+
+
 def cached_figure(reply: Reply) -> Content:
     warmed = f" ({reply.usage.warmed:,} warmed)" if reply.usage.warmed else ""
-    return _figure("cached", figures.count(reply.usage, "cached"), "cached") + warmed
+    return _count(reply, "cached", "cached") + warmed
 
 
 def token_figures(reply: Reply) -> Content:
-    tinted = ("evaluated", "prefill", "reasoning")
-    parts = [_figure(name, figures.count(reply.usage, name), name) for name in tinted]
-    answer = _figure("answer", figures.count(reply.usage, "answer"))
-    probed = [_figure("probes", figures.count(reply.usage, "probed"))] * bool(reply.usage.probed)
-    return Content("  ").join([cached_figure(reply), *parts, answer, *probed])
+    tinted = (_count(reply, name, name) for name in ("evaluated", "prefill", "reasoning"))
+    parts = [cached_figure(reply), *tinted, _count(reply, "answer")]
+    if reply.usage.probed:
+        parts.append(_figure("probes", figures.count(reply.usage, "probed")))
+    return Content("  ").join(parts)
 
 
 def pace_figures(reply: Reply, context: int | None = None) -> Content:
@@ -90,12 +95,7 @@ def progress_bar(label: str, progress: Progress) -> Content:
 
 def reply_figures(reply: Reply) -> Content:
     """The short form, for half a screen."""
-    usage = reply.usage
-    parts = [
-        _figure("reasoning", figures.count(usage, "reasoning"), "reasoning"),
-        _figure("answer", figures.count(usage, "answer")),
-        _figure(
-            "cached", f"{figures.count(usage, 'cached')}/{figures.count(usage, 'prompt')}", "cached"
-        ),
-    ]
+    cached = _count(reply, "cached", "cached")
+    cached += safe(f"/{figures.count(reply.usage, 'prompt')}", "$cached")
+    parts = _count(reply, "reasoning", "reasoning"), _count(reply, "answer"), cached
     return Content("  ").join(parts)

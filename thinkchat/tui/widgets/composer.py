@@ -120,8 +120,8 @@ class Composer(Horizontal):
         preset = self.preset
         tokens = self._budget if preset.budget is None else preset.budget
         budget = "" if tokens is None else f" · budget {tokens}"
-        budget += " · stop when sure" * (preset.exit_when_sure is not None)
-        budget += " · JSON" * preset.json
+        budget += "" if preset.exit_when_sure is None else " · stop when sure"
+        budget += " · JSON" if preset.json else ""
         labels = f"Prefill: {preset.prefill.kind}{budget}", one_line(preset.name, 12) or "presets"
         if labels != self._labels:  # This runs at every key.
             self._labels = labels

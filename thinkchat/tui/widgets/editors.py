@@ -21,7 +21,7 @@ from thinkchat.tui.host import host
 from thinkchat.tui.internals import PlainCheckbox
 from thinkchat.tui.keys import SlashOffer
 
-LONGEST_UNFOLDED = 20_000  # Wrapping more would freeze the app.
+_LONGEST_UNFOLDED = 20_000  # Wrapping more would freeze the app.
 _PLACEHOLDER = re.compile("⟦[^⟦⟧]*⟧")
 _PASTED_AT = "\U00100040"  # A private-use character, drawn as @, which therefore attaches nothing.
 _HOLD_PASTE_ABOVE_CHARS, _HOLD_PASTE_ABOVE_LINES = 2000, 20
@@ -43,7 +43,7 @@ class Tick(PlainCheckbox):
 
 
 class ExactArea(TextArea):
-    """TextArea rewrites line endings and lets escape codes through, so it is given stand-ins."""
+    """Keeps any text exactly, by stand-ins: TextArea rewrites line ends and lets escapes out."""
 
     def __init__(self, text: str = "", **options: Any) -> None:
         self._originals: dict[str, str] = {}
@@ -90,8 +90,7 @@ class ExactArea(TextArea):
         return text.translate(table)
 
     def on_paste(self, event: events.Paste) -> None:
-        event.prevent_default()
-        event.stop()
+        event.stop().prevent_default()
         self.paste(event.text.replace("\r\n", "\n").replace("\r", "\n"))
         self.focus()
 
@@ -115,8 +114,7 @@ class ExactArea(TextArea):
 
     def on_key(self, event: events.Key) -> None:
         if host(self).keymap.find(event.key, "editor") == "newline":
-            event.stop()
-            event.prevent_default()
+            event.stop().prevent_default()
             self.type_in("\n")
 
     def type_in(self, text: str) -> None:
@@ -127,10 +125,10 @@ class HoldingArea(ExactArea):
     """Holds a long text behind a placeholder, which is edited as one character."""
 
     def _stand_in(self, text: str) -> str:
-        return self._hold(text) if len(text) > LONGEST_UNFOLDED else super()._stand_in(text)
+        return self._hold(text) if len(text) > _LONGEST_UNFOLDED else super()._stand_in(text)
 
     def _hold(self, text: str) -> str:
-        number = sum(len(each) > 1 for each in self._originals) + 1
+        number = sum(len(stand_in) > 1 for stand_in in self._originals) + 1
         placeholder = f"⟦text {number}: {len(text):,} characters⟧"
         self._originals[placeholder] = text
         return placeholder
@@ -175,7 +173,7 @@ class HoldingArea(ExactArea):
 
     def unfold(self) -> None:
         """Put each held text in its placeholder's place."""
-        if len(self.value) > LONGEST_UNFOLDED:
+        if len(self.value) > _LONGEST_UNFOLDED:
             raise ThinkchatError("This is too long to unfold here. Edit it in $EDITOR.")
 
         def opened(match: re.Match[str]) -> str:
@@ -197,7 +195,7 @@ class ChatEditor(HoldingArea):
 
 
 class MessageEditor(ChatEditor):
-    """Tab completes an @path or a slash command. `offer` gives the commands that fit a text."""
+    """Where Tab completes an @path, or one of the slash commands that `offer` gives for a text."""
 
     class LeftUpwards(Message):
         """Up was pressed while it was empty."""
@@ -216,8 +214,8 @@ class MessageEditor(ChatEditor):
         text, own, at = self.value, set(), -1
         for piece in self.text.split("@")[:-1]:
             own.add(at := at + len(self.restored(piece)) + 1)
-        signs = (each.start() for each in re.finditer("@", text))
-        pasted = tuple(each for each in signs if each not in own)
+        signs = (sign.start() for sign in re.finditer("@", text))
+        pasted = tuple(sign for sign in signs if sign not in own)
         return Typed(text, pasted, self.detached, self.held)
 
     @typed.setter
@@ -280,8 +278,7 @@ class MessageEditor(ChatEditor):
             self._complete_path(*found)
         else:
             return
-        event.stop()
-        event.prevent_default()
+        event.stop().prevent_default()
 
     def _complete_path(self, typed: int, mentions: list[str]) -> None:
         row, column = self.cursor_location

@@ -48,8 +48,8 @@ class Sidebar(Vertical):
 
     def show(self, listed: list[Conversation], current: str, writing: Collection[str]) -> None:
         wanted = (self.highlighted if self.has_focus_within else None) or current
-        self._ids = [each.id for each in listed]
-        options = [Option(_row(each, each.id == current, each.id in writing)) for each in listed]
+        self._ids = [conversation.id for conversation in listed]
+        options = [_row(conversation, current, writing) for conversation in listed]
         none = Option(safe("No conversations yet.", "$muted"), disabled=True)
         self.list.set_options(options or [none])
         if self._ids:
@@ -65,6 +65,8 @@ class Sidebar(Vertical):
             self.post_message(self.Chosen(self._ids[event.option_index]))
 
 
-def _row(conversation: Conversation, current: bool, writing: bool) -> Content:
-    marks = safe("◆ " * conversation.pinned, "$accent") + safe("● " * writing, "$evaluated")
-    return marks + safe(one_line(conversation.title) or "Untitled", "$primary" * current)
+def _row(conversation: Conversation, current: str, writing: Collection[str]) -> Content:
+    pin = safe("◆ " if conversation.pinned else "", "$accent")
+    busy = safe("● " if conversation.id in writing else "", "$evaluated")
+    style = "$primary" if conversation.id == current else ""
+    return pin + busy + safe(one_line(conversation.title) or "Untitled", style)

@@ -46,11 +46,8 @@ class TextView(Widget):
         grew = tints[: len(self._tints)] == self._tints and text.startswith(self.text)
         grew = grew and all(end > len(self.text) for _, end, _ in added)
         self.text, self._tints = text, tints
-        if not self._laid_out:
-            self.refresh(layout=True)
-        elif not grew:
-            self._start(self._laid_out.width)
-            self.refresh(layout=True)
+        if not (self._laid_out and grew):
+            self._start_again()
         else:
             if added:
                 self._laid_out.retint(tints)
@@ -60,9 +57,7 @@ class TextView(Widget):
     def draw_as(self, mode: Mode) -> None:
         if mode != self._mode:
             self._mode = mode
-            if self._laid_out:
-                self._start(self._laid_out.width)
-                self.refresh(layout=True)
+            self._start_again()
 
     def row_of(self, offset: int) -> int:
         """About where this character of the text is drawn."""
@@ -88,8 +83,7 @@ class TextView(Widget):
     def notify_style_update(self) -> None:
         super().notify_style_update()
         if self._laid_out and self._laid_out.painter is not host(self).painter:
-            self._start(self._laid_out.width)
-            self.refresh(layout=True)
+            self._start_again()
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
         width -= self.margin(width)
@@ -101,6 +95,11 @@ class TextView(Widget):
         self._laid_out = Layout(host(self).painter, self._mode, width, self._tints)
         self._advance(_FIRST_SLICE_S)
         self._height = len(self.rows)
+
+    def _start_again(self) -> None:
+        if self._laid_out:
+            self._start(self._laid_out.width)
+        self.refresh(layout=True)
 
     def _advance(self, seconds: float) -> None:
         assert self._laid_out
@@ -155,7 +154,7 @@ class ThoughtView(TextView):
         self._by_row: dict[int, int] = {}
 
     def show_marks(self, marks: Sequence[Mark] | None) -> None:
-        """An empty list keeps the margin free, so that the first mark moves no text."""
+        """Marks in the margin. An empty list keeps it free, so that the first moves no text."""
         if marks != self._marks:
             moves_text, self._marks = (marks is None) != (self._marks is None), marks
             self.refresh(layout=moves_text)
@@ -165,7 +164,7 @@ class ThoughtView(TextView):
 
     def render_lines(self, crop: Region) -> list[Strip]:
         layout, marks = self._laid_out, enumerate(self._marks or ())
-        self._by_row = {layout.row_before(it.probe.offset): at for at, it in marks if layout}
+        self._by_row = {layout.row_before(mark.probe.offset): at for at, mark in marks if layout}
         return super().render_lines(crop)
 
     def row(self, y: int) -> Strip:
@@ -182,7 +181,7 @@ class ThoughtView(TextView):
 
 
 class TokenText(TextView):
-    """Tokens are known by the index of their spot."""
+    """A text with a cursor on one of its token spans, which are known by their index."""
 
     ALLOW_SELECT = False
 
@@ -198,28 +197,28 @@ class TokenText(TextView):
         ]
         return Strip(segments, row.cell_length)
 
-    def _spots_in(self, y: int) -> list[tuple[int, int]]:
-        """Each with its column."""
+    def _spans_in(self, y: int) -> list[tuple[int, int]]:
+        """The spans in a row, each with its column."""
         found, column = [], 0
         for text, style, _ in self.rows[y]:
-            if (spot := spot_under(style)) is not None:
-                found.append((spot, column))
+            if (span := spot_under(style)) is not None:
+                found.append((span, column))
             column += cell_len(text)
         return found
 
-    def place_of(self, spot: int, offset: int) -> tuple[int, int]:
-        """The column and row of a spot that starts at this offset."""
+    def place_of_cursor(self, offset: int) -> tuple[int, int]:
+        """The column and row of the cursor's span, which starts at this offset."""
         if not self._laid_out:
             return 0, 0
         self.lay_out_all()
         rows = self._laid_out.rows_around(offset)
-        places = ((x, y) for y in rows for each, x in self._spots_in(y) if each == spot)
+        places = ((x, y) for y in rows for span, x in self._spans_in(y) if span == self.cursor)
         return next(places, (0, rows.start))
 
-    def spot_near(self, column: int, row: int, step: int) -> int | None:
+    def span_near(self, column: int, row: int, step: int) -> int | None:
         """In this row, or in the nearest one in that direction that has any but the cursor's."""
         row = max(0, min(row, len(self.rows) - 1))
         for y in range(row, len(self.rows) if step > 0 else -1, 1 if step > 0 else -1):
-            if spots := [each for each in self._spots_in(y) if each[0] != self.cursor]:
-                return min(spots, key=lambda each: abs(each[1] - column))[0]
+            if spans := [found for found in self._spans_in(y) if found[0] != self.cursor]:
+                return min(spans, key=lambda found: abs(found[1] - column))[0]
         return None

@@ -1,90 +1,27 @@
-"""The parts of a formula, and the spaces and brackets that they need when set on one line."""
+"""The parts of a formula, set on one line or, for a matrix, on several.
+
+Brackets are added wherever a fraction, a root or a power would merge with its neighbours.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from itertools import accumulate
 from typing import NamedTuple
 
-from pylatexenc.latex2text import get_default_latex_context_db
+from rich.cells import cell_len
 
-# The library also has commands that it drops or abridges; only its single characters are safe.
-SYMBOLS: dict[str, str] = {
-    spec.macroname: spec.simplify_repl
-    for spec in get_default_latex_context_db().iter_macro_specs()
-    if isinstance(spec.simplify_repl, str) and len(spec.simplify_repl.strip()) == 1
-} | {
-    "%": "%",
-    "|": "‖",
-    "Box": "□",
-    "Im": "ℑ",
-    "Leftrightarrow": "⇔",
-    "Longleftrightarrow": "⇔",
-    "Longrightarrow": "⇒",
-    "Re": "ℜ",
-    "Vert": "‖",
-    "blacksquare": "■",
-    "bot": "⊥",
-    "checkmark": "✓",
-    "colon": ":",
-    "degree": "°",
-    "gets": "←",
-    "gt": ">",
-    "iff": "⇔",
-    "impliedby": "⇐",
-    "implies": "⇒",
-    "lVert": "‖",
-    "land": "∧",
-    "lnot": "¬",
-    "lor": "∨",
-    "lt": "<",
-    "mid": "∣",
-    "ne": "≠",
-    "neg": "¬",
-    "prime": "′",
-    "rVert": "‖",
-    "triangle": "△",
-}
-SPACES = dict.fromkeys([",", ":", ";", " ", "\n", "enspace"], " ") | {"quad": "  ", "qquad": "    "}
-FUNCTIONS = {
-    *("sin", "cos", "tan", "cot", "sec", "csc", "arcsin", "arccos", "arctan"),
-    *("sinh", "cosh", "tanh", "coth", "log", "ln", "lg", "exp", "gcd", "lcm"),
-    *("det", "dim", "ker", "deg", "arg", "Pr"),
-}
-LIMITS = {"lim", "limsup", "liminf", "max", "min", "sup", "inf"}
-# These only size or place what follows them.
-DELIMITER_SIZES = {"left", "right", "middle"} | {
-    size + side for size in ("big", "Big", "bigg", "Bigg") for side in ("", "l", "r", "m")
-}
-UNSEEN = DELIMITER_SIZES | {
-    *("!", "displaystyle", "textstyle", "limits", "nolimits", "nonumber", "notag", "rm", "bf"),
-}
-ACCENTS = {
-    "hat": "\u0302",
-    "widehat": "\u0302",
-    "tilde": "\u0303",
-    "widetilde": "\u0303",
-    "bar": "\u0304",
-    "dot": "\u0307",
-    "ddot": "\u0308",
-    "vec": "\u20d7",
-    "overrightarrow": "\u20d7",
-}
-STROKES = {"overline": "\u0305", "underline": "\u0332", "cancel": "\u0336", "not": "\u0338"}
-ALPHABETS = {"mathbb": "doublestruck", "mathcal": "script", "mathfrak": "fraktur"}
-SUPERSCRIPTS = dict(
+_SUPERSCRIPTS = dict(
     zip(
         "0123456789+−=()abcdefghijklmnoprstuvwxyzT⊤",
         "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁼⁽⁾ᵃᵇᶜᵈᵉᶠᵍʰⁱʲᵏˡᵐⁿᵒᵖʳˢᵗᵘᵛʷˣʸᶻᵀᵀ",
         strict=True,
     )
 )
-SUBSCRIPTS = dict(
+_SUBSCRIPTS = dict(
     zip("0123456789+−=()aehijklmnoprstuvx", "₀₁₂₃₄₅₆₇₈₉₊₋₌₍₎ₐₑₕᵢⱼₖₗₘₙₒₚᵣₛₜᵤᵥₓ", strict=True)
 )
-RELATIONS = "=<>≤≥⩽⩾≠≈≡∼≃≅∝≪≫∈∉∋⊂⊃⊆⊇→←↔⇒⇐⇔⟶⟵⟹⟺↦⇌∣∤∥⊥∴∵"
-OPERATORS = "+−±∓×÷·⋅*∗∘∪∩∖∧∨⊕⊗"
-LARGE_OPERATORS = "∑∏∫∬∭∮⋃⋂"
 
 
 class NoUnicodeForm(Exception):
@@ -123,20 +60,17 @@ class AtomKind(Enum):
     RULE = auto()
 
 
-_FACTORS = {
-    AtomKind.VALUE,
-    AtomKind.TEXT,
-    AtomKind.FRACTION,
-    AtomKind.ROOT,
-    AtomKind.CLOSED_ROOT,
-    AtomKind.COMPOUND,
-}
+BREAKS = {AtomKind.NEXT_CELL, AtomKind.NEXT_ROW}
+_ROOTS = {AtomKind.ROOT, AtomKind.CLOSED_ROOT}
+_LOOSE = _ROOTS | {AtomKind.FRACTION, AtomKind.COMPOUND}  # These can merge with a neighbour.
+_FACTORS = _LOOSE | {AtomKind.VALUE, AtomKind.TEXT}
+_AWAITS_FACTOR = {AtomKind.OPERATOR, AtomKind.RELATION, AtomKind.SLASH, AtomKind.OPEN}
 _STARTS_FACTOR = _FACTORS | {AtomKind.OPEN, AtomKind.FUNCTION, AtomKind.LARGE}
 _ENDS_FACTOR = _FACTORS | {AtomKind.CLOSE}
 _KINDS = {
-    **dict.fromkeys(RELATIONS, AtomKind.RELATION),
-    **dict.fromkeys(OPERATORS, AtomKind.OPERATOR),
-    **dict.fromkeys(LARGE_OPERATORS, AtomKind.LARGE),
+    **dict.fromkeys("=<>≤≥⩽⩾≠≈≡∼≃≅∝≪≫∈∉∋⊂⊃⊆⊇→←↔⇒⇐⇔⟶⟵⟹⟺↦⇌∣∤∥⊥∴∵", AtomKind.RELATION),
+    **dict.fromkeys("+−±∓×÷·⋅*∗∘∪∩∖∧∨⊕⊗", AtomKind.OPERATOR),
+    **dict.fromkeys("∑∏∫∬∭∮⋃⋂", AtomKind.LARGE),
     **dict.fromkeys("([{⟨⌊⌈", AtomKind.OPEN),
     **dict.fromkeys(")]}⟩⌋⌉", AtomKind.CLOSE),
     **dict.fromkeys(",;:.|‖", AtomKind.PUNCTUATION),
@@ -173,12 +107,7 @@ def with_side(atom: Atom, line: Sequence[Atom]) -> Atom:
     """A bar opens or closes an absolute value, as far as what precedes it tells."""
     if atom.text not in ("|", "‖"):
         return atom
-    if not line or line[-1].kind in (
-        AtomKind.OPERATOR,
-        AtomKind.RELATION,
-        AtomKind.SLASH,
-        AtomKind.OPEN,
-    ):
+    if not line or line[-1].kind in _AWAITS_FACTOR:
         return replace(atom, kind=AtomKind.OPEN)
     bars = [other.kind for other in line if other.text[:1] == atom.text]
     closes = bars.count(AtomKind.OPEN) > bars.count(AtomKind.CLOSE)
@@ -230,12 +159,8 @@ def _is_infix(before: Atom | None, atom: Atom) -> bool:
 
 def _needs_space(before: Atom, atom: Atom, infix: bool) -> bool:
     left, right = before.text, atom.text
-    if (
-        left[-1:] == " "
-        or right[0] == " "
-        or before.kind is AtomKind.OPEN
-        or atom.kind is AtomKind.CLOSE
-    ):
+    spaced = left[-1:] == " " or right[0] == " "
+    if spaced or before.kind is AtomKind.OPEN or atom.kind is AtomKind.CLOSE:
         return False
     if infix or atom.spaced or before.kind is AtomKind.LARGE:
         return True
@@ -247,18 +172,17 @@ def _needs_space(before: Atom, atom: Atom, infix: bool) -> bool:
 
 
 def _needs_brackets(before: Atom | None, atom: Atom, after: Atom | None) -> bool:
-    if atom.kind not in (AtomKind.FRACTION, AtomKind.COMPOUND, AtomKind.ROOT, AtomKind.CLOSED_ROOT):
+    if atom.kind not in _LOOSE:
         return False
     # A word that a space sets apart is a unit or a remark.
     left = _role(before) if before and not before.text.endswith(" ") else None
     right = _role(after) if after and not after.text.startswith(" ") else None
     follows_factor = left in _ENDS_FACTOR or left is AtomKind.FUNCTION
-    if atom.kind in (AtomKind.ROOT, AtomKind.CLOSED_ROOT):
+    if atom.kind in _ROOTS:
         # The index in 2ⁿ√x would be read as a power.
         indexed = atom.text[0] not in "√∛∜" and follows_factor
-        return indexed or (
-            atom.kind is AtomKind.ROOT and (right in _STARTS_FACTOR or right is AtomKind.SLASH)
-        )
+        runs_on = right in _STARTS_FACTOR or right is AtomKind.SLASH
+        return indexed or (atom.kind is AtomKind.ROOT and runs_on)
     if atom.kind is AtomKind.COMPOUND and AtomKind.OPERATOR in (left, right):
         return True
     divided = any(other and other.text in ("/", "÷", ":", "mod", "**") for other in (before, after))
@@ -308,15 +232,13 @@ def mixed_number(whole: Atom, part: Atom) -> Atom | None:
 def root(index: list[Atom], radicand: list[Atom], origin: int) -> Atom:
     degree = flat(index)
     sign = {"": "√", "2": "√", "3": "∛", "4": "∜"}.get(spelled(degree))
-    raised = [] if sign else _shifted(degree, SUPERSCRIPTS)
+    raised = [] if sign else _shifted(degree, _SUPERSCRIPTS)
     if raised is None:
         raise NoUnicodeForm
     bare = len(radicand) == 1 and radicand[0].kind is AtomKind.VALUE and not radicand[0].suffixes
     inside = flat(radicand) if bare else bracketed(flat(radicand))
-    return Atom(
-        AtomKind.ROOT if bare else AtomKind.CLOSED_ROOT,
-        [*raised, Glyph(sign or "√", origin), *inside],
-    )
+    kind = AtomKind.ROOT if bare else AtomKind.CLOSED_ROOT
+    return Atom(kind, [*raised, Glyph(sign or "√", origin), *inside])
 
 
 def _shifted(row: Row, table: dict[str, str]) -> Row | None:
@@ -336,22 +258,142 @@ def as_base(atoms: list[Atom]) -> Atom:
 
 
 def with_suffix(base: Atom, mark: str, row: Row) -> Atom:
-    if base.kind in (AtomKind.FRACTION, AtomKind.COMPOUND, AtomKind.ROOT, AtomKind.CLOSED_ROOT):
+    if base.kind in _LOOSE:
         base = Atom(AtomKind.VALUE, bracketed(base.glyphs), base.spaced)
     return Atom(base.kind, base.glyphs + row, base.spaced, base.suffixes + mark)
 
 
 def with_script(base: Atom, mark: Glyph, script: list[Atom]) -> Atom:
     row = flat(script)
-    if (
-        not row
-        or mark.char in base.suffixes
-        or base.kind in (AtomKind.NEXT_CELL, AtomKind.NEXT_ROW)
-    ):
+    if not row or mark.char in base.suffixes or base.kind in BREAKS:
         raise NoUnicodeForm
     if mark.char == "^" and not spelled(row).strip("∘′†"):
         marks = [glyph._replace(char=glyph.char.replace("∘", "°")) for glyph in row]
         return with_suffix(base, "^", marks)
-    shifted = _shifted(row, SUPERSCRIPTS if mark.char == "^" else SUBSCRIPTS)
+    shifted = _shifted(row, _SUPERSCRIPTS if mark.char == "^" else _SUBSCRIPTS)
     bare = len(row) == 1 and (mark.char == "_" or base.kind is AtomKind.LARGE)
     return with_suffix(base, mark.char, shifted or [mark, *(row if bare else bracketed(row))])
+
+
+class Brackets(NamedTuple):
+    """How a grid is set. A side has its character for one row, the top, the middle and the end."""
+
+    columns: str  # l, c or r for each, repeated as needed; | is a line between two.
+    left: str = ""
+    right: str = ""
+    gap: str = "  "
+    flat_cell_gap: str = ", "
+    flat_row_gap: str = "; "
+
+
+ALIGNED = Brackets("rl", gap=" ", flat_cell_gap=" ", flat_row_gap="\n")
+LINES = ALIGNED._replace(columns="l")
+SHAPES = {
+    **dict.fromkeys(["aligned", "align", "split", "eqnarray"], ALIGNED),
+    **dict.fromkeys(["gather", "gathered", "equation", "multline"], LINES),
+    **dict.fromkeys(["cases", "dcases"], Brackets("l", "{⎧⎨⎩", flat_cell_gap=" ")),
+    **dict.fromkeys(["matrix", "smallmatrix", "array"], Brackets("r")),
+    "pmatrix": Brackets("r", "(⎛⎜⎝", ")⎞⎟⎠"),
+    "bmatrix": Brackets("r", "[⎡⎢⎣", "]⎤⎥⎦"),
+    "vmatrix": Brackets("r", "|│││", "|│││"),
+    "Vmatrix": Brackets("r", "‖‖‖‖", "‖‖‖‖"),
+}
+_SIDES = {
+    side[0]: side for shape in SHAPES.values() for side in (shape.left, shape.right) if side
+} | {"}": "}⎫⎬⎭"}
+_Cell = list[Atom]
+
+
+def width_of(rows: list[Row]) -> int:
+    return max((cell_len(spelled(row)) for row in rows), default=0)
+
+
+def tall_rows(atoms: list[Atom]) -> list[Row]:
+    """A line whose matrices take several rows."""
+    if not any(atom.tall for atom in atoms):
+        return [flat(atoms)]
+    line = arranged(atoms)
+    blocks = [atom.tall or [atom.glyphs] for atom in line]
+    for at, atom in enumerate(line):
+        # A bracket beside a grid grows to its height.
+        inward = {AtomKind.OPEN: at + 1, AtomKind.CLOSE: at - 1}.get(atom.kind, -1)
+        if atom.text in _SIDES and 0 <= inward < len(line) and line[inward].tall:
+            blocks[at] = _side(_SIDES[atom.text], len(line[inward].tall), atom.glyphs[0].origin)
+    return _beside(blocks)
+
+
+def _padded(row: Row, width: int, align: str = "l") -> Row:
+    room = width - width_of([row])
+    before = {"r": room, "c": room // 2}.get(align, 0)
+    # Padding comes from nowhere in the source, so no tint covers it.
+    return glyphs(" " * before, -1) + row + glyphs(" " * (room - before), -1)
+
+
+def _beside(blocks: list[list[Row]]) -> list[Row]:
+    rows: list[Row] = [[] for _ in range(max(map(len, blocks)))]
+    for block in blocks:
+        top, width = (len(rows) - len(block)) // 2, width_of(block)
+        for index, row in enumerate(rows):
+            row += _padded(block[index - top] if 0 <= index - top < len(block) else [], width)
+    return rows
+
+
+def _split(atoms: list[Atom]) -> list[list[_Cell]]:
+    """Rows of cells. A row with no cells is a horizontal rule."""
+    rows: list[list[_Cell]] = [[[]]]
+    for atom in atoms:
+        if atom.kind is AtomKind.NEXT_ROW:
+            rows.append([[]])
+        elif atom.kind is AtomKind.NEXT_CELL:
+            rows[-1].append([])
+        elif atom.kind is AtomKind.RULE:
+            rows.insert(-1, [])
+        else:
+            rows[-1][-1].append(atom)
+    return [row for row in rows if not row or any(row)]
+
+
+def _side(pieces: str, height: int, origin: int) -> list[Row]:
+    middle = [pieces[2]] * (height - 2)
+    if pieces[0] in "{}":
+        middle = [pieces[2] if index == (height - 3) // 2 else "⎪" for index in range(height - 2)]
+    return [glyphs(char, origin) for char in (pieces[1], *middle, pieces[3])]
+
+
+def _stacked(rows: list[list[_Cell]], shape: Brackets, origin: int) -> list[Row]:
+    cells = [[tall_rows(cell) for cell in row] for row in rows]
+    count = max(map(len, cells), default=0)
+    widths = [max(width_of(row[at]) for row in cells if at < len(row)) for at in range(count)]
+    aligns = shape.columns.replace("|", "") or "l"
+    lined = set(accumulate(map(len, shape.columns.split("|")[:-1])))
+    gaps = ["", *(" │ " if at in lined else shape.gap for at in range(1, count))]
+    stacked: list[Row] = []
+    for row in cells:
+        blocks: list[list[Row]] = []
+        for at, cell in enumerate(row):
+            blocks.append([glyphs(gaps[at], -1)])
+            blocks.append([_padded(line, widths[at], aligns[at % len(aligns)]) for line in cell])
+        rule = "─" * (sum(widths) + len("".join(gaps)))
+        stacked += _beside(blocks) if row else [glyphs(rule, origin)]
+    return stacked
+
+
+def _joined(rows: list[Row], gap: str) -> Row:
+    return [glyph for row in rows for glyph in (*glyphs(gap, -1), *row)][len(gap) :]
+
+
+def grid(atoms: list[Atom], shape: Brackets, start: int, end: int) -> Atom:
+    rows = _split(atoms)
+    lines = [_joined([flat(cell) for cell in row], shape.flat_cell_gap) for row in rows if row]
+    closing = shape.right[:1] or ("}" if shape.left else "")
+    line = glyphs(shape.left[:1], start) + _joined(lines, shape.flat_row_gap) + glyphs(closing, end)
+    stacked = _stacked(rows, shape, start)
+    kind = AtomKind.VALUE if shape.left else AtomKind.COMPOUND
+    if len(stacked) < 2:
+        return Atom(kind, line)
+    blocks = [stacked]
+    if shape.left:
+        blocks = [_side(shape.left, len(stacked), start), [glyphs(" ", -1)], stacked]
+    if shape.right:
+        blocks += [[glyphs(" ", -1)], _side(shape.right, len(stacked), end)]
+    return Atom(kind, line, tall=_beside(blocks))

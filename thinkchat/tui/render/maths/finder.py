@@ -1,4 +1,8 @@
-r"""Where the formulas in a text are. A dollar is also a price or a shell's variable."""
+r"""Where the formulas in a text are. A dollar is also a price or a shell's variable.
+
+A pair of dollars is no formula if it holds prose, ends on an operator, or runs into a digit or a
+name.
+"""
 
 import re
 from collections.abc import Iterator
@@ -25,7 +29,7 @@ _CHARACTER_CLASS = re.compile(r"\^?(?:[01]-9|a-[fz]|A-[FZ])+_?")
 
 
 class Formula(NamedTuple):
-    """`latex` starts at `latex_start`. It is None if the characters are to be shown as they are."""
+    """A formula in a text. Its `latex` is None if the characters are to be shown as they are."""
 
     start: int
     end: int
@@ -49,7 +53,7 @@ def reach(text: str, start: int, end: int) -> int:
 
 
 def formula_at(text: str, start: int) -> Formula | None:
-    """One that is not closed yet is kept as its source, so that it changes only once."""
+    """The formula that starts here. An open one stays source, so that it changes only once."""
     opener = _OPENER.match(text, start)
     if not opener:
         return None

@@ -1,4 +1,7 @@
-"""LaTeX as rows of Unicode. pylatexenc parses it; its own text output would change values."""
+"""LaTeX as rows of Unicode. pylatexenc parses it; its own text output would change values.
+
+It is loaded when the first formula appears.
+"""
 
 import re
 import unicodedata
@@ -9,168 +12,86 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pylatexenc import latexwalker, macrospec
-from pylatexenc.latex2text import fmt_math_text_style
-from rich.cells import cell_len
+from pylatexenc.latex2text import fmt_math_text_style, get_default_latex_context_db
 
 from thinkchat.tui.render.maths import atoms
-from thinkchat.tui.render.maths.atoms import (
-    ACCENTS,
-    ALPHABETS,
-    DELIMITER_SIZES,
-    FUNCTIONS,
-    LIMITS,
-    SPACES,
-    STROKES,
-    SYMBOLS,
-    UNSEEN,
-    Atom,
-    AtomKind,
-    Glyph,
-    NoUnicodeForm,
-    Row,
-    arranged,
-    flat,
-    glyphs,
-    spelled,
-)
+from thinkchat.tui.render.maths.atoms import Atom, AtomKind, Glyph, NoUnicodeForm, Row, glyphs
 
 Node = Any  # pylatexenc has no type annotations.
 
+# The library also has commands that it drops or abridges; only its single characters are safe.
+_SYMBOLS: dict[str, str] = {
+    spec.macroname: spec.simplify_repl
+    for spec in get_default_latex_context_db().iter_macro_specs()
+    if isinstance(spec.simplify_repl, str) and len(spec.simplify_repl.strip()) == 1
+} | {
+    "%": "%",
+    "|": "‖",
+    "Box": "□",
+    "Im": "ℑ",
+    "Leftrightarrow": "⇔",
+    "Longleftrightarrow": "⇔",
+    "Longrightarrow": "⇒",
+    "Re": "ℜ",
+    "Vert": "‖",
+    "blacksquare": "■",
+    "bot": "⊥",
+    "checkmark": "✓",
+    "colon": ":",
+    "degree": "°",
+    "gets": "←",
+    "gt": ">",
+    "iff": "⇔",
+    "impliedby": "⇐",
+    "implies": "⇒",
+    "lVert": "‖",
+    "land": "∧",
+    "lnot": "¬",
+    "lor": "∨",
+    "lt": "<",
+    "mid": "∣",
+    "ne": "≠",
+    "neg": "¬",
+    "prime": "′",
+    "rVert": "‖",
+    "triangle": "△",
+}
+_SPACES = dict.fromkeys([",", ":", ";", " ", "\n", "enspace"], " ") | {
+    "quad": "  ",
+    "qquad": "    ",
+}
+_FUNCTIONS = {
+    *("sin", "cos", "tan", "cot", "sec", "csc", "arcsin", "arccos", "arctan"),
+    *("sinh", "cosh", "tanh", "coth", "log", "ln", "lg", "exp", "gcd", "lcm"),
+    *("det", "dim", "ker", "deg", "arg", "Pr"),
+}
+_LIMITS = {"lim", "limsup", "liminf", "max", "min", "sup", "inf"}
+# These only size or place what follows them.
+_DELIMITER_SIZES = {"left", "right", "middle"} | {
+    size + side for size in ("big", "Big", "bigg", "Bigg") for side in ("", "l", "r", "m")
+}
+_UNSEEN = _DELIMITER_SIZES | {
+    *("!", "displaystyle", "textstyle", "limits", "nolimits", "nonumber", "notag", "rm", "bf"),
+}
+_ACCENTS = {
+    "hat": "\u0302",
+    "widehat": "\u0302",
+    "tilde": "\u0303",
+    "widetilde": "\u0303",
+    "bar": "\u0304",
+    "dot": "\u0307",
+    "ddot": "\u0308",
+    "vec": "\u20d7",
+    "overrightarrow": "\u20d7",
+}
+_STROKES = {"overline": "\u0305", "underline": "\u0332", "cancel": "\u0336", "not": "\u0338"}
+_ALPHABETS = {"mathbb": "doublestruck", "mathcal": "script", "mathfrak": "fraktur"}
 _FRACTIONS = {"frac", "dfrac", "tfrac", "cfrac"}
 _BINOMIALS = {"binom", "dbinom", "tbinom"}
 _TEXTS = {"text", "textbf", "textit", "textrm", "texttt", "textsf", "mbox", "operatorname", "tag"}
 _FONTS = {"mathrm", "mathbf", "mathit", "mathsf", "mathtt", "boldsymbol", "bm"}
-_ONE_ARGUMENT = {"boxed", "pmod", *_TEXTS, *_FONTS}.union(ACCENTS, STROKES, ALPHABETS)
+_ONE_ARGUMENT = {"boxed", "pmod", *_TEXTS, *_FONTS}.union(_ACCENTS, _STROKES, _ALPHABETS)
 _CONTEXT = macrospec.LatexContextDb()
-
-
-class Brackets(NamedTuple):
-    """A side is its character for one row, then those for the top, the middle and the bottom."""
-
-    columns: str  # l, c or r for each, repeated as needed; | is a line between two.
-    left: str = ""
-    right: str = ""
-    gap: str = "  "
-    flat_cell_gap: str = ", "
-    flat_row_gap: str = "; "
-
-
-ALIGNED = Brackets("rl", gap=" ", flat_cell_gap=" ", flat_row_gap="\n")
-LINES = ALIGNED._replace(columns="l")
-SHAPES = {
-    **dict.fromkeys(["aligned", "align", "split", "eqnarray"], ALIGNED),
-    **dict.fromkeys(["gather", "gathered", "equation", "multline"], LINES),
-    **dict.fromkeys(["cases", "dcases"], Brackets("l", "{⎧⎨⎩", flat_cell_gap=" ")),
-    **dict.fromkeys(["matrix", "smallmatrix", "array"], Brackets("r")),
-    "pmatrix": Brackets("r", "(⎛⎜⎝", ")⎞⎟⎠"),
-    "bmatrix": Brackets("r", "[⎡⎢⎣", "]⎤⎥⎦"),
-    "vmatrix": Brackets("r", "|│││", "|│││"),
-    "Vmatrix": Brackets("r", "‖‖‖‖", "‖‖‖‖"),
-}
-_SIDES = {
-    side[0]: side for shape in SHAPES.values() for side in (shape.left, shape.right) if side
-} | {"}": "}⎫⎬⎭"}
-Cell = list[Atom]
-
-
-def width_of(rows: list[Row]) -> int:
-    return max((cell_len(spelled(row)) for row in rows), default=0)
-
-
-def tall_rows(atoms: list[Atom]) -> list[Row]:
-    """A line whose matrices take several rows."""
-    if not any(atom.tall for atom in atoms):
-        return [flat(atoms)]
-    line = arranged(atoms)
-    blocks = [atom.tall or [atom.glyphs] for atom in line]
-    for at, atom in enumerate(line):
-        # A bracket beside a grid grows to its height.
-        inward = {AtomKind.OPEN: at + 1, AtomKind.CLOSE: at - 1}.get(atom.kind, -1)
-        if atom.text in _SIDES and 0 <= inward < len(line) and line[inward].tall:
-            blocks[at] = _side(_SIDES[atom.text], len(line[inward].tall), atom.glyphs[0].origin)
-    return _beside(blocks)
-
-
-def _padded(row: Row, width: int, align: str = "l") -> Row:
-    room = width - width_of([row])
-    before = {"r": room, "c": room // 2}.get(align, 0)
-    # Padding comes from nowhere in the source, so no tint covers it.
-    return glyphs(" " * before, -1) + row + glyphs(" " * (room - before), -1)
-
-
-def _beside(blocks: list[list[Row]]) -> list[Row]:
-    rows: list[Row] = [[] for _ in range(max(map(len, blocks)))]
-    for block in blocks:
-        top, width = (len(rows) - len(block)) // 2, width_of(block)
-        for index, row in enumerate(rows):
-            row += _padded(block[index - top] if 0 <= index - top < len(block) else [], width)
-    return rows
-
-
-def _split(atoms: list[Atom]) -> list[list[Cell]]:
-    """Rows of cells. A row with no cells is a horizontal rule."""
-    rows: list[list[Cell]] = [[[]]]
-    for atom in atoms:
-        if atom.kind is AtomKind.NEXT_ROW:
-            rows.append([[]])
-        elif atom.kind is AtomKind.NEXT_CELL:
-            rows[-1].append([])
-        elif atom.kind is AtomKind.RULE:
-            rows.insert(-1, [])
-        else:
-            rows[-1][-1].append(atom)
-    return [row for row in rows if not row or any(row)]
-
-
-def _side(pieces: str, height: int, origin: int) -> list[Row]:
-    middle = [pieces[2]] * (height - 2)
-    if pieces[0] in "{}":
-        middle = [pieces[2] if index == (height - 3) // 2 else "⎪" for index in range(height - 2)]
-    return [glyphs(char, origin) for char in (pieces[1], *middle, pieces[3])]
-
-
-def _stacked(rows: list[list[Cell]], shape: Brackets, origin: int) -> list[Row]:
-    cells = [[tall_rows(cell) for cell in row] for row in rows]
-    count = max(map(len, cells), default=0)
-    widths = [max(width_of(row[at]) for row in cells if at < len(row)) for at in range(count)]
-    aligns = shape.columns.replace("|", "") or "l"
-    lined = {len(shape.columns[:at].replace("|", "")) for at in _bars(shape.columns)}
-    gaps = ["", *(" │ " if at in lined else shape.gap for at in range(1, count))]
-    stacked: list[Row] = []
-    for row in cells:
-        blocks: list[list[Row]] = []
-        for at, cell in enumerate(row):
-            blocks.append([glyphs(gaps[at], -1)])
-            blocks.append([_padded(line, widths[at], aligns[at % len(aligns)]) for line in cell])
-        rule = "─" * (sum(widths) + len("".join(gaps)))
-        stacked += _beside(blocks) if row else [glyphs(rule, origin)]
-    return stacked
-
-
-def _bars(columns: str) -> list[int]:
-    return [at for at, char in enumerate(columns) if char == "|"]
-
-
-def _joined(rows: list[Row], gap: str) -> Row:
-    return [glyph for row in rows for glyph in (*glyphs(gap, -1), *row)][len(gap) :]
-
-
-def grid(atoms: list[Atom], shape: Brackets, start: int, end: int) -> Atom:
-    rows = _split(atoms)
-    lines = [_joined([flat(cell) for cell in row], shape.flat_cell_gap) for row in rows if row]
-    closing = shape.right[:1] or ("}" if shape.left else "")
-    line = glyphs(shape.left[:1], start) + _joined(lines, shape.flat_row_gap) + glyphs(closing, end)
-    stacked = _stacked(rows, shape, start)
-    if len(stacked) < 2:
-        return Atom(AtomKind.VALUE if shape.left else AtomKind.COMPOUND, line)
-    blocks = [stacked]
-    if shape.left:
-        blocks = [_side(shape.left, len(stacked), start), [glyphs(" ", -1)], stacked]
-    if shape.right:
-        blocks += [[glyphs(" ", -1)], _side(shape.right, len(stacked), end)]
-    return Atom(AtomKind.VALUE if shape.left else AtomKind.COMPOUND, line, tall=_beside(blocks))
-
-
 _CONTEXT.add_context_category(
     "maths",
     macros=[
@@ -188,27 +109,27 @@ _ROW_SPACING = re.compile(r"(?<=\\\\)\[[\d.]+(?:pt|em|ex|mm|cm)\]")
 _TOKEN = re.compile(r"[0-9]+(?:\.[0-9]+)?|[<>=!:]=|[-=]>|<<|>>|\*\*|\s+|.")
 
 
-class Converted(NamedTuple):
+class _Converted(NamedTuple):
     flat: Row
     tall: list[Row]
 
 
 @lru_cache(maxsize=1024)  # A growing block is drawn again for each chunk.
-def convert(latex: str) -> Converted | None:
-    """None if any part cannot be shown faithfully."""
+def convert(latex: str) -> _Converted | None:
+    """A formula on one row and on several; None if any part cannot be shown faithfully."""
     hidden = _ROW_SPACING.sub(lambda found: " " * len(found[0]), latex.translate(_HIDDEN))
     try:
-        nodes, _, _ = latexwalker.LatexWalker(
-            hidden, _CONTEXT, tolerant_parsing=False
-        ).get_latex_nodes()
-        line = _sequence(nodes)
-        if any(atom.kind in (AtomKind.NEXT_CELL, AtomKind.NEXT_ROW) for atom in line):
+        walker = latexwalker.LatexWalker(hidden, _CONTEXT, tolerant_parsing=False)
+        line = _sequence(walker.get_latex_nodes()[0])
+        if any(atom.kind in atoms.BREAKS for atom in line):
             aligned = any(atom.kind is AtomKind.NEXT_CELL for atom in line)
-            line = [grid(line, ALIGNED if aligned else LINES, 0, len(latex))]
+            line = [atoms.grid(line, atoms.ALIGNED if aligned else atoms.LINES, 0, len(latex))]
         flat = atoms.flat(line)
         if not atoms.spelled(flat).strip():
             return None
-        return Converted(flat, tall_rows(line) if any(atom.tall for atom in line) else [flat])
+        return _Converted(
+            flat, atoms.tall_rows(line) if any(atom.tall for atom in line) else [flat]
+        )
     except (latexwalker.LatexWalkerError, NoUnicodeForm, RecursionError):
         return None
 
@@ -257,7 +178,7 @@ def _sequence(nodes: list[Node]) -> list[Atom]:
             line.append(atoms.with_script(base, item.glyphs[0], _script(pending)))
         elif _is_token(item, "!", "'") and line and not spaced:
             line.append(atoms.with_suffix(line.pop(), "!", item.glyphs))
-        elif getattr(item, "macroname", "") in DELIMITER_SIZES:
+        elif getattr(item, "macroname", "") in _DELIMITER_SIZES:
             if pending and _is_token(pending[0], "."):
                 pending.popleft()
         else:
@@ -321,21 +242,20 @@ def _token(token: _Token) -> Atom:
 
 
 def _bare_command(name: str, origin: int) -> list[Atom]:
-    if name in UNSEEN:
+    if name in _UNSEEN:
         return []
     if name in ("\\", "hline"):
         return [Atom(AtomKind.RULE if name == "hline" else AtomKind.NEXT_ROW, [])]
-    if name in SPACES:
-        return [Atom(AtomKind.SPACE, glyphs(SPACES[name], origin))]
-    if name in FUNCTIONS or name in LIMITS:
-        return [
-            Atom(AtomKind.LARGE if name[:3] == "lim" else AtomKind.FUNCTION, glyphs(name, origin))
-        ]
+    if name in _SPACES:
+        return [Atom(AtomKind.SPACE, glyphs(_SPACES[name], origin))]
+    if name in _FUNCTIONS or name in _LIMITS:
+        kind = AtomKind.LARGE if name[:3] == "lim" else AtomKind.FUNCTION
+        return [Atom(kind, glyphs(name, origin))]
     if name in ("mod", "bmod"):
         return [Atom(AtomKind.OPERATOR, glyphs("mod", origin))]
     # Commands of one letter make foreign letters in text; here they are more likely a pattern's.
-    if name in SYMBOLS and not (len(name) == 1 and name.isalpha()):
-        return [atoms.symbol(SYMBOLS[name], origin)]
+    if name in _SYMBOLS and not (len(name) == 1 and name.isalpha()):
+        return [atoms.symbol(_SYMBOLS[name], origin)]
     raise NoUnicodeForm
 
 
@@ -362,22 +282,21 @@ def _command(name: str, arguments: list[Node], origin: int) -> list[Atom]:
         pair = row + glyphs(", ", origin) + atoms.flat(others[0])
         return [Atom(AtomKind.VALUE, glyphs("C", origin) + atoms.bracketed(pair))]
     if name == "pmod":
-        return [
-            Atom(AtomKind.TEXT, glyphs(" ", origin) + atoms.bracketed(glyphs("mod ", origin) + row))
-        ]
+        modulus = atoms.bracketed(glyphs("mod ", origin) + row)
+        return [Atom(AtomKind.TEXT, glyphs(" ", origin) + modulus)]
     return [_decorated(name, first, row, origin)]
 
 
 def _decorated(name: str, inside: list[Atom], row: Row, origin: int) -> Atom:
-    if name in ALPHABETS:
-        style = ALPHABETS[name]
+    if name in _ALPHABETS:
+        style = _ALPHABETS[name]
         row = [glyph._replace(char=fmt_math_text_style(glyph.char, style)) for glyph in row]
-    elif name in ACCENTS and len(row) != 1:
-        arrow = ACCENTS[name] == ACCENTS["vec"]
+    elif name in _ACCENTS and len(row) != 1:
+        arrow = _ACCENTS[name] == _ACCENTS["vec"]
         label = "vec" if arrow else name.removeprefix("wide")
         return Atom(AtomKind.VALUE, glyphs(label, origin) + atoms.bracketed(row))
     else:
-        mark = ACCENTS.get(name) or STROKES[name]
+        mark = _ACCENTS.get(name) or _STROKES[name]
         row = [
             glyph._replace(char=char)
             for glyph in row
@@ -385,9 +304,8 @@ def _decorated(name: str, inside: list[Atom], row: Row, origin: int) -> Atom:
         ]
     if len(inside) == 1:
         return replace(inside[0], glyphs=row, tall=[])
-    return Atom(
-        AtomKind.VALUE if all(atom.text.isalnum() for atom in inside) else AtomKind.COMPOUND, row
-    )
+    plain = all(atom.text.isalnum() for atom in inside)
+    return Atom(AtomKind.VALUE if plain else AtomKind.COMPOUND, row)
 
 
 def _boxed(inside: list[Atom]) -> list[Atom]:
@@ -396,7 +314,7 @@ def _boxed(inside: list[Atom]) -> list[Atom]:
 
     if not inside:
         raise NoUnicodeForm
-    rows = tall_rows(inside)
+    rows = atoms.tall_rows(inside)
     tall = [marked(row) for row in rows] if len(rows) > 1 else []
     whole = inside[0] if len(inside) == 1 else Atom(AtomKind.COMPOUND, [])
     return [replace(whole, glyphs=marked(atoms.flat(inside)), tall=tall)]
@@ -413,13 +331,13 @@ def _words(node: Node) -> Row:
 
 def _environment(node: Node) -> Atom:
     name = node.environmentname.removesuffix("*")
-    if name not in SHAPES:
+    if name not in atoms.SHAPES:
         raise NoUnicodeForm
-    shape = SHAPES[name]
+    shape = atoms.SHAPES[name]
     if name == "array":
         arguments = node.nodeargd.argnlist
         columns = atoms.spelled(_words(arguments[0])).replace(" ", "") if arguments else ""
         if not re.fullmatch("[lcr|]+", columns):
             raise NoUnicodeForm
         shape = shape._replace(columns=columns)
-    return grid(_sequence(node.nodelist), shape, node.pos, node.pos + node.len - 1)
+    return atoms.grid(_sequence(node.nodelist), shape, node.pos, node.pos + node.len - 1)
