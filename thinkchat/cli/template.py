@@ -104,10 +104,10 @@ def fix(file: Path | None, patch: str, **server: Any) -> None:
 
 
 def _how_to_use(server: str) -> list[str]:
-    options = _TEMPLATE_OPTIONS.get(server)
+    flags = _TEMPLATE_OPTIONS.get(server)
     lines = ["The server still runs its old template. Save the output as fixed.jinja, and then"]
-    if options:
-        lines += [f"start {server} again with these options added:", f"    {options}"]
+    if flags:
+        lines += [f"start {server} again with these options added:", f"    {flags}"]
     else:
         lines += [f"set it as the model's chat template in {server}."]
     return [*lines, "thinkchat itself can use it with no restart: --template fixed.jinja."]
@@ -273,7 +273,7 @@ def _describe(finding: "Finding") -> list[str]:
 def _named_template(
     file: Path | None, source: Source, file_label: str = "FILE"
 ) -> "tuple[Template, str | None]":
-    """With the kind of server that gave it. The config's is no default: a check is explicit."""
+    """The template, and the kind of server that gave it. The config's server is no default."""
     if file and source.remote:
         option = "--url" if source.url else "--profile"
         raise click.UsageError(f"{file_label} and {option} each name a template. Give only one.")
