@@ -58,7 +58,7 @@ class Prompt(Record, frozen=True):
         """The turn, with what the model added. `pin` holds the ids that it sampled."""
         start = self.turn_start
         known = filter(None, (*self.pins, pin))
-        pins = [Pin(each.offset - start, each.ids) for each in known if each.offset >= start]
+        pins = [Pin(old.offset - start, old.ids) for old in known if old.offset >= start]
         cuts = tuple(cut - start for cut in self.cuts if cut >= start)
         return Transcript(self.text[start:] + generated, self.template, cuts, tuple(pins))
 
@@ -78,7 +78,7 @@ class PromptBuilder:
 
     @cached_property
     def calling(self) -> Calling:
-        """Derived on first use. Raises Unsupported if the template cannot do tools."""
+        """How the template does tools, derived on first use. Raises Unsupported if it cannot."""
         return derive_calling(self.template)
 
     @cached_property
@@ -93,7 +93,7 @@ class PromptBuilder:
         return True
 
     def call_markers(self) -> set[str]:
-        """Empty for a template that cannot do tools. Blocks on first use."""
+        """The markers of its calls, or none if it cannot do tools. Blocks on first use."""
         try:
             return self.calling.form.markers
         except Unsupported:
@@ -108,7 +108,7 @@ class PromptBuilder:
 
     def variables(self, request: Request) -> dict[str, Any]:
         """For the template. Its own switch is left alone until the conversation has reasoning."""
-        reasoned = request.prefill.reasoning or any(each.reasoning for each in request.messages)
+        reasoned = request.prefill.reasoning or any(turn.reasoning for turn in request.messages)
         switches = self.dialect.thinking_on if reasoned else THINKING_ON
         effort = self.template.effort_variables(request.effort)
         return switches | self.template.variables | effort | request.template_args
@@ -132,7 +132,7 @@ class PromptBuilder:
         if prefill and dialect.unproven:
             raise Unsupported(dialect.unproven)
         tools = list(map(tidy_tool, request.tools.offered)) if request.tools else []
-        has_calls = any(each.role == "tool" or each.calls for each in given)
+        has_calls = any(message.role == "tool" or message.calls for message in given)
         calling = self.calling if tools or has_calls else None
         markers = self._markers_with_calls if calling else self.markers
         if has_calls:
@@ -149,7 +149,7 @@ class PromptBuilder:
         variables = self.variables(request) | map_strings(request.template_args, mask)
         rendered, day = self._as_rendered, settings.day
         frame = Frame(self.template, rendered, system, day, variables, calling, tools, sentinels)
-        messages = [_masked(each, mask, edge) for each in given]
+        messages = [_masked(message, mask, edge) for message in given]
         obstacle = settings.history == "exact" and self._exact.obstacle(frame, messages)
         if settings.history == "exact" and not obstacle:
             head, ids = self._exact.render(frame, messages, cut, pinned)

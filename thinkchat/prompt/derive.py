@@ -89,7 +89,7 @@ class Trials:
             raise ThinkchatError(f"{self.template.name} is too slow to render.")
 
     def render(self, *messages: dict[str, Any], variables: Mapping[str, Any] | None = None) -> str:
-        """Empty if the template rejects them."""
+        """The first question and these messages. Empty if the template rejects them."""
         self._check_time()
         generate = not messages or messages[-1]["role"] == "user"
         variables = self.variables if variables is None else variables
@@ -162,7 +162,7 @@ class Spelling:
         return self._around(lead, first_word(rest) + self._direct(self._on, field), field)
 
     def _around(self, lead: str, closing: str, field: str) -> Dialect:
-        """`lead` runs up to the reasoning of a finished turn."""
+        """The dialect of a finished turn, whose reasoning stands between these two texts."""
         last, close = last_word(lead, closing), first_word(closing).strip()
         if not is_marker(close):  # Of ordinary words, as in a heading, it is their whole line.
             close = closing.strip().partition("\n")[0].strip()
@@ -318,11 +318,8 @@ def flaw(dialect: Dialect, trials: Trials) -> str | None:
 def _parsed(dialect: Dialect, turn: str) -> tuple[str, str]:
     parser = Parser(dialect, Prefill(), dialect.stop)
     pieces = parser.feed(turn.removeprefix(dialect.opened)) + parser.finish()
-    thought, answer = (
-        "".join(text for kind, text in pieces if kind == wanted).strip()
-        for wanted in ("reasoning", "answer")
-    )
-    return thought, answer
+    thought = "".join(text for kind, text in pieces if kind == "reasoning")
+    return thought.strip(), "".join(text for kind, text in pieces if kind == "answer").strip()
 
 
 @lru_cache(maxsize=16)
@@ -361,7 +358,7 @@ def _proven(trials: Trials) -> Dialect:
 def _switched_on(unswitched: Dialect, default: Trials, deadline: float) -> Dialect | None:
     """The dialect under the first variable that makes the template leave room for reasoning."""
     template = default.template
-    switches = sorted(template.switches(), key=lambda each: not _OF_THINKING.search(each[0]))
+    switches = sorted(template.switches(), key=lambda switch: not _OF_THINKING.search(switch[0]))
     for name, value in switches[:_MOST_SWITCHES]:
         try:
             trials = Trials(template, THINKING_ON | {name: value}, deadline)

@@ -4,9 +4,9 @@ import hashlib
 import json
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from threading import Lock
 from typing import NamedTuple
 
 import cachetools
@@ -37,13 +37,14 @@ class ExactHistory:
     def __init__(self, template: Template, dialect: Dialect) -> None:
         self._template, self._dialect = template, dialect
         texts = cachetools.LRUCache[bytes, str](32 * MB, lambda text: sys.getsizeof(text) + 200)
-        self._remembered = cachetools.cached(texts, _digest, threading.Lock())(_made)
+        self._remembered: Callable[[object, Callable[[], str]], str]
+        self._remembered = cachetools.cached(texts, _digest, Lock())(lambda key, make: make())
 
     def obstacle(self, frame: Frame, messages: Sequence[Message]) -> str:
         """Why these messages cannot be given exactly, if they cannot."""
         if self._dialect.unproven:
             return "this template's spelling of a reply is not known"
-        roles = "".join("c" if each.calls else each.role[0] for each in messages)
+        roles = "".join("c" if message.calls else message.role[0] for message in messages)
         if not _ALTERNATING.fullmatch(roles):
             return "turns do not alternate"
         return self._remembered(
@@ -149,10 +150,6 @@ def _digest(key: object, make: object) -> bytes:
     return hashlib.sha256(json.dumps(msgspec.to_builtins(key)).encode()).digest()
 
 
-def _made(key: object, make: Callable[[], str]) -> str:
-    return make()
-
-
 def _small(frame: Frame) -> Frame:
     """What stands between turns depends on whether there are tools, but not on which."""
     return replace(frame, tools=TOOLS[:1] if frame.tools else ())
@@ -200,7 +197,7 @@ def _overlap(turn: str, separator: str, stop: str) -> int:
 
 
 def _is_appendable(frame: Frame) -> bool:
-    """False if the template moves text to the newest turn: separators would repeat it."""
+    """Whether turns can be added. Not if text moves to the newest: separators would repeat it."""
     frame, first = replace(frame, system=frame.system and "Be brief."), Message.user(ASK)
     later = [first, Message.plain("assistant", ANSWER), Message.user("Next")]
     try:

@@ -1,6 +1,6 @@
 """Rendering messages with their system text, tools and date, while typed markers stay text.
 
-Before rendering, a sentinel goes into the middle of each one, so the template cannot recognise
+Before rendering, a sentinel goes into the middle of each marker, so the template cannot recognise
 it. Afterwards the sentinels become offsets, at which the tokenizer must cut.
 """
 
@@ -75,7 +75,7 @@ def unused_characters(texts: Iterable[str], count: int) -> list[str]:
     # Escaped ones count too: a sentinel that a template has escaped is turned back.
     escaped = set(_ESCAPED.findall(joined))
     characters = (chr(code) for code in range(0xF0000, 0x10FFFE) if chr(code) not in used)
-    free = (each for each in characters if escaped.isdisjoint(escapes(each)))
+    free = (char for char in characters if escaped.isdisjoint(escapes(char)))
     return [next(free) for _ in range(count)]
 
 
@@ -110,27 +110,26 @@ class Frame:
     sentinels: Sequence[str] = ()
 
     def render(self, messages: Sequence[Message]) -> str:
-        if not self.calling:
-            chat = write_messages(self.system, messages, self.dialect.field)
+        calling, field = self.calling, self.dialect.field
+        if not calling:
+            chat = write_messages(self.system, messages, field)
             return self.template.render(chat, day=self.day, variables=self.variables)
+
+        def with_tools(tools: Sequence[Json]) -> str:
+            chat = calling.convention.write(calling.system(self.system, tools), messages, field)
+            variables = {**self.variables, **calling.convention.variables(tools)}
+            return self.template.render(chat, day=self.day, variables=variables)
+
         try:
-            text = self._with_tools(self.calling, messages, self.tools)
+            text = with_tools(self.tools)
         except ThinkchatError:  # Some recurse without end on a type that they do not know.
             if not self.tools:
                 raise
-            text = self._with_tools(self.calling, messages, list(map(spelled_out, self.tools)))
+            text = with_tools(list(map(spelled_out, self.tools)))
         for sentinel in self.sentinels:  # Templates print tools and arguments as JSON or Python.
             for escaped in escapes(sentinel):
                 text = text.replace(escaped, sentinel)
         return text
-
-    def _with_tools(
-        self, calling: Calling, messages: Sequence[Message], tools: Sequence[Json]
-    ) -> str:
-        convention = calling.convention
-        chat = convention.write(calling.system(self.system, tools), messages, self.dialect.field)
-        variables = {**self.variables, **convention.variables(tools)}
-        return self.template.render(chat, day=self.day, variables=variables)
 
     def before_calls(self, earlier: int) -> list[Message]:
         """A question. A template that numbers calls must first see as many earlier ones."""

@@ -30,16 +30,16 @@ def _opener(direct: str) -> str:
 def _closers(dialects: Iterable[Dialect]) -> dict[str, Dialect]:
     """Each closing marker, with and without the whitespace that the dialect puts before it."""
     return {
-        gap + each.close: each
-        for each in reversed(list(dialects))
-        for gap in ("", each.closing.partition(each.close)[0])
+        gap + dialect.close: dialect
+        for dialect in reversed(list(dialects))
+        for gap in ("", dialect.closing.partition(dialect.close)[0])
     }
 
 
 def _stripped(dialect: Dialect) -> Dialect:
     """What is left of a dialect of messages on a server that drops control tokens."""
     opening, closing, direct = (
-        re.sub(BRACKETED, "", each) for each in (dialect.opening, dialect.closing, dialect.direct)
+        re.sub(BRACKETED, "", text) for text in (dialect.opening, dialect.closing, dialect.direct)
     )
     whole = dialect.header_end and opening.isalpha() and closing.isalpha() and closing != direct
     return Dialect(opening, closing, closing, direct=direct) if whole else Dialect()
@@ -88,7 +88,7 @@ class Parser:
             self._state = self._opening
         elif unseen_prompt or not prefill.closed:
             possible = dialect, *(KNOWN if unseen_prompt or dialect.unproven else ())
-            self._strays = _closers(each for each in possible if each.close_is_unique)
+            self._strays = _closers(known for known in possible if known.close_is_unique)
 
     def feed(self, chunk: str) -> list[Piece]:
         if not self.stopped:
@@ -150,8 +150,8 @@ class Parser:
             self._close()
             return True
         bare = Dialect() if self._prefill.closed else _stripped(own)
-        opens = {each.open: each for each in (*KNOWN, bare, own)}
-        opens |= {each.direct: each for each in KNOWN if each.header_end and not own.header_end}
+        opens = {known.open: known for known in (*KNOWN, bare, own)}
+        opens |= {known.direct: known for known in KNOWN if known.header_end and not own.header_end}
         answers = own.close, _opener(own.direct), bare.direct
         marker = self._leading(own.open, *answers, *opens)
         if marker is None:
@@ -236,7 +236,7 @@ class Parser:
         dialect, text = self._dialect, self._text.lstrip()
         header, ended, _ = text[:_LONGEST_HEADER].partition(dialect.header_end)
         starts = dialect.restart, *re.findall(BRACKETED, dialect.direct)[:1]
-        possible = any(each.startswith(text[: len(each)]) for each in starts)
+        possible = any(start.startswith(text[: len(start)]) for start in starts)
         if possible and not (ended or self._final or len(text) >= _LONGEST_HEADER):
             return False
         self._state = self._blank_lines
@@ -301,7 +301,7 @@ class Parser:
         markers = [marker for marker in markers if marker and marker[0] in self._text]
         while True:
             held = 0 if self._final else held_back(self._text, markers)
-            hits = [(self._text.find(each), each) for each in markers if each in self._text]
+            hits = [(self._text.find(word), word) for word in markers if word in self._text]
             start, marker = min(hits, default=(len(self._text) - held, ""))
             if (lead := self._find_lead()) <= start and lead < len(self._text):
                 self._pass_on(side, lead)

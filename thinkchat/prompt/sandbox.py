@@ -26,44 +26,6 @@ MEMORY_LIMIT = 512 * 2**20
 OUTPUT_LIMIT = 32_000_000
 
 
-def find_switches(tree: nodes.Template) -> list[Switch]:
-    """The variables that are tested, with the values they are compared with, true and false."""
-    tests = [branch.test for branch in tree.find_all(nodes.If)]
-    tests += [branch.test for branch in tree.find_all(nodes.CondExpr)]
-    values = defaultdict[str, list[str]](
-        list, {name: [] for test in tests for name in _names(test)}
-    )
-    for comparison in tree.find_all(nodes.Compare):
-        constants = (each.value for each in comparison.find_all(nodes.Const))
-        texts = [each for each in constants if isinstance(each, str) and each]
-        for name in _names(comparison):
-            values[name] += texts
-    for copy in reversed(list(tree.find_all(nodes.Assign))):  # As in: set level = effort or "low"
-        if isinstance(copy.target, nodes.Name) and copy.target.name in values:
-            for name in set(_names(copy.node)) - {copy.target.name}:
-                values[name] += values[copy.target.name]
-    local = {name for loop in tree.find_all(nodes.For) for name in _names(loop.target)}
-    local |= {each.name for each in tree.find_all(nodes.Name) if each.ctx == "param"}
-    names = sorted(values.keys() - _GIVEN - local)
-    return [(name, value) for name in names for value in _in_order(values[name])]
-
-
-def _in_order(texts: list[str]) -> list[str | bool]:
-    preferred = [text for text in _PREFERRED if text in texts]
-    return list(dict.fromkeys([*preferred, *texts, True, False]))
-
-
-def _names(node: nodes.Node) -> list[str]:
-    """Those that are used whole, and not for an attribute or an item."""
-    if isinstance(node, nodes.Name):
-        return [node.name]
-    if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr):
-        return _names(node.node.node)  # A method, such as lower().
-    if isinstance(node, nodes.Getattr | nodes.Getitem | nodes.Call):
-        return []
-    return [name for child in node.iter_child_nodes() for name in _names(child)]
-
-
 class _Generation(Extension):
     """Training code uses this tag to find replies; a prompt only needs its body."""
 
@@ -107,6 +69,44 @@ def _environment() -> SandboxedEnvironment:
 @lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
     return _environment().from_string(source)
+
+
+def find_switches(tree: nodes.Template) -> list[Switch]:
+    """The variables that are tested, with the values they are compared with, true and false."""
+    tests = [branch.test for branch in tree.find_all(nodes.If)]
+    tests += [branch.test for branch in tree.find_all(nodes.CondExpr)]
+    values = defaultdict[str, list[str]](
+        list, {name: [] for test in tests for name in _names(test)}
+    )
+    for comparison in tree.find_all(nodes.Compare):
+        constants = (constant.value for constant in comparison.find_all(nodes.Const))
+        texts = [text for text in constants if isinstance(text, str) and text]
+        for name in _names(comparison):
+            values[name] += texts
+    for copy in reversed(list(tree.find_all(nodes.Assign))):  # As in: set level = effort or "low"
+        if isinstance(copy.target, nodes.Name) and copy.target.name in values:
+            for name in set(_names(copy.node)) - {copy.target.name}:
+                values[name] += values[copy.target.name]
+    local = {name for loop in tree.find_all(nodes.For) for name in _names(loop.target)}
+    local |= {node.name for node in tree.find_all(nodes.Name) if node.ctx == "param"}
+    names = sorted(values.keys() - _GIVEN - local)
+    return [(name, value) for name in names for value in _in_order(values[name])]
+
+
+def _in_order(texts: list[str]) -> list[str | bool]:
+    preferred = [text for text in _PREFERRED if text in texts]
+    return list(dict.fromkeys([*preferred, *texts, True, False]))
+
+
+def _names(node: nodes.Node) -> list[str]:
+    """Those that are used whole, and not for an attribute or an item."""
+    if isinstance(node, nodes.Name):
+        return [node.name]
+    if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr):
+        return _names(node.node.node)  # A method, such as lower().
+    if isinstance(node, nodes.Getattr | nodes.Getitem | nodes.Call):
+        return []
+    return [name for child in node.iter_child_nodes() for name in _names(child)]
 
 
 def _run(job: Json) -> Json:

@@ -110,7 +110,7 @@ class Template:
         day: date | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """`variables` go over the user's arguments, and `day` may have a time.
+        """The text of these messages. `variables` go over the user's, and `day` may have a time.
 
         Leave `tools` out when there are none: None and [] both upset some templates.
         """

@@ -114,7 +114,7 @@ def _forms(schema: Any, root: Any) -> list[Json]:
         more = [referred(form.get("$ref"), root)]
         for key in ("anyOf", "oneOf", "allOf"):
             more += _listed(form.get(key))
-        forms += [each for each in more if isinstance(each, dict)]
+        forms += [other for other in more if isinstance(other, dict)]
     return forms
 
 
@@ -185,7 +185,7 @@ class Bodies:
             raise self._cursor.fault("it is not closed")
 
     def read_name(self) -> Step[str]:
-        """Empty if what stands before a name is not next."""
+        """A function's name. Empty if what stands before a name is not next."""
         if not (yield from self._cursor.skip(self._form.before_name)):
             return ""
         yield from self._cursor.word(GAP)

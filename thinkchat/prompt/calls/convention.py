@@ -112,7 +112,7 @@ def one_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
     for message, following in zip(messages, [*messages[1:], None], strict=True):
         calls = message.calls
         if len(calls) > 1:
-            results = {each.call: each for each in results_of(following)} if following else {}
+            results = {part.call: part for part in results_of(following)} if following else {}
             said = tuple(part for part in message.parts if not isinstance(part, ToolCall))
             for call in calls:
                 yield Message("assistant", (*said, call))
@@ -122,7 +122,7 @@ def one_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
                     yield Message("tool", (results[call.id],))
         elif message.role != "tool":
             yield message
-        elif left := tuple(each for each in results_of(message) if each.call not in given):
+        elif left := tuple(part for part in results_of(message) if part.call not in given):
             yield Message("tool", left)
 
 
@@ -156,7 +156,7 @@ def _whole(schema: Any) -> Json:
     whole: Json = {"description": ""} | first | schema
     kind = whole.get("type") or ("object" if whole.keys() & {"properties", "$ref"} else "string")
     kinds = kind if isinstance(kind, list) else [kind]
-    whole["type"] = kind = next((each for each in kinds if each != "null"), "string")
+    whole["type"] = kind = next((name for name in kinds if name != "null"), "string")
     if whole.keys() & {"enum", "oneOf"} and not isinstance(whole.get("default", ""), str):
         whole["default"] = json.dumps(whole["default"])  # A template adds it to a string.
     if kind == "array":
@@ -164,7 +164,7 @@ def _whole(schema: Any) -> Json:
     if kind == "object":
         given = whole.get("properties")
         properties = given if isinstance(given, dict) else {}
-        whole["properties"] = {key: _whole(each) for key, each in properties.items()}
+        whole["properties"] = {key: _whole(inner) for key, inner in properties.items()}
         whole.setdefault("required", [])
         whole.setdefault("additionalProperties", not properties)
     return whole
@@ -172,9 +172,9 @@ def _whole(schema: Any) -> Json:
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {change(key): map_strings(each, change) for key, each in value.items()}
+        return {change(key): map_strings(inner, change) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [map_strings(each, change) for each in value]
+        return [map_strings(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
 
 
@@ -220,6 +220,11 @@ def decoded(arguments: Any) -> Any:
         if not too_deep(value := json.loads(arguments, strict=False)):
             return value
     return arguments
+
+
+def with_decoded_arguments(call: Json) -> Json:
+    function = call["function"]
+    return call | {"function": function | {"arguments": decoded(function.get("arguments", {}))}}
 
 
 def _as_object(arguments: str) -> str:

@@ -48,7 +48,7 @@ from thinkchat.support.errors import Unsupported
 
 # In the order of the alphabet, since some templates sort keys.
 ARGUMENTS = {"qzkeya": "Qzone", "qzkeyb": 7351, "qzkeyc": "Qzlast"}
-_IN_ORDER = re.compile("(.*?)".join(f"{key}(.*?){each}" for key, each in ARGUMENTS.items()), re.S)
+_IN_ORDER = re.compile("(.*?)".join(f"{key}(.*?){value}" for key, value in ARGUMENTS.items()), re.S)
 _ID = re.compile(r"\b(call)?\d+\b")
 _ID_BEFORE = re.compile(rf"\bcall\d+\s*(?:{MARKER.pattern})\s*\Z")
 _TEXT, _RESULT, _MARKUP = "Qztext", "Qzresult", "Qz<&\nQz"
@@ -155,7 +155,7 @@ class _Refusal(Exception):
 
 
 def derive_calling(template: Template) -> Calling:
-    """Raises Unsupported, with the reason, for a template that cannot do tools."""
+    """How a template takes and spells calls. Raises Unsupported, with the reason, if it cannot."""
     if isinstance(found := _derive(template), str):
         raise Unsupported(
             f"{template.name} cannot be used with tools: it {found}. "
@@ -274,7 +274,9 @@ class _Probe:
         if not found:
             raise _Refusal(reason)
         # Given an empty text, some templates write an empty turn after the calls.
-        self.convention, turn, shape = min(found, key=lambda each: each[1].count(self.dialect.stop))
+        self.convention, turn, shape = min(
+            found, key=lambda tried: tried[1].count(self.dialect.stop)
+        )
         return turn, shape
 
     def openings(self, lead: str, header: str) -> tuple[str, str | None]:

@@ -132,7 +132,7 @@ class CallFormat:
             for start in range(1, len(parts))
             if self.marked and "<" in parts[start]
         ]
-        return tuple(each for each in dict.fromkeys([opening, *shortened]) if each.strip())
+        return tuple(text for text in dict.fromkeys([opening, *shortened]) if text.strip())
 
     @property
     def numbered(self) -> bool:
@@ -151,7 +151,7 @@ class CallFormat:
         spelled = [self.opening, self.opening_after_text, self.after_name, self.call_end]
         spelled += [self.before_name, self.between or "", self.closing, self.stop]
         if isinstance(self.body, Braces | Tags):
-            spelled += [each for each in vars(self.body).values() if isinstance(each, str)]
+            spelled += [text for text in vars(self.body).values() if isinstance(text, str)]
         found = set(MARKER.findall(" ".join(spelled)))
         return found | {self.body.prefix} - {""} if isinstance(self.body, Elements) else found
 

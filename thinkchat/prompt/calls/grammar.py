@@ -83,7 +83,7 @@ def refusal(name: str, reason: object) -> Unsupported:
 
 
 def call_grammar(form: CallFormat, dialect: Dialect, tools: Tools, forced: str) -> CallGrammar:
-    """Raises Unsupported for a strict tool that it cannot enforce."""
+    """The grammar for these tools. Raises Unsupported for a strict one that it cannot enforce."""
     wanted = [[name, *demands] for name, demands in _demands(tools).items()]
     return _grammar(form, dialect, json.dumps(wanted), tools.parallel).replace(forced=forced)
 
@@ -165,7 +165,7 @@ def _markup(text: str) -> str:
 
 
 def _any(*texts: str) -> str:
-    """Empty if they all are."""
+    """A pattern for any of these pieces of markup. Empty if they all are."""
     patterns = [_markup(text) for text in dict.fromkeys(texts) if text.strip()]
     return f"(?:{'|'.join(patterns)})" if patterns else ""
 

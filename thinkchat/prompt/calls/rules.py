@@ -181,7 +181,9 @@ class GrammarRules:
         self._spend(1 + len(schema.get("enum", ())))
         parts = list(schema.get("allOf", []))
         if "$ref" in schema:
-            parts.append(self._referred(schema["$ref"]))
+            if (target := referred(schema["$ref"], self.root)) is None:
+                raise Unenforceable(f"refers to {schema['$ref']}, which it does not hold")
+            parts.append(target)
         groups += [self.forms(part, depth + 1) for part in parts]
         for choices in filter(None, map(schema.get, ("anyOf", "oneOf"))):
             groups.append([form for choice in choices for form in self.forms(choice, depth + 1)])
@@ -218,11 +220,6 @@ class GrammarRules:
         if unknown := set(kinds) - set(KINDS.values()):
             raise Unenforceable(f"has the unknown type {unknown.pop()}")
         return [typed for kind in kinds if (typed := _both(form | {"type": kind}, {"type": kind}))]
-
-    def _referred(self, reference: str) -> Any:
-        if (schema := referred(reference, self.root)) is None:
-            raise Unenforceable(f"refers to {reference}, which it does not hold")
-        return schema
 
     def members(self, form: Json) -> Members:
         if "enum" in form:

@@ -200,7 +200,7 @@ class Bare(str):
 
     @property
     def kind(self) -> str:
-        """Empty if JSON has no such value."""
+        """Its JSON type. Empty if JSON has no such value."""
         return "number" if _NUMBER.fullmatch(self) else _KINDS.get(self.json, "")
 
 
