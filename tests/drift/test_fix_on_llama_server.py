@@ -78,7 +78,7 @@ def conversations(source, only_stable=True):
     played = {}
     for outcome in report.outcomes:
         if not (outcome.warning or outcome.not_run or (only_stable and outcome.drifts)):
-            script = next(each.script for each in SCENARIOS if each.name == outcome.name)
+            script = next(each for each in SCENARIOS if each.name == outcome.name)
             steps = play(template, report.dialect, script, math.inf)
             played[outcome.name] = [(template.requests[step.prompt], step) for step in steps]
     return played

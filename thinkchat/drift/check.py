@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import get_args
 
@@ -11,7 +12,7 @@ from thinkchat.core.reply import Miss
 from thinkchat.core.request import Request
 from thinkchat.core.settings import HistoryMode, Settings
 from thinkchat.drift.diagnose import blame_template, diagnose
-from thinkchat.drift.simulate import FIRST_QUESTION, NotApplicable, Script, play
+from thinkchat.drift.simulate import FIRST_QUESTION, NotApplicable, Scenario, play
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.derive import derive_dialect
 from thinkchat.prompt.dialect import Dialect
@@ -22,56 +23,25 @@ CHECK_LIMIT_S = 60
 _FOLLOW_UPS = 3  # Some templates spare the newest reply.
 
 
-@dataclass(frozen=True)
-class _Scenario:
-    name: str
-    description: str
-    script: Script
-    warning: bool = False  # The client or the clock is at fault, not the template alone.
-    needs_reasoning: bool = False
-
-
-_AGENT = Script(tools=True, questions=2)
+_agent = partial(Scenario, tools=True, questions=2)
 SCENARIOS = [
-    _Scenario("plain", "chat without thinking", Script("off")),
-    _Scenario("thinking", "chat, reasoning passed back", Script(), needs_reasoning=True),
-    _Scenario("skipped", "chat, empty block prefilled", Script("none"), needs_reasoning=True),
-    _Scenario("system", "chat with system text", Script(system=True)),
-    _Scenario("tools", "tool calls, any reasoning passed back", _AGENT),
-    _Scenario(
-        "tools-plain",
-        "tool calls, thinking off",
-        replace(_AGENT, reasons="off"),
-        needs_reasoning=True,
-    ),
-    _Scenario(
-        "tools-skipped",
-        "tool calls, only the first step reasons",
-        replace(_AGENT, reasons="first"),
-        needs_reasoning=True,
-    ),
-    _Scenario(
-        "dropped",
-        "chat, client drops the reasoning",
-        Script(returned=False),
-        warning=True,
-        needs_reasoning=True,
-    ),
-    _Scenario(
-        "tools-dropped",
-        "tool calls, client drops the reasoning",
-        replace(_AGENT, returned=False),
-        warning=True,
-        needs_reasoning=True,
-    ),
-    _Scenario("padded", "answer ends in whitespace", Script(padded=True, questions=2), True),
-    _Scenario("date", "chat across midnight", Script(midnight=True, questions=2), True),
+    Scenario("plain", "chat without thinking", "off", any_model=True),
+    Scenario("thinking", "chat, reasoning passed back"),
+    Scenario("skipped", "chat, empty block prefilled", "none"),
+    Scenario("system", "chat with system text", system=True, any_model=True),
+    _agent("tools", "tool calls, any reasoning passed back", any_model=True),
+    _agent("tools-plain", "tool calls, thinking off", "off"),
+    _agent("tools-skipped", "tool calls, only the first step reasons", "first"),
+    Scenario("dropped", "chat, client drops the reasoning", returned=False),
+    _agent("tools-dropped", "tool calls, client drops the reasoning", returned=False),
+    Scenario("padded", "answer ends in whitespace", padded=True, questions=2, any_model=True),
+    Scenario("date", "chat across midnight", midnight=True, questions=2, any_model=True),
 ]
 
 
 @dataclass(frozen=True)
 class Drift:
-    """`request` counts from 1 and follows a message of the role `after`. `lost`: characters."""
+    """A miss of `lost` characters. `request` counts from 1, and follows the role `after`."""
 
     request: int
     after: str
@@ -81,7 +51,7 @@ class Drift:
 
 @dataclass(frozen=True)
 class Outcome:
-    """`not_run` says why the template could not hold the conversation."""
+    """How one scenario went. `not_run` says why the template could not hold it."""
 
     name: str
     description: str
@@ -104,14 +74,14 @@ class Report:
 
     @property
     def drifting(self) -> list[Outcome]:
-        return [each for each in self.outcomes if each.drifts and not each.warning]
+        return [outcome for outcome in self.outcomes if outcome.drifts and not outcome.warning]
 
     @property
     def stable(self) -> bool:
         return not self.drifting
 
     def __getitem__(self, name: str) -> Outcome:
-        return {each.name: each for each in self.outcomes}[name]
+        return {outcome.name: outcome for outcome in self.outcomes}[name]
 
 
 def check_template(template: Template) -> Report:
@@ -120,7 +90,7 @@ def check_template(template: Template) -> Report:
     outcomes = tuple(
         _run(template, dialect, scenario, deadline)
         for scenario in SCENARIOS
-        if dialect.reasons or not scenario.needs_reasoning
+        if dialect.reasons or scenario.any_model
     )
     report = Report(dialect, outcomes)
     # With no ordinary chat to judge by, "stable" would be an empty claim.
@@ -129,10 +99,10 @@ def check_template(template: Template) -> Report:
     return report
 
 
-def _run(template: Template, dialect: Dialect, scenario: _Scenario, deadline: float) -> Outcome:
+def _run(template: Template, dialect: Dialect, scenario: Scenario, deadline: float) -> Outcome:
     outcome = Outcome(scenario.name, scenario.description, scenario.warning)
     try:
-        steps = play(template, dialect, scenario.script, deadline)
+        steps = play(template, dialect, scenario, deadline)
     except NotApplicable as reason:
         return replace(outcome, not_run=str(reason))
     drifts = []
@@ -140,10 +110,9 @@ def _run(template: Template, dialect: Dialect, scenario: _Scenario, deadline: fl
         cached = last.prompt + last.generated
         system_end = max(0, step.prompt.find(FIRST_QUESTION))
         miss = diagnose(cached, step.prompt, dialect, system_end=system_end)
-        if miss and (miss.cause == "date changed" or not scenario.script.midnight):
-            drifts.append(
-                Drift(request, step.after, len(cached) - miss.offset, blame_template(miss))
-            )
+        if miss and (miss.cause == "date changed" or not scenario.midnight):
+            lost = len(cached) - miss.offset
+            drifts.append(Drift(request, step.after, lost, blame_template(miss)))
     return replace(outcome, drifts=tuple(drifts))
 
 
@@ -155,8 +124,8 @@ def chat_misses(template: Template) -> dict[HistoryMode, Miss | None]:
 
 def _first_miss(builder: PromptBuilder, settings: Settings) -> Miss | None:
     dialect = builder.dialect
-    start = Prefill("First," * dialect.reasons)
-    thought, answer = "First, I should weigh what is known." * dialect.reasons, "Two points."
+    thought = "First, I should weigh what is known." if dialect.reasons else ""
+    start, answer = Prefill(thought.partition(" ")[0]), "Two points."
     messages, cached = [Message.user(FIRST_QUESTION)], ""
     for number in range(_FOLLOW_UPS + 1):
         prompt = builder.build(Request(tuple(messages), settings, start))

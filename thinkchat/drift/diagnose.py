@@ -1,10 +1,10 @@
 """Why a prompt does not extend the one before it, in plain words."""
 
 import re
+from typing import Literal
 
 from thinkchat.core.reply import Miss
 from thinkchat.prompt.dialect import THINK_TAGS, Dialect, squashed
-from thinkchat.support.records import Record
 from thinkchat.support.text import common_prefix
 
 EXPLANATIONS = {
@@ -32,6 +32,7 @@ EXPLANATIONS = {
     "prompt changed": "The markup between messages is different, for no cause that is known here. "
     "Compare the two texts.",
 }
+_Block = Literal["empty", "filled"] | None
 _EXCERPT = 60
 # Apart from plain searches, only this much text around the divergence is examined.
 _NEAR = 200
@@ -44,15 +45,10 @@ _DATE = re.compile(
 _MARKER = re.compile(r"<[^<>\s]{2,60}>|\[/?[A-Z][A-Z_ ]{2,40}\]")
 
 
-class _Block(Record, frozen=True):
-    empty: bool
-    end: int
-
-
 def diagnose(
     previous: str, current: str, dialect: Dialect | None, *, system_end: int | None = None
 ) -> Miss | None:
-    """`previous` is the last prompt with what was generated; None means that `current` extends it.
+    """Why `current` does not extend `previous`, the last prompt and its reply. None if it does.
 
     `system_end` is where the first user message starts in `current`. Without a dialect, reasoning
     is taken to stand in think tags.
@@ -93,9 +89,8 @@ def _cause(
     removal = _removal(previous, current, offset, dialect)
     if in_system:
         return "text moved" if removal == "text moved" else "system text changed"
-    if cause := _whitespace(previous, current, offset):
-        return cause
-    if cause := _reasoning(previous, current, offset, dialect) or removal:
+    spacing = _whitespace(previous, current, offset)
+    if cause := spacing or _reasoning(previous, current, offset, dialect) or removal:
         return cause
     if dialect.stop and current.find(dialect.stop, max(0, offset - len(dialect.stop))) < 0:
         return "prefill changed"  # No turn ends after the divergence, so it lies in the last.
@@ -121,40 +116,36 @@ def _whitespace(previous: str, current: str, offset: int) -> str | None:
 def _reasoning(previous: str, current: str, offset: int, dialect: Dialect) -> str | None:
     if not dialect.reasons:
         return None
-    was, now = _block_at(previous, offset, dialect), _block_at(current, offset, dialect)
-    if now and _is_last_turn(current, now.end, dialect):
+    (was, _), (now, end) = _block_at(previous, offset, dialect), _block_at(current, offset, dialect)
+    in_last_turn = (
+        current.find(dialect.stop, end) < 0 if dialect.stop else not current[end:].strip()
+    )
+    if now and in_last_turn:
         return "prefill changed"
-    if was and not was.empty and (now is None or now.empty):
-        return "reasoning stripped"
-    if was and not now:
-        return "empty think block removed"
-    if now and not now.empty and (was is None or was.empty):
-        return "reasoning added"
-    return "empty think block added" if now and not was else None
+    if was == now:
+        return None
+    if "filled" in (was, now):
+        return "reasoning stripped" if was == "filled" else "reasoning added"
+    return "empty think block removed" if was else "empty think block added"
 
 
-def _is_last_turn(text: str, start: int, dialect: Dialect) -> bool:
-    return text.find(dialect.stop, start) < 0 if dialect.stop else not text[start:].strip()
-
-
-def _block_at(text: str, offset: int, dialect: Dialect) -> _Block | None:
-    """The reasoning block that starts at `offset` or runs across it."""
+def _block_at(text: str, offset: int, dialect: Dialect) -> tuple[_Block, int]:
+    """What kind of reasoning block starts at `offset` or runs across it, and where that ends."""
     start = offset
     if dialect.open:
         ahead = text[offset : offset + _NEAR]
         reach = offset + len(ahead) - len(ahead.lstrip()) + len(dialect.open)
         if (start := text.rfind(dialect.open, 0, reach)) < 0:
-            return None
+            return None, offset
         start += len(dialect.open)
     close = text.find(dialect.close, start)
     inner_end = len(text) if close < 0 else close  # A stopped reply leaves its block open.
     end = len(text) if close < 0 else close + len(dialect.close)
-    if end <= offset or (dialect.stop and text.find(dialect.stop, start, inner_end) >= 0):
-        return None
-    if close < 0 and not dialect.open:
-        return None
+    stopped = dialect.stop and text.find(dialect.stop, start, inner_end) >= 0
+    if end <= offset or stopped or (close < 0 and not dialect.open):
+        return None, offset
     # A block that was only opened went on with reasoning that the text does not show.
-    return _Block(empty=close >= 0 and not text[start:inner_end].strip(), end=end)
+    return "filled" if close < 0 or text[start:inner_end].strip() else "empty", end
 
 
 def _removal(previous: str, current: str, offset: int, dialect: Dialect) -> str | None:

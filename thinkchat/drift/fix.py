@@ -1,7 +1,7 @@
 """Patching a template so that it keeps the cached prefix, and proving that the patch helps.
 
-Each is keyed on the template's content. None is trusted: `fix` keeps only those that its check
-shows to help. A replacement may call the macros `past_block` and `past_turn`, which `fix` adds.
+A patch is keyed on the template's content, and kept only if it helps, breaks no scenario and leaves
+the first prompt as it is. It may call the macros `past_block` and `past_turn`, which are added.
 
 No edit may tell empty reasoning from none: llama-server removes an empty field before it renders.
 """
@@ -13,6 +13,7 @@ from typing import Any
 
 from thinkchat.drift.check import Report, check_template
 from thinkchat.drift.simulate import lead_when_off
+from thinkchat.prompt.derive import user
 from thinkchat.prompt.dialect import KEEP_SWITCHES, THINKING_ON, Dialect
 from thinkchat.prompt.template import Template
 from thinkchat.support.errors import ThinkchatError
@@ -48,7 +49,7 @@ _PAST_TURN = """\
 
 @dataclass(frozen=True)
 class Patch:
-    """`edits` are patterns with their replacements; `effect` is what changes for the model."""
+    """Patterns in a template with their replacements. `effect` is what changes for the model."""
 
     summary: str
     effect: str
@@ -217,7 +218,7 @@ PATCHES = [
 
 @dataclass(frozen=True)
 class Fix:
-    """A template that is stable already comes back as it is, with no patches."""
+    """A patched template, with its checks. One that is stable comes back with no patches."""
 
     template: Template
     patches: tuple[Patch, ...]
@@ -230,17 +231,17 @@ def fix_template(template: Template) -> Fix:
     best = Fix(template, (), before, before)
     if before.stable:
         return best
-    matching = [each for each in PATCHES if each.apply(template.source) != template.source]
+    matching = [patch for patch in PATCHES if patch.apply(template.source) != template.source]
     # A patch may help only together with another, so start from all and take away.
     if matching and before.dialect.reasons:
         best = _attempt(template, before, matching) or best
         for patch in reversed(matching):
-            rest = [each for each in best.patches or matching if each is not patch]
+            rest = [other for other in best.patches or matching if other is not patch]
             fewer = _attempt(template, before, rest) if rest else None
             if fewer and len(fewer.after.drifting) <= len(best.after.drifting):
                 best = fewer
     if len(best.after.drifting) >= len(before.drifting):
-        causes = dict.fromkeys(each.drifts[0].miss.cause for each in before.drifting)
+        causes = dict.fromkeys(outcome.drifts[0].miss.cause for outcome in before.drifting)
         raise ThinkchatError(
             f"{template.name} drifts ({', '.join(causes)}), but no known patch helps it. "
             "`thinkchat template check` shows where it drifts."
@@ -262,7 +263,7 @@ def fix_one_line(template: Template) -> Fix:
 
 
 def _attempt(template: Template, before: Report, patches: list[Patch]) -> Fix | None:
-    """None if the patched template fails, or harms anything that worked."""
+    """Apply the patches. None if the template then fails, or harms anything that worked."""
     source = template.source
     for patch in patches:
         source = patch.apply(source)
@@ -283,8 +284,7 @@ def _attempt(template: Template, before: Report, patches: list[Patch]) -> Fix | 
 
 
 def _first_prompts(template: Template) -> list[str]:
-    ask = [{"role": "user", "content": "Hello"}]
-    return [template.render(ask, variables=variables) for variables in _MODES]
+    return [template.render([user("Hello")], variables=variables) for variables in _MODES]
 
 
 def _macros(source: str, template: Template, dialect: Dialect) -> str:
@@ -310,6 +310,5 @@ def _macros(source: str, template: Template, dialect: Dialect) -> str:
         "EMPTY_ON": on,
         "EMPTY_OFF": off,
     }
-    return re.sub(
-        "|".join(values), lambda name: json.dumps(values[name[0]], ensure_ascii=False), text
-    )
+    quoted = {name: json.dumps(value, ensure_ascii=False) for name, value in values.items()}
+    return re.sub("|".join(quoted), lambda name: quoted[name[0]], text)

@@ -2,13 +2,13 @@
 
 import contextlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from thinkchat.core.openai import Json, reasoning_of, text_of
 from thinkchat.core.prefill import Prefill
 from thinkchat.drift.requestlog import LoggedRequest
-from thinkchat.prompt.calls.convention import decoded
+from thinkchat.prompt.calls.convention import decoded, with_decoded_arguments
 from thinkchat.prompt.dialect import STRUCTURED_FIELDS, THINK_TAGS, Dialect, read_tags
 from thinkchat.prompt.template import Template, TemplateRejects
 from thinkchat.support.errors import ThinkchatError
@@ -33,36 +33,27 @@ def list_reasoning(reasoning: str | None) -> str:
 
 def list_calls(message: Json) -> str:
     functions = (call["function"] for call in message.get("tool_calls") or [])
-    return "".join(
-        f"<|call|>{each.get('name')} {_json(decoded(each.get('arguments')))}" for each in functions
-    )
+    pairs = ((function.get("name"), decoded(function.get("arguments"))) for function in functions)
+    return "".join(f"<|call|>{name} {_json(arguments)}" for name, arguments in pairs)
 
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-@dataclass(frozen=True)
-class ServerPrompts:
-    """`cached` is the prompt with the reply, as far as the log shows it."""
-
-    prompt: str
-    cached: str
-
-
-def listed(request: LoggedRequest, entries: list[str]) -> ServerPrompts:
-    """`entries` are the request's finished turns, each as `list_message` writes it."""
-    turns = list_tools(request.tools) + "".join(entries)
-    prompt = turns
+def listed(request: LoggedRequest, entries: list[str]) -> tuple[str, str]:
+    """As `rendered`, with no template. `entries` are the finished turns, from `list_message`."""
+    prompt = turns = list_tools(request.tools) + "".join(entries)
     if request.prefill:
         prefill = _as_prefill(request.prefill)
         start = list_reasoning(prefill.reasoning) + prefill.answer
         prompt += REPLY_HEADER + (start if prefill.closed else LISTING.spell(prefill))
     reply = _whole_reply(request)
-    return ServerPrompts(prompt, turns + list_message(reply) if reply else prompt)
+    return prompt, turns + list_message(reply) if reply else prompt
 
 
-def rendered(request: LoggedRequest, template: Template, dialect: Dialect) -> ServerPrompts:
+def rendered(request: LoggedRequest, template: Template, dialect: Dialect) -> tuple[str, str]:
+    """The prompt, and what is cached afterwards, as far as the log shows the reply."""
     prompt = bare = _render(request, template, dialect)
     if request.prefill:
         prefill = _as_prefill(request.prefill)
@@ -72,9 +63,7 @@ def rendered(request: LoggedRequest, template: Template, dialect: Dialect) -> Se
             prompt = dialect.header(bare) + dialect.spell(prefill)
     cached = _with_reply(bare, request, template, dialect)
     # A prefill can close a block that the reply, as the log has it, does not show.
-    if request.prefill and not cached.startswith(prompt):
-        cached = prompt
-    return ServerPrompts(prompt, cached)
+    return prompt, prompt if request.prefill and not cached.startswith(prompt) else cached
 
 
 def _as_prefill(message: Json) -> Prefill:
@@ -97,10 +86,9 @@ def _render(
     request: LoggedRequest, template: Template, dialect: Dialect, reply: Json | None = None
 ) -> str:
     messages = [*request.turns, *([reply] if reply else [])]
-    if "developer" not in template.source:  # Servers hand such a template a system message.
-        messages = [
-            each | {"role": "system"} if each["role"] == "developer" else each for each in messages
-        ]
+    # Servers hand a system message to a template that knows no developer.
+    roles = {} if "developer" in template.source else {"developer": "system"}
+    messages = [turn | {"role": roles.get(turn["role"], turn["role"])} for turn in messages]
     variables = request.variables | ({"tools": request.tools} if request.tools else {})
 
     def render(decode: bool) -> str:
@@ -121,15 +109,9 @@ def _for_template(message: Json, dialect: Dialect, decode: bool) -> Json:
     reasoning = reasoning_of(message)
     if reasoning is not None and dialect.field not in (None, *STRUCTURED_FIELDS):
         shaped[str(dialect.field)] = reasoning
-    if not (calls := shaped.pop("tool_calls", None)):
-        return shaped
-    if decode:
-        calls = [
-            call | {"function": call["function"] | {"arguments": decoded(arguments)}}
-            for call in calls
-            for arguments in [call["function"].get("arguments", {})]
-        ]
-    return shaped | {"tool_calls": calls}
+    if calls := shaped.pop("tool_calls", None):
+        shaped["tool_calls"] = list(map(with_decoded_arguments, calls)) if decode else calls
+    return shaped
 
 
 def _with_reply(prompt: str, request: LoggedRequest, template: Template, dialect: Dialect) -> str:

@@ -2,12 +2,14 @@
 
 A conversation is known by its dialogue: the messages after the system text, less their reasoning
 and whitespace. The system text cannot tell, since sub-agents share it and a date changes it.
+A request continues the earlier one with which it shares most of its dialogue. Another first
+question, or the same one under an unrelated system text, starts a new conversation.
 """
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate, islice, takewhile
 
 from thinkchat.core.openai import SYSTEM_ROLES, Json, text_of
@@ -29,7 +31,7 @@ _PREFIX_CAUSES = ("system text changed", "message edited", "prompt changed", "te
 
 @dataclass(eq=False)
 class _Request:
-    """`setup` hashes the model, tools and system text; `dialogue` has a hash for each message."""
+    """A request in outline: hashes of its model, tools and system text, and of each message."""
 
     line: int
     setup: int
@@ -39,11 +41,12 @@ class _Request:
     continued: bool = False
 
 
-def _recent() -> deque[_Request]:
-    return deque(maxlen=_RECENT)
+_recent = partial(deque[_Request], maxlen=_RECENT)
 
 
 class Lineage:
+    """Tells which earlier request each one continues."""
+
     def __init__(self) -> None:
         # A "start" is a hash of the first so many messages of a dialogue.
         self._latest_with_start: dict[int, _Request] = {}
@@ -55,7 +58,7 @@ class Lineage:
     def add(self, logged: LoggedRequest) -> int | None:
         """The line of the request that it continues, or None if it starts a conversation."""
         request = _outline(logged)
-        starts = list(accumulate(request.dialogue, lambda start, each: hash((start, each))))
+        starts = list(accumulate(request.dialogue, lambda start, gist: hash((start, gist))))
         if parent := self._parent(request, starts, logged):
             parent.continued = True
         self._latest_with_start |= dict.fromkeys(starts, request)
@@ -72,13 +75,13 @@ class Lineage:
         same_start = set(self._with_same_start(request, starts))
         if request.opening is not None:
             # A request for a title repeats the first question, under a system text of its own.
-            same_start = {each for each in same_start if _alike(each.system, request.system)}
-        best = max(same_start, key=lambda each: _rank(each, request), default=None)
+            same_start = {old for old in same_start if _alike(old.system, request.system)}
+        best = max(same_start, key=lambda old: _rank(old, request), default=None)
         if request.opening is not None or (best and _waits_for(best, request)):
             return best
         # The start is gone or edited, so the end of an earlier request has to show the way.
         candidates = same_start | set(self._ending_within(request))
-        best = max(candidates, key=lambda each: _rank(each, request), default=None)
+        best = max(candidates, key=lambda old: _rank(old, request), default=None)
         return best or self._reworded_opening(request, logged)
 
     def _with_same_start(self, request: _Request, starts: list[int]) -> Iterator[_Request]:
@@ -96,16 +99,16 @@ class Lineage:
         ending = filter(None, map(self._by_last_message.get, reversed(request.dialogue)))
         for requests in islice(ending, 2):
             # One shared message, such as "Go on.", proves nothing.
-            yield from (each for each in requests if _shared_end(each, request) > 1)
+            yield from (old for old in requests if _shared_end(old, request) > 1)
 
     def _reworded_opening(self, request: _Request, logged: LoggedRequest) -> _Request | None:
         """Clients add retrieved text or the time to the newest question, and take it out later."""
         asked = _words(_text(list(takewhile(_is_no_reply, _split(logged)[1]))))
-        for each in reversed(self._openings):
-            if not each.continued and _alike(each.system, request.system):
-                was = _words(each.opening or "")
+        for earlier in reversed(self._openings):
+            if not earlier.continued and _alike(earlier.system, request.system):
+                was = _words(earlier.opening or "")
                 if len(was & asked) >= _ALIKE_QUESTION * max(1, min(len(was), len(asked))):
-                    return each
+                    return earlier
         return None
 
 
@@ -189,7 +192,7 @@ def _gist(message: Json) -> int:
 
 @dataclass(frozen=True)
 class Finding:
-    """Sizes count characters. `message` is the first that differs, from 1, if any does.
+    """How one request fared. Sizes are characters; `message` is the first that differs, from 1.
 
     `compared_with` is a line of the log, and None where a conversation starts.
     """
@@ -231,31 +234,27 @@ def replay(
         last = traces[parent] if parent else None
         conversations += last is None
         entries = [list_message(message) for message in request.turns]
-        texts = rendered(request, template, dialect) if template else listed(request, entries)
-        prompt, cached = texts.prompt, last.cached if last else ""
+        prompt, whole = (
+            rendered(request, template, dialect) if template else listed(request, entries)
+        )
+        cached = last.cached if last else ""
         trace = traces[request.line] = _Trace(
             last.conversation if last else conversations,
-            texts.cached,
+            whole,
             tuple(map(hash, entries)),
             hash(list_message(request.reply)) if request.reply and not request.prefill else None,
             hash(list_tools(request.tools)),
             request.variables,
         )
-        finding = Finding(
-            request.line,
-            trace.conversation,
-            parent,
-            len(request.messages),
-            fingerprint(prompt),
-            len(prompt),
-            len(cached),
-        )
+        sizes = len(request.messages), fingerprint(prompt), len(prompt), len(cached)
+        finding = Finding(request.line, trace.conversation, parent, *sizes)
         miss = diagnose(cached, prompt, dialect, system_end=_system_end(request, prompt))
         if last and miss:
             changed, lost = _first_changed(last, trace), len(cached) - miss.offset
+            grew = len(trace.turns) > len(last.turns) and trace.variables == last.variables
             if last.tools != trace.tools and miss.cause in _PREFIX_CAUSES:
                 miss = with_cause(miss, "tools changed")
-            elif template and changed is None and _only_grew(last, trace):
+            elif template and changed is None and grew:
                 miss = blame_template(miss)
             miss = miss.replace(tokens_lost=-(-lost // CHARS_PER_TOKEN), estimated=True)
             finding = replace(finding, reused=miss.offset, lost=lost, message=changed, miss=miss)
@@ -268,18 +267,13 @@ def _first_changed(last: _Trace, trace: _Trace) -> int | None:
     return next((number for number, (was, now) in pairs if was != now), None)
 
 
-def _only_grew(last: _Trace, trace: _Trace) -> bool:
-    return len(trace.turns) > len(last.turns) and trace.variables == last.variables
-
-
 def _system_end(request: LoggedRequest, prompt: str) -> int:
     """Where the first message after the system text starts; 0 if it cannot be found."""
     start = 0
     for message in request.messages:
         text = text_of(message).strip()
         found = prompt.find(text, start)
-        if message["role"] in SYSTEM_ROLES:
-            start = start if found < 0 else found + len(text)
-        else:
-            return start if found < 0 else found
+        if message["role"] not in SYSTEM_ROLES:
+            return max(start, found)
+        start = start if found < 0 else found + len(text)
     return start

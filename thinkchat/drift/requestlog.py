@@ -1,6 +1,7 @@
 """Reading another client's log of OpenAI-style chat requests."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
@@ -22,7 +23,7 @@ _NOT_ASCII = bytes(range(128, 256))
 
 @dataclass(frozen=True)
 class LoggedRequest:
-    """`reply` is the assistant's message, where the log has the response too."""
+    """One line of a log. `reply` is the assistant's message, where the log has the response too."""
 
     line: int
     messages: list[Json]
@@ -45,7 +46,7 @@ class LoggedRequest:
 
 
 class RequestLog:
-    """Once it has been read, `cut_line` names a last line that its writer did not finish."""
+    """A log's requests. Afterwards, `cut_line` names a last line that was left unfinished."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -91,23 +92,18 @@ def _is_cut_off(entry: str) -> bool:
 
 def _lines(text: str, name: str) -> Iterator[tuple[int, str, bool]]:
     """Each line that is not blank, with its number and whether a line break ends it."""
-    start, line = 0, 1
-    while start < len(text):
-        end = text.find("\n", start)
-        end = len(text) if end < 0 else end
-        if end - start > LINE_LIMIT:
-            raise ThinkchatError(
-                f"{name}, line {line}: longer than the limit of {size_label(LINE_LIMIT)}."
-            )
-        entry = text[start:end].lstrip("\ufeff").strip()  # Joined files bring their own BOMs.
-        if entry in ("[", "{") and end < len(text):
+    for line, match in enumerate(re.finditer(r"([^\n]*)(\n?)", text), start=1):
+        if len(match[1]) > LINE_LIMIT:
+            limit = size_label(LINE_LIMIT)
+            raise ThinkchatError(f"{name}, line {line}: longer than the limit of {limit}.")
+        entry = match[1].lstrip("\ufeff").strip()  # Joined files bring their own BOMs.
+        if entry in ("[", "{") and match[2]:
             raise ThinkchatError(
                 f"{name}, line {line}: this is indented JSON, but a log has one request on each "
                 "line. `jq -c` writes that."
             )
         if entry:
-            yield line, entry, end < len(text)
-        start, line = end + 1, line + 1
+            yield line, entry, bool(match[2])
 
 
 def _parse(text: str, name: str, line: int) -> Any:
@@ -133,9 +129,8 @@ def _request(line: int, entry: Any, name: str) -> LoggedRequest:
         raise ValueError('"tools" must be a list, and "chat_template_kwargs" an object')
     variables = _thinking_variables(body) | variables
     model = str(body.get("model", ""))
-    return LoggedRequest(
-        line, body["messages"], tools, variables, model, _day(entry), _reply(entry)
-    )
+    messages = body["messages"]
+    return LoggedRequest(line, messages, tools, variables, model, _day(entry), _reply(entry))
 
 
 def _thinking_variables(body: Json) -> Json:
@@ -148,7 +143,7 @@ def _thinking_variables(body: Json) -> Json:
     kind = thinking.get("type")
     said = [kind != "disabled" if isinstance(kind, str) else None, thinking.get("enabled")]
     said += [reasoning.get("enabled"), body.get("enable_thinking"), body.get("think")]
-    if switches := [each for each in said if isinstance(each, bool)]:
+    if switches := [value for value in said if isinstance(value, bool)]:
         variables |= dict.fromkeys(THINKING_ON, switches[0])
     for place in (body, thinking):
         variables |= {name: place[name] for name in KEEP_SWITCHES if place.get(name) is not None}

@@ -6,12 +6,14 @@ No model runs, so the result is a best case: real output can only drift more.
 import json
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from typing import Any, Literal
 
 from thinkchat.core.openai import assistant_message
-from thinkchat.prompt.dialect import THINKING_ON, Dialect
+from thinkchat.prompt.calls.convention import map_strings
+from thinkchat.prompt.dialect import THINKING_ON, THOUGHT, Dialect
 from thinkchat.prompt.template import Template, TemplateRejects
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import common_prefix
@@ -43,10 +45,13 @@ class NotApplicable(Exception):
 
 
 @dataclass(frozen=True)
-class Script:
-    """`reasons`: which replies have reasoning. With "off" the template's own switch is used."""
+class Scenario:
+    """A kind of conversation. `reasons`: which replies do; "off" uses the template's switch."""
 
+    name: str
+    description: str
     reasons: Literal["all", "first", "none", "off"] = "all"
+    any_model: bool = False  # It is played on one that does not reason, too.
     returned: bool = True
     tools: bool = False
     system: bool = False
@@ -54,9 +59,16 @@ class Script:
     midnight: bool = False
     questions: int = 4  # Some templates spare the newest reply, and so drift only at the third.
 
+    @property
+    def warning(self) -> bool:
+        """Whether the client or the clock is at fault, and not the template alone."""
+        return self.padded or self.midnight or not self.returned
+
 
 @dataclass(frozen=True)
 class Step:
+    """One request, and what the model wrote for it."""
+
     after: Literal["user", "tool"]
     prompt: str
     generated: str
@@ -69,11 +81,9 @@ def off_switch(template: Template, dialect: Dialect) -> dict[str, Any] | None:
     ask = [{"role": "user", "content": FIRST_QUESTION}]
     on = template.render(ask, variables=THINKING_ON)
     for switch in _OFF_SWITCHES:
-        try:
+        with suppress(TemplateRejects):
             if template.render(ask, variables=THINKING_ON | switch) != on:
                 return THINKING_ON | switch
-        except TemplateRejects:
-            continue
     return None
 
 
@@ -86,22 +96,20 @@ def lead_when_off(dialect: Dialect, prompt: str) -> str:
     return dialect.answer_opener
 
 
-def play(template: Template, dialect: Dialect, script: Script, deadline: float) -> list[Step]:
+def play(template: Template, dialect: Dialect, scenario: Scenario, deadline: float) -> list[Step]:
     variables: dict[str, Any] = dialect.thinking_on
-    if script.reasons == "off" and dialect.reasons:
+    if scenario.reasons == "off" and dialect.reasons:
         if not (switch := off_switch(template, dialect)):
             raise NotApplicable("the template has no switch that turns thinking off")
         variables = switch
-    if script.tools:
+    if scenario.tools:
         variables["tools"] = [{"type": "function", "function": _TOOL}]
-    conversation = _Conversation(template, dialect, script, variables, deadline)
+    conversation = _Conversation(template, dialect, scenario, variables, deadline)
     try:
-        try:
-            return list(conversation.steps())
-        except TemplateRejects:
-            if not script.tools:
-                raise
-            return list(replace(conversation, arguments_as_text=True).steps())
+        if scenario.tools:
+            with suppress(TemplateRejects):
+                return list(conversation.steps())
+        return list(replace(conversation, arguments_as_text=True).steps())
     except TemplateRejects as error:
         reason = str(error).removeprefix(template.name)
         raise NotApplicable(f"the template{reason}") from None
@@ -111,7 +119,7 @@ def play(template: Template, dialect: Dialect, script: Script, deadline: float) 
 class _Conversation:
     template: Template
     dialect: Dialect
-    script: Script
+    scenario: Scenario
     variables: dict[str, Any]
     deadline: float
     arguments_as_text: bool = False
@@ -119,16 +127,16 @@ class _Conversation:
     def __post_init__(self) -> None:
         self.messages: list[dict[str, Any]] = []
         self.replies = 0
-        self.thinks = self.dialect.reasons and self.script.reasons != "off"
+        self.thinks = self.dialect.reasons and self.scenario.reasons != "off"
 
     def steps(self) -> Iterator[Step]:
-        if self.script.system:
+        if self.scenario.system:
             self.messages.append({"role": "system", "content": "Answer in a few words."})
         self.messages.append({"role": "user", "content": FIRST_QUESTION})
-        if self.script.tools:
+        if self.scenario.tools:
             yield from (self.call_tool(number) for number in range(1, TOOL_CALLS + 1))
         yield self.answer()
-        for number in range(2, self.script.questions + 1):
+        for number in range(2, self.scenario.questions + 1):
             self.messages.append({"role": "user", "content": f"And what about point {number}?"})
             yield self.answer()
 
@@ -136,13 +144,12 @@ class _Conversation:
         """The next prompt or, given a reply, the conversation that ends with it."""
         if time.monotonic() > self.deadline:
             raise ThinkchatError(f"{self.template.name} is too slow to check.")
-        day = _DAY + timedelta(days=self.replies if self.script.midnight else 0)
-        return self.template.render(
-            [*self.messages, *more], generate=not more, day=day, variables=self.variables
-        )
+        day = _DAY + timedelta(days=self.replies if self.scenario.midnight else 0)
+        chat = [*self.messages, *more]
+        return self.template.render(chat, generate=not more, day=day, variables=self.variables)
 
     def thought(self) -> str:
-        reasons = self.script.reasons
+        reasons = self.scenario.reasons
         if not self.thinks or reasons == "none" or (reasons == "first" and self.replies):
             return ""
         return f"This is step {self.replies + 1}." + " I should weigh what is known so far." * 5
@@ -150,15 +157,11 @@ class _Conversation:
     def reply(self, answer: str, thought: str, spelled: str) -> dict[str, Any]:
         """What the client sends back. `spelled` is the whole turn, for lack of a field."""
         field = self.dialect.field
-        if not (self.thinks and self.script.returned):
+        if not (self.thinks and self.scenario.returned):
             return {"role": "assistant", "content": answer}
-        if field == "parts" and not thought:  # An empty part stands for an empty block.
-            parts = [{"type": "thinking", "thinking": ""}, {"type": "text", "text": answer}]
-            return {"role": "assistant", "content": parts}
-        if field == "blocks" and not thought:
-            blocks = [{"type": "thoughts", "text": ""}, {"type": "response", "text": answer}]
-            return {"role": "assistant", "content": {"blocks": blocks}}
-        return assistant_message(answer if field else spelled, thought, field)
+        # An empty thought keeps its place, where it stands for an empty block.
+        reply = assistant_message(answer if field else spelled, THOUGHT, field)
+        return dict(map_strings(reply, lambda text: thought if text == THOUGHT else text))
 
     def step(self, prompt: str, generated: str, reply: dict[str, Any]) -> Step:
         after: Literal["user", "tool"] = "tool" if self.messages[-1]["role"] == "tool" else "user"
@@ -168,7 +171,9 @@ class _Conversation:
 
     def answer(self) -> Step:
         dialect, prompt, thought = self.dialect, self.render(), self.thought()
-        answer = f"The notes make {self.replies + 2} points." + (" \n" * self.script.padded)
+        answer = f"The notes make {self.replies + 2} points." + (
+            " \n" if self.scenario.padded else ""
+        )
         if self.thinks:
             spelled = dialect.opening + thought + dialect.closing + answer + dialect.ending
             generated = spelled.removeprefix(self.opened(prompt))
@@ -197,7 +202,8 @@ class _Conversation:
         arguments = json.dumps({"page": page}) if self.arguments_as_text else {"page": page}
         function = {"name": _TOOL["name"], "arguments": arguments}
         call = {"tool_calls": [{"id": call_id, "type": "function", "function": function}]}
-        block = dialect.opening + thought + self.closing_before_call()
+        closing, opener = dialect.closing, dialect.answer_opener
+        block = dialect.opening + thought + (closing.rpartition(opener)[0] if opener else closing)
         reply = self.reply("", thought, block) | call
 
         # How the model writes a call is read from a render that ends on that call.
@@ -216,14 +222,9 @@ class _Conversation:
 
         step = self.step(prompt, generated, reply)
         result = ("Some lines of the notes. " * _RESULT_SIZE)[:_RESULT_SIZE] + f"End of {number}"
-        self.messages.append(
-            {"role": "tool", "name": _TOOL["name"], "tool_call_id": call_id, "content": result}
-        )
+        answering = {"name": _TOOL["name"], "tool_call_id": call_id}
+        self.messages.append({"role": "tool", **answering, "content": result})
         return step
-
-    def closing_before_call(self) -> str:
-        closing, opener = self.dialect.closing, self.dialect.answer_opener
-        return closing[: closing.rfind(opener)] if opener else closing
 
     def last_turn(self, rendered: str, prompt: str, page: str) -> str:
         """From the assistant header to the stop token, which is sampled but never cached."""
