@@ -21,7 +21,7 @@ class Fragile(Sequence):
         super().__init__(call, order, tokenizer)
 
     def sample(self, model, row):
-        if self.order.sampling.seed == PANICS_WHEN_SAMPLED:
+        if self.request.sampling.seed == PANICS_WHEN_SAMPLED:
             raise Panic("while sampled")
         return super().sample(model, row)
 

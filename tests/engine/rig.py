@@ -136,7 +136,7 @@ class Rig:
         return result
 
     def _reply(self, sequence, start, done):
-        prompt = sequence.order.prompt
+        prompt = sequence.request.prompt
         tokens = [each for each in self.heard(sequence, packets.Generated) if not each.ends_turn]
         reading = Reading(self.builder.dialect, prompt.start)
         written = reading.feed("".join(each.text for each in tokens) + done.rest) + reading.finish()

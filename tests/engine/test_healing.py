@@ -33,7 +33,7 @@ def test_what_the_user_wrote_is_never_changed(rig, text):
     for seed in range(2):
         result = rig.run(QUESTION, Prefill(answer=text), tokens=2, seed=seed, temperature=5.0)
         spelled = b"".join(map(rig.tokenizer.piece, result.sequence.ids))
-        assert spelled.startswith(result.sequence.order.prompt.text.encode())
+        assert spelled.startswith(result.sequence.request.prompt.text.encode())
 
 
 def test_markers_and_generated_tokens_are_not_taken_back(rig):

@@ -22,7 +22,7 @@ def rig(path):
 
 
 def new_tokens(result):
-    return result.sequence.tokens.count_after(result.sequence.order.prompt.history_end)
+    return result.sequence.tokens.count_after(result.sequence.request.prompt.history_end)
 
 
 def test_the_check_would_notice_a_stale_cache(rig):
@@ -130,7 +130,7 @@ def test_a_snapshot_resumes_with_its_checkpoints(rig):
     first = rig.run([FIRST], SKIP)
     rig.cache.save_all()
     rig.restart()
-    header = first.sequence.tokens.settled_before(first.sequence.order.prompt.turn_start)
+    header = first.sequence.tokens.settled_before(first.sequence.request.prompt.turn_start)
     assert rig.run([FIRST, first.message, SECOND]).start.cached >= header
 
 

@@ -39,7 +39,7 @@ def test_sixteen_write_in_one_batch_and_read_their_common_start_once(path):
 def test_a_long_prompt_does_not_stall_a_lane_that_writes(path):
     rig = endless(Rig(path))
     writer = rig.submit([SECOND], tokens=300)
-    while not writer.writing:
+    while not writer.decoding:
         rig.step(1)
     reader = rig.submit([FIRST * 40], chat="b")
     rig.finish(reader)
@@ -53,7 +53,7 @@ def test_many_writers_on_a_slow_device_do_not_starve_a_prompt(dense, monkeypatch
     monkeypatch.setattr("tests.engine.rig.TOKENS_PER_S", 20)
     rig = endless(Rig(dense))
     writers = [rig.submit([f"{n}: {SECOND}"], tokens=200, chat=f"c{n}") for n in range(12)]
-    while not all(each.writing for each in writers):
+    while not all(each.decoding for each in writers):
         rig.step(1)
     reader = rig.submit([FIRST * 2], chat="b")
     rig.finish(reader)
@@ -64,18 +64,18 @@ def test_many_prompts_on_a_slow_device_are_read_in_full_steps_and_end_together(d
     monkeypatch.setattr("tests.engine.rig.TOKENS_PER_S", 20)
     rig = endless(Rig(dense))
     readers = [rig.submit([f"{chr(65 + n)}: {SECOND}"], tokens=50, chat=f"c{n}") for n in range(16)]
-    while not any(each.writing for each in readers):
+    while not any(each.decoding for each in readers):
         rig.step(1)
     assert {rig.batches[-2].count(each.call) for each in readers} == {8}
     rig.step(2)
-    assert all(each.writing for each in readers)
+    assert all(each.decoding for each in readers)
 
 
 def test_one_early_writer_does_not_slow_the_reading_of_many_prompts(dense, monkeypatch):
     monkeypatch.setattr("tests.engine.rig.TOKENS_PER_S", 20)
     rig = endless(Rig(dense))
     early = rig.submit([SECOND], tokens=200, chat="early")
-    while not early.writing:
+    while not early.decoding:
         rig.step(1)
     readers = [rig.submit([f"{chr(65 + n)}: {FIRST}"], tokens=50, chat=f"c{n}") for n in range(15)]
     rig.step(3)
@@ -156,7 +156,7 @@ def test_a_held_sequence_writes_nothing_until_it_may_proceed(dense):
         rig.step(1)
     assert 5 <= held.generated <= 8  # It finishes a character first.
     assert isinstance(rig.reports[held.call][-1], packets.Paused)
-    rig.scheduler.proceed(held.call)
+    rig.scheduler.resume(held.call)
     assert rig.finish(held).message == rig.run([FIRST], tokens=30).message
 
 

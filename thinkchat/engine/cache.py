@@ -1,4 +1,9 @@
-"""The KV cache: what each lane holds, whose it is, and how far back it can go."""
+"""The KV cache: what each lane holds, whose it is, and how far back it can go.
+
+Recurrent and sliding-window states cannot be cut back, so those models get checkpoints: at turn
+boundaries, before the prefill and at intervals. When the cache is full, the idle lanes that cost
+least to process again go first, so a short side request leaves a long conversation its lane.
+"""
 
 import itertools
 import time
@@ -9,8 +14,8 @@ from thinkchat.engine.native import Model
 from thinkchat.engine.snapshots import Checkpoint, Snapshot, Snapshots
 from thinkchat.support.text import common_prefix
 
-CHECKPOINT_EVERY = 128  # Tokens: the most that an edit inside a long text reads again.
-_REREAD_SECONDS = 0.5  # On a GPU, where a checkpoint costs more than reading so few.
+CHECKPOINT_EVERY = 128  # Tokens: the most that an edit inside a long text processes again.
+_REDO_SECONDS = 0.5  # On a GPU, where a checkpoint costs more than processing so few.
 _FORK_TOKENS = 40  # More than a probe's cue and answer.
 _PROTECTED = 4  # The newest boundaries are those of the last turn.
 _IDLE_LANES_EACH = 2  # For a conversation: its last reply, and the next prompt.
@@ -23,7 +28,7 @@ class Lane:
     index: int
     tokens: list[int] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)
-    requested: int = 0  # Tokens after these were read by warm-up, and no request has used them.
+    requested: int = 0  # Tokens after these are from warm-up, and no request has used them.
     owner: str | None = None
     lasting: int | None = None  # Tokens after these, such as a draft's, must not reach the disk.
     claimed: float = 0.0  # When its tokens were last known to be the conversation's.
@@ -37,7 +42,7 @@ def unshared(tokens: list[int], others: Iterable[list[int]]) -> int:
 
 
 class Cache:
-    """A lane that is evicted leaves a snapshot, if it is the newest of its conversation."""
+    """Hands out lanes. One that is evicted leaves a snapshot, if its conversation has no newer."""
 
     def __init__(self, model: Model, snapshots: Snapshots, checkpoint_bytes: int) -> None:
         self.model = model
@@ -70,7 +75,9 @@ class Cache:
     def longest(self, wanted: list[int], owner: str | None) -> tuple[Lane, int]:
         """The lane from which most of `wanted` can be had, and how much that is."""
         sizes = {lane: self.reusable(lane, wanted) for lane in self.lanes}
-        best = max(sizes, key=lambda it: (sizes[it], it.owner == owner, not it.busy, it.last_use))
+        best = max(
+            sizes, key=lambda lane: (sizes[lane], lane.owner == owner, not lane.busy, lane.last_use)
+        )
         return best, sizes[best]
 
     def claim(self, wanted: list[int], owner: str | None, lasting: int | None = None) -> Lane:
@@ -92,7 +99,7 @@ class Cache:
             lane.requested = len(lane.tokens)
 
     def drop_fork(self, lane: Lane) -> None:
-        """Unless it has read much that no other lane holds, which the next probe will need."""
+        """Empty it, unless it alone holds much, which the next probe will need."""
         if self._loss(lane) <= _FORK_TOKENS:
             self._rewind(lane, 0)
 
@@ -143,10 +150,10 @@ class Cache:
         """An empty lane, made at the least loss."""
         own = [lane for lane in self._owned_by(owner) if not lane.busy]
         if len(own) >= _IDLE_LANES_EACH:
-            lane = next(each for each in own if each is not spared)
+            lane = next(lane for lane in own if lane is not spared)
             self._rewind(lane, 0)
         else:
-            lane = self._cheapest([each for each in self.idle if each is not spared])
+            lane = self._cheapest([lane for lane in self.idle if lane is not spared])
             self._evict(lane)
         return lane
 
@@ -155,8 +162,8 @@ class Cache:
         return empty or min(lanes, key=lambda lane: (self._loss(lane), lane.last_use))
 
     def _loss(self, lane: Lane) -> int:
-        """The tokens that would have to be read again without it."""
-        return unshared(lane.tokens, (each.tokens for each in self.lanes if each is not lane))
+        """The tokens that would have to be processed again without it."""
+        return unshared(lane.tokens, (other.tokens for other in self.lanes if other is not lane))
 
     def evict_cheapest(self) -> bool:
         """Make room. False if no idle lane holds anything."""
@@ -177,7 +184,7 @@ class Cache:
         self._in_memory.discard(owner)
         if (lane.busy or owner in self._unsaved) and self._snapshots.limit_bytes:
             self._rewind(lane, self.reusable(lane, lane.tokens[: lane.lasting]))
-            boundaries = [each for each in lane.checkpoints if each.boundary]
+            boundaries = [point for point in lane.checkpoints if point.boundary]
             # The first follows the system text, which other conversations share.
             kept = boundaries[:1] + boundaries[1:][-_PROTECTED - 1 :]
             if lane.tokens:
@@ -198,7 +205,7 @@ class Cache:
         self._snapshots.remove(owner)
 
     def _rewind(self, lane: Lane, position: int) -> None:
-        """`position` comes from `reusable`. If the engine refuses it, the lane starts empty."""
+        """Go back to a position from `reusable`. If the engine refuses, the lane is emptied."""
         model = self.model
         if 0 < position < len(lane.tokens):
             saved = next((c for c in lane.checkpoints if c.position == position), None)
@@ -214,11 +221,10 @@ class Cache:
         lane.requested = min(lane.requested, position)
 
     def space_checkpoints(self, tokens_per_s: float) -> None:
-        """Give it the speed at which prompts are read."""
+        """Give it the speed of prompt processing."""
         if self.model.on_gpu:
-            self._checkpoint_every = max(
-                self._checkpoint_every, int(tokens_per_s * _REREAD_SECONDS)
-            )
+            tokens = int(tokens_per_s * _REDO_SECONDS)
+            self._checkpoint_every = max(self._checkpoint_every, tokens)
 
     def checkpoint(self, lane: Lane, boundary: bool, wanted: bool = False) -> None:
         """Take one at a turn boundary or where it is wanted, or if the last lies far back."""
@@ -243,15 +249,15 @@ class Cache:
 
 def _size(checkpoints: Iterable[Checkpoint]) -> int:
     """Forks share theirs."""
-    return sum({id(each): len(each.state) for each in checkpoints}.values())
+    return sum({id(point): len(point.state) for point in checkpoints}.values())
 
 
 def _drop_cheapest(checkpoints: list[Checkpoint]) -> None:
     """Drop the one whose loss costs the fewest tokens, so that the rest stay spread out."""
-    recent = [each.position for each in checkpoints if each.boundary][-_PROTECTED:]
-    starts = [0, *(each.position for each in checkpoints)]
+    recent = [point.position for point in checkpoints if point.boundary][-_PROTECTED:]
+    starts = [0, *(point.position for point in checkpoints)]
     costs = [
-        (each.position in recent, each.position - start)
-        for each, start in zip(checkpoints, starts, strict=False)
+        (point.position in recent, point.position - start)
+        for point, start in zip(checkpoints, starts, strict=False)
     ]
     del checkpoints[costs.index(min(costs))]

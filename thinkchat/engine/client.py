@@ -82,7 +82,7 @@ class EngineProcess:
             cause = self.child.cause_of_death()
             message = f"The engine process died ({cause}). Send again to restart it."
             self._death = packets.Failed(message)
-            for each in self._calls.values():
-                each.reports.put_nowait(self._death)
+            for waiting in self._calls.values():
+                waiting.reports.put_nowait(self._death)
         elif call := self._calls.get(received.call):
             call.reports.put_nowait(received.packet)

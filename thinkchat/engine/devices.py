@@ -39,7 +39,7 @@ def _gpus() -> list[tuple[str, int, int]]:
 
 
 def usable_gpus() -> list[str]:
-    """Loads the native library: call it in the engine's process."""
+    """Their names. Loads the native library: call it in the engine's process."""
     return [name for name, _, _ in _gpus()]
 
 
@@ -50,7 +50,7 @@ def _cpu_free() -> int:
 
 
 def measure_memory() -> Memory:
-    """Loads the native library too."""
+    """What is free now. Loads the native library too."""
     gpus = _gpus()
     free = sum(free for _, free, _ in gpus) if gpus and all(size for *_, size in gpus) else None
     return Memory(_cpu_free(), tuple(name for name, _, _ in gpus), free)

@@ -12,7 +12,7 @@ from thinkchat.support.files import MB
 from thinkchat.support.text import size_label
 
 USUAL_BATCH, GPU_OUTPUTS = 512, 64
-_LARGE_BATCH = 2048  # A GPU reads faster so, for more working memory.
+_LARGE_BATCH = 2048  # A GPU processes prompts faster so, for more working memory.
 _LARGEST_CONTEXT, _USUAL_CONTEXT, _SMALL_CONTEXT = 65536, 16384, 8192
 _FEWEST_LANES, _MOST_LANES = 2, 16
 _SHARE_FOR_LANES = 0.1  # Of the weights' size: what the lanes beyond the fewest may take.
@@ -22,7 +22,7 @@ _BYTES_A_VALUE = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 
 @dataclass(frozen=True)
 class Placement:
-    """The last `gpu_layers` go to the GPU; the output counts as a layer.
+    """Where a model goes: its last `gpu_layers` to the GPU, with the output counted as one.
 
     The experts of the first `cpu_experts` layers stay on the CPU, wherever the rest of them is.
     """
@@ -47,10 +47,14 @@ class Fit:
         self._trained = header.context_length or _USUAL_CONTEXT
         self._total = (header.block_count or 0) + 1
         self._value_bytes = _BYTES_A_VALUE[source.kv_cache or "f16"]
+        wanted = source.gpu_layers
+        self._wanted = self._total if wanted is None or wanted < 0 else min(wanted, self._total)
         layers = self._shape.layers
-        lane = sum(each.state + each.window * each.cached * self._value_bytes for each in layers)
+        lane = sum(
+            layer.state + layer.window * layer.cached * self._value_bytes for layer in layers
+        )
         self._lanes = lanes or default_lanes(self._shape.weights, int(lane))
-        self._expert_layers = len(layers) if any(each.experts for each in layers) else 0
+        self._expert_layers = len(layers) if any(layer.experts for layer in layers) else 0
 
     def _cache(self, layer: Layer, placement: Placement) -> int:
         cells = placement.context
@@ -63,7 +67,7 @@ class Fit:
         shape, first = self._shape, self._total - placement.gpu_layers
         on_gpu = sum(
             layer.weights
-            + layer.experts * (at >= placement.cpu_experts)
+            + (layer.experts if at >= placement.cpu_experts else 0)
             + self._cache(layer, placement)
             for at, layer in enumerate(shape.layers)
             if at >= first
@@ -78,7 +82,7 @@ class Fit:
         shape = self._shape
         working = placement.batch * (4 * placement.context + 16 * shape.widest)
         working += 4 * GPU_OUTPUTS * shape.vocabulary
-        if placement.cpu_experts:  # To read a prompt, a layer's experts are copied over.
+        if placement.cpu_experts:  # For prompt processing, a layer's experts are copied over.
             working += max(layer.experts for layer in shape.layers)
         return self._split(placement)[0] + (working + _RESERVE) * len(self.memory.gpus)
 
@@ -92,8 +96,7 @@ class Fit:
 
     def choose(self) -> Placement:
         """The context gives way first, down to 8,192 tokens; then experts, and then layers."""
-        wanted = self._source.gpu_layers if self.memory.gpus else 0
-        layers = self._total if wanted is None or wanted < 0 else min(wanted, self._total)
+        layers = self._wanted if self.memory.gpus else 0
         if layers == self._total and self.memory.gpu_free:
             for context in (_LARGEST_CONTEXT, _LARGEST_CONTEXT // 2, _USUAL_CONTEXT):
                 generous = Placement(self._context(context), layers, batch=_LARGE_BATCH)
@@ -103,9 +106,11 @@ class Fit:
         if self._fits(usual):
             return usual
         small = replace(usual, context=self._context(_SMALL_CONTEXT))
-        if wanted is not None or not (free := self.memory.gpu_free):
+        if self._source.gpu_layers is not None or not (free := self.memory.gpu_free):
             return small
-        return next(each for each in self._lighter(small, 1) if self.gpu_bytes(each) <= free)
+        return next(
+            lighter for lighter in self._lighter(small, 1) if self.gpu_bytes(lighter) <= free
+        )
 
     def _lighter(self, placement: Placement, step: int) -> Iterator[Placement]:
         """This placement, and then ever less on the GPU, down to nothing."""
@@ -131,30 +136,24 @@ class Fit:
         name = " + ".join(self.memory.gpus)
         if placement.gpu_layers < self._total:
             return f"{name} ({placement.gpu_layers}/{self._total} layers)"
-        return (
-            f"{name} (experts of {placement.cpu_experts} layers on the CPU)"
-            if placement.cpu_experts
-            else name
-        )
+        experts = placement.cpu_experts
+        return f"{name} (experts of {experts} layers on the CPU)" if experts else name
 
     def notices(self, placement: Placement) -> Iterator[str]:
         """What had to give way."""
-        wanted = self._source.gpu_layers
-        layers = self._total if wanted is None or wanted < 0 else min(wanted, self._total)
-        if self.memory.gpus and (placement.gpu_layers < layers or placement.cpu_experts):
-            yield f"The model does not fit on the GPU: {self._share_on_gpu(placement)}."
+        layers, experts = placement.gpu_layers, placement.cpu_experts
+        if self.memory.gpus and (layers < self._wanted or experts):
+            share = f"the experts of {experts} of {self._total - 1} layers are on the CPU"
+            if layers < self._total:
+                share = f"{layers} of {self._total} layers are on it"
+            yield f"The model does not fit on the GPU: {share}."
         if placement.context < self._context(_USUAL_CONTEXT):
             yield (
                 f"Memory is short, so the context is {placement.context:,} tokens. "
                 "--kv-cache q8_0 halves what a token takes, and --ctx sets the size."
             )
-        if wanted and not self.memory.gpus:
+        if self._source.gpu_layers and not self.memory.gpus:
             yield "This build of the engine sees no GPU; `thinkchat doctor` says why."
-
-    def _share_on_gpu(self, placement: Placement) -> str:
-        if placement.gpu_layers < self._total:
-            return f"{placement.gpu_layers} of {self._total} layers are on it"
-        return f"the experts of {placement.cpu_experts} of {self._total - 1} layers are on the CPU"
 
     def lacking_bytes(self) -> float:
         return max(0, self._split(self.choose())[1] - self.memory.cpu_free)
@@ -184,11 +183,10 @@ class Fit:
 
 
 def verdict_on(source: Source, memory: Memory, lanes: int | None) -> str:
-    """Empty for a file that cannot be read: loading it says why."""
+    """How a model fits, in a few words. Empty if it cannot be read: loading it says why."""
     try:
         header = read_header(resolve(source.model or ""))
-        return (
-            "needs Ollama" if header.needs_ollama else Fit(header, source, memory, lanes).verdict()
-        )
+        fit = None if header.needs_ollama else Fit(header, source, memory, lanes)
+        return fit.verdict() if fit else "needs Ollama"
     except ThinkchatError:
         return ""

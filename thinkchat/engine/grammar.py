@@ -35,7 +35,7 @@ def _vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
 
 
 class Grammar:
-    """`start` is the part of the answer that the prompt already holds."""
+    """Holds an answer to a schema. `start` is the part of it that the prompt already has."""
 
     def __init__(self, tokenizer: Tokenizer, schema: dict[str, Any], start: str) -> None:
         try:
@@ -43,10 +43,8 @@ class Grammar:
         except Unenforceable as reason:
             raise Unsupported(f"This JSON schema cannot be enforced: it {reason}.") from None
         vocabulary = _vocabulary(tokenizer)
-        grammar = LLMatcher.grammar_from_json_schema(
-            json.dumps(schema),
-            overrides={"whitespace_pattern": _WHITESPACE, "lenient": False},
-        )
+        options: Any = {"whitespace_pattern": _WHITESPACE, "lenient": False}
+        grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=options)
         self._matcher = LLMatcher(vocabulary, grammar, log_level=0)
         self._check("This JSON schema cannot be enforced")
         # A prefill that ends in mid-token must not depend on how the tokenizer would cut it.
@@ -98,7 +96,7 @@ def _reason(error: str) -> str:
 
 @lru_cache(maxsize=16)
 def _compiled(tokenizer: Tokenizer, calls: str, tools: tuple[ToolRules, ...]) -> LLMatcher:
-    """Never advanced: each call gets a copy."""
+    """The matcher for these tools. It is never advanced: each call gets a copy."""
 
     def matcher(rules: dict[str, str]) -> LLMatcher:
         lines = ['%llguidance {"no_forcing": true}', calls, f"call: {' | '.join(rules)}"]
@@ -120,22 +118,19 @@ def _compiled(tokenizer: Tokenizer, calls: str, tools: tuple[ToolRules, ...]) ->
     return whole
 
 
-def _pattern(text: str) -> re.Pattern[bytes]:
-    return re.compile(text.encode() or b"(?!)")
-
-
 class CallBinding:
-    """Follows one reply. A token is drawn freely and offered to `takes`, so a model that keeps to
-    the format writes what it would have. If it is refused, another is drawn from `allowed`.
+    """Holds one reply's calls to their grammar.
+
+    A token is drawn freely and offered to `takes`, so a model that keeps to the format writes what
+    it would have. If it is refused, another is drawn from `allowed`.
     """
 
     def __init__(self, tokenizer: Tokenizer, grammar: CallGrammar, prompt: Prompt) -> None:
         self._grammar, self._start = grammar, prompt.start
         self._blank = _compiled(tokenizer, grammar.calls, grammar.tools)
-        self._opener, self._named, self._bare = map(
-            _pattern, (grammar.opener, grammar.named, grammar.bare)
-        )
-        self._quoted, self._unescaped = _pattern(grammar.quoted), _pattern(grammar.unescaped)
+        patterns = grammar.opener, grammar.named, grammar.bare, grammar.quoted, grammar.unescaped
+        compiled = (re.compile(pattern.encode() or b"(?!)") for pattern in patterns)
+        self._opener, self._named, self._bare, self._quoted, self._unescaped = compiled
         self._is_strict = not all(tool.format_alone for tool in grammar.tools)
         self._turn = prompt.text[prompt.turn_start :]
         self._text = bytearray()  # Since the prefill, or since a call began or ended.
@@ -146,10 +141,7 @@ class CallBinding:
             # Calls that are whole may come first, and bind only if more markup is due.
             starts = [0, *(opener.start() for opener in self._opener.finditer(forced))]
             self._release(b"")
-            for start in starts:
-                if matcher := self._after(forced[start:]):
-                    self._matcher = matcher
-                    break
+            self._matcher = next(filter(None, (self._after(forced[at:]) for at in starts)), None)
 
     def takes(self, piece: bytes, ends_turn: bool) -> bool:
         """Whether a token that adds this text may come next. If so, it has."""
@@ -194,7 +186,7 @@ class CallBinding:
         self._start = Prefill(closed=True)
 
     def _after(self, text: bytes | bytearray) -> LLMatcher | None:
-        """None if the calls cannot start so."""
+        """A matcher that has passed the text. None if the calls cannot start so."""
         matcher = self._blank.deep_copy()
         return matcher if matcher.consume_tokens(list(text)) else None
 

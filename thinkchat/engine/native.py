@@ -109,9 +109,8 @@ class Model:
     def _make_cache(self, context: int, lanes: int) -> None:
         settings = api.llama_context_default_params()
         settings.n_ctx = max(context, 256)
-        settings.n_batch = settings.n_ubatch = self.max_batch = min(
-            self._batch_limit, settings.n_ctx
-        )
+        self.max_batch = min(self._batch_limit, settings.n_ctx)
+        settings.n_batch = settings.n_ubatch = self.max_batch
         # Room for the logits of a whole batch would take up to 2 GB of a GPU.
         outputs = max(lanes, GPU_OUTPUTS) if self.on_gpu else self.max_batch
         settings.n_outputs_max = self.max_outputs = outputs
@@ -175,7 +174,7 @@ class Model:
         api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
     def save(self, lane: int, *, partial: bool) -> bytearray:
-        """`partial`: only the recurrent or sliding-window state, which cannot be cut back."""
+        """A lane's state. `partial`: only the recurrent or windowed part, which cannot be cut."""
         size = api.llama_state_seq_get_size_ext(self.handle, lane, int(partial))
         state = bytearray(size)
         buffer = (ctypes.c_uint8 * size).from_buffer(state)

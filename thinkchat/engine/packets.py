@@ -33,11 +33,11 @@ class Load(Packet, frozen=True):
 
 
 class GenerateRequest(Packet, frozen=True):
-    """Write a reply; or, with `warm_until`, only read the prompt up to that offset.
+    """Generate a reply; or, with `warm_until`, only process the prompt up to that offset.
 
     `stop` is a token that ends the turn, besides the vocabulary's own. `closing` is one that does
     not the first time, since it also closes the reasoning. After `hold_after` tokens the engine
-    waits for Proceed or Cancel. A `schema` binds what follows a closed reasoning; with an open one
+    waits for Resume or Cancel. A `schema` binds what follows a closed reasoning; with an open one
     it is only checked. `calls` binds each tool call from its start. `probed` and `is_probe` are as
     in a Request.
     """
@@ -57,7 +57,7 @@ class GenerateRequest(Packet, frozen=True):
 
 
 class Resume(Packet, frozen=True):
-    """With `one_token`, the engine then waits again."""
+    """Go on after Paused. With `one_token`, the engine then pauses again."""
 
     one_token: bool = False
 
@@ -134,7 +134,7 @@ EndReason = Literal["stop", "length", "context", "cancelled"]
 
 
 class Done(Packet, frozen=True):
-    """`rest` stands in for a character that the last token left unfinished."""
+    """The last report. `rest` stands in for a character that the last token left unfinished."""
 
     reason: EndReason
     rest: str = ""
@@ -147,7 +147,7 @@ class Failed(Packet, frozen=True):
 
 
 def failure(error: BaseException) -> Failed:
-    """The report of an error that ends one order, and no other."""
+    """The report of an error that ends one request, and no other."""
     if isinstance(error, Unsupported):
         return Failed(str(error), "unsupported")
     cause = one_line(f"{type(error).__name__}: {error}", 300)

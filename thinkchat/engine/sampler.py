@@ -50,14 +50,13 @@ class Sampler:
         for token in prompt[reply_start:]:
             self._penalise(token)
         if sampling.temperature:
+            seed = _RANDOM_SEED if sampling.seed is None else sampling.seed
             stages = [
                 api.llama_sampler_init_top_k(sampling.top_k or 0),
                 api.llama_sampler_init_top_p(1.0 if sampling.top_p is None else sampling.top_p, 1),
                 api.llama_sampler_init_min_p(sampling.min_p or 0.0, 1),
                 api.llama_sampler_init_temp(sampling.temperature),
-                api.llama_sampler_init_dist(
-                    _RANDOM_SEED if sampling.seed is None else sampling.seed
-                ),
+                api.llama_sampler_init_dist(seed),
             ]
         else:
             stages = [api.llama_sampler_init_greedy()]

@@ -13,14 +13,14 @@ from thinkchat.support.text import common_prefix
 # Stop takes effect between batches: aborting one would leave a recurrent state undefined.
 _BATCH_SECONDS = 0.4
 _ROWS = 4  # CPU kernels work on so many rows at a time.
-_READER_SHARE = 8  # With less, prompts that came together start apart, and so end apart.
+_PROMPT_SHARE = 8  # With less, prompts that came together start apart, and so end apart.
 _HEADROOM = 32  # Cells that each sequence must be able to grow by for another to be let in.
 _WORTH_SHARING = 8  # Tokens of a common start that are worth waiting for.
 Share = tuple[Sequence, Lane, int]  # A sequence, its lane, and its tokens in a batch.
 
 
 class Scheduler:
-    """`sequences` are in the order of their arrival, which is also their right to the cache."""
+    """Batches prompt processing and decoding. The older of `sequences` keep the cache first."""
 
     def __init__(self, cache: Cache, report: Callable[[int, packets.Report], None]) -> None:
         self.cache, self.model = cache, cache.model
@@ -32,11 +32,11 @@ class Scheduler:
 
     @property
     def _running(self) -> list[Sequence]:
-        return [each for each in self.sequences if each.lane]
+        return [sequence for sequence in self.sequences if sequence.lane]
 
     @property
     def has_work(self) -> bool:
-        return self._may_admit or any(not each.held for each in self._running)
+        return self._may_admit or any(not sequence.paused for sequence in self._running)
 
     def submit(self, sequence: Sequence) -> None:
         size, context = len(sequence.tokens.ids), self.model.context
@@ -47,24 +47,24 @@ class Scheduler:
             )
             self._report(sequence.call, packets.Failed(error, "overflow"))
             return
-        for other in [each for each in self.sequences if each.warm]:
+        for other in [other for other in self.sequences if other.warm]:
             self._end(other, "cancelled")
         self.sequences.append(sequence)
         self._may_admit = True
 
     def cancel(self, call: int) -> None:
-        for sequence in [each for each in self.sequences if each.call == call]:
+        for sequence in [own for own in self.sequences if own.call == call]:
             self._end(sequence, "cancelled")
 
-    def proceed(self, call: int, one_token: bool = False) -> None:
+    def resume(self, call: int, one_token: bool = False) -> None:
         for sequence in self.sequences:
             if sequence.call == call:
-                sequence.held, sequence.hold_after = False, 0 if one_token else None
+                sequence.paused, sequence.hold_after = False, 0 if one_token else None
 
     def forget(self, conversation: str) -> None:
         for sequence in self.sequences:
-            if sequence.order.conversation == conversation:
-                sequence.order = sequence.order.replace(conversation=None)
+            if sequence.request.conversation == conversation:
+                sequence.request = sequence.request.replace(conversation=None)
         self.cache.forget(conversation)
 
     def step(self) -> None:
@@ -83,7 +83,7 @@ class Scheduler:
     def _admit(self) -> None:
         """Give lanes to the sequences that wait, oldest first."""
         self._may_admit, full = False, self._cramped and bool(self._running)
-        for sequence in [each for each in self.sequences if not each.lane]:
+        for sequence in [waiting for waiting in self.sequences if not waiting.lane]:
             if sequence.warm and len(self.sequences) > 1:
                 continue
             full = full or not self._fits(sequence)
@@ -96,24 +96,24 @@ class Scheduler:
     def _fits(self, sequence: Sequence) -> bool:
         """An estimate, which takes every common start to be shared. One alone always fits."""
         running = self._running
-        lines = [each.ids for each in (*running, sequence)]
+        lines = [other.ids for other in (*running, sequence)]
         cells = sum(unshared(line, lines[:at]) + _HEADROOM for at, line in enumerate(lines))
         return not running or (bool(self.cache.idle) and cells <= self.model.context)
 
     def _awaits_shared_start(self, sequence: Sequence) -> bool:
-        """True while another is reading what this one can then fork from."""
+        """True while another is processing what this one can then fork from."""
         wanted = sequence.reusable_ids
-        at_hand = self.cache.longest(wanted, sequence.order.conversation)[1]
-        for reader in self._running:
-            shared = common_prefix(reader.reusable_ids, wanted)
-            read = len(reader.ids) - reader.unread
-            if shared > read and (shared > at_hand + _WORTH_SHARING or shared in reader.boundaries):
-                reader.boundaries.add(shared)
+        at_hand = self.cache.longest(wanted, sequence.request.conversation)[1]
+        for other in self._running:
+            shared = common_prefix(other.reusable_ids, wanted)
+            done = len(other.ids) - other.unprocessed
+            if shared > done and (shared > at_hand + _WORTH_SHARING or shared in other.boundaries):
+                other.boundaries.add(shared)
                 return True
         return False
 
     def _start(self, sequence: Sequence) -> None:
-        wanted, owner = sequence.reusable_ids, sequence.order.conversation
+        wanted, owner = sequence.reusable_ids, sequence.request.conversation
         if sequence.warm and (not wanted or self.cache.holds(wanted, owner)):
             self._end(sequence, "stop")
             return
@@ -122,24 +122,25 @@ class Scheduler:
         if sequence.cached is None:
             self._report(sequence.call, sequence.begin(lane))
         self.cache.checkpoint(lane, boundary=len(lane.tokens) in sequence.boundaries)
-        if not sequence.unread:
+        if not sequence.unprocessed:
             self._end(sequence, "stop")
 
     def _fill_batch(self) -> list[Share]:
-        """A token for each sequence that writes; then prompt tokens, in equal shares."""
-        ready = [(each, each.lane) for each in self.sequences if each.lane and not each.held]
-        batch = [(each, lane, 1) for each, lane in ready if each.writing]
-        readers = [pair for pair in ready if not pair[0].writing]
+        """A token for each sequence that decodes; then prompt tokens, in equal shares."""
+        ready = [(one, one.lane) for one in self.sequences if one.lane and not one.paused]
+        batch = [(sequence, lane, 1) for sequence, lane in ready if sequence.decoding]
+        prompts = [pair for pair in ready if not pair[0].decoding]
+        prompts.sort(key=lambda pair: pair[0].unprocessed)
         rows = self._batch_size
-        if batch:  # A shorter step, since the writers get only one token out of it.
+        if batch:  # A shorter step, since those that decode get only one token out of it.
             rows = max(len(batch) + _ROWS, rows // 2)
         if len(ready) > 1:  # Small steps cost half as much again a token, and keep lanes waiting.
-            rows = max(rows, 2 * len(ready), _READER_SHARE * len(readers))
+            rows = max(rows, 2 * len(ready), _PROMPT_SHARE * len(prompts))
             rows += -rows % _ROWS
         left = min(rows, self.model.max_batch) - len(batch)
-        for served, (sequence, lane) in enumerate(sorted(readers, key=lambda it: it[0].unread)):
-            share = math.ceil(left / (len(readers) - served))
-            start, size = len(lane.tokens), min(share, sequence.unread)
+        for served, (sequence, lane) in enumerate(prompts):
+            share = math.ceil(left / (len(prompts) - served))
+            start, size = len(lane.tokens), min(share, sequence.unprocessed)
             if self.cache.needs_checkpoints:
                 size = min([size, *(at - start for at in sequence.boundaries if at > start)])
             if size:
@@ -154,21 +155,16 @@ class Scheduler:
         for sequence, lane, size in batch:
             start = len(lane.tokens)
             entries += [(lane.index, at, sequence.ids[at]) for at in range(start, start + size)]
-            if size == sequence.unread and not sequence.warm:
+            if size == sequence.unprocessed and not sequence.warm:
                 rows[sequence] = len(entries) - 1
         began = time.perf_counter()
         self.model.decode(entries, rows.values())
-        if len(entries) > len(batch) or not all(each.writing for each, _, _ in batch):
+        if not all(sequence.decoding for sequence, _, _ in batch):
             self._adjust_batch(len(entries), time.perf_counter() - began)
         for sequence, lane, size in batch:
-            if not sequence.writing:
+            if not sequence.decoding:
                 self._may_admit = True
-                read, cached = len(lane.tokens) + size, sequence.cached or 0
-                total = len(sequence.ids) if sequence.warm else len(sequence.tokens.ids)
-                done = total if read >= sequence.prompt_size else read
-                self._report(
-                    sequence.call, packets.Processed(max(0, done - cached), total - cached)
-                )
+                self._report(sequence.call, sequence.progress(len(lane.tokens) + size))
             lane.tokens += sequence.ids[len(lane.tokens) : len(lane.tokens) + size]
         return rows
 
@@ -194,9 +190,9 @@ class Scheduler:
             self._report(sequence.call, token)
             if reason:
                 self._end(sequence, reason)
-            elif sequence.held:
+            elif sequence.paused:
                 self._report(sequence.call, packets.Paused())
-        elif not sequence.unread:
+        elif not sequence.unprocessed:
             self._end(sequence, "stop")
 
     def _make_room(self) -> None:
@@ -213,7 +209,7 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         if sequence.lane:
             self.cache.release(sequence.lane, by_request=not sequence.warm)
-            if sequence.order.is_probe:
+            if sequence.request.is_probe:
                 self.cache.drop_fork(sequence.lane)
             self._cramped = False
         sequence.lane = None

@@ -1,8 +1,4 @@
-"""One request inside the engine: its prompt's tokens, followed by those sampled so far.
-
-Its last tokens are taken off the prompt, and the model may then only choose tokens that spell the
-same text.
-"""
+"""One request inside the engine: its prompt's tokens, followed by those sampled so far."""
 
 import time
 from collections import deque
@@ -11,7 +7,7 @@ from typing import TYPE_CHECKING
 from thinkchat.core import logprobs
 from thinkchat.engine.cache import Lane
 from thinkchat.engine.native import Model
-from thinkchat.engine.packets import Done, EndReason, Generated, GenerateRequest, Started
+from thinkchat.engine.packets import Done, EndReason, Generated, GenerateRequest, Processed, Started
 from thinkchat.engine.sampler import Sampler, Softmax
 from thinkchat.engine.tokenizer import Tokenizer, Tokens
 from thinkchat.prompt.builder import Prompt
@@ -27,7 +23,10 @@ _LONGEST_CUE = 32  # Tokens. A longer one only makes the next probe read more.
 
 
 class Healing:
-    """`kept` tokens of the prompt stay, which spell its text up to `offset`."""
+    """Token healing: a prompt's last tokens come off, and the model must spell their text anew.
+
+    `kept` tokens stay, which spell the text up to `offset`.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, tokens: Tokens) -> None:
         self._tokenizer = tokenizer
@@ -68,39 +67,30 @@ class Healing:
             self._removed.clear()
 
 
-def _grammar_for(order: GenerateRequest, tokenizer: Tokenizer) -> "Grammar | None":
-    if order.schema is None:
-        return None
-    from thinkchat.engine.grammar import Grammar
-
-    grammar = Grammar(tokenizer, order.schema, order.prompt.start.answer)
-    return None if order.closing else grammar
-
-
-def _binding_for(order: GenerateRequest, tokenizer: Tokenizer) -> "CallBinding | None":
-    if order.calls is None:
-        return None
-    from thinkchat.engine.grammar import CallBinding
-
-    return CallBinding(tokenizer, order.calls, order.prompt)
-
-
 class Sequence:
-    """It runs while it has a lane, and waits while it has none."""
+    """A request's state. It runs while it has a lane, and waits while it has none."""
 
-    def __init__(self, call: int, order: GenerateRequest, tokenizer: Tokenizer) -> None:
-        prompt = order.prompt
-        self.call, self.order, self._tokenizer = call, order, tokenizer
+    def __init__(self, call: int, request: GenerateRequest, tokenizer: Tokenizer) -> None:
+        prompt = request.prompt
+        self.call, self.request, self._tokenizer = call, request, tokenizer
         self.tokens = tokens = tokenizer.tokenize(prompt)
-        self._grammar = _grammar_for(order, tokenizer)
-        self._calls = None if self._grammar else _binding_for(order, tokenizer)
+        self._grammar: Grammar | None = None
+        self._calls: CallBinding | None = None
+        if request.schema is not None or request.calls:
+            from thinkchat.engine import grammar
+
+            if request.schema is not None:  # While the reasoning is open, it is only checked.
+                checked = grammar.Grammar(tokenizer, request.schema, prompt.start.answer)
+                self._grammar = None if request.closing else checked
+            if request.calls and not self._grammar:
+                self._calls = grammar.CallBinding(tokenizer, request.calls, prompt)
         # A grammar goes on from the prompt's last character, and leaves nothing to heal.
         healed = prompt.replace(open_start=len(prompt.text)) if self._grammar else prompt
         self._healing = Healing(tokenizer, healed, tokens)
-        self.warm = order.warm_until is not None
+        self.warm = request.warm_until is not None
         size = self._healing.kept
-        if order.warm_until is not None:
-            size = tokens.settled_before(order.warm_until)
+        if request.warm_until is not None:
+            size = tokens.settled_before(request.warm_until)
         self.ids, self.prompt_size = tokens.ids[:size], size
         offsets = [*prompt.user_spans[:-1], prompt.turn_start, prompt.prefill_start]
         offsets = [*offsets[:1], *offsets[-_MOST_BOUNDARIES:], len(prompt.text)]
@@ -108,20 +98,18 @@ class Sequence:
         self.boundaries = {
             min(tokens.settled_before(offset), self._healing.kept - 1) for offset in offsets
         }
-        if (
-            order.is_probe
-        ):  # Only the next probe follows. A fork of a live thought starts past this.
+        if request.is_probe:  # Only the next probe follows. A live thought's fork starts past this.
             self.boundaries = {size - _LONGEST_CUE}
         # How many of its tokens a snapshot may hold: never a draft, nor a probe. None is all.
-        self.lasting: int | None = 0 if order.is_probe else None
+        self.lasting: int | None = 0 if request.is_probe else None
         if self.warm:
             self.lasting = min(size, tokens.settled_before(prompt.history_end))
             self.boundaries.add(self.lasting)
         self.lane: Lane | None = None
         self.cached: int | None = None  # Known once it has had a lane.
-        self.held = self.told_to_wait = False
+        self.paused = self.told_to_wait = False
         self.generated = 0
-        self.hold_after, self._closing = order.hold_after, order.closing.encode()
+        self.hold_after, self._closing = request.hold_after, request.closing.encode()
         self._sampler: Sampler | None = None
         self._decoder = utf8_decoder()
         self._first_at = self._last_at = 0.0
@@ -133,16 +121,16 @@ class Sequence:
         return self.ids if self.warm else self.ids[:-1]
 
     @property
-    def unread(self) -> int:
+    def unprocessed(self) -> int:
         return len(self.ids) - (len(self.lane.tokens) if self.lane else 0)
 
     @property
-    def writing(self) -> bool:
-        return self._sampler is not None and self.unread == 1
+    def decoding(self) -> bool:
+        return self._sampler is not None and self.unprocessed == 1
 
     @property
     def at_probed_point(self) -> bool:
-        return self.order.probed and not self.unread and self._last_characters == "\n\n"
+        return self.request.probed and not self.unprocessed and self._last_characters == "\n\n"
 
     def begin(self, lane: Lane) -> Started:
         tokens, cached = self.tokens, len(lane.tokens)
@@ -152,23 +140,29 @@ class Sequence:
             cached=cached,
             cached_end=tokens.ends[cached - 1] if cached else 0,
             warmed=cached - lane.requested,
-            prefill=tokens.count_after(self.order.prompt.prefill_start),
+            prefill=tokens.count_after(self.request.prompt.prefill_start),
             written_from=self._healing.offset,
         )
+
+    def progress(self, processed: int) -> Processed:
+        """Of the tokens that were not cached. Those that healing took off count at the end."""
+        total, cached = len(self.ids if self.warm else self.tokens.ids), self.cached or 0
+        done = total if processed >= self.prompt_size else processed
+        return Processed(max(0, done - cached), total - cached)
 
     def sample(self, model: Model, row: int) -> tuple[Generated, EndReason | None]:
         """The next token, from that row of the last batch, and any reason to end."""
         if not self._sampler:
-            prefilled = self.tokens.count_after(self.order.prompt.prefill_start)
+            prefilled = self.tokens.count_after(self.request.prompt.prefill_start)
             reply_start = len(self.tokens.ids) - prefilled
-            self._sampler = Sampler(model, self.order.sampling, self.ids, reply_start)
-        alternatives, piece = self.order.logprobs, self._tokenizer.piece
+            self._sampler = Sampler(model, self.request.sampling, self.ids, reply_start)
+        alternatives, piece = self.request.logprobs, self._tokenizer.piece
         softmax = None if alternatives is None else Softmax(model.logits(row), alternatives)
         token = self._draw(self._sampler, row)
         self._sampler.accept(token)
         packet, reason = self._accept(token, model.context)
         if softmax and not packet.retyped:
-            top = tuple(logprobs.Candidate(piece(each), value) for each, value in softmax.top)
+            top = tuple(logprobs.Candidate(piece(rival), value) for rival, value in softmax.top)
             raw = b"" if packet.ends_turn and not packet.text else piece(token)
             packet = packet.replace(probabilities=logprobs.Token(raw, softmax.logprob(token), top))
         return packet, reason
@@ -193,7 +187,7 @@ class Sequence:
 
     def _ends(self, token: int) -> bool:
         """Whether the token ends the turn, or would if it did not close the reasoning."""
-        stop = self.order.stop.encode()
+        stop = self.request.stop.encode()
         return self._tokenizer.ends_turn(token) or self._tokenizer.piece(token) == (stop or None)
 
     def _accept(self, token: int, context: int) -> tuple[Generated, EndReason | None]:
@@ -214,8 +208,8 @@ class Sequence:
         text = self._decoder.decode(piece[known:])
         self._last_characters = (self._last_characters + text)[-2:]
         if self.hold_after is not None and self.generated >= self.hold_after and text:
-            self.held, self.hold_after = True, None
-        limit = self.order.sampling.max_tokens
+            self.paused, self.hold_after = True, None
+        limit = self.request.sampling.max_tokens
         if limit is not None and self.generated >= limit:
             return Generated(token, text, ends), "length"
         return Generated(token, text, ends), "context" if len(self.ids) >= context else None

@@ -1,6 +1,7 @@
 """KV caches on disk, one file for each conversation and engine key.
 
 A file is a line of JSON (key, tokens, sizes, checksum), then the checkpoints, then the state.
+A new conversation borrows the start of another's, which is usually the system prompt.
 When text is deleted from a conversation, an empty file records the time. An engine in any window
 may still hold that text, and writes no snapshot of what it read before then.
 """
@@ -99,7 +100,7 @@ def keep_only(conversations: Callable[[], Iterable[str]]) -> None:
 
 
 class Snapshots:
-    """`key` names all that a state depends on: the model, the engine and the context settings."""
+    """One engine's files. `key` names all that a state depends on: model, engine and settings."""
 
     def __init__(self, key: str, limit_bytes: int) -> None:
         self._key = key
@@ -117,8 +118,8 @@ class Snapshots:
 
         A cache is never worth an error: on a full disk the conversation is read again.
         """
-        blobs = [*(each.state for each in snapshot.checkpoints), snapshot.state]
-        positions = tuple(each.position for each in snapshot.checkpoints)
+        blobs = [*(point.state for point in snapshot.checkpoints), snapshot.state]
+        positions = tuple(point.position for point in snapshot.checkpoints)
         checksum = _checksum(snapshot.tokens, positions, blobs)
         sizes = tuple(map(len, blobs))
         header = _Header(self._key, snapshot.tokens, positions, sizes, checksum)
@@ -146,8 +147,8 @@ class Snapshots:
                 own = path == self._path(conversation)
                 least = 1 if own else max(_LEAST_BORROWED, len(header.tokens) // 50)
                 if shared - held >= least:
-                    offers.append((shared, own, -len(header.tokens), path))
-        loaded = (self._load(offer[-1]) for offer in sorted(offers, reverse=True))
+                    offers.append((shared, own, -len(header.tokens), path, header))
+        loaded = (self._load(path, header) for *_, path, header in sorted(offers, reverse=True))
         return next(filter(None, loaded), None)
 
     def _header(self, path: Path) -> _Header | None:
@@ -161,9 +162,7 @@ class Snapshots:
         sound = len(header.sizes) == len(header.positions) + 1 and min(header.sizes) > 0
         return header if whole and sound and header.key == self._key else None
 
-    def _load(self, path: Path) -> Snapshot | None:
-        if not (header := self._header(path)):
-            return None
+    def _load(self, path: Path, header: _Header) -> Snapshot | None:
         blobs = [bytearray(size) for size in header.sizes]
         try:
             with path.open("rb") as file:

@@ -42,7 +42,7 @@ class Tokenizer:
         self._adds_space = b"".join(map(self.piece, self.encode("a"))).startswith(b" ")
 
     def encode(self, text: str, inside: bool = False) -> list[int]:
-        """`inside`: the text goes on from other text."""
+        """The ids of a text, with no BOS. `inside`: it goes on from other text."""
         ids: list[int] = []
         start = 0
         while start < len(text):

@@ -69,15 +69,13 @@ class _Worker:
                     self._tasks.put(partial(self._preparing.__setitem__, call, packet))
                 threading.Thread(target=self._prepare, args=(call, packet), daemon=True).start()
             case packets.Resume(one_token):
-                self._tasks.put(partial(self.scheduler.proceed, call, one_token))
+                self._tasks.put(partial(self.scheduler.resume, call, one_token))
             case packets.Cancel():
                 self._tasks.put(partial(self._cancel, call))
             case packets.Forget(conversation):
                 self._tasks.put(partial(self._forget, conversation))
 
-    def _prepare(
-        self, call: int, packet: packets.Measure | packets.Count | packets.GenerateRequest
-    ) -> None:
+    def _prepare(self, call: int, packet: packets.Command) -> None:
         """Tokenising and compiling a grammar can take seconds, so each request has a thread."""
         with self._failing_alone(call):
             match packet:
@@ -89,8 +87,8 @@ class _Worker:
                     self._tasks.put(partial(self._submit, Sequence(call, packet, self.tokenizer)))
 
     def _submit(self, sequence: Sequence) -> None:
-        if order := self._preparing.pop(sequence.call, None):
-            sequence.order = order
+        if request := self._preparing.pop(sequence.call, None):
+            sequence.request = request
             self.scheduler.submit(sequence)
 
     def _cancel(self, call: int) -> None:
@@ -99,9 +97,9 @@ class _Worker:
         self.scheduler.cancel(call)
 
     def _forget(self, conversation: str) -> None:
-        for call, order in self._preparing.items():
-            if order.conversation == conversation:
-                self._preparing[call] = order.replace(conversation=None)
+        for call, request in self._preparing.items():
+            if request.conversation == conversation:
+                self._preparing[call] = request.replace(conversation=None)
         self.scheduler.forget(conversation)
 
     def run(self) -> None:
@@ -121,7 +119,7 @@ def main() -> None:
         with sending:
             parent.send(records.dump(packets.ToParent(call, packet)))
 
-    received = (records.load(packets.ToEngine, each) for each in parent)
+    received = (records.load(packets.ToEngine, data) for data in parent)
     report(next(received).call, packets.Devices(devices.measure_memory()))
     first = next(received)
     assert isinstance(first.packet, packets.Load)
@@ -131,9 +129,8 @@ def main() -> None:
         report(first.call, packets.Failed(str(error)))
         return
     special, model = tuple(worker.tokenizer.special_tokens()), worker.model
-    report(
-        first.call, packets.Loaded(special, model.lanes, model.lane_bytes, model.takes_all_cores)
-    )
+    loaded = packets.Loaded(special, model.lanes, model.lane_bytes, model.takes_all_cores)
+    report(first.call, loaded)
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=worker.listen, args=(parent,), daemon=True).start()
     worker.run()

@@ -2,14 +2,12 @@
 
 import platform
 import shlex
-import shutil
-import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from thinkchat.engine.devices import usable_gpus
-from thinkchat.engine.install.variant import VERSION, Variant
+from thinkchat.engine.install.variant import VERSION, Variant, nvidia_gpu
 from thinkchat.support.child import Child, Parent, first_packet
 from thinkchat.support.errors import ThinkchatError
 
@@ -38,11 +36,8 @@ def inspect_build() -> Build:
 
 
 def machine_gpu() -> Gpu | None:
-    if shutil.which("nvidia-smi"):
-        query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-        result = subprocess.run(query, capture_output=True, text=True, check=False)
-        if result.returncode == 0 and result.stdout.strip():
-            return Gpu(result.stdout.strip().splitlines()[0], "CUDA", "the CUDA toolkit")
+    if name := nvidia_gpu():
+        return Gpu(name, "CUDA", "the CUDA toolkit")
     if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         return Gpu("The Apple GPU", "METAL", "Xcode's command-line tools")
     vendors = Path("/sys/class/drm").glob("renderD*/device/vendor")
@@ -65,6 +60,4 @@ def main() -> None:
     import llama_cpp
 
     features = llama_cpp.llama_print_system_info().decode().replace(" = 1", "").replace(" |", "")
-    parent.send(
-        {"version": llama_cpp.__version__, "features": features.strip(), "gpus": usable_gpus()}
-    )
+    parent.send(asdict(Build(llama_cpp.__version__, features.strip(), usable_gpus())))

@@ -49,7 +49,7 @@ class PipError(ThinkchatError):
 
 
 class Installer:
-    """`report` hears the progress, and `note` what the user should know. `stop` is thread-safe."""
+    """Runs pip. `report` hears the progress, and `note` what to tell. `stop` is thread-safe."""
 
     def __init__(self, report: Report, note: Callable[[str], None]) -> None:
         self._report, self._note = report, note
@@ -57,10 +57,10 @@ class Installer:
         self._process: subprocess.Popen[str] | None = None
         self._stopped = False
 
-    def run(self, still_due: Callable[[], bool]) -> None:
+    def run(self) -> None:
         try:
             with self._alone():
-                if still_due():
+                if engine_due():
                     self._install(self._stamps.choose())
         except OSError as error:
             raise ThinkchatError(f"Cannot install the engine in {sys.prefix}: {error}.") from None
@@ -119,7 +119,7 @@ class Installer:
 
     def _build(self, chosen: Variant) -> None:
         _require_tools(chosen)
-        if not chosen.flags and variants.has_nvidia_gpu():
+        if not chosen.flags and variants.nvidia_gpu():
             self._note("An NVIDIA GPU is here, but no CUDA toolkit: the engine will use the CPU.")
         self._report(PullProgress("Preparing to build the engine, which takes minutes"))
         # pip's wheel cache ignores build flags, and would hand back a CPU build.
@@ -131,10 +131,9 @@ class Installer:
             self._pip_install("--verbose", *uncached, **environment)
         except PipError as error:
             cpu = f" For the CPU only, set CMAKE_ARGS={variants.CPU_FLAGS}."
-            raise ThinkchatError(
-                f"The engine could not be built ({error}). The whole log is in {self._log}."
-                + cpu * (chosen.flags not in ("", variants.CPU_FLAGS))
-            ) from None
+            message = f"The engine could not be built ({error}). The whole log is in {self._log}."
+            for_cpu = chosen.flags in ("", variants.CPU_FLAGS)
+            raise ThinkchatError(message if for_cpu else message + cpu) from None
 
     def _pip_install(self, *options: str, **environment: str) -> None:
         # Forcing would also replace libraries that this process has loaded.
@@ -238,8 +237,7 @@ class Installation:
         """Joins one that is under way. It is done at once if no engine is due."""
         with self._starting:
             if not self._outcome or self._outcome.done():
-                outcome: futures.Future[None] = futures.Future()
-                self._outcome = outcome
+                self._outcome = outcome = futures.Future[None]()
                 outcome.set_running_or_notify_cancel()
                 if engine_due():
                     self.progress = PullProgress("Preparing the engine")
@@ -254,22 +252,18 @@ class Installation:
             self._outcome.result()
 
     def _run(self, outcome: futures.Future[None]) -> None:
+        installer = Installer(self._report, self.on_note)
+        atexit.register(threading.current_thread().join, _STOP_PATIENCE_S)
+        atexit.register(installer.stop)  # The last to be registered runs first.
         try:
-            self._install()
+            installer.run()
+            importlib.invalidate_caches()
         except Exception as error:
             self.progress = None
             outcome.set_exception(error)
         else:
             self.progress = None
             outcome.set_result(None)
-
-    def _install(self) -> None:
-
-        installer, thread = Installer(self._report, self.on_note), threading.current_thread()
-        atexit.register(thread.join, _STOP_PATIENCE_S)  # The last to be registered runs first.
-        atexit.register(installer.stop)
-        installer.run(engine_due)
-        importlib.invalidate_caches()
 
     def _report(self, progress: PullProgress) -> None:
         self.progress = progress

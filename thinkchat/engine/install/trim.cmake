@@ -1,5 +1,6 @@
 # Cuts llama.cpp's build down to what thinkchat loads. CMake reads this file right after
 # llama.cpp's project() call, since llama-cpp-python overrides the same options on the command line.
+# `common` and `mtmd` are left out. The kernels, sampling and the KV cache keep -O3.
 include("${CMAKE_CURRENT_LIST_DIR}/kernels.cmake")
 if(LLAVA_BUILD)
     return()

@@ -45,7 +45,7 @@ class Stamps:
         self.installed, self.due = prefix / "engine.stamp", prefix / "engine.due"
 
     def present(self) -> Variant | None:
-        """None unless the version that thinkchat needs is there."""
+        """The installed variant. None unless it is of the version that thinkchat needs."""
         name = f"{PACKAGE.replace('-', '_')}-{VERSION}[.+]*"
         found = any(self._prefix.glob(f"lib*/python*/site-packages/{name}"))
         return (_read(self.installed) or Variant()) if found else None
@@ -58,7 +58,7 @@ class Stamps:
         if prebuilt is None:
             prebuilt = "" if flags else before.prebuilt
         flags = flags or before.flags
-        if not flags and prebuilt != "cpu" and nvcc() and has_nvidia_gpu():
+        if not flags and prebuilt != "cpu" and nvcc() and nvidia_gpu():
             flags = CUDA_FLAGS
         return Variant(flags, prebuilt)
 
@@ -101,8 +101,10 @@ def nvcc() -> str | None:
     return shutil.which(os.environ.get("CUDACXX") or "nvcc") or shutil.which("nvcc", path=toolkit)
 
 
-def has_nvidia_gpu() -> bool:
+def nvidia_gpu() -> str:
+    """The first one's name, or nothing."""
     if not shutil.which("nvidia-smi"):
-        return False
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
-    return listing.returncode == 0 and "GPU" in listing.stdout
+        return ""
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    listing = subprocess.run(query, capture_output=True, text=True, check=False)
+    return "" if listing.returncode else listing.stdout.strip().partition("\n")[0]
