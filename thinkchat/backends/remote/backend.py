@@ -14,7 +14,7 @@ from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.backends.remote.route import HeldSpaces, Route
 from thinkchat.backends.remote.routing import Routing, choose_routes
 from thinkchat.backends.remote.server import Server, list_models, models_sentence, recognise
-from thinkchat.backends.remote.stream import Json, records_at
+from thinkchat.backends.remote.stream import Json, records
 from thinkchat.core.config import Config
 from thinkchat.core.request import Request
 from thinkchat.core.settings import Source
@@ -27,67 +27,12 @@ if TYPE_CHECKING:
 _SLOT_CHECKS, _SLOT_CHECK_GAP_S = 15, 0.1
 
 
-class Warmer:
-    def __init__(self) -> None:
-        self._stop = asyncio.Event()
-        self._read: int | None = None
-        self._done: Json | None = None
-        self._left_running = False
-
-    async def warm(
-        self,
-        server: Server,
-        route: "RawRoute",
-        request: Request,
-        report: Callable[[Progress], None],
-    ) -> None:
-        self._stop.set()
-        self._stop = stop = asyncio.Event()
-        with suppress(Stopped):
-            call = await unless_stopped(route.history_call(request), stop)
-            if not call or call[1] == self._done:
-                return
-            await unless_stopped(self._await_slot(server), stop)
-            self._done, self._left_running, before = None, True, self._read or 0
-            async with aclosing(read_chunks(server, *call, stop)) as chunks:
-                async for chunk in chunks:
-                    if chunk.progress:
-                        self._read = before + chunk.progress.done
-                        report(chunk.progress)
-                    elif chunk.prompt and chunk.cached is not None:
-                        self._read = before + chunk.prompt - chunk.cached
-            self._done, self._left_running = call[1], False
-
-    async def give_way(self, server: Server) -> int | None:
-        """End any warm-up, and return the tokens read ahead since the last request."""
-        self._stop.set()
-        read, self._read, self._done = self._read, None, None
-        await self._await_slot(server)
-        return read
-
-    async def _await_slot(self, server: Server) -> None:
-        """A request that found the warmed slot still busy would start from nothing in another."""
-        if not self._left_running:
-            return
-        with suppress(ThinkchatError):
-            for _ in range(_SLOT_CHECKS):
-                path = server.path("{root}/slots") + server.query
-                slots = await server.connection.fetch(path, retry=False)
-                if not any(each.get("is_processing") for each in records_at([slots], "0")):
-                    break
-                await asyncio.sleep(_SLOT_CHECK_GAP_S)
-        self._left_running = False
-
-
 class _Refused(Exception):
-    """A route turned the request down before the first token."""
-
-    def __init__(self, error: ServerFault | Unsupported) -> None:
-        self.error = error
+    """Carries the error with which a route turned the request down, before the first token."""
 
 
 class RemoteBackend:
-    """The constructor refuses a bad URL, so that one with a password in it is never stored."""
+    """A server's model. A bad URL is refused at once, so one with a password is never stored."""
 
     def __init__(self, source: Source, config: Config) -> None:
         if source.url:
@@ -99,7 +44,7 @@ class RemoteBackend:
         self._choosing = asyncio.Lock()
         self._sole_use = asyncio.Lock()  # Of a server where any request ends the current stream.
         self._generating = 0
-        self._warmer = Warmer()
+        self._warmer = _Warmer()
 
     async def open(self) -> Capabilities:
         return (await self._routed()).capabilities
@@ -207,7 +152,7 @@ class RemoteBackend:
                         yield event
                 return
             except _Refused as refused:
-                refusals.append(refused.error)
+                refusals.append(refused.args[0])
         first, last = refusals[0], refusals[-1]
         if isinstance(last, CannotPrefill):
             dialect = routing.capabilities.dialect
@@ -254,6 +199,60 @@ class RemoteBackend:
             retries += 1
             yield Notice(f"The server was busy: asking again after {delay:.2g} s.")
             await unless_stopped(asyncio.sleep(delay), stop)
+
+
+class _Warmer:
+    """Has the server process a conversation's history while the user types."""
+
+    def __init__(self) -> None:
+        self._stop = asyncio.Event()
+        self._read: int | None = None
+        self._done: Json | None = None
+        self._left_running = False
+
+    async def warm(
+        self,
+        server: Server,
+        route: "RawRoute",
+        request: Request,
+        report: Callable[[Progress], None],
+    ) -> None:
+        self._stop.set()
+        self._stop = stop = asyncio.Event()
+        with suppress(Stopped):
+            call = await unless_stopped(route.history_call(request), stop)
+            if not call or call[1] == self._done:
+                return
+            await unless_stopped(self._await_slot(server), stop)
+            self._done, self._left_running, before = None, True, self._read or 0
+            async with aclosing(read_chunks(server, *call, stop)) as chunks:
+                async for chunk in chunks:
+                    if chunk.progress:
+                        self._read = before + chunk.progress.done
+                        report(chunk.progress)
+                    elif chunk.prompt and chunk.cached is not None:
+                        self._read = before + chunk.prompt - chunk.cached
+            self._done, self._left_running = call[1], False
+
+    async def give_way(self, server: Server) -> int | None:
+        """End any warm-up, and return the tokens read ahead since the last request."""
+        self._stop.set()
+        read, self._read, self._done = self._read, None, None
+        await self._await_slot(server)
+        return read
+
+    async def _await_slot(self, server: Server) -> None:
+        """A request that found the warmed slot still busy would start from nothing in another."""
+        if not self._left_running:
+            return
+        with suppress(ThinkchatError):
+            for _ in range(_SLOT_CHECKS):
+                path = server.path("{root}/slots") + server.query
+                slots = await server.connection.fetch(path, retry=False)
+                if not any(slot.get("is_processing") for slot in records(slots)):
+                    break
+                await asyncio.sleep(_SLOT_CHECK_GAP_S)
+        self._left_running = False
 
 
 def _route_missing(error: ThinkchatError) -> bool:

@@ -1,17 +1,17 @@
 """Tool calls on the chat route, where the server renders and parses them."""
 
 import json
-from typing import Any, NoReturn
+from typing import Any
 
 from msgspec import Struct
 
 from thinkchat.backends.events import Called, Miscalled
 from thinkchat.backends.remote.kinds import ChatApi
-from thinkchat.backends.remote.stream import Json, at, count_at, read_json, records_at, text_at
+from thinkchat.backends.remote.stream import Json, at, count_at, read_json, records, text_at
 from thinkchat.core.messages import Message, ToolCall, Transcript
 from thinkchat.core.openai import new_call_id
 from thinkchat.core.request import Tools
-from thinkchat.prompt.calls.convention import decoded
+from thinkchat.prompt.calls.convention import with_decoded_arguments
 from thinkchat.prompt.quoting import Code
 from thinkchat.support.errors import Unsupported
 
@@ -41,14 +41,12 @@ def as_ollama_takes_them(messages: list[Json]) -> list[Json]:
     """With arguments as objects, and each result under the name of its function."""
     names, written = {}, []
     for message in messages:
-        calls = []
-        for call in message.get("tool_calls", ()):
-            names[call.get("id")] = call["function"]["name"]
-            arguments = decoded(call["function"]["arguments"])
-            # It refuses the whole conversation for arguments that are no object.
-            arguments = arguments if isinstance(arguments, dict) else {"arguments": arguments}
-            calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-        if calls:
+        if calls := list(map(with_decoded_arguments, message.get("tool_calls", ()))):
+            for call in calls:
+                function = call["function"]
+                names[call.get("id")] = function["name"]
+                if not isinstance(function["arguments"], dict):  # Or it refuses the conversation.
+                    function["arguments"] = {"arguments": function["arguments"]}
             message = message | {"tool_calls": calls}
         elif message["role"] == "tool" and (name := names.get(message.get("tool_call_id"))):
             message = message | {"tool_name": name}
@@ -75,7 +73,7 @@ class CallPieces:
         return bool(self._calls)
 
     def add(self, piece: Json, answer: list[str]) -> None:
-        """`answer` is the text that has come so far."""
+        """Take a piece of a call, which follows the text in `answer`."""
         index, name = count_at(piece, "index"), text_at(piece, "function.name")
         call, given_id = self._by_index.get(index), text_at(piece, "id")
         if not call or (name and call.name and (index is None or given_id not in ("", call.id))):
@@ -105,7 +103,8 @@ class CallPieces:
         if self._choices and call.name not in self._choices:
             return f"tool_choice does not allow {call.name}"
         try:
-            value = json.loads(arguments, object_pairs_hook=_unique, parse_constant=_not_json)
+            # NaN and Infinity are not JSON, and `int` refuses them.
+            value = json.loads(arguments, object_pairs_hook=_unique, parse_constant=int)
         except KeyError as repeated:
             return f"its arguments repeat the key {repeated}"
         except (ValueError, RecursionError):
@@ -127,10 +126,6 @@ def _unique(pairs: list[tuple[str, Any]]) -> Json:
     return table
 
 
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
-
-
 class Details:
     """A reply's `reasoning_details`: blocks, often signed, that a tool loop must send back whole.
 
@@ -141,12 +136,11 @@ class Details:
         self._fingerprint = f"reasoning_details:{model}"
         self._blocks: list[Json] = []
 
-    @classmethod
-    def of(cls, reply: Message, model: str) -> list[Json]:
-        transcript = reply.transcript
-        if not (transcript and transcript.template == cls(model)._fingerprint):
-            return []
-        return records_at([read_json(transcript.text.encode())], "0")
+    def of(self, reply: Message) -> list[Json]:
+        own = reply.transcript and reply.transcript.template == self._fingerprint
+        return (
+            records(read_json(reply.transcript.text.encode())) if reply.transcript and own else []
+        )
 
     def add(self, piece: Json) -> None:
         """The text of a block streams in pieces, and its signature ends it."""

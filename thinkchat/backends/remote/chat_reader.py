@@ -1,4 +1,7 @@
-"""Reading a chat reply, whose reasoning may come in a field, in tags, or half in tags."""
+"""Reading a chat reply, whose reasoning may come in a field, in tags, or half in tags.
+
+What comes both in the field and in `content` is kept once. Markup of a call there stays text.
+"""
 
 import re
 from dataclasses import replace
@@ -17,6 +20,176 @@ from thinkchat.prompt.dialect import KNOWN, THINK_TAGS, Dialect, squashed
 
 # Characters. An answer may well begin with the words of a shorter thought.
 _SURELY_REPEATED = 120
+
+
+class ChatReader:
+    """The chat route's Reader. `sent` is how any prefill travelled; `echoed` is what comes back."""
+
+    overrun = False
+
+    def __init__(
+        self,
+        prompt: SentPrompt,
+        dialect: Dialect | None,
+        prefill: Prefill,
+        sent: Continuation | None,
+        echoed: Prefill | None = None,
+        tools: Tools | None = None,
+        model: str = "",
+    ) -> None:
+        self._prompt, self._prefill, self._sent = prompt, prefill, sent
+        opened = bool(dialect and dialect.opened and not dialect.off)
+        self._left_open = opened or bool(prefill.reasoning)
+        self._guessing = False
+        if not (dialect and dialect.open):
+            dialect = THINK_TAGS
+        # Whether the server's prompt opened the block shows only in what follows.
+        self._dialect = replace(dialect, opened="")
+        self._openers = (dialect.open, *(known.open for known in KNOWN))
+        self._mirror, self._repeat = Mirror(), Repeat(dialect.close)
+        self._as_text = bool(sent and sent.as_text)
+        echoed = echoed or Prefill()
+        self._thought_echo, self._answer_echo = Echo(echoed.reasoning), Echo(echoed.answer)
+        self._reading: Reading | None = None
+        self._held = ""
+        self._closed = prefill.closed
+        self._field_used = False
+        self._misfiled = False  # Text labelled as reasoning has been passed on as the answer.
+        self._rethought = False
+        self._events: list[TextEvent] = []
+        self._calls, self._details = CallPieces(tools), Details(model)
+        self._answered, self._has_tools = [prefill.answer], bool(tools)
+
+    @property
+    def thinking(self) -> bool:
+        return not self._closed
+
+    @property
+    def applied(self) -> bool | None:
+        if not self._sent:
+            return None
+        if self._rethought:
+            return False
+        echoed = self._thought_echo.seen or (self._answer_echo.seen and not self._prefill.reasoning)
+        return True if self._sent.certain or echoed else None
+
+    def feed(self, chunk: Chunk) -> list[TextEvent]:
+        if chunk.reasoning:
+            self._field(chunk.reasoning)
+        if chunk.text:
+            self._content(chunk.text)
+        for piece in chunk.details or ():
+            self._details.add(piece)
+        for piece in chunk.calls or ():
+            if not self._calls:
+                self._flush_start()
+            self._close()
+            self._calls.add(piece, self._answered)
+        events, self._events = self._events, []
+        return events
+
+    def finish(self, complete: bool, at_limit: bool = False) -> list[TextEvent]:
+        self._flush_start()
+        if self._reading:
+            self._take(self._reading.finish())
+        if complete:  # Otherwise what is held is most likely an echo that was cut short.
+            self._emit_reasoning(self._thought_echo.release())
+            self._emit_answer(self._answer_echo.release())
+            self._events += self._calls.whole(at_limit)
+        events, self._events = self._events, []
+        return events
+
+    def transcript(self) -> Transcript | None:
+        return self._details.transcript() if self._has_tools else None
+
+    async def account(self, cached: int | None) -> SentPrompt:
+        return self._prompt
+
+    def _flush_start(self) -> None:
+        """Content that was held in case it began a marker, or repeated the thought."""
+        if (self._held if self._prefill.answer else self._held.strip()) and not self._reading:
+            self._content("", final=True)
+
+    def _field(self, text: str) -> None:
+        self._field_used = True
+        if self._as_text and self._prefill.closed and not self._reading:
+            # The server's parser is waiting for a closing marker that was in the prompt.
+            self._misfiled = True
+            self._answer(text)
+        else:
+            self._repeat.thought += squashed(text)
+            self._reasoning("field", text)
+
+    def _content(self, text: str, final: bool = False) -> None:
+        if not self._reading:
+            self._held += text
+            self._repeat.content += squashed(text)
+            lead = self._held.lstrip()
+            markers = *self._openers, self._dialect.close
+            in_marker = any(f"{marker} ".startswith(lead) for marker in markers)
+            if (in_marker or self._repeat.possible) and not final:
+                return
+            text, self._held = self._repeat.removed_from(self._held), ""
+            self._reading = self._start(lead)
+        self._take(self._reading.feed(text))
+
+    def _start(self, lead: str) -> Reading:
+        """Where the model stands, judged by the first words of the content."""
+        prefill, dialect = self._prefill, self._dialect
+        if self._misfiled:  # So the model did think again.
+            self._rethought = True
+            self._events += [Rethought(), Closed()]
+        is_over = self._field_used or prefill.closed
+        mentioned = is_over and quoting.is_subject(lead.removeprefix(dialect.open))
+        if lead.startswith(self._openers) and not mentioned:
+            return Reading(dialect, Prefill())
+        if prefill.answer or (self._as_text and not self._field_used):
+            return Reading(dialect, prefill)
+        unsplit = not (self._field_used or lead.startswith(dialect.close))
+        self._guessing = unsplit and self._left_open
+        return Reading(dialect, Prefill(closed=True), unseen_prompt=unsplit)
+
+    def _take(self, events: list[TextEvent]) -> None:
+        for event in events:
+            match event:
+                case ReasoningDelta(text):
+                    self._reasoning("content", text)
+                case AnswerDelta(text):
+                    self._answer(text)
+                case Closed():
+                    self._close()
+                case Rethought():
+                    self._rethought, self._closed = self._prefill.closed, False
+                    self._guessing, self._answered = False, []
+                    self._events.append(event)
+
+    def _reasoning(self, stream: str, text: str) -> None:
+        self._emit_reasoning(self._thought_echo.strip(self._mirror.new_in(stream, text)))
+
+    def _emit_reasoning(self, text: str) -> None:
+        if self._prefill.closed and not self._rethought:
+            if not text.strip():
+                return
+            self._rethought, self._closed = True, False
+            text = "\n" + text.lstrip("\n") if self._prefill.reasoning else text
+        if text:
+            self._events.append(ReasoningDelta(text))
+
+    def _close(self) -> None:
+        self._emit_reasoning(self._thought_echo.release())
+        if not self._closed:
+            self._closed = True
+            self._events.append(Closed(self._guessing))
+
+    def _answer(self, text: str) -> None:
+        if text:
+            self._close()
+            self._emit_answer(self._answer_echo.strip(text))
+
+    def _emit_answer(self, text: str) -> None:
+        if text:
+            self._answered.append(text)
+            self._events.append(AnswerDelta(text))
 
 
 class Echo:
@@ -94,196 +267,20 @@ class Repeat:
 
     def __init__(self, close: str) -> None:
         self._close = close
-        self._thought = self._content = ""
-
-    def add_thought(self, text: str) -> None:
-        self._thought += squashed(text)
-
-    def add_content(self, text: str) -> None:
-        self._content += squashed(text)
+        self.thought = self.content = ""  # So far, and without whitespace.
 
     @property
     def possible(self) -> bool:
         """The content so far is a part of such a repeat."""
-        whole = self._thought + squashed(self._close)
-        return bool(self._thought) and whole.startswith(self._content) and whole != self._content
+        whole = self.thought + squashed(self._close)
+        return bool(self.thought) and whole.startswith(self.content) and whole != self.content
 
     def removed_from(self, content: str) -> str:
-        """The closing marker stays."""
-        thought, close = self._thought, self._close
-        if thought and self._content.startswith(thought + squashed(close)):
+        """The content without the repeat. The closing marker stays."""
+        thought, close = self.thought, self._close
+        if thought and self.content.startswith(thought + squashed(close)):
             return close + content.split(close, thought.count(close) + 1)[-1]
-        goes_on = self._content.startswith(thought) and self._content != thought
+        goes_on = self.content.startswith(thought) and self.content != thought
         if goes_on and len(thought) >= _SURELY_REPEATED:
             return re.sub(rf"^(?:\s*\S){{{len(thought)}}}\s*", "", content)
         return content
-
-
-class ChatReader:
-    """`sent` is how the prefill travelled, if there is one, and `echoed` what of it comes back."""
-
-    overrun = False
-
-    def __init__(
-        self,
-        prompt: SentPrompt,
-        dialect: Dialect | None,
-        prefill: Prefill,
-        sent: Continuation | None,
-        echoed: Prefill | None = None,
-        tools: Tools | None = None,
-        model: str = "",
-    ) -> None:
-        self._prompt, self._prefill, self._sent = prompt, prefill, sent
-        opened = bool(dialect and dialect.opened and not dialect.off)
-        self._left_open = opened or bool(prefill.reasoning)
-        self._guessing = False
-        if not (dialect and dialect.open):
-            dialect = THINK_TAGS
-        # Whether the server's prompt opened the block shows only in what follows.
-        self._dialect = replace(dialect, opened="")
-        self._openers = (dialect.open, *(each.open for each in KNOWN))
-        self._mirror, self._repeat = Mirror(), Repeat(dialect.close)
-        self._as_text = bool(sent and sent.as_text)
-        echoed = echoed or Prefill()
-        self._thought_echo, self._answer_echo = Echo(echoed.reasoning), Echo(echoed.answer)
-        self._reading: Reading | None = None
-        self._held = ""
-        self._closed = prefill.closed
-        self._field_used = False
-        self._misfiled = False  # Text labelled as reasoning has been passed on as the answer.
-        self._rethought = False
-        self._events: list[TextEvent] = []
-        self._calls, self._details = CallPieces(tools), Details(model)
-        self._answered, self._has_tools = [prefill.answer], bool(tools)
-
-    @property
-    def thinking(self) -> bool:
-        return not self._closed
-
-    @property
-    def applied(self) -> bool | None:
-        if not self._sent:
-            return None
-        if self._rethought:
-            return False
-        echoed = self._thought_echo.seen or (self._answer_echo.seen and not self._prefill.reasoning)
-        return True if self._sent.certain or echoed else None
-
-    def feed(self, chunk: Chunk) -> list[TextEvent]:
-        if chunk.reasoning:
-            self._field(chunk.reasoning)
-        if chunk.text:
-            self._content(chunk.text)
-        for piece in chunk.details or ():
-            self._details.add(piece)
-        for piece in chunk.calls or ():
-            if not self._calls:
-                self._flush_start()
-            self._close()
-            self._calls.add(piece, self._answered)
-        events, self._events = self._events, []
-        return events
-
-    def finish(self, complete: bool, at_limit: bool = False) -> list[TextEvent]:
-        self._flush_start()
-        if self._reading:
-            self._take(self._reading.finish())
-        if complete:  # Otherwise what is held is most likely an echo that was cut short.
-            self._emit_reasoning(self._thought_echo.release())
-            self._emit_answer(self._answer_echo.release())
-            self._events += self._calls.whole(at_limit)
-        events, self._events = self._events, []
-        return events
-
-    def transcript(self) -> Transcript | None:
-        return self._details.transcript() if self._has_tools else None
-
-    async def account(self, cached: int | None) -> SentPrompt:
-        return self._prompt
-
-    def _flush_start(self) -> None:
-        """Content that was held in case it began a marker, or repeated the thought."""
-        if (self._held if self._prefill.answer else self._held.strip()) and not self._reading:
-            self._content("", final=True)
-
-    def _field(self, text: str) -> None:
-        self._field_used = True
-        if self._as_text and self._prefill.closed and not self._reading:
-            # The server's parser is waiting for a closing marker that was in the prompt.
-            self._misfiled = True
-            self._answer(text)
-        else:
-            self._repeat.add_thought(text)
-            self._reasoning("field", text)
-
-    def _content(self, text: str, final: bool = False) -> None:
-        if not self._reading:
-            self._held += text
-            self._repeat.add_content(text)
-            lead = self._held.lstrip()
-            markers = *self._openers, self._dialect.close
-            in_marker = any(f"{each} ".startswith(lead) for each in markers)
-            if (in_marker or self._repeat.possible) and not final:
-                return
-            text, self._held = self._repeat.removed_from(self._held), ""
-            self._reading = self._start(lead)
-        self._take(self._reading.feed(text))
-
-    def _start(self, lead: str) -> Reading:
-        """Where the model stands, judged by the first words of the content."""
-        prefill, dialect = self._prefill, self._dialect
-        if self._misfiled:  # So the model did think again.
-            self._rethought = True
-            self._events += [Rethought(), Closed()]
-        is_over = self._field_used or prefill.closed
-        mentioned = is_over and quoting.is_subject(lead.removeprefix(dialect.open))
-        if lead.startswith(self._openers) and not mentioned:
-            return Reading(dialect, Prefill())
-        if prefill.answer or (self._as_text and not self._field_used):
-            return Reading(dialect, prefill)
-        unsplit = not (self._field_used or lead.startswith(dialect.close))
-        self._guessing = unsplit and self._left_open
-        return Reading(dialect, Prefill(closed=True), unseen_prompt=unsplit)
-
-    def _take(self, events: list[TextEvent]) -> None:
-        for event in events:
-            match event:
-                case ReasoningDelta(text):
-                    self._reasoning("content", text)
-                case AnswerDelta(text):
-                    self._answer(text)
-                case Closed():
-                    self._close()
-                case Rethought():
-                    self._rethought, self._closed = self._prefill.closed, False
-                    self._guessing, self._answered = False, []
-                    self._events.append(event)
-
-    def _reasoning(self, stream: str, text: str) -> None:
-        self._emit_reasoning(self._thought_echo.strip(self._mirror.new_in(stream, text)))
-
-    def _emit_reasoning(self, text: str) -> None:
-        if self._prefill.closed and not self._rethought:
-            if not text.strip():
-                return
-            self._rethought, self._closed = True, False
-            text = "\n" + text.lstrip("\n") if self._prefill.reasoning else text
-        if text:
-            self._events.append(ReasoningDelta(text))
-
-    def _close(self) -> None:
-        self._emit_reasoning(self._thought_echo.release())
-        if not self._closed:
-            self._closed = True
-            self._events.append(Closed(self._guessing))
-
-    def _answer(self, text: str) -> None:
-        if text:
-            self._close()
-            self._emit_answer(self._answer_echo.strip(text))
-
-    def _emit_answer(self, text: str) -> None:
-        if text:
-            self._answered.append(text)
-            self._events.append(AnswerDelta(text))

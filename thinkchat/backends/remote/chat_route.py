@@ -15,18 +15,8 @@ from thinkchat.backends.remote.exchange import read_chunks
 from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.backends.remote.kinds import Continuation
 from thinkchat.backends.remote.route import HttpCall, marker_notices, unused_joiner
-from thinkchat.backends.remote.server import (
-    UNSENT_ARGUMENTS,
-    UNSENT_EFFORT,
-    Server,
-    drop_refused_field,
-    logprob_fields,
-    nested,
-    request_body,
-    sampling_notices,
-    too_long,
-)
-from thinkchat.backends.remote.stream import Json, at, merged, text_at
+from thinkchat.backends.remote.server import Server, logprob_fields
+from thinkchat.backends.remote.stream import Json, at, merged, nested, text_at
 from thinkchat.backends.remote.tokenizer import ServerTokenizer
 from thinkchat.core.messages import Message
 from thinkchat.core.openai import reasoning_of, write_messages
@@ -51,9 +41,9 @@ _SWITCHED_OFF = "{} was told not to think, so the text of the skip was not sent.
 
 
 class ChatRoute:
-    """`builder`, where a template is known, only tells how the model spells its markers.
+    """Prepares calls to a chat route, and learns how the server takes a prefill.
 
-    `caveats` are said with every reply.
+    `builder` only tells how the model spells its markers. `caveats` are said with every reply.
     """
 
     name = "chat"
@@ -70,14 +60,13 @@ class ChatRoute:
         self._unproven = bool(builder and builder.dialect.unproven)
         builder = None if self._unproven else builder
         self._server, self._how = server, server.kind.chat
-        self._profile = profile = server.connection.endpoint.profile
-        self._dialect = (
-            builder.dialect if builder else profile.markers and between(*profile.markers)
-        )
+        self._profile = profile = server.profile
+        by_user = profile.markers and between(*profile.markers)
+        self._dialect = builder.dialect if builder else by_user
         if self._dialect and self._dialect.switch and self._how.templated:
             self._dialect = replace(self._dialect, off=False)  # Every request sets the switch.
         named = profile.markers or ("<think>", "</think>")
-        self._markers = builder.markers if builder else Markers(each.strip() for each in named)
+        self._markers = builder.markers if builder else Markers(name.strip() for name in named)
         self._arguments = template_args_table(profile.template_args)
         self._thinking_off = self._how.thinking_off
         self._previews: dict[Prefill, str | ServerFault] = {}
@@ -92,8 +81,7 @@ class ChatRoute:
 
     async def prepare(self, request: Request) -> HttpCall:
         request, messages, joiner, notices = await asyncio.to_thread(self._written, request)
-        sent = None
-        prefill, settings = request.prefill, request.settings
+        prefill, settings, sent = request.prefill, request.settings, None
         switched_off = bool(self._thinking_off) and _is_skip(request)
         if self._thinking_off and switched_off:
             sent = self._continuation(Prefill(answer=prefill.answer)) if prefill.answer else None
@@ -104,10 +92,13 @@ class ChatRoute:
             if objection := await self._objection(_sample(prefill)):
                 raise CannotPrefill(objection)
             sent = self._continuation(await self._spaced(prefill))
-        thinking = not switched_off and not self._always_off()
-        notices += sampling_notices(self._server, settings.sampling, thinking)
+        off = self._how.thinking_off
+        thinking = not (switched_off or (off and off.items() <= self._profile.extra_body.items()))
+        notices += self._server.sampling_notices(settings.sampling, thinking)
         request = request if thinking else request.replace(effort=None)
-        notices += self._unsent(request) + self._caveats
+        arguments = {} if self._how.takes_arguments else self._arguments | request.template_args
+        effort = None if self._effort_field(request) else request.effort
+        notices += self._server.unsent_notices(arguments, effort) + self._caveats
         if settings.history == "exact":
             notices.append("Exact history needs a raw route: using template history.")
         history = await asyncio.to_thread("".join, map(_listed, messages)) + "[assistant]\n"
@@ -144,21 +135,19 @@ class ChatRoute:
         if was_sent and re.search(rf"\b{field}\b", fault.said):  # A strict server names it.
             self._reasoning_field = None
             return True
-        return drop_refused_field(self._server, call.body, fault)
+        return self._server.drop_refused_field(call.body, fault)
 
     def _path(self, sent: Continuation | None) -> str:
-        return self._server.path(
-            (sent and sent.message and self._how.prefill_path) or self._how.path
-        )
+        own = sent and sent.message and self._how.prefill_path
+        return self._server.path(own or self._how.path)
 
     def _written(self, request: Request) -> tuple[Request, list[Json], str, list[str]]:
         """The request and its messages with a joiner in each marker, that joiner, and a notice."""
         messages, prefill, tools = self._messages(request), request.prefill, request.tools
         offered = tools.offered if tools else ()
-        text = json.dumps(
-            [messages, offered, prefill.reasoning, prefill.answer], ensure_ascii=False
-        )
-        if not (self._server.kind.plain_tokenizer and self._markers.find(text)):
+        sent = [messages, offered, prefill.reasoning, prefill.answer]
+        text = json.dumps(sent, ensure_ascii=False) if self._server.kind.plain_tokenizer else ""
+        if not self._markers.find(text):
             return request, messages, "", marker_notices(self._markers, request, "")
         joiner = unused_joiner(text)
         mask = partial(self._markers.mask, sentinel=joiner)
@@ -173,14 +162,6 @@ class ChatRoute:
         taken = request.effort and request.effort not in self._refused_efforts
         return self._how.effort_field if taken else None
 
-    def _unsent(self, request: Request) -> list[str]:
-        label, notices = self._server.kind.label, []
-        if not self._how.takes_arguments and (names := self._arguments | request.template_args):
-            notices.append(UNSENT_ARGUMENTS.format(label, ", ".join(names)))
-        if request.effort and not self._effort_field(request):
-            notices.append(UNSENT_EFFORT.format(label, request.effort))
-        return notices
-
     async def _fitted(self, request: Request, prompt: SentPrompt) -> Request:
         """With a limit that fits, for a server that would make room by cutting the prompt."""
         raw, tokenizer = self._server.kind.raw, self._tokenizer
@@ -190,7 +171,7 @@ class ChatRoute:
         size = await tokenizer.count(prompt.text + tools) or estimate_tokens(prompt.text + tools)
         size += _TOKENS_AROUND_A_MESSAGE * (len(request.messages) + 2)
         if (room := self._context - size) <= 0:
-            raise too_long(self._server, f"about {size:,}", self._context)
+            raise self._server.too_long(f"about {size:,}", self._context)
         sampling = request.settings.sampling
         sampling = sampling.replace(max_tokens=min(room, sampling.max_tokens or room))
         return request.replace(settings=request.settings.replace(sampling=sampling))
@@ -207,15 +188,10 @@ class ChatRoute:
         if doubtful and sample not in self._echoes:
             self._echoes[sample] = await self._first_token(sample)
         if (written := self._echoes.get(sample)) is None:
-            thought, answer = (
-                text if len(set(squashed(text))) > _SURELY_OWN else "" for text in texts
-            )
-            return Prefill(thought, prefill.closed, answer)
-        return Prefill(
-            prefill.reasoning if THOUGHT in written else "",
-            prefill.closed,
-            prefill.answer if ANSWER in written else "",
-        )
+            thought, answer = (len(set(squashed(text))) > _SURELY_OWN for text in texts)
+        else:
+            thought, answer = THOUGHT in written, ANSWER in written
+        return Prefill(texts[0] if thought else "", prefill.closed, texts[1] if answer else "")
 
     async def _first_token(self, sample: Prefill) -> str | None:
         """All that comes back for this prefill and a limit of one token. None if that fails."""
@@ -236,10 +212,6 @@ class ChatRoute:
         as_asked = any(chunk.finish == "length" for chunk in chunks) or not written
         return written if as_asked or THOUGHT in written or ANSWER in written else None
 
-    def _always_off(self) -> bool:
-        off = self._how.thinking_off
-        return bool(off and off.items() <= self._profile.extra_body.items())
-
     def _continuation(self, prefill: Prefill) -> Continuation | None:
         return self._how.continuer(prefill, self._dialect) if self._how.continuer else None
 
@@ -251,7 +223,7 @@ class ChatRoute:
         written = write_messages(request.settings.system, request.messages, field)
         replies = (message for message in request.messages if message.role == "assistant")
         for message in (message for message in written if message["role"] == "assistant"):
-            details = Details.of(next(replies), model) if in_loop else None
+            details = Details(model).of(next(replies)) if in_loop else None
             if field and (details or not (message[field] or how.needs_reasoning)):
                 del message[field]
             if details:
@@ -271,7 +243,7 @@ class ChatRoute:
             essentials["messages"] = [*messages, {"role": "assistant"} | sent.message]
         tools = tool_fields(request.tools, self._how)
         fields = merged(essentials, tools, sent.fields if sent else {})
-        return request_body(self._server, defaults, request.settings.sampling, fields)
+        return self._server.body(defaults, request.settings.sampling, fields)
 
     async def _objection(self, sample: Prefill) -> str | None:
         if not self._how.continuer:
@@ -315,9 +287,9 @@ class ChatRoute:
         if isinstance(tail, ServerFault):
             return prefill
         before, close, after = dialect.closing.partition(dialect.close)
-        lead = dialect.opening.partition(dialect.open)[2] * (dialect.open + THOUGHT in tail)
-        before *= prefill.closed and THOUGHT + close in tail
-        after *= prefill.closed and close + ANSWER in tail and after.isspace()
+        lead = dialect.opening.partition(dialect.open)[2] if dialect.open + THOUGHT in tail else ""
+        before = before if prefill.closed and THOUGHT + close in tail else ""
+        after = after if prefill.closed and close + ANSWER in tail and after.isspace() else ""
         return Prefill(lead + prefill.reasoning + before, prefill.closed, after + prefill.answer)
 
     def _is_right(self, tail: str, sample: Prefill) -> bool:
@@ -343,7 +315,7 @@ def _sample(prefill: Prefill) -> Prefill:
 
 
 def _listed(message: Json) -> str:
-    calls = "".join(f"\n[call] {each['function']}" for each in message.get("tool_calls", ()))
+    calls = "".join(f"\n[call] {call['function']}" for call in message.get("tool_calls", ()))
     turn = Prefill(reasoning_of(message) or "", True, message["content"] + calls)
     return f"[{message['role']}]\n{_listed_prefill(turn)}\n\n"
 

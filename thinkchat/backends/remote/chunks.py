@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from thinkchat.backends.events import Progress
-from thinkchat.backends.remote.stream import Json, at, count_at, records_at, text_at
+from thinkchat.backends.events import AnswerDelta, Progress, ReasoningDelta, Rethought, TextEvent
+from thinkchat.backends.remote.stream import Json, at, count_at, records, records_at, text_at
 from thinkchat.core.logprobs import Candidate, Token
 from thinkchat.core.openai import REASONING_KEYS
 from thinkchat.core.reply import Usage
@@ -21,53 +21,8 @@ _KEEP_ALIVE = re.compile(r"keepalive (\d{1,9})/(\d{1,9})")
 _LONGEST_TOKEN = 12  # A longer chunk is taken to hold several.
 
 
-def read_logprobs(value: Any, alternatives: int) -> Iterator[Token]:
-    for entry in _entries(value):
-        if chosen := _candidate(entry):
-            top = filter(None, map(_candidate, records_at(entry, "top_logprobs")))
-            best = sorted(top, key=lambda each: -each.logprob)[:alternatives]
-            yield Token(chosen.raw, chosen.logprob, tuple(best))
-
-
-def respelled(tokens: tuple[Token, ...], text: str) -> tuple[Token, ...]:
-    """Ollama gives U+FFFD for each byte of a part of a character. The chunk's text has them."""
-    sizes = [len(each.raw.replace("\ufffd".encode(), b"?")) for each in tokens]
-    data = well_formed(text).encode()
-    if sum(sizes) != len(data) or not any("\ufffd" in each.text for each in tokens):
-        return tokens
-    edges = pairwise(accumulate(sizes, initial=0))
-    return tuple(
-        it.replace(raw=data[low:high]) for it, (low, high) in zip(tokens, edges, strict=True)
-    )
-
-
-def _entries(value: Any) -> list[Json]:
-    """Ollama's list, the chat route's lists, or the columns of the older completions route."""
-    if not isinstance(value, dict):
-        return records_at({"content": value}, "content")
-    columns = [value.get(key) for key in ("tokens", "token_logprobs")]
-    if not all(isinstance(each, list) for each in columns):
-        return records_at(value, "reasoning_content") + records_at(value, "content")
-    tops = records_at(value, "top_logprobs")
-    rows = [{"token": token, "logprob": logprob} for token, logprob in zip(*columns, strict=False)]
-    for row, top in zip(rows, tops, strict=False):
-        row["top_logprobs"] = [{"token": text, "logprob": each} for text, each in top.items()]
-    return rows
-
-
-def _candidate(entry: Json) -> Candidate | None:
-    logprob, numbers = entry.get("logprob"), entry.get("bytes")
-    if not isinstance(logprob, int | float) or not -math.inf < logprob <= 1:
-        return None
-    try:
-        raw = bytes(iter(numbers))  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        raw = well_formed(text_at(entry, "token")).encode()
-    return Candidate(raw, min(0.0, max(logprob, -9999.0)))
-
-
 class Chunk(Struct):
-    """Counts are totals so far. `finish` is the server's own word."""
+    """One piece of any server's reply. Counts are totals so far; `finish` is the server's word."""
 
     reasoning: str = ""
     text: str = ""
@@ -82,11 +37,14 @@ class Chunk(Struct):
     reasoning_count: int | None = None
     tokens_per_s: float | None = None
 
+    @property
+    def has_output(self) -> bool:
+        return bool(self.text or self.reasoning or self.calls)
+
 
 def is_error(value: Json) -> bool:
-    if value.get("error") or value.get("object") == "error":
-        return True
-    return "x_groq" in value and bool(at(value, "x_groq.error"))
+    in_groq = "x_groq" in value and at(value, "x_groq.error")
+    return bool(value.get("error") or value.get("object") == "error" or in_groq)
 
 
 def read_chunk(value: Json) -> Chunk:
@@ -140,11 +98,10 @@ def _joined(value: Json, path: str) -> str:
 def _read_usage(chunk: Chunk, usage: Any) -> None:
     if not isinstance(usage, dict):
         return
-    # No prompt is empty: a server that says 0 has not counted.
-    if not count_at(usage, "prompt_tokens") and not count_at(usage, "completion_tokens"):
+    prompt, generated = count_at(usage, "prompt_tokens"), count_at(usage, "completion_tokens")
+    if not (prompt or generated):  # No prompt is empty: a server that says 0 has not counted.
         return
-    chunk.prompt = count_at(usage, "prompt_tokens") or None
-    chunk.generated = count_at(usage, "completion_tokens")
+    chunk.prompt, chunk.generated = prompt or None, generated
     chunk.reasoning_count = count_at(usage, *_REASONING)
     if (cached := count_at(usage, *_CACHED)) is not None:
         chunk.cached = cached
@@ -185,8 +142,55 @@ def _speed(chunk: Chunk, value: Any) -> float | None:
     return float(value) if valid and (chunk.generated or 0) > 1 else None
 
 
+def read_logprobs(value: Any, alternatives: int) -> Iterator[Token]:
+    for entry in _entries(value):
+        if chosen := _candidate(entry):
+            top = filter(None, map(_candidate, records_at(entry, "top_logprobs")))
+            best = sorted(top, key=lambda candidate: -candidate.logprob)[:alternatives]
+            yield Token(chosen.raw, chosen.logprob, tuple(best))
+
+
+def read_tokens(chunk: Chunk, alternatives: int) -> tuple[Token, ...]:
+    """Ollama gives U+FFFD for each byte of a part of a character. The chunk's text has them."""
+    tokens = tuple(read_logprobs(chunk.logprobs, alternatives))
+    sizes = [len(token.raw.replace("\ufffd".encode(), b"?")) for token in tokens]
+    data = well_formed(chunk.reasoning + chunk.text).encode()
+    if sum(sizes) != len(data) or not any("\ufffd" in token.text for token in tokens):
+        return tokens
+    edges = zip(tokens, pairwise(accumulate(sizes, initial=0)), strict=True)
+    return tuple(token.replace(raw=data[low:high]) for token, (low, high) in edges)
+
+
+def _entries(value: Any) -> list[Json]:
+    """Ollama's list, the chat route's lists, or the columns of the older completions route."""
+    if not isinstance(value, dict):
+        return records(value)
+    columns = [value.get(key) for key in ("tokens", "token_logprobs")]
+    if not all(isinstance(column, list) for column in columns):
+        return records_at(value, "reasoning_content") + records_at(value, "content")
+    tops = records_at(value, "top_logprobs")
+    rows = [{"token": token, "logprob": logprob} for token, logprob in zip(*columns, strict=False)]
+    for row, top in zip(rows, tops, strict=False):
+        row["top_logprobs"] = [{"token": text, "logprob": value} for text, value in top.items()]
+    return rows
+
+
+def _candidate(entry: Json) -> Candidate | None:
+    logprob, numbers = entry.get("logprob"), entry.get("bytes")
+    if not isinstance(logprob, int | float) or not -math.inf < logprob <= 1:
+        return None
+    try:
+        raw = bytes(iter(numbers))  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raw = well_formed(text_at(entry, "token")).encode()
+    return Candidate(raw, min(0.0, max(logprob, -9999.0)))
+
+
 class Tally:
-    """`known` is what was counted before the request was sent."""
+    """Adds a reply's counts up, with estimates for what the server leaves out.
+
+    `known` is what was counted before the request was sent.
+    """
 
     def __init__(self, known: Usage) -> None:
         self.tokens_per_s: float | None = None
@@ -217,17 +221,14 @@ class Tally:
         self.cached = self.cached if chunk.cached is None else chunk.cached
         self.tokens_per_s = chunk.tokens_per_s or self.tokens_per_s
 
-    @property
-    def has_thought(self) -> bool:
-        return self._thought_seen > 0
-
-    def thought(self) -> None:
-        """Everything so far was reasoning."""
-        self._thought_seen, self._answered = self._seen, False
-        self._thought_reported = None if self._unreported else self._reported
-
-    def answered(self) -> None:
-        self._answered = True
+    def note(self, events: list[TextEvent], was_thinking: bool, thinking: bool) -> None:
+        """What the last text turned out to be. As on the engine, a closing marker is reasoning."""
+        kinds = set(map(type, events))
+        in_marker = was_thinking and self._thought_seen and AnswerDelta not in kinds
+        if in_marker or ReasoningDelta in kinds or Rethought in kinds:
+            self._thought_seen, self._answered = self._seen, False
+            self._thought_reported = None if self._unreported else self._reported
+        self._answered = self._answered or not thinking
 
     def usage(self) -> Usage:
         generated = (self._reported or 0) + self._unreported

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import ssl
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, TypeVar
 
@@ -58,6 +58,8 @@ async def _cancel(task: asyncio.Future[Any]) -> None:
 
 
 class Connection:
+    """Requests to one endpoint, whose failures come out as sentences without secrets."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         secure, proxy = endpoint.url.scheme == "https", endpoint.proxy
@@ -169,11 +171,12 @@ class Connection:
         )
 
     async def stream(
-        self, path: str, body: Json, stop: asyncio.Event, patience: "Patience"
+        self, path: str, body: Json, stop: asyncio.Event, patience_s: Callable[[], float]
     ) -> AsyncGenerator[Json, None]:
-        """An empty object follows all that has arrived so far.
+        """The reply's objects. An empty one follows all that has arrived so far.
 
-        Raises Stopped. The socket closes at `stop` even if nobody is reading from here.
+        `patience_s` gives how long the server may now stay silent. Raises Stopped.
+        The socket closes at `stop` even if nobody is reading from here.
         """
         arrivals: asyncio.Queue[bytes] = asyncio.Queue(256)
         pump = asyncio.create_task(unless_stopped(self._pump(path, body, arrivals), stop))
@@ -183,7 +186,7 @@ class Connection:
         try:
             while not (reader.done or (pump.done() and arrivals.empty())):
                 if arrivals.empty():
-                    async with asyncio.timeout(patience.seconds):
+                    async with asyncio.timeout(patience_s()):
                         data = await arrivals.get()
                 else:
                     data = arrivals.get_nowait()
@@ -200,7 +203,7 @@ class Connection:
                 for value in reader.finish():
                     yield value
         except TimeoutError:
-            raise self._silence(patience.seconds) from None
+            raise self._silence(patience_s()) from None
         except Unreadable as error:
             page = error.args[0][:ERROR_BODY_LIMIT].strip()
             page = page if page.startswith(b"<") else b"a reply that cannot be read, " + page
@@ -218,21 +221,6 @@ class Connection:
                     await arrivals.put(data)
         except self._failures as error:
             raise self._lost(error) from None
-
-
-class Patience:
-    """How long a stream may stay silent. Its reader shortens this as the reply goes on."""
-
-    def __init__(self, stall_s: float) -> None:
-        self._stall_s = stall_s
-        self.seconds = stall_s * PROMPT_PATIENCE
-
-    def text_began(self) -> None:
-        self.seconds = self._stall_s
-
-    def text_ended(self) -> None:
-        """Only the counts are still to come."""
-        self.seconds = min(self._stall_s, 3)
 
 
 async def _read(response: httpx.Response, limit: int) -> bytes:

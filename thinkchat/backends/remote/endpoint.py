@@ -25,76 +25,15 @@ _PIECE = 8  # So many characters in a row are hidden, even without the rest.
 _ESCAPE = r"%(?:25)?[0-9a-fA-F]{2}|\\{1,4}u[0-9a-fA-F]{4}|&#?\w{2,6};| (?=\w)"
 _WORDS = r"[A-Z]?[a-z -]+"
 KEY_VARIABLE = "THINKCHAT_API_KEY"
-
-
-def header_secrets(headers: Mapping[str, str]) -> Iterator[str]:
-    """Any header may hold one. The scheme before it, such as Bearer, is none."""
-    for value in headers.values():
-        scheme, _, rest = value.partition(" ")
-        yield rest.strip() if rest and scheme.isalpha() else value
-        if scheme.lower() == "basic":
-            with suppress(ValueError):
-                yield base64.b64decode(rest).decode().partition(":")[2]
-
-
-def body_secrets(fields: Mapping[str, Any]) -> Iterator[str]:
-    """Some gateways take a key in the body."""
-    for name, value in fields.items():
-        if isinstance(value, dict):
-            yield from body_secrets(value)
-        elif _is_secret(name, value):
-            yield value
-
-
-def without_secrets(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: without_secrets(value) if isinstance(value, dict) else value
-        for name, value in fields.items()
-        if not _is_secret(name, value)
-    }
-
-
-def _is_secret(name: str, value: Any) -> bool:
-    return isinstance(value, str) and bool(re.search(SECRET_NAME, name, re.I))
-
-
-def hide(text: str, secrets: Iterable[str]) -> str:
-    """The text without any secret, or any long piece of one."""
-    long_enough = (secret for secret in secrets if len(secret) >= _SHORTEST)
-    patterns = {_pattern(piece) for secret in long_enough for piece in _pieces(secret)}
-    # Pieces overlap, so each is only looked ahead for.
-    matches = (match for pattern in patterns for match in re.finditer(f"(?=({pattern}))", text))
-    parts: list[str] = []
-    end = 0
-    for low, high in sorted(match.span(1) for match in matches):
-        if low > end or not parts:
-            parts += [text[end:low], HIDDEN]
-        end = max(end, high)
-    return "".join(parts) + text[end:]
-
-
-def _pieces(secret: str) -> set[str]:
-    pieces = {secret[at : at + _PIECE] for at in range(len(secret) - _PIECE + 1)}
-    # A part of a placeholder, such as sk-no-key-required, is an ordinary word.
-    return {secret} | {piece for piece in pieces if not re.fullmatch(_WORDS, piece)}
-
-
-def _pattern(piece: str) -> str:
-    """Its punctuation may be escaped for JSON, a URL or HTML."""
-    return "".join(
-        character if character.isalnum() else rf"(?:{_ESCAPE}|\\{{0,7}}{re.escape(character)})"
-        for character in piece
-    )
-
-
 _KEY_IN_QUERY = re.compile(rf"[?&][^=&]*({SECRET_NAME})[^=&]*=", re.I)
 _ROUTE_ENDING = re.compile(r"/(chat/completions|completions|models)$")
+_VARIABLE_NAME = r"[A-Z_]+|[a-z_]+|[A-Z][A-Z0-9]{0,15}(_[A-Z0-9]{1,15})+"
 _VERSION = re.compile(r"/v\d")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 class Endpoint(Record, frozen=True):
-    """`profile` has the source's overrides applied. `api` is the path that /models hangs from."""
+    """Where requests go. `profile` has the source's overrides; /models hangs from `api`."""
 
     profile: Profile
     url: httpx.URL
@@ -167,6 +106,7 @@ def resolve(source: Source, config: Config) -> Endpoint:
         if profile.api_key_env or profile.headers or fields != profile.extra_body:
             notices.append(remedy)
         profile = profile.replace(extra_body=fields)
+    arguments = template_args_table(profile.template_args, source.template_args)
     template = profile.template and str(config_path().parent / user_path(profile.template))
     profile = profile.replace(
         model=source.model or profile.model,
@@ -174,9 +114,7 @@ def resolve(source: Source, config: Config) -> Endpoint:
         route=source.route or profile.route or "auto",
         ctx=source.ctx or profile.ctx,
         markers=source.markers or profile.markers,
-        template_args=template_args_text(
-            template_args_table(profile.template_args, source.template_args)
-        ),
+        template_args=template_args_text(arguments),
     )
     if profile.route not in ROUTES:
         raise ThinkchatError(f"There is no route {profile.route}. Choose {', '.join(ROUTES)}.")
@@ -209,9 +147,7 @@ def _profile_headers(name: str, profile: Profile) -> dict[str, str]:
     headers = _bearer(profile.api_key_env) if profile.api_key_env else {}
     if profile.api_key_env and not headers:
         # People paste the key itself here, so quote only what looks like a variable's name.
-        plain = re.fullmatch(
-            r"[A-Z_]+|[a-z_]+|[A-Z][A-Z0-9]{0,15}(_[A-Z0-9]{1,15})+", profile.api_key_env
-        )
+        plain = re.fullmatch(_VARIABLE_NAME, profile.api_key_env)
         variable = profile.api_key_env if plain else "the variable that api_key_env names"
         raise ThinkchatError(f"Profile {name} takes its key from {variable}, which is not set.")
     for header, value in profile.headers.items():
@@ -219,3 +155,63 @@ def _profile_headers(name: str, profile: Profile) -> dict[str, str]:
             raise ThinkchatError(f"A header of profile {name} holds characters HTTP cannot carry.")
         headers[header.lower()] = value.strip()
     return headers
+
+
+def header_secrets(headers: Mapping[str, str]) -> Iterator[str]:
+    """Any header may hold one. The scheme before it, such as Bearer, is none."""
+    for value in headers.values():
+        scheme, _, rest = value.partition(" ")
+        yield rest.strip() if rest and scheme.isalpha() else value
+        if scheme.lower() == "basic":
+            with suppress(ValueError):
+                yield base64.b64decode(rest).decode().partition(":")[2]
+
+
+def body_secrets(fields: Mapping[str, Any]) -> Iterator[str]:
+    """Some gateways take a key in the body."""
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            yield from body_secrets(value)
+        elif _is_secret(name, value):
+            yield value
+
+
+def without_secrets(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: without_secrets(value) if isinstance(value, dict) else value
+        for name, value in fields.items()
+        if not _is_secret(name, value)
+    }
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    return isinstance(value, str) and bool(re.search(SECRET_NAME, name, re.I))
+
+
+def hide(text: str, secrets: Iterable[str]) -> str:
+    """The text without any secret, or any long piece of one, even if it is escaped."""
+    long_enough = (secret for secret in secrets if len(secret) >= _SHORTEST)
+    patterns = {_pattern(piece) for secret in long_enough for piece in _pieces(secret)}
+    # Pieces overlap, so each is only looked ahead for.
+    matches = (match for pattern in patterns for match in re.finditer(f"(?=({pattern}))", text))
+    parts: list[str] = []
+    end = 0
+    for low, high in sorted(match.span(1) for match in matches):
+        if low > end or not parts:
+            parts += [text[end:low], HIDDEN]
+        end = max(end, high)
+    return "".join(parts) + text[end:]
+
+
+def _pieces(secret: str) -> set[str]:
+    pieces = {secret[at : at + _PIECE] for at in range(len(secret) - _PIECE + 1)}
+    # A part of a placeholder, such as sk-no-key-required, is an ordinary word.
+    return {secret} | {piece for piece in pieces if not re.fullmatch(_WORDS, piece)}
+
+
+def _pattern(piece: str) -> str:
+    """Its punctuation may be escaped for JSON, a URL or HTML."""
+    return "".join(
+        character if character.isalnum() else rf"(?:{_ESCAPE}|\\{{0,7}}{re.escape(character)})"
+        for character in piece
+    )

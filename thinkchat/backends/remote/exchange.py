@@ -13,20 +13,16 @@ from thinkchat.backends.events import (
     Finished,
     Notice,
     Prompted,
-    ReasoningDelta,
-    Rethought,
     Sampled,
     TextEvent,
 )
-from thinkchat.backends.remote.chunks import (
-    Chunk,
-    Tally,
-    is_error,
-    read_chunk,
-    read_logprobs,
-    respelled,
+from thinkchat.backends.remote.chunks import Chunk, Tally, is_error, read_chunk, read_tokens
+from thinkchat.backends.remote.connection import (
+    PROMPT_PATIENCE,
+    BrokenStream,
+    Stopped,
+    unless_stopped,
 )
-from thinkchat.backends.remote.connection import BrokenStream, Patience, Stopped, unless_stopped
 from thinkchat.backends.remote.faults import quoted, stream_fault
 from thinkchat.backends.remote.route import HttpCall, without_joiner
 from thinkchat.backends.remote.server import Server
@@ -41,22 +37,21 @@ _COUNT_EVERY_S = 0.005  # In a burst of chunks, a count for each would double th
 async def read_chunks(
     server: Server, path: str, body: dict[str, object], stop: asyncio.Event
 ) -> AsyncGenerator[Chunk, None]:
-    """Raises unless the stream carries a good finish reason: [DONE] alone proves nothing."""
-    endpoint = server.connection.endpoint
-    patience = Patience(endpoint.profile.stall_s)
-    finish, hint = "", server.kind.empty_stream_hint
+    """A reply's chunks. Raises without a good finish reason: [DONE] alone proves nothing."""
+    endpoint, stall_s = server.endpoint, server.profile.stall_s
+    finish, hint, patience_s = "", server.kind.empty_stream_hint, stall_s * PROMPT_PATIENCE
+    stream = server.connection.stream(path, body, stop, lambda: patience_s)
     try:
-        async with aclosing(server.connection.stream(path, body, stop, patience)) as values:
+        async with aclosing(stream) as values:
             async for value in values:
                 if is_error(value):
                     raise stream_fault(endpoint, value)
                 chunk = read_chunk(value)
                 finish = finish or chunk.finish
                 if finish:
-                    patience.text_ended()
-                elif chunk.text or chunk.reasoning or chunk.calls:
-                    patience.text_began()
-                    hint = ""
+                    patience_s = min(stall_s, 3)  # Only the counts are still to come.
+                elif chunk.has_output:
+                    patience_s, hint = stall_s, ""
                 yield chunk
     except BrokenStream as error:
         if not finish:
@@ -76,8 +71,9 @@ async def read_chunks(
 
 
 class Exchange:
-    """`started` turns true at the first token, after which nothing may be tried again.
+    """Sends one call, and turns its chunks into events.
 
+    `started` turns true at the first token, after which nothing may be tried again.
     `watched`: a policy acts on the count, so every chunk gets one.
     """
 
@@ -107,9 +103,7 @@ class Exchange:
                         break
                     if chunk.finish.lower() in _LENGTH:
                         reason = "length"
-                    if not self.started and any(
-                        [chunk.text, chunk.reasoning, chunk.calls, chunk.finish]
-                    ):
+                    if not self.started and (chunk.has_output or chunk.finish):
                         self.started = True
                         # Only now: a route that is refused must leave no notices behind.
                         for notice in call.notices:
@@ -124,10 +118,9 @@ class Exchange:
             if not self.started:
                 raise
             failure = error
-        for event in self._end_burst():
-            yield event
         complete = not failure and reason != "cancelled"
-        for event in self._note(reader.finish(complete, at_limit=reason == "length")):
+        burst = self._end_burst()
+        for event in [*burst, *self._note(reader.finish(complete, at_limit=reason == "length"))]:
             yield event
         yield Counted(tally.usage())
         if failure:
@@ -144,10 +137,8 @@ class Exchange:
     def _joins_burst(self, chunk: Chunk) -> bool:
         """Plain pieces of the answer that arrive together are read as one, which is far cheaper."""
         more = chunk.reasoning or chunk.calls or chunk.details or chunk.logprobs or chunk.finish
-        plain = (
-            chunk.text and not (more or chunk.progress) and _MARKER_STARTS.isdisjoint(chunk.text)
-        )
-        return bool(plain and self._flowing and not self._watched)
+        plain = chunk.text and not (more or chunk.progress or self._watched)
+        return bool(plain and self._flowing and _MARKER_STARTS.isdisjoint(chunk.text))
 
     def _end_burst(self) -> list[Event]:
         if not self._burst:
@@ -165,9 +156,8 @@ class Exchange:
         self._tally.add(chunk)
         events: list[Event] = [chunk.progress] if chunk.progress else []
         if chunk.logprobs and (alternatives := self._call.alternatives) is not None:
-            tokens = tuple(read_logprobs(chunk.logprobs, alternatives))
-            events.append(Sampled(respelled(tokens, chunk.reasoning + chunk.text)))
-        if chunk.text or chunk.reasoning or chunk.calls or chunk.details:
+            events.append(Sampled(read_tokens(chunk, alternatives)))
+        if chunk.has_output or chunk.details:
             events += self._read(chunk)
         due = self._watched or chunk.generated or time.monotonic() >= self._count_due
         if chunk.prompt or (due and (chunk.text or chunk.reasoning)):
@@ -176,11 +166,5 @@ class Exchange:
         return events
 
     def _note(self, events: list[TextEvent], thinking: bool = False) -> list[TextEvent]:
-        kinds = set(map(type, events))
-        # The tokens of the closing marker count as reasoning, as on the embedded engine.
-        in_marker = thinking and self._tally.has_thought and AnswerDelta not in kinds
-        if in_marker or ReasoningDelta in kinds or Rethought in kinds:
-            self._tally.thought()
-        if not self._call.reader.thinking:
-            self._tally.answered()
+        self._tally.note(events, thinking, self._call.reader.thinking)
         return without_joiner(events, self._call.joiner) if self._call.joiner else events

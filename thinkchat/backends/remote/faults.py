@@ -16,6 +16,7 @@ from thinkchat.support.text import one_line, visible
 
 RETRIES = 3
 LONGEST_RETRY_WAIT_S = 60
+OVERFLOW_REMEDY = "Shorten the prompt, start a new conversation, or enlarge the server's context."
 Cause = Literal["key", "model", "overflow", "busy", "refused", "other"]
 
 # Not compiled here, which would cost every start.
@@ -38,7 +39,7 @@ _REFUSALS = (400, 404, 405, 415, 422, 500, 501)
 
 
 class ServerFault(ThinkchatError):
-    """`said` is the server's own words, fit to show."""
+    """A server's failure, sorted by its cause. `said` is the server's own words, fit to show."""
 
     def __init__(
         self, message: str, cause: Cause, status: int, said: str, wait_s: float | None
@@ -90,11 +91,8 @@ def http_fault(
         named = f' ("{html.unescape(title[1]).strip()}")' if title else ""
         text = f"an HTML page{named}, not an API reply. Check the URL and any proxy"
     else:
-        try:
-            value = parse_json(text, "The error")
-            text = _words(value) or text
-        except ThinkchatError:
-            pass
+        value = _parsed(text)
+        text = _words(value) or text
     return _fault(endpoint, f"HTTP {status}", status, text, value, _retry_after(headers))
 
 
@@ -108,7 +106,9 @@ def _words(value: Any) -> str:
     value = value[0] if isinstance(value, list) and value else value
     paths = "error.message error message detail detail.msg detail.0.msg x_groq.error"
     said = text_at(value, *paths.split())
-    if providers := _providers_words(at(value, "error.metadata.raw")):
+    # OpenRouter passes on its provider's error: as JSON, as JSON text or as plain text.
+    raw = at(value, "error.metadata.raw")
+    if providers := (_words(_parsed(raw)) or raw) if isinstance(raw, str) else raw and _words(raw):
         return f"{said}: {providers}" if said else providers
     # Validation errors name the field apart from the complaint.
     detail = value.get("detail") if isinstance(value, dict) else None
@@ -116,14 +116,11 @@ def _words(value: Any) -> str:
     return f"{said} ({place[-1]})" if isinstance(place, list) and place else said
 
 
-def _providers_words(raw: Any) -> str:
-    """OpenRouter passes on its provider's error: as JSON, as JSON text or as plain text."""
-    if not isinstance(raw, str):
-        return _words(raw) if raw else ""
+def _parsed(text: str) -> Any:
     try:
-        return _words(parse_json(raw, "The error")) or raw
+        return parse_json(text, "The error")
     except ThinkchatError:
-        return raw
+        return None
 
 
 def _fault(
@@ -133,27 +130,25 @@ def _fault(
     paths = "error.type", "error.code", "code", "error.metadata.error_type", "error.metadata.raw"
     evidence = " ".join([said, *(text_at(value, path)[:1000] for path in paths)])
     cause: Cause
-    if status == 407 and endpoint.proxy:
-        cause, lead = "key", f"is behind {endpoint.proxy.label}, which denied access"
-        remedy = f"Check the user and password in {endpoint.proxy.setting}."
+    proxy = endpoint.proxy
+    if status == 407 and proxy:
+        cause, lead = "key", f"is behind {proxy.label}, which denied access"
+        remedy = f"Check the user and password in {proxy.setting}."
     elif status in (401, 403):
         cause, lead, remedy = "key", "denied access", endpoint.key_remedy
     elif status in _BUSY and "insufficient_quota" not in evidence:
         later = f"in {math.ceil(wait_s)} s" if wait_s else "later"
         cause, lead, remedy = "busy", "is busy", f"Try again {later}."
     elif re.search(_OVERFLOW, evidence):
-        cause, lead = "overflow", "has too small a context for this prompt"
-        remedy = "Shorten the prompt, start a new conversation, or enlarge the server's context."
+        cause, lead, remedy = "overflow", "has too small a context for this prompt", OVERFLOW_REMEDY
     elif re.search(_NO_MODEL, evidence):
         cause, lead, remedy = "model", "does not have this model", "Choose another with --model."
     else:
         cause, remedy = "refused" if status in _REFUSALS else "other", ""
         lead = "refused the request" if 400 <= status < 500 else "failed"
-    if endpoint.proxy and endpoint.url.scheme == "http" and status in (403, 502, 503, 504):
+    if proxy and endpoint.url.scheme == "http" and status in (403, 502, 503, 504):
         # Without TLS, nothing tells the proxy's answer from the server's.
-        remedy += (
-            f" The answer may be from {endpoint.proxy.label}, set in {endpoint.proxy.setting}."
-        )
+        remedy += f" The answer may be from {proxy.label}, set in {proxy.setting}."
     detail = f"{label}: {said}" if said else label
     message = f"The server at {endpoint.host} {lead} ({detail}). {remedy.strip()}".strip()
     return ServerFault(message, cause, status, said or label, wait_s)

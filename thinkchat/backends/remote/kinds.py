@@ -8,12 +8,12 @@ from msgspec import field
 from thinkchat.backends.remote.stream import Json
 from thinkchat.core.prefill import Prefill
 from thinkchat.prompt.dialect import THINK_TAGS, Dialect
-from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.records import Record
 
-_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 Fields = Mapping[str, Any]
 
+
+_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 _PLAIN = {name: name for name in ("temperature", "top_p", "max_tokens")}
 _BASIC = _PLAIN | {name: name for name in ("presence_penalty", "frequency_penalty")}
 _SEEDED = _BASIC | {"seed": "seed"}
@@ -41,6 +41,92 @@ class Continuation(Record, frozen=True):
 
 # Given the model's dialect where it is known. None: this server cannot take this prefill.
 Continuer = Callable[[Prefill, Dialect | None], Continuation | None]
+
+
+class Ignored(Record, frozen=True):
+    """Sampling settings that are sent, but may have no effect."""
+
+    names: tuple[str, ...]
+    sentence: str
+    only_while_thinking: bool = False
+
+
+class Tokenizing(Record, frozen=True):
+    path: str
+    text_field: str
+    special_field: str | None  # Turns BOS on or off; None where it is always on.
+    decode_path: str | None = None  # Set only where the raw route takes token ids.
+    ids_field: str = "tokens"
+    output_path: str | None = None  # Spells ids as the raw route's output would.
+
+
+class RawApi(Record, frozen=True):
+    path: str = "{api}/completions"
+    fields: Fields = field(default_factory=dict)
+    # What to send when the user set no token limit, since the default can be as low as 16.
+    # "room" is what is left of the context; None is to send nothing.
+    no_limit: int | Literal["room"] | None = "room"
+    no_bos: Fields | None = None  # Keeps the server from adding a BOS of its own.
+    stop_field: str = "stop"
+    stop_ids_field: str | None = None
+    own_stops: bool = False  # A model has stop strings, which only a list of ours replaces.
+    markers_field: str | None = None  # Lists the control tokens to keep in the output.
+    drops_control_tokens: bool = False
+    drops_own_block: bool = False  # Leaves out a reasoning block that the model opens itself.
+    cuts_prompt: bool = False  # Drops the start of a prompt that is too long, in silence.
+    fixed_temperature: float | None = None  # Its default, whatever the model recommends.
+    counts_prompt: bool = False  # Its first chunk has the prompt's size, so that need not be asked.
+    # How `logprobs` is asked for: as a number of alternatives, or as a switch beside one.
+    logprobs: Literal["count", "switch"] | None = "count"
+
+
+class ChatApi(Record, frozen=True):
+    path: str = "{api}/chat/completions"
+    prefill_path: str | None = None
+    fields: Fields = field(default_factory=dict)
+    continuer: Continuer | None = None
+    preview_path: str | None = None  # Shows the prompt that a body gives, without generating.
+    # Runs the model's own template, which takes past reasoning and a thinking switch.
+    templated: bool = False
+    takes_arguments: bool = True  # For the template, as `chat_template_kwargs`.
+    keeps_markers: bool = True  # Unlike its raw route, where that drops them.
+    # Where past reasoning goes, in a conversation with tools. A template always gets it.
+    reasoning_field: str | None = "reasoning_content"
+    needs_reasoning: bool = False  # Then it refuses a past reply without that field, even empty.
+    effort_field: str | None = "reasoning_effort"
+    # The most that `tool_choice` can say: a list of functions, one of them, any, or nothing.
+    tool_choice: Literal["listed", "named", "required"] | None = "named"
+    thinking_off: Fields | None = None
+    logprobs: Literal["switch"] | None = "switch"
+    native_calls: bool = False  # Ollama's: arguments are objects, and results name their function.
+
+
+class Kind(Record, frozen=True):
+    """One make of server. `survey` names how to learn the template and the context size."""
+
+    label: str
+    owners: tuple[str, ...] = ()  # `owned_by` in the list of models.
+    hosts: tuple[str, ...] = ()  # With their subdomains, which serve regions.
+    survey: Literal["props", "tokenizer", "ollama", "lmstudio"] | None = None
+    raw: RawApi | None = field(default_factory=RawApi)
+    chat: ChatApi = field(default_factory=ChatApi)
+    tokenizing: Tokenizing | None = None
+    fields: Fields = field(default_factory=lambda: _USAGE)  # For both routes.
+    sampling: Mapping[str, str] = field(default_factory=lambda: _LLAMA)
+    second_spellings: Mapping[str, str] = field(default_factory=dict)
+    top_k_off: int = 0
+    ignored: Ignored | None = None
+    context_field: str | None = None  # Where a request can set the context size.
+    lanes: int = 2
+    warms: bool = False
+    ignores_model: bool = False  # Answers with its one model, whatever name is asked for.
+    loaded_path: str | None = None  # Gives the card of the model that is loaded.
+    loaded_alias: str | None = None  # Stands for that model, where its name cannot be had.
+    refuses_last_newline: bool = False
+    # Its tokenizer is known to take a marker in any text for the token, and it stops at EOS.
+    plain_tokenizer: bool = True
+    exclusive: bool = False  # Any request ends the stream in progress.
+    empty_stream_hint: str = ""
 
 
 def llama(prefill: Prefill, dialect: Dialect | None) -> Continuation:
@@ -135,94 +221,6 @@ def _without(spellings: Mapping[str, str], *names: str) -> Mapping[str, str]:
     return {name: path for name, path in spellings.items() if name not in names}
 
 
-class Ignored(Record, frozen=True):
-    """Sampling settings that are sent, but may have no effect."""
-
-    names: tuple[str, ...]
-    sentence: str
-    only_while_thinking: bool = False
-
-
-class Tokenizing(Record, frozen=True):
-    path: str
-    text_field: str
-    special_field: str | None  # Turns BOS on or off; None where it is always on.
-    decode_path: str | None = None  # Set only where the raw route takes token ids.
-    ids_field: str = "tokens"
-    output_path: str | None = None  # Spells ids as the raw route's output would.
-
-
-class RawApi(Record, frozen=True):
-    path: str = "{api}/completions"
-    fields: Fields = field(default_factory=dict)
-    # What to send when the user set no token limit, since the default can be as low as 16.
-    # "room" is what is left of the context; None is to send nothing.
-    no_limit: int | Literal["room"] | None = "room"
-    no_bos: Fields | None = None  # Keeps the server from adding a BOS of its own.
-    stop_field: str = "stop"
-    stop_ids_field: str | None = None
-    own_stops: bool = False  # A model has stop strings, which only a list of ours replaces.
-    markers_field: str | None = None  # Lists the control tokens to keep in the output.
-    drops_control_tokens: bool = False
-    drops_own_block: bool = False  # Leaves out a reasoning block that the model opens itself.
-    cuts_prompt: bool = False  # Drops the start of a prompt that is too long, in silence.
-    fixed_temperature: float | None = None  # Its default, whatever the model recommends.
-    counts_prompt: bool = False  # Its first chunk has the prompt's size, so that need not be asked.
-    # How `logprobs` is asked for: as a number of alternatives, or as a switch beside one.
-    logprobs: Literal["count", "switch"] | None = "count"
-
-
-class ChatApi(Record, frozen=True):
-    path: str = "{api}/chat/completions"
-    prefill_path: str | None = None
-    fields: Fields = field(default_factory=dict)
-    continuer: Continuer | None = None
-    preview_path: str | None = None  # Shows the prompt that a body gives, without generating.
-    # Runs the model's own template, which takes past reasoning and a thinking switch.
-    templated: bool = False
-    takes_arguments: bool = True  # For the template, as `chat_template_kwargs`.
-    keeps_markers: bool = True  # Unlike its raw route, where that drops them.
-    # Where past reasoning goes, in a conversation with tools. A template always gets it.
-    reasoning_field: str | None = "reasoning_content"
-    needs_reasoning: bool = False  # Then it refuses a past reply without that field, even empty.
-    effort_field: str | None = "reasoning_effort"
-    # The most that `tool_choice` can say: a list of functions, one of them, any, or nothing.
-    tool_choice: Literal["listed", "named", "required"] | None = "named"
-    thinking_off: Fields | None = None
-    logprobs: Literal["switch"] | None = "switch"
-    native_calls: bool = (
-        False  # Ollama's own: arguments are objects, and results name their function.
-    )
-
-
-class Kind(Record, frozen=True):
-    """`survey` names how to learn the template and the context size."""
-
-    label: str
-    owners: tuple[str, ...] = ()  # `owned_by` in the list of models.
-    hosts: tuple[str, ...] = ()  # With their subdomains, which serve regions.
-    survey: Literal["props", "tokenizer", "ollama", "lmstudio"] | None = None
-    raw: RawApi | None = field(default_factory=RawApi)
-    chat: ChatApi = field(default_factory=ChatApi)
-    tokenizing: Tokenizing | None = None
-    fields: Fields = field(default_factory=lambda: _USAGE)  # For both routes.
-    sampling: Mapping[str, str] = field(default_factory=lambda: _LLAMA)
-    second_spellings: Mapping[str, str] = field(default_factory=dict)
-    top_k_off: int = 0
-    ignored: Ignored | None = None
-    context_field: str | None = None  # Where a request can set the context size.
-    lanes: int = 2
-    warms: bool = False
-    ignores_model: bool = False  # Answers with its one model, whatever name is asked for.
-    loaded_path: str | None = None  # Gives the card of the model that is loaded.
-    loaded_alias: str | None = None  # Stands for that model, where its name cannot be had.
-    refuses_last_newline: bool = False
-    # Its tokenizer is known to take a marker in any text for the token, and it stops at EOS.
-    plain_tokenizer: bool = True
-    exclusive: bool = False  # Any request ends the stream in progress.
-    empty_stream_hint: str = ""
-
-
 def _hosted(label: str, *hosts: str, **differences: Any) -> Kind:
     hosted = Kind(label, hosts=hosts, raw=None, sampling=_SEEDED, plain_tokenizer=False)
     hosted = hosted.replace(**differences)
@@ -243,6 +241,7 @@ _VLLM = Kind(
     top_k_off=-1,
 )
 _THINKING_DISABLED = {"thinking": {"type": "disabled"}}
+_THINKING_OFF = {"enable_thinking": False}
 
 KINDS = {
     "generic": Kind(
@@ -383,11 +382,7 @@ KINDS = {
         "api.moonshot.ai",
         "api.moonshot.cn",
         "api.kimi.com",
-        chat=ChatApi(
-            continuer=kimi,
-            needs_reasoning=True,
-            thinking_off=_THINKING_DISABLED,
-        ),
+        chat=ChatApi(continuer=kimi, needs_reasoning=True, thinking_off=_THINKING_DISABLED),
         sampling=_BASIC,
     ),
     "openrouter": _hosted(
@@ -420,23 +415,11 @@ KINDS = {
         "dashscope.aliyuncs.com",
         "dashscope-intl.aliyuncs.com",
         "dashscope-us.aliyuncs.com",
-        chat=ChatApi(
-            continuer=dashscope,
-            effort_field=None,
-            thinking_off={"enable_thinking": False},
-        ),
+        chat=ChatApi(continuer=dashscope, effort_field=None, thinking_off=_THINKING_OFF),
     ),
 }
 
 
 def hosted_kind(host: str) -> Kind | None:
-    for kind in KINDS.values():
-        if any(f".{host}".endswith(f".{each}") for each in kind.hosts):
-            return kind
-    return None
-
-
-def named_kind(name: str) -> Kind:
-    if kind := KINDS.get(name.lower()):
-        return kind
-    raise ThinkchatError(f"There is no server kind {name}. Choose one of: {', '.join(KINDS)}.")
+    hosts = {f".{name}": kind for kind in KINDS.values() for name in kind.hosts}
+    return next((kind for name, kind in hosts.items() if f".{host}".endswith(name)), None)

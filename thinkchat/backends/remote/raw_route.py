@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 from thinkchat.backends.events import TextEvent
@@ -16,19 +17,10 @@ from thinkchat.backends.remote.route import (
     unused_joiner,
     with_cuts,
 )
-from thinkchat.backends.remote.server import (
-    Server,
-    drop_refused_field,
-    is_set,
-    logprob_fields,
-    nested,
-    request_body,
-    sampling_notices,
-    too_long,
-)
-from thinkchat.backends.remote.stream import Json, merged
-from thinkchat.backends.remote.survey import unsent_by_renderer, writes_unknown_eos
-from thinkchat.backends.remote.tokenizer import ServerTokenizer, ServerVocabulary
+from thinkchat.backends.remote.server import Server, logprob_fields
+from thinkchat.backends.remote.stream import Json, at, merged, nested
+from thinkchat.backends.remote.survey import ServerTemplate, writes_unknown_eos
+from thinkchat.backends.remote.tokenizer import ServerTokenizer, Special, ollama_specials
 from thinkchat.core.messages import Transcript
 from thinkchat.core.reply import SentPrompt, Usage
 from thinkchat.core.request import Request
@@ -54,6 +46,8 @@ NO_EOS = (
 
 
 class RawRoute:
+    """Prepares calls to a completions route. `lacks_eos`: the template needs an unknown one."""
+
     name = "raw"
 
     def __init__(
@@ -66,7 +60,7 @@ class RawRoute:
     ) -> None:
         self._server, self._builder, self._tokenizer = server, builder, tokenizer
         self._how = server.kind.raw or RawApi()
-        self._vocabulary = ServerVocabulary(server, tokenizer)
+        self._known_specials: dict[frozenset[str], dict[str, Special] | None] = {}
         self.context, self._lacks_eos = context, lacks_eos
         self._reserved = 0  # What the server counts beyond our own figure for a prompt.
         self._takes_ids = bool(server.kind.tokenizing and server.kind.tokenizing.decode_path)
@@ -75,7 +69,7 @@ class RawRoute:
         if not self._tokenizer:
             return None
         try:
-            ids = await self._ids_of(await self._build(request))
+            _, ids = await self._encode(await self._build(request), counted=True)
         except Unrenderable:
             return None
         return None if ids is None else len(ids)
@@ -89,7 +83,7 @@ class RawRoute:
             raise Unrenderable(str(error)) from None
 
     def _prompt(self, request: Request) -> Prompt:
-        """Blocks while the sandbox renders."""
+        """The prompt, with its transcripts cut. Blocks while the sandbox renders."""
         builder, messages = self._builder, request.messages
         replied = any(message.role == "assistant" for message in messages)
         if self._lacks_eos and (replied or writes_unknown_eos(builder.template, first_turn=True)):
@@ -107,10 +101,20 @@ class RawRoute:
             return False
         return await self._drops(markers_in(dialect.close) or {dialect.close})
 
+    async def _specials(self, markers: set[str]) -> dict[str, Special] | None:
+        """At least those of the markers that are tokens. None if the server cannot say."""
+        asked = frozenset(markers if self._tokenizer else ())
+        if asked not in self._known_specials:
+            if self._tokenizer:
+                self._known_specials[asked] = await self._tokenizer.specials(sorted(asked))
+            elif self._server.kind.survey == "ollama":
+                self._known_specials[asked] = await ollama_specials(self._server)
+        return self._known_specials.get(asked)
+
     async def _drops(self, markers: set[str]) -> bool:
         if not self._how.drops_control_tokens:
             return False
-        specials = await self._vocabulary.specials(markers)
+        specials = await self._specials(markers)
         if specials is None:  # Think tags are seldom control tokens, and other markers mostly are.
             return bool(markers - {THINK_TAGS.close})
         return any(specials[marker].control for marker in markers & specials.keys())
@@ -129,12 +133,9 @@ class RawRoute:
                 "the answer. A skip works, and llama-server keeps the markers."
             )
 
-    async def _ids_of(self, prompt: Prompt) -> list[int] | None:
-        return (await self._encode(prompt, counted=True))[1]
-
     async def _spell_start(self, prompt: Prompt, ids: list[int] | None, count: int) -> str | None:
         """The text of the prompt's first tokens."""
-        ids = ids or await self._ids_of(prompt)
+        ids = ids or (await self._encode(prompt, counted=True))[1]
         return await self._tokenizer.decode(ids[:count]) if ids and self._tokenizer else None
 
     async def prepare(self, request: Request) -> HttpCall:
@@ -148,13 +149,9 @@ class RawRoute:
             joiner = self._joiner(prompt)
             markers = self._builder.markers
             notices += await asyncio.to_thread(marker_notices, markers, request, joiner)
-        if (
-            self._how.cuts_prompt
-            and ids
-            and self.context
-            and len(ids) >= self.context - _CONTEXT_MARGIN
-        ):
-            raise too_long(self._server, f"{len(ids):,}", self.context)
+        context = self.context
+        if self._how.cuts_prompt and ids and context and len(ids) >= context - _CONTEXT_MARGIN:
+            raise self._server.too_long(f"{len(ids):,}", context)
         room = self._room(prompt.text, ids)
         if self._how.no_limit == "room" and room and ids and (sampling.max_tokens or 0) > room:
             sampling = sampling.replace(max_tokens=room)  # These refuse a limit that cannot fit.
@@ -163,7 +160,7 @@ class RawRoute:
         spell_start = partial(self._spell_start, prompt, ids)
         return HttpCall(
             self._server.path(self._how.path),
-            request_body(self._server, defaults, sampling, essentials),
+            self._server.body(defaults, sampling, essentials),
             SentPrompt(prompt.text, prompt.prefill_start),
             _RawReader(self._builder, prompt, spell_start, request, stop_is_token, joiner),
             await self._usage(prompt, ids),
@@ -173,15 +170,24 @@ class RawRoute:
         )
 
     def _caveats(self, request: Request) -> list[str]:
-        sampling, label = request.settings.sampling, self._server.kind.label
-        notices = sampling_notices(self._server, sampling)
+        server, sampling = self._server, request.settings.sampling
+        notices, label = server.sampling_notices(sampling), server.kind.label
         fixed = self._how.fixed_temperature
-        if fixed is not None and not is_set(self._server, sampling, "temperature"):
+        in_profile = at(server.profile.extra_body, server.kind.sampling["temperature"])
+        if fixed is not None and sampling.temperature is None and in_profile is None:
             notices.append(
                 f"{label}'s raw route samples at temperature {fixed:g}, whatever the model "
                 "recommends. Set the temperature to change that."
             )
-        return notices + unsent_by_renderer(self._server, self._builder.template, request)
+        template = self._builder.template
+        if isinstance(template, ServerTemplate) and not server.kind.chat.takes_arguments:
+            arguments = template.variables | request.template_args
+            effort = arguments.pop("reasoning_effort", request.effort)
+            arguments.pop("enable_thinking", None)
+            notices += server.unsent_notices(
+                arguments, None if effort in template.efforts else effort
+            )
+        return notices
 
     async def history_call(self, request: Request) -> tuple[str, Json] | None:
         """The path and body that make the server read the settled part of the prompt."""
@@ -192,13 +198,13 @@ class RawRoute:
         if not prompt.history_end:
             return None
         essentials, _ = await self._encode(prompt, counted=False, end=prompt.history_end)
-        body = request_body(self._server, {}, Sampling(max_tokens=1), essentials)
+        body = self._server.body({}, Sampling(max_tokens=1), essentials)
         return self._server.path(self._how.path), body
 
     def adapt(self, call: HttpCall, fault: ServerFault) -> bool:
         if fault.cause == "overflow":
             return self._learn_context(call, fault)
-        if drop_refused_field(self._server, call.body, fault):
+        if self._server.drop_refused_field(call.body, fault):
             return True
         if isinstance(call.body["prompt"], list):  # As llama-server does with a vision model.
             self._takes_ids = False
@@ -253,7 +259,7 @@ class RawRoute:
             return False, fields
         if stop == self._builder.template.eos:
             return True, fields
-        specials = await self._vocabulary.specials([stop])
+        specials = await self._specials({stop})
         if specials is None and stop in markers_in(stop):
             return self._server.kind.plain_tokenizer, fields
         if not (specials and stop in specials):
@@ -295,6 +301,8 @@ def _generous_estimate(text: str) -> int:
 
 
 class _RawReader:
+    """The raw route's Reader. `spell_start` gives the text of the prompt's first tokens."""
+
     def __init__(
         self,
         builder: PromptBuilder,
@@ -343,11 +351,10 @@ class _RawReader:
     async def account(self, cached: int | None) -> SentPrompt:
         text, end = self._prompt.text, 0 if cached == 0 else None
         if cached:
-            try:
-                spelled = await self._spell_start(cached)
-            except ThinkchatError:  # The reply is whole, and this only colours the inspector.
-                spelled = None
-            if spelled:
-                # The server may have put a BOS before the text.
-                end = common_prefix(text, spelled[max(0, spelled.find(text[:8])) :])
+            with suppress(
+                ThinkchatError
+            ):  # The reply is whole, and this only colours the inspector.
+                if spelled := await self._spell_start(cached):
+                    # The server may have put a BOS before the text.
+                    end = common_prefix(text, spelled[max(0, spelled.find(text[:8])) :])
         return SentPrompt(text, self._prompt.prefill_start, end, generated=self._reading.written)

@@ -31,6 +31,57 @@ _INVISIBLE = "\u2060\u2061\u2062\u2063\u2064\u200b"
 _ESCAPED_IN_JSON = re.compile(r'\\.|["\n\t]')
 
 
+class Unrenderable(Unsupported):
+    """The template fails here on this conversation. The server may still manage."""
+
+
+class Reader(Protocol):
+    """Turns the chunks of one reply into text events, with the prefill left out."""
+
+    @property
+    def thinking(self) -> bool: ...
+
+    @property
+    def overrun(self) -> bool:
+        """The turn is over, though the server goes on."""
+
+    @property
+    def applied(self) -> bool | None: ...
+
+    def feed(self, chunk: Chunk) -> list[TextEvent]: ...
+
+    def finish(self, complete: bool, at_limit: bool = False) -> list[TextEvent]:
+        """Give up the text that was held back."""
+
+    def transcript(self) -> Transcript | None: ...
+
+    async def account(self, cached: int | None) -> SentPrompt:
+        """The prompt, with what is known of it now that the reply is over."""
+
+
+class HttpCall(Record, frozen=True):
+    """A request that is ready to be sent. `joiner` stands inside the markers that it quotes."""
+
+    path: str
+    body: Json
+    prompt: SentPrompt
+    reader: Reader
+    usage: Usage
+    notices: tuple[str, ...]
+    alternatives: int | None = None
+    joiner: str = ""
+
+
+class Route(Protocol):
+    name: str
+
+    async def prepare(self, request: Request) -> HttpCall:
+        """The call for a request. Unsupported: try another route. CannotPrefill has no remedy."""
+
+    def adapt(self, call: HttpCall, fault: ServerFault) -> bool:
+        """Learn from a refusal. True if the same request is now worth preparing again."""
+
+
 def with_cuts(reply: Message, markers: Markers) -> Message:
     """The reply, whose transcript is cut inside each marker that its parts hold as text.
 
@@ -109,54 +160,3 @@ class HeldSpaces:
             text, self._held = text[1:], self._held[1:]
         self._held = "" if text else self._held
         return event.replace(text=text) if text else None
-
-
-class Unrenderable(Unsupported):
-    """The template fails here on this conversation. The server may still manage."""
-
-
-class Reader(Protocol):
-    """Turns the chunks of one reply into text events, with the prefill left out."""
-
-    @property
-    def thinking(self) -> bool: ...
-
-    @property
-    def overrun(self) -> bool:
-        """The turn is over, though the server goes on."""
-
-    @property
-    def applied(self) -> bool | None: ...
-
-    def feed(self, chunk: Chunk) -> list[TextEvent]: ...
-
-    def finish(self, complete: bool, at_limit: bool = False) -> list[TextEvent]:
-        """Give up the text that was held back."""
-
-    def transcript(self) -> Transcript | None: ...
-
-    async def account(self, cached: int | None) -> SentPrompt:
-        """The prompt, with what is known of it now that the reply is over."""
-
-
-class HttpCall(Record, frozen=True):
-    """A request that is ready to be sent. `joiner` stands inside the markers that it quotes."""
-
-    path: str
-    body: Json
-    prompt: SentPrompt
-    reader: Reader
-    usage: Usage
-    notices: tuple[str, ...]
-    alternatives: int | None = None
-    joiner: str = ""
-
-
-class Route(Protocol):
-    name: str
-
-    async def prepare(self, request: Request) -> HttpCall:
-        """Raises Unsupported if another route should be tried. A CannotPrefill gives no remedy."""
-
-    def adapt(self, call: HttpCall, fault: ServerFault) -> bool:
-        """Learn from a refusal. True if the same request is now worth preparing again."""

@@ -33,14 +33,14 @@ _PAID = (
 
 
 class Routing(Struct):
-    """`routes` is empty until the first request if choosing them would load the model."""
+    """A server's routes. There are none before the first request if choosing loads the model."""
 
     server: Server
     capabilities: Capabilities
     routes: list[Route]
     tokenizer: ServerTokenizer | None = None
     raw: "RawRoute | None" = None  # If it is the one in use.
-    had_raw: bool = False
+    had_raw: bool = False  # Even if the server then turned out to lack that route.
     unproven: str | None = None  # Why the template's dialect is not used, with the remedy.
 
     async def routes_for(self, request: Request) -> list[Route]:
@@ -56,9 +56,10 @@ class Routing(Struct):
         return again
 
     def refusal(self, reason: str) -> str:
-        kind, profile = self.server.kind, self.server.connection.endpoint.profile
+        kind, profile = self.server.kind, self.server.profile
+        lead = f"{self.capabilities.place} cannot take this prefill: {reason}."
         if self.unproven and kind.raw:
-            return f"{self.capabilities.place} cannot take this prefill: {reason}. {self.unproven}"
+            return f"{lead} {self.unproven}"
         if profile.route == "chat" and kind.raw:
             remedy = "Leave out --route chat"
             remedy += "" if kind.survey or profile.template else ", give a template with --template"
@@ -66,10 +67,7 @@ class Routing(Struct):
             remedy = "Give the model's chat template with --template FILE to use the raw route"
         else:
             remedy = "Use a server with a working raw route"
-        return (
-            f"{self.capabilities.place} cannot take this prefill: {reason}. "
-            f"{remedy}, or send without a prefill."
-        )
+        return f"{lead} {remedy}, or send without a prefill."
 
     async def fall_back_to(self, route: Route) -> None:
         """The server has no raw route after all."""
@@ -79,18 +77,14 @@ class Routing(Struct):
 
     async def describe_chat(self, route: ChatRoute) -> None:
         reason = await route.no_prefill()
+        refusal = reason and self.refusal(reason)
         self.capabilities = replace(
-            self.capabilities,
-            route=route.name,
-            builder=None,
-            warms=False,
-            no_prefill=reason and self.refusal(reason),
+            self.capabilities, route=route.name, builder=None, warms=False, no_prefill=refusal
         )
 
 
 async def choose_routes(server: Server, may_load: bool) -> Routing:
-    kind, endpoint = server.kind, server.connection.endpoint
-    profile = endpoint.profile
+    kind, endpoint, profile = server.kind, server.endpoint, server.profile
     found = await survey(server, may_load)
     server = server.replace(kind=found.kind or kind)
     notices = list(endpoint.notices)
@@ -117,11 +111,9 @@ async def choose_routes(server: Server, may_load: bool) -> Routing:
         routing.raw = RawRoute(server, builder, tokenizer, capabilities.context, lacks_eos)
         routing.routes.append(routing.raw)
         routing.had_raw = True
+        said = (*notices, NO_EOS) if lacks_eos else tuple(notices)
         routing.capabilities = replace(
-            capabilities,
-            builder=builder,
-            warms=kind.warms,
-            notices=(*notices, *([NO_EOS] if lacks_eos else [])),
+            capabilities, builder=builder, warms=kind.warms, notices=said
         )
     elif profile.route == "raw":
         raise ThinkchatError(
@@ -142,9 +134,7 @@ async def _builder(
     server: Server, found: Survey, notices: list[str]
 ) -> tuple["PromptBuilder | None", bool, bool]:
     """The best template's builder, whether the raw route is to use it, and whether it lacks EOS."""
-    endpoint = server.connection.endpoint
-    profile = endpoint.profile
-    forced = profile.route == "raw"
+    profile, forced = server.profile, server.profile.route == "raw"
     wanted = forced or (profile.route == "auto" and server.kind.raw is not None)
     if profile.template:
         template = Template.from_file(profile.template, found.bos, found.eos)
@@ -159,9 +149,8 @@ async def _builder(
     from thinkchat.prompt.builder import PromptBuilder
 
     try:
-        builder = await asyncio.to_thread(
-            PromptBuilder, template.configured(endpoint.template_source)
-        )
+        configured = template.configured(server.endpoint.template_source)
+        builder = await asyncio.to_thread(PromptBuilder, configured)
         lacks_eos = wanted and await asyncio.to_thread(writes_unknown_eos, template)
     except ThinkchatError as error:
         if profile.template or forced:
@@ -175,6 +164,4 @@ async def _builder(
     unsure = isinstance(template, ServerTemplate) and found.may_reason
     if unsure and not (builder.dialect.reasons or forced):
         return None, False, False
-    if lacks_eos and not (profile.template or forced):
-        return builder, False, lacks_eos
-    return builder, wanted, lacks_eos
+    return builder, wanted and (forced or bool(profile.template) or not lacks_eos), lacks_eos

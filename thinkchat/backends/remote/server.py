@@ -1,6 +1,7 @@
 """Finding out what a server is, and spelling a request's fields as it wants them."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
@@ -8,9 +9,11 @@ from urllib.parse import urlencode
 from msgspec import field
 
 from thinkchat.backends.remote.connection import Connection
-from thinkchat.backends.remote.faults import ServerFault, quoted
-from thinkchat.backends.remote.kinds import KINDS, Kind, hosted_kind, named_kind
-from thinkchat.backends.remote.stream import Json, at, merged, records_at, text_at
+from thinkchat.backends.remote.endpoint import Endpoint
+from thinkchat.backends.remote.faults import OVERFLOW_REMEDY, ServerFault, quoted
+from thinkchat.backends.remote.kinds import KINDS, Kind, hosted_kind
+from thinkchat.backends.remote.stream import Json, at, merged, nested, records, records_at, text_at
+from thinkchat.core.config import Profile
 from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling, given
 from thinkchat.support.errors import Overflow, ThinkchatError
@@ -27,8 +30,6 @@ _MLX_CARD = {"id", "object", "created"}
 _LOGPROBS = "logprobs", "top_logprobs"
 # A reply is the same without these, or is kept right here.
 _DISPENSABLE = "stream_options", "return_progress", "timings_per_token", "parallel_tool_calls"
-UNSENT_ARGUMENTS = "Not sent, as {} takes no template arguments: {}."
-UNSENT_EFFORT = 'Not sent, as {} does not take it for this model: the reasoning effort "{}".'
 _NEWER_LIMIT = "max_completion_tokens"
 # Not for a value that is out of range, which the user should correct.
 _UNSUPPORTED = (
@@ -38,7 +39,7 @@ _UNSUPPORTED = (
 
 
 class Server(Record, frozen=True):
-    """A recognised server, and the model that is to answer."""
+    """A recognised server and its model, which knows how a request's fields are spelled there."""
 
     connection: Connection
     kind: Kind
@@ -47,13 +48,83 @@ class Server(Record, frozen=True):
     refused_fields: set[str] = field(default_factory=set)
 
     @property
+    def endpoint(self) -> Endpoint:
+        return self.connection.endpoint
+
+    @property
+    def profile(self) -> Profile:
+        return self.connection.endpoint.profile
+
+    @property
     def query(self) -> str:
         """Names the model in a GET to a router, whose cards have a status."""
         return "?" + urlencode({"model": self.model}) if "status" in self.card else ""
 
     def path(self, pattern: str) -> str:
-        endpoint = self.connection.endpoint
-        return pattern.format(api=endpoint.api, root=endpoint.root)
+        return pattern.format(api=self.endpoint.api, root=self.endpoint.root)
+
+    async def probe(self, pattern: str, body: Json | None = None, *, slow: bool = False) -> Any:
+        """As the connection's. A POST names the model."""
+        body = body and {"model": self.model} | body
+        return await self.connection.probe(self.path(pattern), body, slow=slow)
+
+    def body(self, defaults: Json, sampling: Sampling, essentials: Json) -> Json:
+        """A whole request. The profile's fields override our defaults, but not this turn's."""
+        kind, profile = self.kind, self.profile
+        values = given(sampling) | ({"top_k": kind.top_k_off} if sampling.top_k == 0 else {})
+        chosen = [nested(path, values[name]) for name in values for path in self._paths(name)]
+        if kind.context_field and profile.ctx:
+            chosen.append(nested(kind.context_field, profile.ctx))
+        essentials = essentials | {"model": self.model, "stream": True}
+        body = merged(kind.fields, defaults, profile.extra_body, *chosen, essentials)
+        if "max_tokens" in self.refused_fields and "max_tokens" in body:
+            body[_NEWER_LIMIT] = body["max_tokens"]
+        return {key: value for key, value in body.items() if key not in self.refused_fields}
+
+    def _paths(self, name: str) -> list[str]:
+        spellings = self.kind.sampling, self.kind.second_spellings
+        return [paths[name] for paths in spellings if name in paths]
+
+    def drop_refused_field(self, body: Json, fault: ServerFault) -> bool:
+        """A strict server names a field that it does not take. True if we can do without."""
+        optional = {*_DISPENSABLE, *_LOGPROBS}
+        if re.search(_UNSUPPORTED, fault.said):
+            names = set(self.kind.sampling) - {"max_tokens"}
+            optional |= {path for name in names for path in self._paths(name)}
+            if _NEWER_LIMIT in fault.said:
+                optional.add("max_tokens")
+        for word in re.findall(r"\w+", fault.said):
+            if word in optional and word in body:
+                self.refused_fields.update(_LOGPROBS if word in _LOGPROBS else [word])
+                return True
+        return False
+
+    def sampling_notices(self, sampling: Sampling, thinking: bool = True) -> list[str]:
+        kind, names = self.kind, [name for name in given(sampling) if name != "max_tokens"]
+        unknown = [name for name in names if not self._paths(name)]
+        sent = [name for name in names if set(self._paths(name)) - self.refused_fields]
+        refused = [name for name in names if name not in unknown + sent]
+        lists = {
+            f"Not sent, as {kind.label} has no such setting": unknown,
+            "Not sent, as the server refuses it for this model": refused,
+        }
+        if kind.ignored and (thinking or not kind.ignored.only_while_thinking):
+            lists[kind.ignored.sentence] = [name for name in sent if name in kind.ignored.names]
+        return [f"{lead}: {', '.join(listed)}." for lead, listed in lists.items() if listed]
+
+    def unsent_notices(self, arguments: Iterable[str], effort: str | None) -> list[str]:
+        """Of template arguments and a reasoning effort that this server cannot be told."""
+        label, notices = self.kind.label, []
+        if names := ", ".join(arguments):
+            notices.append(f"Not sent, as {label} takes no template arguments: {names}.")
+        if effort:
+            lead = f"Not sent, as {label} does not take it for this model"
+            notices.append(f'{lead}: the reasoning effort "{effort}".')
+        return notices
+
+    def too_long(self, size: str, context: int) -> Overflow:
+        lead = f"The prompt has {size} tokens, and {self.kind.label} has a context of {context:,}."
+        return Overflow(f"{lead} {OVERFLOW_REMEDY}")
 
 
 async def list_models(connection: Connection) -> dict[str, Json]:
@@ -72,14 +143,16 @@ async def list_models(connection: Connection) -> dict[str, Json]:
         listing = await connection.probe(f"{endpoint.root}/models")
         if records_at(listing, "data"):  # A gateway whose routes have no version in them.
             connection.endpoint = endpoint.replace(api=endpoint.root)
-    cards = records_at({"data": listing} if isinstance(listing, list) else listing, "data")
+    cards = records(listing) or records_at(listing, "data")
     return {name: card for card in cards if (name := text_at(card, "id"))}
 
 
 async def recognise(connection: Connection) -> tuple[Server, dict[str, Json]]:
     endpoint = connection.endpoint
     named = endpoint.profile.kind
-    kind = named_kind(named) if named else hosted_kind(endpoint.url.host)
+    kind = KINDS.get(named.lower()) if named else hosted_kind(endpoint.url.host)
+    if named and not kind:
+        raise ThinkchatError(f"There is no server kind {named}. Choose one of: {', '.join(KINDS)}.")
     if kind and kind.chat.prefill_path:  # The user may have given the URL of that route.
         connection.endpoint = endpoint.replace(api=endpoint.api.replace("/beta/v1", "/v1"))
     cards = await list_models(connection)
@@ -141,14 +214,12 @@ async def _loaded(connection: Connection, kind: Kind, cards: dict[str, Json]) ->
                 return [name]
     if kind.survey == "ollama":
         running = records_at(await connection.probe(f"{root}/api/ps"), "models")
-        return [text_at(each, "name", "model") for each in running]
+        return [text_at(model, "name", "model") for model in running]
     if kind.survey == "lmstudio":
         models = records_at(await connection.probe(f"{root}/api/v1/models"), "models")
-        return [
-            text_at(each, "loaded_instances.0.id", "key")
-            for each in models
-            if each.get("loaded_instances") and each.get("type") != "embedding"
-        ]
+        chat = (model for model in models if model.get("type") != "embedding")
+        loaded = (model for model in chat if model.get("loaded_instances"))
+        return [text_at(model, "loaded_instances.0.id", "key") for model in loaded]
     return [name for name, card in cards.items() if at(card, "status.value") == "loaded"]
 
 
@@ -159,77 +230,8 @@ def models_sentence(connection: Connection, cards: dict[str, Json]) -> str:
     return f"The server has: {names}{f' and {more} more' if more > 0 else ''}." if cards else ""
 
 
-def nested(path: str, value: Any) -> Json:
-    key, _, rest = path.partition(".")
-    return {key: nested(rest, value) if rest else value}
-
-
-def request_body(server: Server, defaults: Json, sampling: Sampling, essentials: Json) -> Json:
-    """The profile's extra fields override our defaults, but not what the user set for this turn."""
-    kind, profile = server.kind, server.connection.endpoint.profile
-    values = given(sampling) | ({"top_k": kind.top_k_off} if sampling.top_k == 0 else {})
-    chosen = [
-        nested(path, value) for name, value in values.items() for path in _paths(server, name)
-    ]
-    if kind.context_field and profile.ctx:
-        chosen.append(nested(kind.context_field, profile.ctx))
-    essentials = essentials | {"model": server.model, "stream": True}
-    body = merged(kind.fields, defaults, profile.extra_body, *chosen, essentials)
-    if "max_tokens" in server.refused_fields and "max_tokens" in body:
-        body[_NEWER_LIMIT] = body["max_tokens"]
-    return {key: value for key, value in body.items() if key not in server.refused_fields}
-
-
-def _paths(server: Server, name: str) -> list[str]:
-    kind = server.kind
-    return [names[name] for names in (kind.sampling, kind.second_spellings) if name in names]
-
-
 def logprob_fields(request: Request, style: str | None) -> Json:
     if (alternatives := request.settings.logprobs) is None or not style:
         return {}
     count = max(1, alternatives)  # For none, llama-server leaves out the token's own too.
     return {"logprobs": count} if style == "count" else {"logprobs": True, "top_logprobs": count}
-
-
-def drop_refused_field(server: Server, body: Json, fault: ServerFault) -> bool:
-    """A strict server names a field that it does not take. True if the request can do without."""
-    optional = {*_DISPENSABLE, *_LOGPROBS}
-    if re.search(_UNSUPPORTED, fault.said):
-        names = set(server.kind.sampling) - {"max_tokens"}
-        optional |= {path for name in names for path in _paths(server, name)}
-    if _NEWER_LIMIT in fault.said and re.search(_UNSUPPORTED, fault.said):
-        optional.add("max_tokens")
-    for word in re.findall(r"\w+", fault.said):
-        if word in optional and word in body:
-            server.refused_fields.update(_LOGPROBS if word in _LOGPROBS else [word])
-            return True
-    return False
-
-
-def sampling_notices(server: Server, sampling: Sampling, thinking: bool = True) -> list[str]:
-    kind, names = server.kind, [name for name in given(sampling) if name != "max_tokens"]
-    unknown = [name for name in names if not _paths(server, name)]
-    sent = [name for name in names if set(_paths(server, name)) - server.refused_fields]
-    lists = {
-        f"Not sent, as {kind.label} has no such setting": unknown,
-        "Not sent, as the server refuses it for this model": [
-            name for name in names if name not in unknown + sent
-        ],
-    }
-    if kind.ignored and (thinking or not kind.ignored.only_while_thinking):
-        lists[kind.ignored.sentence] = [name for name in sent if name in kind.ignored.names]
-    return [f"{lead}: {', '.join(listed)}." for lead, listed in lists.items() if listed]
-
-
-def is_set(server: Server, sampling: Sampling, name: str) -> bool:
-    """By the user, for this turn or in the profile."""
-    extra = server.connection.endpoint.profile.extra_body
-    return name in given(sampling) or at(extra, server.kind.sampling[name]) is not None
-
-
-def too_long(server: Server, size: str, context: int) -> Overflow:
-    return Overflow(
-        f"The prompt has {size} tokens, and {server.kind.label} has a context of {context:,}. "
-        "Shorten the prompt, start a new conversation, or enlarge the server's context."
-    )

@@ -8,6 +8,7 @@ import codecs
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -51,9 +52,17 @@ def count_at(value: Any, *paths: str) -> int | None:
     return None
 
 
+def records(value: Any) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
 def records_at(value: Any, path: str) -> list[Json]:
-    found = at(value, path)
-    return [item for item in found if isinstance(item, dict)] if isinstance(found, list) else []
+    return records(at(value, path))
+
+
+def nested(path: str, value: Any) -> Json:
+    key, _, rest = path.partition(".")
+    return {key: nested(rest, value) if rest else value}
 
 
 def merged(*layers: Mapping[str, Any]) -> Json:
@@ -94,11 +103,9 @@ def _quote_arguments(data: bytes) -> bytes:
 
 def _decode(data: bytes) -> Any:
     shallow = data.count(b"[") + data.count(b"{") <= NESTING_LIMIT
-    try:
-        if shallow:
+    if shallow:
+        with suppress(ValueError):
             return msgspec.json.decode(data)  # Several times quicker, but strict.
-    except ValueError:
-        pass
     try:
         value = parse_json(data.decode(errors="replace"), "The reply")
     except TooComplex:
@@ -114,7 +121,7 @@ def _decode(data: bytes) -> Any:
 
 
 class StreamReader:
-    """`done` turns true at [DONE]. A comment comes out as {"comment": text}."""
+    """Turns bytes into JSON objects, until [DONE]. A comment comes out as {"comment": text}."""
 
     def __init__(self) -> None:
         self.done = False

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any
@@ -10,9 +10,8 @@ from typing import Any
 from thinkchat.backends.remote.chat_calls import as_ollama_takes_them
 from thinkchat.backends.remote.faults import ServerFault
 from thinkchat.backends.remote.kinds import Ignored, Kind, RawApi
-from thinkchat.backends.remote.server import UNSENT_ARGUMENTS, UNSENT_EFFORT, Server
+from thinkchat.backends.remote.server import Server
 from thinkchat.backends.remote.stream import Json, at, count_at, records_at, text_at
-from thinkchat.core.request import Request
 from thinkchat.core.settings import template_args_table
 from thinkchat.prompt.dialect import ANSWER, ASK, THINKING_ON
 from thinkchat.prompt.template import Template, TemplateRejects
@@ -20,7 +19,7 @@ from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.records import Record
 
 _NAME = "The server's chat template"
-_Renderer = Callable[[list[Json], Json], Awaitable[str]]  # Takes the template's arguments.
+_Renderer = Callable[[list[Json], Json], Coroutine[Any, Any, str]]  # Takes template arguments.
 _EOS = "Qzeos"
 _SAMPLE: list[Json] = [
     {"role": "user", "content": "Hello"},
@@ -33,7 +32,7 @@ _OLLAMA_EFFORTS = "low", "medium", "high"
 
 
 class Survey(Record, frozen=True):
-    """`incomplete`: learning the rest would load the model, so it waits for the first request."""
+    """What a server tells of its model. `incomplete`: learning the rest would load the model."""
 
     template: Template | None = None
     bos: str = ""
@@ -73,11 +72,8 @@ class ServerTemplate(Template):
     ) -> str:
         """Call it off the event loop, which does the asking."""
         arguments = {**THINKING_ON, **self.variables, **(variables or {})}
-
-        async def ask() -> str:
-            return await self.renderer([dict(each) for each in messages], arguments)
-
-        if text := asyncio.run_coroutine_threadsafe(ask(), self.loop).result():
+        asking = self.renderer(list(map(dict, messages)), arguments)
+        if text := asyncio.run_coroutine_threadsafe(asking, self.loop).result():
             return text
         raise TemplateRejects(f"{self.name} rejects this conversation.")
 
@@ -91,10 +87,6 @@ async def survey(server: Server, may_load: bool) -> Survey:
 def _card_context(server: Server) -> int | None:
     names = "max_model_len", "context_length", "max_context_length", "context_window"
     return count_at(server.card, *names) or None
-
-
-def _wants_template(server: Server) -> bool:
-    return not server.connection.endpoint.profile.template
 
 
 async def _props(server: Server, may_load: bool) -> Survey:
@@ -116,11 +108,8 @@ async def _props(server: Server, may_load: bool) -> Survey:
 
 
 async def _tokenizer(server: Server, may_load: bool) -> Survey:
-    probe = server.connection.probe
-
     async def render(messages: list[Json], arguments: Json) -> str:
         body = {
-            "model": server.model,
             "messages": messages,
             "add_generation_prompt": messages[-1]["role"] == "user",
             "add_special_tokens": False,
@@ -128,23 +117,23 @@ async def _tokenizer(server: Server, may_load: bool) -> Survey:
         }
         # A field of their own: SGLang passes that to the template beside the other arguments.
         body |= {"tools": arguments["tools"]} if "tools" in arguments else {}
-        if not (ids := at(await probe(server.path("{root}/tokenize"), body), "tokens")):
+        if not (ids := at(await server.probe("{root}/tokenize", body), "tokens")):
             return ""
-        body = {"model": server.model, "tokens": ids, "skip_special_tokens": False}
-        return text_at(await probe(server.path("{root}/detokenize"), body), "prompt", "text")
+        body = {"tokens": ids, "skip_special_tokens": False}
+        return text_at(await server.probe("{root}/detokenize", body), "prompt", "text")
 
-    info = await probe(server.path("{root}/tokenizer_info"))
+    info = await server.probe("{root}/tokenizer_info")
     bos, eos = (text_at(info, key, f"{key}.content") for key in ("bos_token", "eos_token"))
     template: Template | None = None
     if source := text_at(info, "chat_template"):
         template = Template(source, _NAME, bos, eos)
-    elif _wants_template(server):
+    elif not server.profile.template:
         template = await _server_template(server, render)
     return Survey(template, bos, eos, _card_context(server))
 
 
 async def _ollama(server: Server, may_load: bool) -> Survey:
-    connection, profile = server.connection, server.connection.endpoint.profile
+    connection, profile = server.connection, server.profile
     try:
         shown = await connection.fetch(server.path("{root}/api/show"), {"model": server.model})
     except ServerFault as fault:
@@ -155,7 +144,7 @@ async def _ollama(server: Server, may_load: bool) -> Survey:
     efforts: tuple[str, ...] = ()
 
     async def render(messages: list[Json], arguments: Json) -> str:
-        body: Json = {"model": server.model, "messages": as_ollama_takes_them(messages)}
+        body: Json = {"messages": as_ollama_takes_them(messages)}
         body |= {"tools": arguments["tools"]} if "tools" in arguments else {}
         body |= {"_debug_render_only": True, "stream": False, "truncate": False, "shift": False}
         if thinks:
@@ -166,14 +155,14 @@ async def _ollama(server: Server, may_load: bool) -> Survey:
         options = profile.extra_body.get("options")
         body["options"] = (options if isinstance(options, dict) else {}) | {"num_predict": 1}
         body["options"] |= {"num_ctx": profile.ctx} if profile.ctx else {}
-        reply = await connection.probe(server.path("{root}/api/chat"), body, slow=True)
+        reply = await server.probe("{root}/api/chat", body, slow=True)
         return text_at(reply, "_debug_info.rendered_template")
 
     source = text_at(shown, "template")
     template = Template(source, _NAME) if "{%" in source else None
     # A model in Ollama's cloud is a paid API, with no raw mode.
     local = not text_at(shown, "remote_host", "remote_model")
-    wanted = local and _wants_template(server) and profile.route != "chat"
+    wanted = local and not profile.template and profile.route != "chat"
     renders = wanted and (not template or await asyncio.to_thread(writes_unknown_eos, template))
     if renders and may_load:
         rendering = await _server_template(server, render)
@@ -189,7 +178,7 @@ async def _ollama(server: Server, may_load: bool) -> Survey:
         template = replace(template, efforts=efforts)
     own = re.search(r"^num_ctx\s+(\d{1,10})$", text_at(shown, "parameters"), re.M)
     context = count_at(profile.extra_body, "options.num_ctx") or (int(own[1]) if own else None)
-    for running in records_at(await connection.probe(server.path("{root}/api/ps")), "models"):
+    for running in records_at(await server.probe("{root}/api/ps"), "models"):
         if text_at(running, "name", "model") in (server.model, f"{server.model}:latest"):
             context = context or count_at(running, "context_length")
     return Survey(
@@ -209,7 +198,7 @@ def _is_bare(rendered: str) -> bool:
 
 
 async def _older_ollama(server: Server) -> Kind | None:
-    version = text_at(await server.connection.probe(server.path("{root}/api/version")), "version")
+    version = text_at(await server.probe("{root}/api/version"), "version")
     match = re.match(r"(\d{1,4})\.(\d{1,4})", version)
     if not match or (int(match[1]), int(match[2])) >= _OLLAMA_ON_LLAMA_SERVER:
         return None
@@ -222,28 +211,15 @@ async def _older_ollama(server: Server) -> Kind | None:
 
 
 async def _lmstudio(server: Server, may_load: bool) -> Survey:
-    listing = await server.connection.probe(server.path("{root}/api/v1/models"))
-    for model in records_at(listing, "models"):
+    for model in records_at(await server.probe("{root}/api/v1/models"), "models"):
         for instance in records_at(model, "loaded_instances"):
             if server.model in (instance.get("id"), model.get("key")):
                 return Survey(context=count_at(instance, "config.context_length"))
     return Survey()
 
 
-def unsent_by_renderer(server: Server, template: Template, request: Request) -> list[str]:
-    """Notices of what a server that renders the raw route's prompt cannot be told."""
-    if not isinstance(template, ServerTemplate) or server.kind.chat.takes_arguments:
-        return []
-    arguments = template.variables | request.template_args
-    effort, label = arguments.pop("reasoning_effort", request.effort), server.kind.label
-    names = ", ".join(name for name in arguments if name != "enable_thinking")
-    notices = [UNSENT_ARGUMENTS.format(label, names)] if names else []
-    unsent = effort and effort not in template.efforts
-    return [*notices, UNSENT_EFFORT.format(label, effort)] if unsent else notices
-
-
 def writes_unknown_eos(template: Template, first_turn: bool = False) -> bool:
-    """Blocks while the sandbox renders."""
+    """Whether it writes an `eos_token` that is not known. Blocks while the sandbox renders."""
     if template.eos or isinstance(template, ServerTemplate) or "eos_token" not in template.source:
         return False
     try:
@@ -254,18 +230,14 @@ def writes_unknown_eos(template: Template, first_turn: bool = False) -> bool:
 
 def _eos_in(rendered: str, template: Template) -> str:
     """What stands in the server's rendering of the sample where the template writes eos_token."""
-
-    def after_reply(text: str) -> str:
-        return text.partition(ANSWER)[2].partition(ASK)[0]
-
-    ours = after_reply(replace(template, eos=_EOS).render(_SAMPLE, variables=THINKING_ON))
-    match = re.fullmatch(re.escape(ours).replace(_EOS, r"(\S+)"), after_reply(rendered))
+    own = replace(template, eos=_EOS).render(_SAMPLE, variables=THINKING_ON)
+    ours, theirs = (text.partition(ANSWER)[2].partition(ASK)[0] for text in (own, rendered))
+    match = re.fullmatch(re.escape(ours).replace(_EOS, r"(\S+)"), theirs)
     return match[1] if match and match.lastindex else ""
 
 
 async def _server_template(server: Server, render: _Renderer) -> ServerTemplate | None:
-    arguments = template_args_table(server.connection.endpoint.profile.template_args)
-    sample = await render(_SAMPLE, THINKING_ON | arguments)
+    sample = await render(_SAMPLE, THINKING_ON | template_args_table(server.profile.template_args))
     loop = asyncio.get_running_loop()
     return ServerTemplate(sample, _NAME, renderer=render, loop=loop) if sample else None
 

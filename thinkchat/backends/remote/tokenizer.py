@@ -21,7 +21,7 @@ class Special(Record, frozen=True):
 
 
 class ServerTokenizer:
-    """Every method gives None if the server turns out not to have the route."""
+    """Asks the server for ids. Every method gives None if it turns out to lack the route."""
 
     def __init__(self, server: Server, tokenizing: Tokenizing) -> None:
         self._server, self._how = server, tokenizing
@@ -65,11 +65,9 @@ class ServerTokenizer:
         return found
 
     async def _spells_nothing(self, ids: list[int]) -> bool:
-        if not self._how.output_path:
-            return False
-        body = {"model": self._server.model, "tokens": ids}
-        path = self._server.path(self._how.output_path)
-        return not text_at(await self._server.connection.probe(path, body, slow=True), "text")
+        path = self._how.output_path
+        reply = path and await self._server.probe(path, {"tokens": ids}, slow=True)
+        return bool(path) and not text_at(reply, "text")
 
     async def _without_bos(self, text: str) -> list[int] | None:
         ids = await self._encode(text, False)
@@ -78,45 +76,23 @@ class ServerTokenizer:
     async def decode(self, ids: list[int]) -> str | None:
         if not self._how.decode_path:
             return None
-        body = {"model": self._server.model, "tokens": ids, "skip_special_tokens": False}
-        reply = await self._server.connection.probe(self._server.path(self._how.decode_path), body)
+        body = {"tokens": ids, "skip_special_tokens": False}
+        reply = await self._server.probe(self._how.decode_path, body)
         return text_at(reply, "content", "prompt", "text") or None
 
     async def _encode(self, text: str, bos: bool) -> list[int] | None:
-        body: Json = {"model": self._server.model, self._how.text_field: text}
+        body: Json = {self._how.text_field: text}
         if self._how.special_field:
             body[self._how.special_field] = bos
         async with self._turns:
             # Slow, since some servers finish another client's request first.
-            path = self._server.path(self._how.path)
-            ids = at(
-                await self._server.connection.probe(path, body, slow=True), self._how.ids_field
-            )
-        return ids if isinstance(ids, list) and all(type(each) is int for each in ids) else None
-
-
-class ServerVocabulary:
-    """Which markers are tokens of the server's model. It is asked once, when that first matters."""
-
-    def __init__(self, server: Server, tokenizer: ServerTokenizer | None) -> None:
-        self._server, self._tokenizer = server, tokenizer
-        self._answers: dict[frozenset[str], dict[str, Special] | None] = {}
-
-    async def specials(self, markers: Iterable[str]) -> dict[str, Special] | None:
-        """At least those of the markers that are tokens. None if the server cannot say."""
-        asked = frozenset(markers if self._tokenizer else ())
-        if asked not in self._answers:
-            if self._tokenizer:
-                self._answers[asked] = await self._tokenizer.specials(sorted(asked))
-            elif self._server.kind.survey == "ollama":
-                self._answers[asked] = await ollama_specials(self._server)
-        return self._answers.get(asked)
+            ids = at(await self._server.probe(self._how.path, body, slow=True), self._how.ids_field)
+        return ids if isinstance(ids, list) and all(type(token) is int for token in ids) else None
 
 
 async def ollama_specials(server: Server) -> dict[str, Special] | None:
     """Ollama lends no tokenizer, but lists the whole vocabulary of a GGUF."""
-    body = {"model": server.model, "verbose": True}
-    shown = at(await server.connection.probe(server.path("{root}/api/show"), body), "model_info")
+    shown = at(await server.probe("{root}/api/show", {"verbose": True}), "model_info")
     table = shown if isinstance(shown, dict) else {}
     tokens, types = table.get("tokenizer.ggml.tokens"), table.get("tokenizer.ggml.token_type")
     if not (tokens and isinstance(tokens, list) and types and isinstance(types, list)):
