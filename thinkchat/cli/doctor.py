@@ -13,8 +13,8 @@ from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import counted, visible
 
 if TYPE_CHECKING:
-    from thinkchat.doctor.checkup import CheckResult
     from thinkchat.doctor.diagnosis import Diagnosis
+    from thinkchat.doctor.live import CheckResult
 
 _TOPIC_WIDTH, _OUTCOME_WIDTH = 10, 15
 

@@ -37,7 +37,7 @@ def fenced(text: str) -> str:
 
 def well_formed(text: str) -> str:
     """Replace lone surrogates, which JSON and argv can carry but UTF-8 cannot."""
-    return _SURROGATE.sub("\ufffd", text)
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def common_prefix(first: _Run, second: _Run) -> int:

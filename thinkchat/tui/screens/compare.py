@@ -90,7 +90,7 @@ class CompareScreen(Keyed, Screen[None]):
         }
 
     def on_mount(self) -> None:
-        question = one_line(self.replies[0].question.content, 200)
+        question = one_line(self.replies[0].question.visible, 200)
         self._header.show(safe("Compare  ", "bold $primary") + safe(question))
         self._follow()
 

@@ -147,7 +147,8 @@ class PresetScreen(Keyed, Picker[Preset]):
         name = self._named.name
         answers = [Choice(False, "Keep it"), Choice(True, "Delete its file")]
         question: Picker[bool] = Picker(f"Delete {name}?", answers)
-        built_in = not self._library.is_own(name)  # The library then says why not.
-        if built_in or await self.app.push_screen_wait(question):
+        own = self._library.is_own(name)
+        confirmed = await self.app.push_screen_wait(question) if own else True
+        if confirmed:  # For a built-in preset, the library says why not.
             self._library.delete(name)
             self.refill()
