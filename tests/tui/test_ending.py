@@ -42,7 +42,7 @@ def assert_saved(store):
     (conversation,) = store.conversations()
     _, reply = store.tree(conversation.id)
     assert "Half a thought" in reply.reasoning + reply.content
-    assert store.draft(conversation.id).text == "unsent"
+    assert store.draft(conversation.id).typed.text == "unsent"
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT"])
