@@ -11,7 +11,6 @@ import re
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from itertools import takewhile
-from statistics import fmean
 
 from thinkchat.backends import events
 from thinkchat.backends.protocol import Backend
@@ -105,7 +104,8 @@ class _Prober:
         request = self._request_at(thought, offset, self._cue, self._allowance(at, self._cue))
         answer, tokens, written = await self._write(request)
         self._last, self._gap = at, _GAP if answer else self._gap * _BACK_OFF
-        confidence = math.exp(fmean(token.logprob for token in tokens)) if answer else None
+        total = sum(token.logprob for token in tokens)
+        confidence = math.exp(total / len(tokens)) if answer else None
         probe = None if self.stop.is_set() and not answer else Probe(at, offset, answer, confidence)
         return self._paid(probe, self._sizes[self._cue] + written)
 
