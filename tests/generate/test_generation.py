@@ -122,7 +122,7 @@ async def test_a_reply_that_is_cancelled_while_it_waits_ends_once():
         generation.listeners += [heard.append, lambda _: waits.set()]
         async with contextlib.AsyncExitStack() as others:
             for _ in range((await pool.open(source)).lanes):
-                await others.enter_async_context(pool.slot(source, lambda: None))
+                await others.enter_async_context(pool.permit(source, lambda: None))
             writing = asyncio.create_task(generation.write(pool))
             await waits.wait()
             writing.cancel()

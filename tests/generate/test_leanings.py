@@ -205,7 +205,7 @@ async def test_real_probabilities_cover_the_text_in_whole_characters(real):
     asked = watched(request(start, "Repeat.", max_tokens=12, **GREEDY), logprobs=3)
     so_far = await fold_of(real[0], asked, config=real[1])
     text, logprobs = so_far.message.content, so_far.logprobs
-    written = "".join(text[spot.start : spot.end] for spot in logprobs.spots)
+    written = "".join(text[spot.start : spot.end] for spot in logprobs.spans)
     assert written.startswith(" 界 🙂") and text.startswith(start.answer + written)
     assert all(len(each.top) == 3 and each.logprob <= 0 for each in logprobs.tokens)
 

@@ -43,21 +43,21 @@ def test_every_character_has_one_spot_however_the_bytes_are_cut(thought, answer,
     logprobs = so_far.logprobs
     assert len(logprobs.tokens) == len(edges) - 1
     for side, text, start in ("reasoning", "So " + thought, 3), ("answer", answer, 0):
-        spots = [each for each in logprobs.spots if each.side == side]
+        spots = [each for each in logprobs.spans if each.side == side]
         assert "".join(text[each.start : each.end] for each in spots) == text[start:]
 
 
 def test_a_character_of_several_tokens_is_one_spot_with_their_joint_probability():
     logprobs = folded([b"a", b"\xe7", b"\x95", b"\x8c"], Prefill(closed=True)).logprobs
-    assert logprobs.spots == [TokenSpan("answer", 0, 1, 0), TokenSpan("answer", 1, 2, 1, 3)]
-    assert logprobs.probability(logprobs.spots[1]) == pytest.approx(math.exp(-3))
+    assert logprobs.spans == [TokenSpan("answer", 0, 1, 0), TokenSpan("answer", 1, 2, 1, 3)]
+    assert logprobs.probability(logprobs.spans[1]) == pytest.approx(math.exp(-3))
 
 
 def test_a_healed_token_starts_in_the_prefill():
     so_far = ReplyBuilder(request(Prefill(answer="It is Pa")), Reply())
     so_far.add(events.Sampled((Token(b" Paris", -1),)))
     so_far.add(events.AnswerDelta("ris"))
-    assert so_far.logprobs.spots == [TokenSpan("answer", 5, 11, 0)]
+    assert so_far.logprobs.spans == [TokenSpan("answer", 5, 11, 0)]
 
 
 def test_they_are_stored_in_few_bytes_and_come_back():
@@ -71,7 +71,7 @@ def test_they_are_stored_in_few_bytes_and_come_back():
     spots = [TokenSpan("reasoning", at * 5, at * 5 + 5, at) for at in range(1000)]
     packed = Logprobs(tokens, spots).packed()
     assert len(packed) < 55 * len(tokens)
-    assert (unpacked(packed).tokens, unpacked(packed).spots) == (tokens, spots)
+    assert (unpacked(packed).tokens, unpacked(packed).spans) == (tokens, spots)
     for damaged in (packed[:100], "é", "", "AAAA"):
         assert unpacked(damaged).tokens == []
 

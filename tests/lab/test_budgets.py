@@ -94,9 +94,9 @@ async def forked(source, prompt, presets, **sampling):
     experiment, pool = Experiment.create(plan), Pool(Config())
     (job,) = sharing_thoughts(0, 0, dict(enumerate([BASELINE, *presets])))
     try:
-        async with pool.slot(source, lambda: None) as slot:
+        async with pool.permit(source, lambda: None) as permit:
             await RunWriter(
-                experiment, slot, ExperimentProgress(experiment), lambda _: None
+                experiment, permit, ExperimentProgress(experiment), lambda _: None
             ).write_all(job.trials)
     finally:
         await pool.close()

@@ -113,7 +113,7 @@ class Pool:
             member.users -= 1
 
     @contextlib.asynccontextmanager
-    async def slot(
+    async def permit(
         self, source: Source, on_wait: Callable[[], None], at_once: int = 0
     ) -> AsyncIterator[Permit]:
         """Wait for a permit. `at_once` raises the limit, for a server that understates it."""

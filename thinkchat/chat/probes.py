@@ -47,8 +47,10 @@ async def probe_afterwards(
     source = request.settings.source
     request = await windowed(pool.backend(source), request, nearest_cut(request, reply.dropped))
     async with (
-        pool.slot(source, lambda: None) as slot,
-        aclosing(probe_finished(slot.backend, request, node.message, reply.preset.cue)) as results,
+        pool.permit(source, lambda: None) as permit,
+        aclosing(
+            probe_finished(permit.backend, request, node.message, reply.preset.cue)
+        ) as results,
     ):
         async for result in results:
             reply = reply.replace(

@@ -58,7 +58,7 @@ class Logprobs:
     """A reply's tokens and their spans. Both only grow; markers and tool calls have no span."""
 
     tokens: list[Token] = field(default_factory=list)
-    spots: list[TokenSpan] = field(default_factory=list)
+    spans: list[TokenSpan] = field(default_factory=list)
 
     def at(self, span: TokenSpan) -> list[Token]:
         return self.tokens[span.first : span.first + span.count]
@@ -69,9 +69,9 @@ class Logprobs:
     def before(self, reasoning: int, answer: int) -> "Logprobs":
         """Only those that lie within so many characters of each side."""
         kept = Logprobs()
-        for span in self.spots:
+        for span in self.spans:
             if span.end <= (reasoning if span.side == "reasoning" else answer):
-                kept.spots.append(span.replace(first=len(kept.tokens)))
+                kept.spans.append(span.replace(first=len(kept.tokens)))
                 kept.tokens += self.at(span)
         return kept
 
@@ -82,7 +82,7 @@ class Logprobs:
             [(token.raw, round(max(_FLOOR, token.logprob) * -_SCALE)) for token in (own, *own.top)]
             for own in self.tokens
         ]
-        return base64.b64encode(zlib.compress(msgspec.msgpack.encode((rows, self.spots)))).decode()
+        return base64.b64encode(zlib.compress(msgspec.msgpack.encode((rows, self.spans)))).decode()
 
 
 @lru_cache(maxsize=8)

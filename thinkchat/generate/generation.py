@@ -164,7 +164,7 @@ class Generation:
         try:
             if isinstance(on, Pool):
                 source = self.request.settings.source
-                async with on.slot(source, lambda: self.report(events.Waiting())) as self._permit:
+                async with on.permit(source, lambda: self.report(events.Waiting())) as self._permit:
                     await self._write(self._permit.backend, fit)
             elif isinstance(on, Permit):
                 self._permit = on

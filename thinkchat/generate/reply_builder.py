@@ -67,7 +67,7 @@ class _Placer:
             stop = start + len(characters)
             if stop > 0 and not self._placed:
                 span = TokenSpan(side, max(0, offset + start), offset + stop, first, count)
-                self.logprobs.spots.append(span)
+                self.logprobs.spans.append(span)
             if stop > end:
                 self._placed = end - start
                 return
@@ -183,7 +183,7 @@ class ReplyBuilder:
         self._began = self._first_token = self._last_token = self._ended = 0.0
         self._speeds: list[float | None] = []
         carried = unpacked(facts.logprobs)
-        self.logprobs = Logprobs(carried.tokens[:], carried.spots[:])
+        self.logprobs = Logprobs(carried.tokens[:], carried.spans[:])
         self._placer = _Placer(self.logprobs)
         self._probed, self._probed_exactly = 0, True
 
@@ -256,7 +256,7 @@ class ReplyBuilder:
             case backend.Rethought():
                 self._new_thought.add(str(self._new_answer))
                 self._new_answer, self.closed = GrowingText(), False
-                spans = self.logprobs.spots
+                spans = self.logprobs.spans
                 spans[:] = [span for span in spans if span.side != "answer"]
             case backend.Progress(done, total):
                 self.progress = event if done < total else None

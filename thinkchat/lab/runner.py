@@ -198,8 +198,8 @@ class Runner:
             if self._crowded or len(self._failures) >= _FAILED_JOBS:
                 return
             with queue.holding():
-                async with self._pool.slot(source, lambda: None, self._parallel) as slot:
-                    writer = RunWriter(self.experiment, slot, self.progress, self._report)
+                async with self._pool.permit(source, lambda: None, self._parallel) as permit:
+                    writer = RunWriter(self.experiment, permit, self.progress, self._report)
                     if warm:
                         await writer.warm(job.trials[0].key)
                     await self._write(job, writer, queue)

@@ -85,7 +85,7 @@ class Completion:
 
     def _text_chunk(self, field: str, text: str) -> Json:
         chunk, logprobs = self._chunk({field: text}), self._logprobs(self._spans_sent)
-        self._spans_sent = len(self.so_far.logprobs.spots)
+        self._spans_sent = len(self.so_far.logprobs.spans)
         if logprobs:
             chunk["choices"][0]["logprobs"] = logprobs
         return chunk
@@ -96,7 +96,7 @@ class Completion:
         if not logprobs.tokens:
             return None
         lists: Json = {"content": [], "reasoning_content": []}
-        for span in logprobs.spots[first:]:
+        for span in logprobs.spans[first:]:
             lists[_FIELDS[span.side]] += [
                 _candidate(token) | {"top_logprobs": list(map(_candidate, token.top))}
                 for token in logprobs.at(span)

@@ -20,10 +20,8 @@ from textual.drivers._writer_thread import WriterThread
 from textual.keys import _character_to_key as character_to_key
 from textual.message import Message
 from textual.timer import Timer
-from textual.widget import Widget
 from textual.widgets import Checkbox, OptionList
 from textual.widgets._select import SelectOverlay
-from textual.widgets._toast import Toast
 
 from thinkchat.support.text import visible
 
@@ -99,6 +97,7 @@ class _Input(utf_8.IncrementalDecoder):
 
 
 _wrap_and_format, _move_page = Content._wrap_and_format, OptionList._move_page
+_init_timer = Timer.__init__
 
 
 def _wrap_at_any_width(text: Content, width: int, *more: Any, **options: Any) -> Any:
@@ -111,8 +110,9 @@ def _move_page_if_any(options: OptionList, direction: Any) -> None:
         _move_page(options, direction)
 
 
-def _set_positive_timer(toast: Toast, delay: float, *more: Any, **named: Any) -> Timer:
-    return Widget.set_timer(toast, max(delay, 0.01), *more, **named)
+def _make_timer(timer: Timer, *more: Any, **named: Any) -> None:
+    _init_timer(timer, *more, **named)
+    timer._skip = timer._skip and timer._repeat != 0
 
 
 def patch_textual(parser: type[XTermParser]) -> None:
@@ -126,8 +126,8 @@ def patch_textual(parser: type[XTermParser]) -> None:
     # Textual raises on text that has no width, and on a page key in a list that has no rows.
     cast(Any, Content)._wrap_and_format = _wrap_at_any_width
     cast(Any, OptionList)._move_page = _move_page_if_any
-    # A toast can be made after its time is up, and Textual spins for ever on a negative delay.
-    cast(Any, Toast).set_timer = _set_positive_timer
+    # A one-shot timer that starts late never fires, and one with a negative delay spins for ever.
+    cast(Any, Timer).__init__ = _make_timer
 
 
 def forget_drawn_rows() -> None:

@@ -214,10 +214,10 @@ class Viewing:
         node, shown = self._messages.chosen_reply, self._messages.chosen.shown
         every = shown.logprobs or unpacked(node.reply and node.reply.logprobs)
         logprobs = every.before(len(node.reasoning) + 1, len(node.content) + 1)
-        if not logprobs.spots:
+        if not logprobs.spans:
             how = self._app.keymap.actions["logprobs"].slash
             raise ThinkchatError(f"This reply has no probabilities. Type {how}, and regenerate it.")
         screen = TokenScreen(node, logprobs, int(index) if index.isdecimal() else 0)
         if pick := await self._app.push_screen_wait(screen):
-            await self._workspace.branch(await self._stopped(node), pick.spot, pick.token)
+            await self._workspace.branch(await self._stopped(node), pick.span, pick.token)
             self._composer.editor.focus()

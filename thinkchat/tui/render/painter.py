@@ -63,7 +63,7 @@ Mode = Literal["markdown", "thought", "plain", "raw", "tokens"]
 _BLOCKS = {"markdown": markdown_blocks, "thought": thought_blocks}
 
 
-def spot_under(style: Style | None) -> int | None:
+def span_under(style: Style | None) -> int | None:
     """The index of the span that is drawn in this style."""
     index: int | None = style.meta.get("span") if style else None
     return index
@@ -78,9 +78,9 @@ class TokenTints:
 
     def of(self, logprobs: Logprobs, side: Side) -> tuple[Tint, ...]:
         done = sum(map(len, self._tints.values()))
-        if logprobs is not self._logprobs or done > len(logprobs.spots):
+        if logprobs is not self._logprobs or done > len(logprobs.spans):
             self._logprobs, self._tints, done = logprobs, {"reasoning": [], "answer": []}, 0
-        for index, span in enumerate(logprobs.spots[done:], done):
+        for index, span in enumerate(logprobs.spans[done:], done):
             probability = logprobs.probability(span)
             level = sum(probability < bound for bound in BELOW)
             name = f"{_PREFIX}{level}:{index}"

@@ -18,7 +18,7 @@ from thinkchat.core.reply import Reply
 from thinkchat.support.records import Record
 from thinkchat.support.text import one_line, visible
 from thinkchat.tui.host import bindings, host, safe
-from thinkchat.tui.render.painter import BELOW, SHOWN_WHITESPACE, TokenTints, spot_under
+from thinkchat.tui.render.painter import BELOW, SHOWN_WHITESPACE, TokenTints, span_under
 from thinkchat.tui.screens.dialog import Dialog, button
 from thinkchat.tui.widgets import bars
 from thinkchat.tui.widgets.messages import Line
@@ -105,7 +105,7 @@ class LeaningScreen(Dialog[FromMark]):
 
 
 class Pick(Record, frozen=True):
-    spot: TokenSpan
+    span: TokenSpan
     token: str
 
 
@@ -163,7 +163,7 @@ class TokenScreen(Dialog[Pick]):
 
     @property
     def _span(self) -> TokenSpan:
-        return self._logprobs.spots[self.text.cursor]
+        return self._logprobs.spans[self.text.cursor]
 
     @property
     def _top(self) -> tuple[Candidate, ...]:
@@ -173,7 +173,7 @@ class TokenScreen(Dialog[Pick]):
         return self.text.place_of_cursor(self._starts[self._span.side] + self._span.start)
 
     def _move_to(self, index: int) -> None:
-        self.text.cursor = max(0, min(index, len(self._logprobs.spots) - 1))
+        self.text.cursor = max(0, min(index, len(self._logprobs.spans) - 1))
         self.text.refresh()
         around = Region(0, max(0, self._place()[1] - 1), 1, 3)
         self.call_after_refresh(self._scroller.scroll_to_region, around, animate=False)
@@ -206,8 +206,8 @@ class TokenScreen(Dialog[Pick]):
 
     def action_doubt(self, by: int) -> None:
         logprobs, cursor = self._logprobs, self.text.cursor
-        ahead = range(cursor + by, len(logprobs.spots) if by > 0 else -1, by)
-        unsure = (at for at in ahead if logprobs.probability(logprobs.spots[at]) < BELOW[1])
+        ahead = range(cursor + by, len(logprobs.spans) if by > 0 else -1, by)
+        unsure = (at for at in ahead if logprobs.probability(logprobs.spans[at]) < BELOW[1])
         self._move_to(next(unsure, cursor))
 
     def action_to_list(self) -> None:
@@ -225,5 +225,5 @@ class TokenScreen(Dialog[Pick]):
         self.action_pick(event.option_index)
 
     def on_click(self, event: events.Click) -> None:
-        if (span := spot_under(event.style)) is not None:
+        if (span := span_under(event.style)) is not None:
             self._move_to(span)

@@ -14,7 +14,7 @@ from thinkchat.core.node import MessageState, Node
 from thinkchat.core.reply import Reply
 from thinkchat.support.text import one_line
 from thinkchat.tui.host import host, link, safe
-from thinkchat.tui.render.painter import Tint, TokenTints, spot_under
+from thinkchat.tui.render.painter import Tint, TokenTints, span_under
 from thinkchat.tui.widgets.text_view import TextView, ThoughtView
 
 _FOLD_ABOVE_CHARS, _FOLD_ABOVE_LINES = 1200, 14
@@ -208,8 +208,8 @@ class ReplyView(MessageView):
             return
         elif (mark := event.style.meta.get("mark")) is not None:
             host(self).do("leanings", str(mark))
-        elif (spot := spot_under(event.style)) is not None:
-            host(self).do("tokens", str(spot))
+        elif (span := span_under(event.style)) is not None:
+            host(self).do("tokens", str(span))
 
     def _is_folded(self) -> bool:
         if self.folded is None:
@@ -226,7 +226,7 @@ class ReplyView(MessageView):
         self.answer.draw_as("plain" if self.as_source else "markdown")
         thought_tints = _tints(message.thought) + self._marks(message.reasoning)
         answer_tints = _tints(message.body) + self._marks(message.content)
-        if (logprobs := self.shown.logprobs or unpacked(reply.logprobs)).spots:
+        if (logprobs := self.shown.logprobs or unpacked(reply.logprobs)).spans:
             thought_tints += self._token_tints.of(logprobs, "reasoning")
             answer_tints += self._token_tints.of(logprobs, "answer")
         self.reasoning.show(message.reasoning, thought_tints)

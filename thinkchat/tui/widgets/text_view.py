@@ -15,7 +15,7 @@ from thinkchat.chat.probes import Mark
 from thinkchat.support.text import one_line, visible
 from thinkchat.tui.host import host
 from thinkchat.tui.parser import right_of_way_s
-from thinkchat.tui.render.painter import Layout, Mode, Tint, restyled, spot_under
+from thinkchat.tui.render.painter import Layout, Mode, Tint, restyled, span_under
 
 # A long text is laid out in slices, with pauses in which keys are answered.
 _FIRST_SLICE_S, _SLICE_S, _PAUSE_S = 0.015, 0.006, 0.004
@@ -192,7 +192,7 @@ class TokenText(TextView):
     def row(self, y: int) -> Strip:
         row = super().row(y)
         segments = [
-            Segment(text, style + _CURSOR if style and spot_under(style) == self.cursor else style)
+            Segment(text, style + _CURSOR if style and span_under(style) == self.cursor else style)
             for text, style, _ in row
         ]
         return Strip(segments, row.cell_length)
@@ -201,7 +201,7 @@ class TokenText(TextView):
         """The spans in a row, each with its column."""
         found, column = [], 0
         for text, style, _ in self.rows[y]:
-            if (span := spot_under(style)) is not None:
+            if (span := span_under(style)) is not None:
                 found.append((span, column))
             column += cell_len(text)
         return found
