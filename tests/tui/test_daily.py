@@ -116,3 +116,11 @@ async def test_a_toast_whose_time_is_up_before_it_shows_goes_away():
         assert timer._interval > 0  # With a negative one, this test would hang instead of failing.
         await ui.app.screen.mount(toast)
         await ui.until(lambda: not toast.is_attached)
+
+
+async def test_a_one_shot_timer_fires_even_if_its_time_has_passed():
+    async with scripted() as ui:
+        fired = []
+        ui.app.screen.set_timer(1e-9, lambda: fired.append(True))
+        await ui.until(lambda: fired)
+        assert fired == [True]

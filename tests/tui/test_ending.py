@@ -113,11 +113,3 @@ def test_a_signal_waits_for_the_external_editor_and_keeps_its_text(monkeypatch):
             assert terminal.process.wait(60) == 128 + signal.SIGTERM
         with Terminal("--url", server.url) as terminal:
             terminal.expect("edited")
-
-
-async def test_a_one_shot_timer_fires_even_if_its_time_has_passed():
-    async with scripted() as ui:
-        fired = []
-        ui.app.screen.set_timer(1e-9, lambda: fired.append(True))
-        await ui.until(lambda: fired)
-        assert fired == [True]

@@ -12,12 +12,12 @@ from thinkchat.cli import console, options
 from thinkchat.support.errors import ThinkchatError
 
 _MODULES = {
-    **{name: name for name in ("ask", "serve", "prompt")},
+    **{name: name for name in ("ask", "serve")},
     **dict.fromkeys(("compare", "sweep", "tune"), "experiments"),
-    **{name: name for name in ("presets", "models", "template")},
-    "drift": "template",
+    **dict.fromkeys(("prompt", "presets"), "presets"),
+    **dict.fromkeys(("template", "drift"), "template"),
     **dict.fromkeys(("history", "export", "import"), "conversations"),
-    "doctor": "doctor",
+    **{name: name for name in ("models", "doctor")},
 }
 _INTERRUPTED = 130
 

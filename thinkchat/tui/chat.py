@@ -25,8 +25,7 @@ from thinkchat.core.prefill import Preset
 from thinkchat.core.reply import Reply
 from thinkchat.store.drafts import Draft
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.tui.frames import draw_while_live
-from thinkchat.tui.host import Commands, Keyed, host
+from thinkchat.tui.host import Commands, Keyed, draw_while_live, host
 from thinkchat.tui.status import Status
 from thinkchat.tui.widgets.composer import Composer
 from thinkchat.tui.widgets.message_list import PAGE, MessageList

@@ -1,11 +1,13 @@
-"""What widgets and screens need from the app, without importing it."""
+"""What widgets and screens need from the app without importing it, and their steady frames."""
 
+import asyncio
 import contextlib
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from textual import events
 from textual.binding import Binding, BindingType
@@ -18,10 +20,17 @@ from thinkchat.support.text import visible
 from thinkchat.tui import desktop
 from thinkchat.tui.internals import PlainApp
 from thinkchat.tui.keys import Keymap
+from thinkchat.tui.parser import right_of_way_s
 from thinkchat.tui.render.painter import Painter
+
+if TYPE_CHECKING:
+    from thinkchat.chat.live import LiveReply
 
 Command = Callable[..., Any]  # Some take an argument, as text.
 Commands = Mapping[str, Command]
+_WITH_NEWS_S, _WITHOUT_NEWS_S = 0.05, 0.5  # The second is for the time that is shown.
+_WHEN_BUSY_S, _BUSY_SHARE = 0.2, 0.6  # Fewer frames leave time for keys, and for the engine.
+_SHARE_BESIDE_ENGINE = 0.02  # All of its threads wait for the one whose core is drawing.
 
 
 def safe(text: str, style: str = "") -> Content:
@@ -128,3 +137,24 @@ class Keyed:
 def host(node: DOMNode) -> Host:
     assert isinstance(node.app, Host)
     return node.app
+
+
+def _needs_every_core(reply: "LiveReply") -> bool:
+    return bool(reply.so_far.capabilities and reply.so_far.capabilities.takes_all_cores)
+
+
+async def draw_while_live(replies: Sequence["LiveReply"], draw: Callable[[], None]) -> None:
+    pause, seen, drawn_at = _WITH_NEWS_S, -1, 0.0
+    while not all(reply.so_far.done for reply in replies):
+        worked = time.thread_time()
+        revision = sum(reply.revision for reply in replies)
+        if revision != seen or time.monotonic() - drawn_at > _WITHOUT_NEWS_S:
+            seen, drawn_at = revision, time.monotonic()
+            draw()
+        await asyncio.sleep(pause)
+        await asyncio.sleep(right_of_way_s())
+        spent = time.thread_time() - worked
+        if any(map(_needs_every_core, replies)):
+            pause = min(max(_WHEN_BUSY_S, spent / _SHARE_BESIDE_ENGINE), _WITHOUT_NEWS_S)
+        else:
+            pause = _WHEN_BUSY_S if spent > pause * _BUSY_SHARE else _WITH_NEWS_S

@@ -180,7 +180,7 @@ class Models:
             return self._local(str(path)) if (path := await pick_gguf(self._app)) else None
 
     async def _download(self) -> Source | None:
-        from thinkchat.tui.screens.download import DownloadScreen
+        from thinkchat.tui.screens.settings import DownloadScreen
 
         with self._workspace.warmup.mute_errors():
             path = await self._app.push_screen_wait(DownloadScreen())

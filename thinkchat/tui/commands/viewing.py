@@ -75,7 +75,7 @@ class Viewing:
             self._workspace.switch_to(other, select=self._messages.has_focus)
 
     async def search(self, query: str = "") -> None:
-        from thinkchat.tui.screens.search import SearchScreen
+        from thinkchat.tui.screens.picker import SearchScreen
 
         workspace = self._workspace
         screen = SearchScreen(workspace.store, query or self._last_query)
@@ -135,7 +135,7 @@ class Viewing:
         await save_as_preset(self._app, self._library, Preset(prefill=Prefill(text)))
 
     def inspect(self) -> None:
-        from thinkchat.tui.screens.inspector import Inspector
+        from thinkchat.tui.screens.insight import Inspector
 
         session, selected = self._workspace.current, self._messages.chosen.node.id
         shown = session.shown([node for node in session.page(200, selected) if node.reply])

@@ -14,8 +14,7 @@ from thinkchat.core import figures
 from thinkchat.core.prefill import BASELINE, Preset
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.support.text import one_line
-from thinkchat.tui.frames import draw_while_live
-from thinkchat.tui.host import Commands, Keyed, host, safe
+from thinkchat.tui.host import Commands, Keyed, draw_while_live, host, safe
 from thinkchat.tui.screens.presets import fill_blanks
 from thinkchat.tui.widgets import bars
 from thinkchat.tui.widgets.messages import ReplyView
