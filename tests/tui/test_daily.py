@@ -113,7 +113,7 @@ async def test_a_toast_whose_time_is_up_before_it_shows_goes_away():
         toast = Toast(Notification("Late", timeout=1, raised_at=0))
         timer = toast.set_timer(-0.5, pause=True)
         timer.stop()
-        assert timer._interval > 0  # With a negative one, this test would hang instead of failing.
+        assert not timer._skip  # If it skipped, this test would hang instead of failing.
         await ui.app.screen.mount(toast)
         await ui.until(lambda: not toast.is_attached)
 
