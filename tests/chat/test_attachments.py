@@ -12,7 +12,7 @@ from thinkchat.chat.attachments import (
     mentions,
     with_attachments,
 )
-from thinkchat.store.drafts import Typed
+from thinkchat.store.conversations import Typed
 
 TREE = {
     "a.md": "```\ncode\n```\n",

@@ -21,8 +21,8 @@ from tests.support.traces import LETTER, snapshot_texts, traces
 from thinkchat.chat import resuming
 from thinkchat.core.prefill import BASELINE, Prefill, Preset
 from thinkchat.core.settings import Source
+from thinkchat.store.conversations import Draft, Typed
 from thinkchat.store.deleting import PROMPT_CHANGED
-from thinkchat.store.drafts import Draft, Typed
 from thinkchat.support.errors import ThinkchatError
 
 SECRET = f"My key is {LETTER * 3}, and so on."

@@ -27,7 +27,7 @@ from tests.support.terminal import Terminal
 from tests.support.traces import LETTER, snapshot_texts, traces
 from thinkchat.core.prefill import Prefill
 from thinkchat.core.settings import Source
-from thinkchat.store.drafts import Draft, Typed
+from thinkchat.store.conversations import Draft, Typed
 from thinkchat.store.export import as_markdown
 
 

@@ -24,7 +24,7 @@ from thinkchat.chat import resuming
 from thinkchat.chat.workspace import Problem
 from thinkchat.core.prefill import BASELINE, Prefill, Preset
 from thinkchat.core.settings import Sampling, Source
-from thinkchat.store.drafts import Draft, Outgoing, Typed
+from thinkchat.store.conversations import Draft, Outgoing, Typed
 from thinkchat.support.errors import ThinkchatError
 
 COUNTING = Preset(

@@ -15,8 +15,7 @@ from thinkchat.core.prefill import Prefill
 from thinkchat.generate.presets import read_preset
 from thinkchat.lab.experiment import open_experiment
 from thinkchat.lab.kinds import results_of
-from thinkchat.store.conversations import Store
-from thinkchat.store.drafts import Draft, Typed
+from thinkchat.store.conversations import Draft, Store, Typed
 from thinkchat.store.export import as_json, message_json
 from thinkchat.store.importing import import_file
 from thinkchat.store.schema import MIGRATIONS

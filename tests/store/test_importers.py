@@ -16,7 +16,7 @@ from thinkchat.core.messages import Message
 from thinkchat.core.node import Node
 from thinkchat.store.export import as_json
 from thinkchat.store.importing import documents, import_file, saving
-from thinkchat.store.importing.tree import NO_TEXT
+from thinkchat.store.importing.foreign import NO_TEXT
 from thinkchat.support.errors import ThinkchatError
 
 SAMPLES = Path(__file__).parent / "imports"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from thinkchat.chat.workspace import Workspace
 from thinkchat.core import figures
-from thinkchat.store.drafts import Typed
+from thinkchat.store.conversations import Typed
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import MB, read_text, user_path
 from thinkchat.support.text import CHARS_PER_TOKEN, fenced, size_label

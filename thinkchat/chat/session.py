@@ -20,9 +20,8 @@ from thinkchat.core.prefill import Preset
 from thinkchat.core.reply import Reply, SentPrompt
 from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling, Settings, Source, overlay
-from thinkchat.store.conversations import Conversation, Store
+from thinkchat.store.conversations import Conversation, Draft, Store
 from thinkchat.store.deleting import PROMPT_CHANGED, Pruned, prune, restore
-from thinkchat.store.drafts import Draft
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import one_line, well_formed
 

@@ -14,9 +14,8 @@ from thinkchat.core.node import Node
 from thinkchat.core.prefill import Preset
 from thinkchat.core.settings import Settings
 from thinkchat.engine.snapshots import delete_snapshots, keep_only
-from thinkchat.store.conversations import Conversation, Store
+from thinkchat.store.conversations import Conversation, Draft, Outgoing, Store
 from thinkchat.store.deleting import Pruned, erase_deleted
-from thinkchat.store.drafts import Draft, Outgoing
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.records import Record
 

@@ -23,7 +23,7 @@ from thinkchat.chat.workspace import (
 )
 from thinkchat.core.prefill import Preset
 from thinkchat.core.reply import Reply
-from thinkchat.store.drafts import Draft
+from thinkchat.store.conversations import Draft
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.tui.host import Commands, Keyed, draw_while_live, host
 from thinkchat.tui.status import Status

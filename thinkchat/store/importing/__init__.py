@@ -1,15 +1,36 @@
 """Importing conversations: thinkchat's own exports, OpenAI-style lists and other clients'."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from thinkchat.store.conversations import Conversation, Store
-from thinkchat.store.importing.documents import Report, read_documents
-from thinkchat.store.importing.fields import Omissions
-from thinkchat.store.importing.formats import Unrecognised, read
+from thinkchat.store.importing import linked, listed, native
+from thinkchat.store.importing.documents import Document, Report, read_documents
+from thinkchat.store.importing.foreign import (
+    ForeignChat,
+    Json,
+    Omissions,
+    UnreadableChat,
+    assemble,
+    table,
+    text,
+)
 from thinkchat.store.importing.saving import Arrival, Saver
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.records import Record
+from thinkchat.support.text import one_line
+
+_Reader = Callable[[Json, Omissions], ForeignChat]
+_CLIENTS: tuple[tuple[Callable[[Json], bool], _Reader], ...] = (
+    (linked.is_chatgpt, linked.read_chatgpt),
+    (linked.is_llama_cpp, linked.read_llama_cpp),
+    (listed.is_lm_studio, listed.read_lm_studio),
+    (linked.is_open_webui, linked.read_open_webui),
+    (listed.is_sharegpt, listed.read_sharegpt),
+    (listed.is_sillytavern, listed.read_sillytavern),
+)
 
 
 class Imported(Record, frozen=True):
@@ -56,8 +77,70 @@ def import_file(
 def _arrivals(path: Path, report: Report | None, omissions: Omissions) -> Iterator[Arrival]:
     for document in read_documents(path, report or (lambda done, total: None), omissions):
         try:
-            yield from read(document, omissions)
+            yield from _read(document, omissions)
         except Unrecognised:
             if not document.zipped:
                 raise
             omissions.count("other file")
+
+
+class Unrecognised(ThinkchatError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f'Cannot import {name}: it is neither a thinkchat export nor a list of "messages", '
+            "nor an export of ChatGPT, Open WebUI, LM Studio, llama.cpp, SillyTavern or ShareGPT."
+        )
+
+
+def _read(document: Document, omissions: Omissions) -> Iterable[Arrival]:
+    """Its conversations, read in the format that its content shows."""
+    rest = document.values()
+    first = next(rest, rest)
+    values: Iterator[Any] = rest if first is rest else chain([first], rest)
+    head = table(first)
+    if linked.starts_session(head):
+        return _foreign(linked.sessions(values), omissions)
+    if listed.starts_chat(head):
+        return _foreign(listed.chats(values), omissions)
+    if _reader(head):
+        return _foreign(values, omissions)
+    if native.holds_conversation(head):
+        return _native(list(values), document.name)
+    if "role" in head or (
+        document.is_list and not document.zipped and (not head or "content" in head)
+    ):
+        return _native([list(values)], document.name)
+    raise Unrecognised(document.name)
+
+
+def _reader(value: Json) -> _Reader | None:
+    if "role" in value or native.is_export(value):
+        return None
+    return next((reader for wrote, reader in _CLIENTS if wrote(value)), None)
+
+
+def _native(values: list[Any], name: str) -> list[Arrival]:
+    """A list, so that a fault anywhere stops the import before anything is stored."""
+    arrivals = []
+    for number, value in enumerate(values, 1):
+        try:
+            arrivals.append(native.read(value))
+        except ThinkchatError as error:
+            where = f", conversation {number}" if len(values) > 1 else ""
+            raise ThinkchatError(f"Cannot import {name}{where}: {error}.") from None
+    return arrivals
+
+
+def _foreign(values: Iterable[Any], omissions: Omissions) -> Iterator[Arrival]:
+    for number, value in enumerate(map(table, values), 1):
+        try:
+            if not (reader := _reader(value)):
+                raise UnreadableChat("it is not in a known format")
+            if arrival := assemble(reader(value, omissions), omissions):
+                yield arrival
+            else:
+                omissions.count("empty conversation")
+        except UnreadableChat as error:
+            title = one_line(text(value.get("title"), value.get("name")))
+            named = f" ({title})" if title else ""
+            omissions.unreadable(f"conversation {number}{named}", str(error))

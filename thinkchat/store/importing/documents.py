@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from thinkchat.store.importing.fields import Omissions
+from thinkchat.store.importing.foreign import Omissions
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import ESCAPED_SURROGATE, MB, TooComplex, parse_json
 from thinkchat.support.text import size_label

@@ -10,7 +10,7 @@ from thinkchat.core.openai import read_messages
 from thinkchat.core.settings import Settings
 from thinkchat.store.conversations import Conversation
 from thinkchat.store.export import FORMAT, VERSION, Archive, message_json
-from thinkchat.store.importing.fields import LAST_TIME, Json, table
+from thinkchat.store.importing.foreign import LAST_TIME, Json, table
 from thinkchat.store.importing.saving import Arrival, fingerprint
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError

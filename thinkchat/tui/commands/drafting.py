@@ -11,7 +11,7 @@ from thinkchat.chat.workspace import Workspace
 from thinkchat.core.prefill import BASELINE
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.models import catalogue
-from thinkchat.store.drafts import Typed
+from thinkchat.store.conversations import Typed
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import counted, one_line
 from thinkchat.tui.desktop import edit_externally

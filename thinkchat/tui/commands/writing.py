@@ -8,7 +8,7 @@ from thinkchat.chat.workspace import Workspace
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import BASELINE, Preset
 from thinkchat.generate.presets import PresetLibrary
-from thinkchat.store.drafts import Outgoing, Typed
+from thinkchat.store.conversations import Outgoing, Typed
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.tui.commands.drafting import Drafting
 from thinkchat.tui.host import Commands, Host

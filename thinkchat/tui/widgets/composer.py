@@ -7,7 +7,7 @@ from textual.widgets import Button
 
 from thinkchat.core.prefill import BASELINE, Prefill, Preset
 from thinkchat.prompt.dialect import read_tags
-from thinkchat.store.drafts import Draft, Outgoing, Typed
+from thinkchat.store.conversations import Draft, Outgoing, Typed
 from thinkchat.support.text import one_line
 from thinkchat.tui.host import safe
 from thinkchat.tui.widgets.editors import ChatEditor, MessageEditor, Tick

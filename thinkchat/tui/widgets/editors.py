@@ -14,7 +14,7 @@ from textual.widgets import Input, TextArea
 from textual.widgets.text_area import Edit, EditResult, Location
 
 from thinkchat.chat.attachments import MENTION, completions
-from thinkchat.store.drafts import Typed
+from thinkchat.store.conversations import Typed
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import visible
 from thinkchat.tui.host import host

@@ -1,0 +1,307 @@
+"""The exports in which each message names its parent: ChatGPT, Open WebUI and llama.cpp."""
+
+import contextlib
+import html
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from thinkchat.core.openai import reasoning_of
+from thinkchat.store.importing.foreign import (
+    LINK,
+    Entry,
+    ForeignChat,
+    Json,
+    Omissions,
+    content,
+    in_line,
+    in_order,
+    items,
+    key,
+    moment,
+    paragraphs,
+    role_name,
+    table,
+    tables,
+    text,
+)
+from thinkchat.support.text import fenced
+
+# Private-use characters enclose what the web page shows as a link or a card.
+_REFERENCE = re.compile("\ue200([^\ue200\ue201]*)\ue201")
+_HIGHLIGHT = re.compile("[\ue203\ue204]")
+# A quoted line is taken whole: the thought itself may speak of </details>.
+_BLOCK = re.compile(
+    r'^<details type="(reasoning|tool_calls|code_interpreter)"[^>]*>\s*'
+    r"(?:<summary>[^<]*</summary>)?((?:^>[^\n]*|.)*?)(?:</details>\n*|\Z)",
+    re.DOTALL | re.MULTILINE,
+)
+_THOUGHT = re.compile(r"<<<reasoning_content_start>>>(.*?)(?:<<<reasoning_content_end>>>|\Z)", re.S)
+_TOOL = re.compile(r"<<<AGENTIC_TOOL_CALL_START>>>.*?(?:<<<AGENTIC_TOOL_CALL_END>>>|\Z)", re.S)
+
+
+def is_chatgpt(data: Json) -> bool:
+    return "mapping" in data and "messages" not in data
+
+
+def read_chatgpt(data: Json, omissions: Omissions) -> ForeignChat:
+    """ChatGPT's conversations.json: a tree in which thoughts and tool steps are nodes too."""
+    nodes = {name: table(node) for name, node in table(data["mapping"]).items()}
+    entries = (
+        _chatgpt_entry(table(node.get("message")), omissions).replace(
+            key=name, parent=key(node.get("parent"))
+        )
+        for name, node in nodes.items()
+    )
+    return ForeignChat(
+        "ChatGPT",
+        text(data.get("conversation_id"), data.get("id")),
+        in_order(entries, (node.get("children") for node in nodes.values())),
+        current=key(data.get("current_node")),
+        title=text(data.get("title")),
+        created=moment(data.get("create_time"), omissions),
+        updated=moment(data.get("update_time"), omissions),
+        pinned=bool(data.get("pinned_time")),
+        stepwise=True,
+    )
+
+
+def _chatgpt_entry(message: Json, omissions: Omissions) -> Entry:
+    body, details = table(message.get("content")), table(message.get("metadata"))
+    role = role_name(table(message.get("author")).get("role"))
+    kind = body.get("content_type")
+    entry = Entry(
+        role,
+        created=moment(message.get("create_time"), omissions),
+        model=text(details.get("model_slug")),
+    )
+    if not message or kind == "reasoning_recap":  # A recap says only how long the thought took.
+        return entry.replace(role=LINK)
+    if kind == "user_editable_context":
+        told = text(body.get("user_profile")), text(body.get("user_instructions"))
+        return entry.replace(role="system", text=paragraphs(*told))
+    if role == "tool" or message.get("recipient") not in (None, "all"):
+        return entry.replace(role="tool")
+    if kind == "thoughts":
+        thought = _thought(body, omissions)
+        return entry.replace(reasoning=thought, role=role if thought else LINK)
+    if kind == "model_editable_context":
+        omissions.count("hidden message", bool(body.get("model_set_context")))
+        return entry.replace(role=LINK)
+    if "parts" not in body and "text" not in body:
+        omissions.count("unknown part")
+        return entry.replace(role=LINK)
+    said = content(body.get("parts", body.get("text")), omissions)
+    pictured = {
+        text(part.get("asset_pointer")).split("/")[-1] for part in tables(body.get("parts"))
+    }
+    files = [
+        file for file in tables(details.get("attachments")) if key(file.get("id")) not in pictured
+    ]
+    omissions.count("attachment", len(files))
+    if role != "system" and details.get("is_visually_hidden_from_conversation"):
+        omissions.count("hidden message", bool(said))
+        return entry.replace(role=LINK)
+    if role == "assistant":
+        if not said:  # One stands before most tool calls and thoughts.
+            return entry.replace(role=LINK)
+        said = _with_links(said, details, omissions)
+        if message.get("channel") == "analysis":
+            return entry.replace(reasoning=said)
+    return entry.replace(text=said)
+
+
+def _thought(body: Json, omissions: Omissions) -> str:
+    pieces = [content(body.get("parts", body.get("text")), omissions)]
+    for step in tables(body.get("thoughts")):
+        pieces += text(step.get("summary")), text(step.get("content"))
+    return paragraphs(*pieces)
+
+
+def _with_links(said: str, details: Json, omissions: Omissions) -> str:
+    references = tables(details.get("content_references"))
+    spelled = {
+        text(reference.get("matched_text")): text(reference.get("alt")) for reference in references
+    }
+    omissions.count("citation", len(items(details.get("citations"))))
+
+    def link(match: re.Match[str]) -> str:
+        words = spelled.get(match[0]) or _own_words(*match[1].split("\ue202"))
+        omissions.count("citation", not words)
+        return words
+
+    return _HIGHLIGHT.sub("", _REFERENCE.sub(link, said))
+
+
+def _own_words(kind: str, *values: str) -> str:
+    """A name or a link's label is part of the sentence, which would have a gap without it."""
+    if kind == "url" and len(values) == 2:
+        label, target = values
+        return f"[{label}]({target})" if target.startswith("http") else label
+    if kind == "entity" and values:
+        with contextlib.suppress(ValueError, RecursionError):
+            return text(*items(json.loads(values[0]))[1:2])
+    return ""
+
+
+def is_open_webui(data: Json) -> bool:
+    return (
+        isinstance(data.get("chat"), dict)
+        or isinstance(table(data.get("history")).get("messages"), dict)
+        or any(
+            message.get("role") == "assistant" and _BLOCK.search(text(message.get("content")))
+            for message in tables(data.get("messages"))
+        )
+    )
+
+
+def read_open_webui(data: Json, omissions: Omissions) -> ForeignChat:
+    """Open WebUI's export. Reasoning stands in the text as HTML, or beside it in `output`."""
+    chat = table(data.get("chat")) or data
+    history = table(chat.get("history"))
+    if nodes := {name: table(message) for name, message in table(history.get("messages")).items()}:
+        placed = (
+            _open_webui_entry(message, omissions).replace(
+                key=name, parent=key(message.get("parentId"))
+            )
+            for name, message in nodes.items()
+        )
+        entries = in_order(placed, (message.get("childrenIds") for message in nodes.values()))
+        current = key(history.get("currentId"))
+    else:
+        listed = tables(chat.get("messages"))
+        entries, current = in_line(
+            ([_open_webui_entry(message, omissions)], 0) for message in listed
+        )
+    return ForeignChat(
+        "Open WebUI",
+        text(data.get("id"), chat.get("id")),
+        entries,
+        current,
+        title=text(data.get("title"), chat.get("title")),
+        system=text(table(chat.get("params")).get("system"), chat.get("system")),
+        created=moment(data.get("created_at") or chat.get("timestamp"), omissions),
+        updated=moment(data.get("updated_at"), omissions),
+        pinned=bool(data.get("pinned")),
+    )
+
+
+def _open_webui_entry(message: Json, omissions: Omissions) -> Entry:
+    role, thought = role_name(message.get("role")), ""
+    said = content(message.get("content"), omissions)
+    if role == "assistant":
+        # `output` and the blocks in the text are two spellings of the same steps.
+        output = tables(message.get("output"))
+        said, thought = _from_blocks(said, Omissions() if output else omissions)
+        answer, reasoning = _from_output(output, omissions)
+        said, thought = said or answer, text(reasoning, thought, reasoning_of(message))
+    omissions.count("attachment", len(items(message.get("files"))))
+    omissions.count("citation", len(items(message.get("sources") or message.get("citations"))))
+    created = moment(message.get("timestamp"), omissions)
+    return Entry(role, said, thought, created, text(message.get("model")))
+
+
+def _from_blocks(said: str, omissions: Omissions) -> tuple[str, str]:
+    thoughts = []
+    for kind, body in _BLOCK.findall(said):
+        if kind == "reasoning":
+            quoted = body.strip("\n")
+            quoted = html.unescape(quoted) if quoted.startswith("&gt;") else quoted
+            thoughts.append(re.sub(r"(?m)^>(?: |$)", "", quoted))
+        else:
+            omissions.count("tool step")
+    answer, blocks = _BLOCK.subn("", said)
+    return answer.strip("\n") if blocks else said, paragraphs(*thoughts)
+
+
+def _from_output(output: list[Json], omissions: Omissions) -> tuple[str, str]:
+    answers, thoughts = [], []
+    for item in output:
+        if item.get("type") == "message":
+            answers.append(content(item.get("content"), omissions))
+        elif item.get("type") == "reasoning":
+            thoughts.append(content(item.get("content") or item.get("summary"), omissions))
+        else:
+            omissions.count("tool step")
+    return paragraphs(*answers), paragraphs(*thoughts)
+
+
+def is_llama_cpp(data: Json) -> bool:
+    return isinstance(data.get("conv"), dict) or "currNode" in data
+
+
+def starts_session(line: Json) -> bool:
+    return line.get("type") == "session" and ("currNode" in line or "lastModified" in line)
+
+
+def sessions(lines: Iterable[Any]) -> Iterator[Json]:
+    """The lines of each session, gathered into the shape of the JSON export."""
+    session: Json = {}
+    for line in map(table, lines):
+        if starts_session(line):
+            if session:
+                yield session
+            session = {"conv": line, "messages": []}
+        else:
+            session["messages"].append(line.get("message"))
+    yield session
+
+
+def read_llama_cpp(data: Json, omissions: Omissions) -> ForeignChat:
+    """The export of llama.cpp's web page: JSON, or JSON Lines with a header for each session."""
+    header, messages = table(data.get("conv")) or data, tables(data.get("messages"))
+    if any("parent" in message for message in messages):
+        placed = (
+            _llama_cpp_entry(message, omissions).replace(
+                key=key(message.get("id")) or f"#{index}", parent=key(message.get("parent"))
+            )
+            for index, message in enumerate(messages)
+        )
+        entries = in_order(placed, (message.get("children") for message in messages))
+        current = key(header.get("currNode"))
+    else:
+        entries, current = in_line(
+            ([_llama_cpp_entry(message, omissions)], 0) for message in messages
+        )
+    return ForeignChat(
+        "llama.cpp",
+        key(header.get("id")),
+        entries,
+        current,
+        title=text(header.get("name")),
+        updated=moment(header.get("lastModified"), omissions),
+        pinned=bool(header.get("pinned")),
+        stepwise=True,
+    )
+
+
+def _llama_cpp_entry(message: Json, omissions: Omissions) -> Entry:
+    role = LINK if message.get("type") == "root" else role_name(message.get("role"))
+    said = content(message.get("content"), omissions)
+    thought = text(message.get("reasoningContent"), message.get("thinking"))
+    if role == "assistant":
+        said, marked = _TOOL.subn("", said)
+        thought = thought or paragraphs(*_THOUGHT.findall(said))
+        said = _THOUGHT.sub("", said)
+        calls = _calls(message.get("toolCalls"))
+        omissions.count("tool step", marked + calls)
+        role = LINK if calls and not (said or thought) else role
+    files = [_attached(file, omissions) for file in tables(message.get("extra"))]
+    created = moment(message.get("timestamp"), omissions)
+    return Entry(role, paragraphs(said, *files), thought, created, text(message.get("model")))
+
+
+def _calls(calls: Any) -> int:
+    try:
+        return len(items(json.loads(calls) if calls and isinstance(calls, str) else calls))
+    except (ValueError, RecursionError):
+        return 1
+
+
+def _attached(file: Json, omissions: Omissions) -> str:
+    """Text files, long pastes and the text of a PDF were part of the prompt."""
+    if (body := text(file.get("content"))) in ("", "\n"):
+        omissions.count("attachment")
+        return ""
+    return f"{text(file.get('name'), 'Attachment')}:\n{fenced(body)}"
