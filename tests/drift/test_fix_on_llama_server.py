@@ -13,8 +13,7 @@ from click.testing import CliRunner
 from tests.support.servers import LLAMA_BUILDS, llama_server
 from tests.support.templates import CORPUS, EXPECTED, OWN, THINKING, needs_corpus
 from thinkchat.cli.template import template_command as command
-from thinkchat.drift.check import SCENARIOS, check_template
-from thinkchat.drift.simulate import play
+from thinkchat.drift.check import SCENARIOS, check_template, play
 from thinkchat.prompt.template import Template
 from thinkchat.support.errors import ThinkchatError
 

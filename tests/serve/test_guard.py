@@ -9,7 +9,7 @@ import pytest
 from tests.support.chatting import thinkchat
 from tests.support.scripted_server import ScriptedServer, chat_stream, model_list
 from tests.support.serving import serving, user
-from thinkchat.serve.guard import BODY_LIMIT
+from thinkchat.serve.app import BODY_LIMIT
 
 JSON = {"content-type": "application/json"}
 BODY = json.dumps({"messages": [user()]})
@@ -115,7 +115,7 @@ def test_what_stops_the_start_is_named(upstream, tmp_path):
 
 
 def test_a_connection_that_never_finishes_its_headers_is_closed_and_a_slow_reply_is_not(upstream):
-    setup = "import thinkchat.serve.guard as guard; guard.HEADERS_LIMIT_S = 0.5"
+    setup = "import thinkchat.serve.app as app; app.HEADERS_LIMIT_S = 0.5"
     health = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
     go = threading.Event()
     routes = upstream.routes | {"/v1/chat/completions": chat_stream("o", go, "k")}

@@ -91,7 +91,7 @@ def held(*arguments, work={0}.{1}, **options):
 @pytest.mark.parametrize(
     "module, step",
     [
-        ("thinkchat.serve.guard", "parse_json"),
+        ("thinkchat.serve.app", "parse_json"),
         ("thinkchat.serve.app", "read_body"),
         ("thinkchat.serve.parsing", "read_chat"),
         ("thinkchat.serve.transcripts", "_extended"),

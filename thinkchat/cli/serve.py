@@ -31,10 +31,9 @@ def serve_command(
 
     from thinkchat.backends.pool import Pool
     from thinkchat.serve import app
-    from thinkchat.serve.guard import KEY_VARIABLE, Access
-    from thinkchat.serve.log import Recording
+    from thinkchat.serve.app import KEY_VARIABLE, Access
     from thinkchat.serve.parsing import Defaults
-    from thinkchat.serve.service import Service
+    from thinkchat.serve.service import Recording, Service
 
     choices = options.Choices(values | {"history": values["history"] or "exact"})
     defaults = Defaults(choices.defaults, choices.preset(), choices.sampling, choices.fields)

@@ -11,8 +11,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from thinkchat.drift.check import Report, check_template
-from thinkchat.drift.simulate import lead_when_off
+from thinkchat.drift.check import Report, check_template, lead_when_off
 from thinkchat.prompt.derive import user
 from thinkchat.prompt.dialect import KEEP_SWITCHES, THINKING_ON, Dialect
 from thinkchat.prompt.template import Template

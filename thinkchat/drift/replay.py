@@ -15,8 +15,15 @@ from itertools import accumulate, islice, takewhile
 from thinkchat.core.openai import SYSTEM_ROLES, Json, text_of
 from thinkchat.core.reply import Miss
 from thinkchat.drift.diagnose import blame_template, diagnose, with_cause
-from thinkchat.drift.prompts import LISTING, list_calls, list_message, list_tools, listed, rendered
-from thinkchat.drift.requestlog import LoggedRequest
+from thinkchat.drift.requestlog import (
+    LISTING,
+    LoggedRequest,
+    list_calls,
+    list_message,
+    list_tools,
+    listed,
+    rendered,
+)
 from thinkchat.prompt.derive import derive_dialect
 from thinkchat.prompt.dialect import squashed
 from thinkchat.prompt.template import Template, fingerprint

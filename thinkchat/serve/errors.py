@@ -45,7 +45,7 @@ def api_error(error: ThinkchatError, remote: bool) -> ApiError:
     if not remote:
         # A process that dies is quoted in brackets, and may have been at any client's request.
         return ApiError(re.sub(r"(?s) \(.*\)", "", str(error)), 500)
-    from thinkchat.backends.remote.faults import ServerFault
+    from thinkchat.backends.remote.connection import ServerFault
 
     if isinstance(error, ServerFault) and error.cause == "busy":
         return ApiError(str(error), 503)

@@ -10,7 +10,7 @@ from tests.support.servers import llama_cpp_python_server, llama_server, ollama_
 from tests.support.templates import OWN
 from tests.support.tiny_models import write_dense
 from thinkchat.backends.events import Called
-from thinkchat.backends.remote.tokenizer import Special, ollama_specials
+from thinkchat.backends.remote.survey import Special, ollama_specials
 from thinkchat.core.messages import Message, Reasoning, ToolResult
 from thinkchat.core.prefill import Prefill
 from thinkchat.core.request import Tools

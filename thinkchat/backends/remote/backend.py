@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING
 
 from thinkchat.backends.events import Event, Finished, Notice, Progress
 from thinkchat.backends.protocol import CannotPrefill, Capabilities
-from thinkchat.backends.remote.connection import Connection, Stopped, unless_stopped
+from thinkchat.backends.remote.connection import Connection, ServerFault, Stopped, unless_stopped
 from thinkchat.backends.remote.endpoint import parse_url, resolve
-from thinkchat.backends.remote.exchange import Exchange, read_chunks
-from thinkchat.backends.remote.faults import ServerFault
-from thinkchat.backends.remote.route import HeldSpaces, Route
+from thinkchat.backends.remote.route import Exchange, HeldSpaces, Route, read_chunks
 from thinkchat.backends.remote.routing import Routing, choose_routes
 from thinkchat.backends.remote.server import Server, list_models, models_sentence, recognise
 from thinkchat.backends.remote.stream import Json, records

@@ -9,15 +9,18 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from thinkchat.backends.protocol import CannotPrefill
-from thinkchat.backends.remote.chat_calls import Details, as_ollama_takes_them, tool_fields
-from thinkchat.backends.remote.chat_reader import ChatReader
-from thinkchat.backends.remote.exchange import read_chunks
-from thinkchat.backends.remote.faults import ServerFault
+from thinkchat.backends.remote.chat_reader import (
+    ChatReader,
+    Details,
+    as_ollama_takes_them,
+    tool_fields,
+)
+from thinkchat.backends.remote.connection import ServerFault
 from thinkchat.backends.remote.kinds import Continuation
-from thinkchat.backends.remote.route import HttpCall, marker_notices, unused_joiner
+from thinkchat.backends.remote.route import HttpCall, marker_notices, read_chunks, unused_joiner
 from thinkchat.backends.remote.server import Server, logprob_fields
 from thinkchat.backends.remote.stream import Json, at, merged, nested, text_at
-from thinkchat.backends.remote.tokenizer import ServerTokenizer
+from thinkchat.backends.remote.survey import ServerTokenizer
 from thinkchat.core.messages import Message
 from thinkchat.core.openai import reasoning_of, write_messages
 from thinkchat.core.prefill import Prefill

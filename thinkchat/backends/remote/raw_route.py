@@ -8,7 +8,7 @@ from functools import partial
 from thinkchat.backends.events import TextEvent
 from thinkchat.backends.reading import Reading
 from thinkchat.backends.remote.chunks import Chunk
-from thinkchat.backends.remote.faults import ServerFault
+from thinkchat.backends.remote.connection import ServerFault
 from thinkchat.backends.remote.kinds import RawApi
 from thinkchat.backends.remote.route import (
     HttpCall,
@@ -19,8 +19,13 @@ from thinkchat.backends.remote.route import (
 )
 from thinkchat.backends.remote.server import Server, logprob_fields
 from thinkchat.backends.remote.stream import Json, at, merged, nested
-from thinkchat.backends.remote.survey import ServerTemplate, writes_unknown_eos
-from thinkchat.backends.remote.tokenizer import ServerTokenizer, Special, ollama_specials
+from thinkchat.backends.remote.survey import (
+    ServerTemplate,
+    ServerTokenizer,
+    Special,
+    ollama_specials,
+    writes_unknown_eos,
+)
 from thinkchat.core.messages import Transcript
 from thinkchat.core.reply import SentPrompt, Usage
 from thinkchat.core.request import Request

@@ -8,11 +8,16 @@ from msgspec import Struct
 
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.backends.remote.chat_route import ChatRoute
-from thinkchat.backends.remote.faults import ServerFault
+from thinkchat.backends.remote.connection import ServerFault
 from thinkchat.backends.remote.route import HttpCall, Route
 from thinkchat.backends.remote.server import Server
-from thinkchat.backends.remote.survey import ServerTemplate, Survey, survey, writes_unknown_eos
-from thinkchat.backends.remote.tokenizer import ServerTokenizer
+from thinkchat.backends.remote.survey import (
+    ServerTemplate,
+    ServerTokenizer,
+    Survey,
+    survey,
+    writes_unknown_eos,
+)
 from thinkchat.core.request import Request
 from thinkchat.prompt.template import Template
 from thinkchat.support.errors import ThinkchatError

@@ -8,9 +8,8 @@ from urllib.parse import urlencode
 
 from msgspec import field
 
-from thinkchat.backends.remote.connection import Connection
+from thinkchat.backends.remote.connection import OVERFLOW_REMEDY, Connection, ServerFault, quoted
 from thinkchat.backends.remote.endpoint import Endpoint
-from thinkchat.backends.remote.faults import OVERFLOW_REMEDY, ServerFault, quoted
 from thinkchat.backends.remote.kinds import KINDS, Kind, hosted_kind
 from thinkchat.backends.remote.stream import Json, at, merged, nested, records, records_at, text_at
 from thinkchat.core.config import Profile
