@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.backends.remote.support import RAW, request
-from tests.generate.test_run import fold_of
+from tests.generate.test_run import reply_to
 from tests.support.chatting import scripted_model
 from tests.support.scripted_server import raw_stream
 from tests.support.serving import TOOLS_TEMPLATE
@@ -35,7 +35,7 @@ async def reply_after(*tries, **choice):
 
     with scripted_model(model) as server:
         source = Source(url=server.url, template=str(TOOLS_TEMPLATE))
-        so_far = await fold_of(source, request(seed=1).replace(tools=Tools(TOOLS, **choice)))
+        so_far = await reply_to(source, request(seed=1).replace(tools=Tools(TOOLS, **choice)))
         seeds = [body["seed"] for body in server.bodies(RAW)]
     assert not waiting
     assert len(set(seeds)) == len(seeds)

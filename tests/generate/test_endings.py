@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.backends.remote.support import CHAT, RAW, request
-from tests.generate.test_run import COUNTING, fold_of, written_on
+from tests.generate.test_run import COUNTING, reply_to, written_on
 from tests.support.chatting import as_json, embedded, scripted_model, thinkchat
 from tests.support.scripted_server import HANG, ScriptedServer, chat_stream, model_list
 from tests.support.templates import THINKING
@@ -67,7 +67,7 @@ async def test_a_looping_thought_is_wrapped_up(name):
         return ["Done."] if WRAP_UP in prompt else endless("Start.\n" + LOOPS[name])
 
     with scripted_model(model, context=100_000) as server:
-        so_far = await fold_of(Source(url=server.url), request())
+        so_far = await reply_to(Source(url=server.url), request())
     reply = so_far.reply
     assert (so_far.message.content, reply.finish, reply.reasoning_end) == ("Done.", "stop", "loop")
     assert reply.looping
@@ -102,7 +102,7 @@ def test_an_endless_answer_is_cut_off_with_a_notice(name):
 async def test_a_loop_is_cut_off_on_a_server_that_cannot_prefill():
     stream = chat_stream("<think>", *endless(LOOPS["sentence"]))
     with ScriptedServer({"/v1/models": model_list("m"), CHAT: stream}) as server:
-        reply = (await fold_of(Source(url=server.url), request())).reply
+        reply = (await reply_to(Source(url=server.url), request())).reply
     assert (reply.finish, reply.error) == ("length", None)
     assert "repeating itself" in reply.notices[0]
 
@@ -111,14 +111,14 @@ async def test_a_reply_that_never_repeats_itself_ends_too(monkeypatch):
     monkeypatch.setattr(policies, "LONGEST_REPLY", 300)
     stream = chat_stream(*(f"{n} " for n in range(400)), HANG)
     with ScriptedServer({"/v1/models": model_list("m"), CHAT: stream}) as server:
-        reply = (await fold_of(Source(url=server.url), request())).reply
+        reply = (await reply_to(Source(url=server.url), request())).reply
     assert reply.finish == "length"
     assert reply.notices == ("The reply had not ended after 300 tokens, so it was cut off.",)
 
 
 async def test_a_thought_that_would_fill_the_context_leaves_room_for_the_answer(smollm2):
     asked = request(COUNTING, "Count to 500.", temperature=0)
-    so_far = await fold_of(embedded(smollm2, ctx=400), asked)
+    so_far = await reply_to(embedded(smollm2, ctx=400), asked)
     assert so_far.message.reasoning.endswith(WRAP_UP)
     assert so_far.message.content.strip()
     assert "room in the context" in so_far.reply.notices[0]
@@ -147,7 +147,7 @@ async def test_a_turn_that_ends_straight_after_the_closing_marker_still_answers(
         return ["It is 29."] if closed else ["So $\\boxed{29}.", "\n</think>", stray]
 
     with scripted_model(model) as server:
-        so_far = await fold_of(Source(url=server.url), request())
+        so_far = await reply_to(Source(url=server.url), request())
     assert (so_far.message.reasoning, so_far.message.content) == ("So $\\boxed{29}.", "It is 29.")
     assert so_far.reply.reasoning_end == "model"
 
@@ -155,7 +155,7 @@ async def test_a_turn_that_ends_straight_after_the_closing_marker_still_answers(
 @pytest.mark.parametrize("written", [["\n\n", "$"], ["\n\n", "✅"], ["$", "5"], ["B"]])
 async def test_a_short_answer_that_is_meant_stays(written):
     with scripted_model(lambda _: ["Hm.", "\n</think>", *written]) as server:
-        so_far = await fold_of(Source(url=server.url), request())
+        so_far = await reply_to(Source(url=server.url), request())
         assert len(server.bodies(RAW)) == 1
     assert so_far.message.content == "".join(written).strip()
 

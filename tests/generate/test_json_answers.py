@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.backends.remote.support import CHAT, request
-from tests.generate.test_run import fold_of
+from tests.generate.test_run import reply_to
 from tests.support.chatting import as_json, embedded
 from tests.support.scripted_server import ScriptedServer, chat_stream, model_list
 from thinkchat.core.config import Config, Profile
@@ -19,7 +19,7 @@ async def from_a_server(start, *chunks):
     with ScriptedServer({"/v1/models": model_list("m"), CHAT: chat_stream(*chunks)}) as server:
         config = Config(profiles={"p": Profile(server.url, kind="mistral")})
         asked = request(Prefill(answer=start))
-        return await fold_of(Source(profile="p"), asked, config=config, preset=Preset(json=True))
+        return await reply_to(Source(profile="p"), asked, config=config, preset=Preset(json=True))
 
 
 def test_the_built_in_preset_gives_only_json_where_the_model_would_not(smollm2):
@@ -32,7 +32,7 @@ def test_the_built_in_preset_gives_only_json_where_the_model_would_not(smollm2):
 
 async def test_the_reasoning_before_it_is_free(smollm2):
     asked = request(Prefill("1, 2, 3, 4, 5,"), SUM, temperature=0, max_tokens=12)
-    so_far = await fold_of(embedded(smollm2), asked, preset=Preset(budget=6, json=True))
+    so_far = await reply_to(embedded(smollm2), asked, preset=Preset(budget=6, json=True))
     assert so_far.message.reasoning.startswith("1, 2, 3, 4, 5, 6, 7")
     assert so_far.message.content.lstrip()[0] in "{["
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.backends.remote.support import CHAT, RAW, TEMPLATE, request
 from tests.backends.remote.test_real_others import GO_TEMPLATE
-from tests.generate.test_run import fold_of
+from tests.generate.test_run import reply_to
 from tests.support.chatting import embedded, leaning_model, sampled, scripted_model
 from tests.support.scripted_server import ScriptedServer, chat_stream, error, in_turn, model_list
 from tests.support.servers import llama_server, ollama_server
@@ -31,7 +31,7 @@ async def scripted_fold(model, preset=SURE, asked=None, slots=4):
         server.routes["/props"]["default_generation_settings"]["n_ctx"] = 100_000
         # About a token a word, as in the stream.
         server.routes["/tokenize"] = lambda got: {"tokens": [1] * len(got.body["content"].split())}
-        so_far = await fold_of(Source(url=server.url), asked or request(), preset=preset)
+        so_far = await reply_to(Source(url=server.url), asked or request(), preset=preset)
         so_far.sent = server.bodies(RAW)
         return so_far
 
@@ -167,7 +167,7 @@ async def test_a_hosted_api_is_probed_only_with_leave(allowed):
     )
     with ScriptedServer({"/v1/models": model_list("m"), CHAT: replies}) as server:
         config = Config(profiles={"p": Profile(server.url, kind="kimi", paid_probes=allowed)})
-        so_far = await fold_of(Source(profile="p"), request(), preset=SURE, config=config)
+        so_far = await reply_to(Source(profile="p"), request(), preset=SURE, config=config)
     assert (len(server.bodies(CHAT)) > 1) == allowed
     assert allowed or "paid_probes" in so_far.reply.notices[0]
 
@@ -193,7 +193,7 @@ async def test_a_real_model_is_probed_and_stopped(real, monkeypatch):
     steps = "".join(f"Check {number}: the total is 42.\n\n" for number in range(1, 6))
     asked = request(Prefill(steps + "Check"), "What is the total?", max_tokens=80, **GREEDY)
     preset = Preset(exit_when_sure=0.3, cue="Check: the total is")
-    so_far = await fold_of(real[0], asked, preset=preset, config=real[1])
+    so_far = await reply_to(real[0], asked, preset=preset, config=real[1])
     assert (so_far.reply.reasoning_end, {*answers(so_far)}) == ("sure", {"42"})
     assert [each for each in so_far.reply.notices if "repeat_penalty" not in each] == []
     assert so_far.message.reasoning.endswith(f"\n\n{WRAP_UP}")
@@ -203,7 +203,7 @@ async def test_a_real_model_is_probed_and_stopped(real, monkeypatch):
 async def test_real_probabilities_cover_the_text_in_whole_characters(real):
     start = Prefill(answer="界 🙂 界 🙂 界 🙂 界 🙂")
     asked = watched(request(start, "Repeat.", max_tokens=12, **GREEDY), logprobs=3)
-    so_far = await fold_of(real[0], asked, config=real[1])
+    so_far = await reply_to(real[0], asked, config=real[1])
     text, logprobs = so_far.message.content, so_far.logprobs
     written = "".join(text[spot.start : spot.end] for spot in logprobs.spans)
     assert written.startswith(" 界 🙂") and text.startswith(start.answer + written)

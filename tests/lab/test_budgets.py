@@ -3,7 +3,7 @@
 import pytest
 
 from tests.backends.remote.support import request
-from tests.generate.test_run import fold_of
+from tests.generate.test_run import reply_to
 from tests.lab.support import THOUGHT, case_file, prompts, roomy, sums, thinker, turn_of
 from tests.support.chatting import as_json, embedded, leaning_model, thinkchat
 from tests.support.servers import llama_server
@@ -112,7 +112,7 @@ async def test_a_fork_is_the_reply_that_a_real_budget_gives(model, request):
     assert baseline.message.reasoning.endswith(WRAP_UP)
     assert baseline.reply.usage.generated > 16
     for budget, fork in zip(budgets, forks, strict=True):
-        real = await fold_of(source, asked(max_tokens=32), preset=Preset(budget=budget))
+        real = await reply_to(source, asked(max_tokens=32), preset=Preset(budget=budget))
         assert (fork.message.message.parts, fork.reused) == (real.message.parts, budget)
         assert fork.reply.usage.replace(cached=0) == real.reply.usage.replace(cached=0)
 

@@ -46,6 +46,8 @@ def _preset_form(
     def accept(values: dict[str, str]) -> Preset:
         numbers = "budget", "exit_when_sure", "agree", "settle"
         data = {
+            # A key that has no field here keeps its value.
+            **{key: value for key, value in records.dump(preset).items() if key not in numbers},
             "name": values["name"].strip(),
             **{key: values[key] for key in ("description", "cue", "wrap_up")},
             **{key: number(values[key]) for key in numbers if values[key].strip()},
