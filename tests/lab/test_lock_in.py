@@ -117,7 +117,8 @@ def test_cases_that_cannot_be_swept_are_named(tmp_path):
 
 
 def test_on_the_real_engine(smollm2, tmp_path):
-    options = "--max-tokens", 4, "--depth", 1
+    # An idle lane would take over a trial, and find none of its prefill cached.
+    options = "--max-tokens", 4, "--depth", 1, "--parallel", 1
     results = as_json("sweep", "--cases", problems(tmp_path, 2, True), *flags(smollm2), *options)
     assert results["workings"]["corrupted"] == 2
     for run in results["runs"]:
