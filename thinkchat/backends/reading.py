@@ -222,7 +222,8 @@ class _Calls:
         held, self._held = self._held, None
         assert held
         if verdict == "broken":
-            self._out.add(Found(held.text, problem=UNCLEAR_END))
+            texts = (item.text for item in held.items if isinstance(item, Found | AnswerDelta))
+            self._out.add(Found("".join(texts), problem=UNCLEAR_END))
             return
         if verdict == "calls" and held.in_thought:
             self.ended_thought = True
@@ -242,10 +243,6 @@ class _Held:
     def __init__(self, in_thought: bool, in_span: bool) -> None:
         self.in_thought, self.in_span = in_thought, in_span
         self.items: list[Found | TextEvent] = []
-
-    @property
-    def text(self) -> str:
-        return "".join(item.text for item in self.items if isinstance(item, Found | AnswerDelta))
 
     def runs_on(self, value_end: str, complete: bool) -> bool:
         """Whether what follows the calls reads as the rest of a value that quoted their end."""

@@ -1,6 +1,6 @@
 """Does a template keep the cached prefix? Each kind of conversation is played through it.
 
-No model runs, so the result is a best case: real output can only drift more.
+A made-up model spells its turns as the template does: real output can only drift more.
 """
 
 import json
@@ -183,9 +183,8 @@ class _Conversation:
 
     def answer(self) -> Step:
         dialect, prompt, thought = self.dialect, self.render(), self.thought()
-        answer = f"The notes make {self.replies + 2} points." + (
-            " \n" if self.scenario.padded else ""
-        )
+        padding = " \n" if self.scenario.padded else ""
+        answer = f"The notes make {self.replies + 2} points.{padding}"
         if self.thinks:
             spelled = dialect.opening + thought + dialect.closing + answer + dialect.ending
             generated = spelled.removeprefix(self.opened(prompt))

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ _NOT_ASCII = bytes(range(128, 256))
 _END = "<|end|>"
 LISTING = replace(THINK_TAGS, stop=_END)
 REPLY_HEADER = "<|assistant|>\n"
+_json = partial(json.dumps, ensure_ascii=False)
 
 
 @dataclass(frozen=True)
@@ -211,10 +213,6 @@ def list_calls(message: Json) -> str:
     functions = (call["function"] for call in message.get("tool_calls") or [])
     pairs = ((function.get("name"), decoded(function.get("arguments"))) for function in functions)
     return "".join(f"<|call|>{name} {_json(arguments)}" for name, arguments in pairs)
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def listed(request: LoggedRequest, entries: list[str]) -> tuple[str, str]:

@@ -16,8 +16,8 @@ from thinkchat.prompt.calls.derive import derive_calling
 from thinkchat.prompt.calls.reader import CallReader
 from thinkchat.prompt.derive import derive_dialect
 from thinkchat.prompt.dialect import KNOWN, THINKING_ON, Dialect
-from thinkchat.prompt.exact import ExactHistory
 from thinkchat.prompt.frame import (
+    ExactHistory,
     Frame,
     Head,
     Markers,

@@ -128,7 +128,7 @@ class Spelling:
         shown = shown or self._from_prose() or Dialect()
         agrees = closing.strip() in (shown.close, shown.closing.strip())
         if not self._template.markers or (agrees and shown.open == opening.strip()):
-            return self._complete(shown)
+            return self.complete(shown)
         dialect = between(opening, closing)
         before, marker, after = self._on.rpartition(dialect.open)
         if marker and after.strip() in ("", dialect.close):
@@ -138,10 +138,7 @@ class Spelling:
         elif shown.opened:
             unproven = f"opens the reasoning with {shown.open}, but --markers names {dialect.open}"
             dialect = replace(dialect, unproven=unproven)
-        return self._complete(dialect)
-
-    def plain(self) -> Dialect:
-        return self._complete(Dialect())
+        return self.complete(dialect)
 
     def _from_field(self) -> Dialect | None:
         for field in REASONING_FIELDS:
@@ -257,7 +254,7 @@ class Spelling:
         lead, answered, _ = self._trials.past_reply(field).partition(ANSWER)
         return lead[len(header) :] if answered and lead.startswith(header) else ""
 
-    def _complete(self, dialect: Dialect) -> Dialect:
+    def complete(self, dialect: Dialect) -> Dialect:
         header = self._on.removesuffix(dialect.opened)
         direct = self._direct(header, dialect.field)
         if dialect.reasons and dialect.close in direct:
@@ -348,7 +345,7 @@ def _proven(trials: Trials) -> Dialect:
         return dialect
     remedy = "check --markers, or `markers` in the config file"
     return replace(
-        Spelling(trials).plain(),
+        Spelling(trials).complete(Dialect()),
         direct="",
         unproven=f"{template.name} {reason}, so a prefill could land in the wrong place. To "
         f"prefill on this model, {remedy if template.markers else NAME_THE_MARKERS}.",

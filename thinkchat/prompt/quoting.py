@@ -107,8 +107,9 @@ class Code:
         self._end_run()
         if self._fence or self._next_fence():
             return bool(self._next_fence())
-        indented = self._has_text and not self._in_paragraph and self._is_indented()
-        if indented or self._line.lstrip().startswith("> "):
+        indented = self._line.expandtabs(4).startswith("    ") and not self._line.strip()
+        starts_code = indented and self._has_text and not self._in_paragraph
+        if starts_code or self._line.lstrip().startswith("> "):
             self._in_quote = True
         elif self._last_run and self._spans[-1:] == [self._last_run]:
             self._quoting_span = self._quoting_span or self._last_run
@@ -127,9 +128,6 @@ class Code:
         self._watched = set() if self._fence else {*self._spans, self._last_run} - {0}
         self.closed, self._quote_mark = None, _QUOTE_MARKS.get(self._tail[-1:], "")
         return bool(self._watched or self._quote_mark)
-
-    def _is_indented(self) -> bool:
-        return self._line.expandtabs(4).startswith("    ") and not self._line.strip()
 
     def _end_run(self) -> None:
         run, self._run = self._run, 0

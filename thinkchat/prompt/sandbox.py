@@ -55,20 +55,14 @@ def _reject(message: object) -> NoReturn:
     raise jinja2.TemplateError(str(message))
 
 
-def _environment() -> SandboxedEnvironment:
-    # Not the immutable sandbox: some templates change their messages, and the data here is a copy.
-    environment = SandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
-    )
-    environment.code_generator_class = _Compiler
-    environment.filters.update(tojson=_to_json, from_json=json.loads)
-    environment.globals.update(raise_exception=_reject, functions="[]")
-    return environment
-
-
-@lru_cache(maxsize=8)
-def _compile(source: str) -> jinja2.Template:
-    return _environment().from_string(source)
+# Not the immutable sandbox: some templates change their messages, and the data here is a copy.
+_environment = SandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
+)
+_environment.code_generator_class = _Compiler
+_environment.filters.update(tojson=_to_json, from_json=json.loads)
+_environment.globals.update(raise_exception=_reject, functions="[]")
+_compile = lru_cache(maxsize=8)(_environment.from_string)
 
 
 def find_switches(tree: nodes.Template) -> list[Switch]:
@@ -112,7 +106,7 @@ def _names(node: nodes.Node) -> list[str]:
 def _run(job: Json) -> Json:
     try:
         if "variables" not in job:
-            return {"switches": find_switches(_environment().parse(job["source"]))}
+            return {"switches": find_switches(_environment.parse(job["source"]))}
         day = datetime.fromisoformat(job["day"])
         clock = {"strftime_now": day.strftime, "datetime": day.strftime("%b %d %Y")}
         text = _compile(job["source"]).render(clock | job["variables"])

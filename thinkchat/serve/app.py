@@ -24,8 +24,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from thinkchat.core.openai import Json
-from thinkchat.serve.errors import ApiError
-from thinkchat.serve.parsing import read_body
+from thinkchat.serve.parsing import ApiError, read_body
 from thinkchat.serve.service import ResponseStream, Service, log
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import MB, NESTING_LIMIT, TooComplex, decode_text, parse_json, too_deep

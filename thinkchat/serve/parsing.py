@@ -1,4 +1,4 @@
-"""From a client's request to thinkchat's: its prefill, preset, sampling, tools and schema."""
+"""From a client's request to thinkchat's, or to a refusal as OpenAI's API words it."""
 
 import re
 from collections import Counter
@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
+from starlette.responses import JSONResponse
 
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.core.openai import Chat, Json, read_chat
@@ -16,11 +17,13 @@ from thinkchat.core.request import Request, Tools
 from thinkchat.core.settings import SEEDS, Alternatives, Sampling, Settings, overlay
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.prompt.dialect import Dialect, read_tags
-from thinkchat.serve.errors import ApiError
+from thinkchat.prompt.template import TemplateRejects
 from thinkchat.support import records
-from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.errors import Overflow, ThinkchatError, Unsupported
 from thinkchat.support.text import counted, one_line
 
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Stop = Annotated[str, Meta(max_length=1000)]
 _Name = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
@@ -35,6 +38,47 @@ _RESERVED = {
     *("messages", "conversation", "tools", "functions", "chat_template", "tokenize"),
     *("add_generation_prompt", "continue_final_message"),
 }
+
+
+class ApiError(ThinkchatError):
+    """A failure that a client is told of. `param` names the request's field that is at fault."""
+
+    def __init__(
+        self, message: str, status: int = 400, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @property
+    def body(self) -> Json:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        kind = "server_error" if self.status >= 500 else kind
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body, self.status, _HEADERS.get(self.status))
+
+
+def api_error(error: ThinkchatError, remote: bool) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case Overflow():
+            # Agents look for these words, and then shorten their history.
+            message = f"The request exceeds the available context size. {error}"
+            return ApiError(message, param="messages", code="context_length_exceeded")
+        case Unsupported() | TemplateRejects():
+            return ApiError(str(error), code="unsupported")
+    if not remote:
+        # A process that dies is quoted in brackets, and may have been at any client's request.
+        return ApiError(re.sub(r"(?s) \(.*\)", "", str(error)), 500)
+    from thinkchat.backends.remote.connection import ServerFault
+
+    if isinstance(error, ServerFault) and error.cause == "busy":
+        return ApiError(str(error), 503)
+    refused = isinstance(error, ServerFault) and error.status in (400, 422)
+    return ApiError(str(error), 400 if refused else 502)
 
 
 class Function(Struct):

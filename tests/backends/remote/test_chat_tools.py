@@ -22,7 +22,7 @@ from tests.support.templates import OWN
 from thinkchat.backends.events import AnswerDelta, Called, Miscalled
 from thinkchat.backends.remote.chat_reader import ChatReader
 from thinkchat.backends.remote.chunks import Chunk
-from thinkchat.backends.remote.route import with_cuts
+from thinkchat.backends.remote.raw_route import with_cuts
 from thinkchat.core.messages import Message, ToolCall, ToolResult, Transcript
 from thinkchat.core.prefill import Prefill
 from thinkchat.core.reply import SentPrompt

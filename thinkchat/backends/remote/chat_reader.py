@@ -1,6 +1,7 @@
-"""Reading a chat reply, whose reasoning may come in a field, in tags, or half in tags.
+"""Reading a chat reply, and the tool calls that the server renders and parses on that route.
 
-What comes both in the field and in `content` is kept once. Markup of a call there stays text.
+The reasoning may come in a field, in tags, or half in tags. What comes both in the field and in
+`content` is kept once. Markup of a call there stays text.
 """
 
 import json
@@ -28,10 +29,9 @@ from thinkchat.core.openai import new_call_id
 from thinkchat.core.prefill import Prefill
 from thinkchat.core.reply import SentPrompt
 from thinkchat.core.request import Tools
-from thinkchat.prompt import quoting
 from thinkchat.prompt.calls.convention import with_decoded_arguments
 from thinkchat.prompt.dialect import KNOWN, THINK_TAGS, Dialect, squashed
-from thinkchat.prompt.quoting import Code
+from thinkchat.prompt.quoting import Code, is_subject
 from thinkchat.support.errors import Unsupported
 
 # Characters. An answer may well begin with the words of a shorter thought.
@@ -156,7 +156,7 @@ class ChatReader:
             self._rethought = True
             self._events += [Rethought(), Closed()]
         is_over = self._field_used or prefill.closed
-        mentioned = is_over and quoting.is_subject(lead.removeprefix(dialect.open))
+        mentioned = is_over and is_subject(lead.removeprefix(dialect.open))
         if lead.startswith(self._openers) and not mentioned:
             return Reading(dialect, Prefill())
         if prefill.answer or (self._as_text and not self._field_used):
@@ -423,10 +423,9 @@ class Details:
         self._blocks: list[Json] = []
 
     def of(self, reply: Message) -> list[Json]:
-        own = reply.transcript and reply.transcript.template == self._fingerprint
-        return (
-            records(read_json(reply.transcript.text.encode())) if reply.transcript and own else []
-        )
+        if not (reply.transcript and reply.transcript.template == self._fingerprint):
+            return []
+        return records(read_json(reply.transcript.text.encode()))
 
     def add(self, piece: Json) -> None:
         """The text of a block streams in pieces, and its signature ends it."""

@@ -41,10 +41,6 @@ _OVERFLOW = (
     r"|exceeded model token limit|range of input length|maximum model length"
     r"|input token count.{0,40}exceeds the maximum"
 )
-_CONTEXT_SIZE = r"context length (?:of |is |\()(\d{2,9})\b"
-_PROMPT_SIZE = (
-    r"\b(\d{1,9}) (?:tokens )?(?:from|in) the (?:input|messages)|request has (\d{1,9}) input"
-)
 _NO_MODEL = (
     r"(?i)model_not_found|(unknown|invalid|no such) model|not a valid model"
     r"|\bmodel\b.{0,200}(not found|not exist)"
@@ -74,30 +70,11 @@ class ServerFault(ThinkchatError):
         super().__init__(message)
         self.cause, self.status, self.said, self.wait_s = cause, status, said, wait_s
 
-    @property
-    def no_such_route(self) -> bool:
-        return self.cause == "refused" and self.status in (404, 405, 501)
-
-    @property
-    def context(self) -> int | None:
-        """The size of the context, where an overflow's words give it."""
-        return _figure(_CONTEXT_SIZE, self.said) if self.cause == "overflow" else None
-
-    @property
-    def prompt_size(self) -> int | None:
-        """The same for the prompt, with any room that the server keeps back."""
-        return _figure(_PROMPT_SIZE, self.said)
-
     def retry_delay(self, retries_made: int) -> float | None:
         """Seconds to wait before asking again, or None to give up."""
         delay = 2.0**retries_made if self.wait_s is None else self.wait_s
         worthwhile = self.cause == "busy" and delay <= LONGEST_RETRY_WAIT_S
         return delay if worthwhile and retries_made < RETRIES else None
-
-
-def _figure(pattern: str, text: str) -> int | None:
-    match = re.search(pattern, text)
-    return int(match[match.lastindex or 0]) if match else None
 
 
 def quoted(endpoint: Endpoint, text: str, limit: int = 400) -> str:

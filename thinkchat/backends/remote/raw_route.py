@@ -1,6 +1,7 @@
 """The raw route: the prompt is rendered here, and the server only completes it."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -10,13 +11,7 @@ from thinkchat.backends.reading import Reading
 from thinkchat.backends.remote.chunks import Chunk
 from thinkchat.backends.remote.connection import ServerFault
 from thinkchat.backends.remote.kinds import RawApi
-from thinkchat.backends.remote.route import (
-    HttpCall,
-    Unrenderable,
-    marker_notices,
-    unused_joiner,
-    with_cuts,
-)
+from thinkchat.backends.remote.route import HttpCall, marker_notices, unused_joiner
 from thinkchat.backends.remote.server import Server, logprob_fields
 from thinkchat.backends.remote.stream import Json, at, merged, nested
 from thinkchat.backends.remote.survey import (
@@ -26,13 +21,13 @@ from thinkchat.backends.remote.survey import (
     ollama_specials,
     writes_unknown_eos,
 )
-from thinkchat.core.messages import Transcript
+from thinkchat.core.messages import Message, Transcript
 from thinkchat.core.reply import SentPrompt, Usage
 from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling
 from thinkchat.prompt.builder import Prompt, PromptBuilder
 from thinkchat.prompt.dialect import THINK_TAGS
-from thinkchat.prompt.frame import joined_at, markers_in
+from thinkchat.prompt.frame import Markers, joined_at, markers_in, texts_of
 from thinkchat.support.errors import ThinkchatError, Unsupported
 from thinkchat.support.text import common_prefix, estimate_tokens
 
@@ -44,10 +39,20 @@ _KNOWN_BOS = (
 LIMIT_WITHOUT_CONTEXT = 4096
 _CONTEXT_MARGIN = 2
 _CHUNKS_AFTER_THE_END = 4  # Left to the server, which may be about to stop and send its counts.
+_ESCAPED_IN_JSON = re.compile(r'\\.|["\n\t]')
+# In the words of an overflow. A prompt's size has any room that the server keeps back.
+_CONTEXT_SIZE = r"context length (?:of |is |\()(\d{2,9})\b"
+_PROMPT_SIZE = (
+    r"\b(\d{1,9}) (?:tokens )?(?:from|in) the (?:input|messages)|request has (\d{1,9}) input"
+)
 NO_EOS = (
     "The template writes eos_token, which this server does not reveal. Start the template with "
     "{% set eos_token = '…' %}."
 )
+
+
+class Unrenderable(Unsupported):
+    """The template fails here on this conversation. The server may still manage."""
 
 
 class RawRoute:
@@ -218,12 +223,12 @@ class RawRoute:
 
     def _learn_context(self, call: HttpCall, fault: ServerFault) -> bool:
         """SGLang's real limit can be below its card's. True if only our limit was too large."""
-        if not fault.context:
+        if not (context := _figure(_CONTEXT_SIZE, fault.said)):
             return False
         used = call.usage.prompt or _generous_estimate(call.prompt.text)
         known = self.context, self._reserved
-        self.context = min(fault.context, self.context or fault.context)
-        self._reserved = max(self._reserved, (fault.prompt_size or 0) - used)
+        self.context = min(context, self.context or context)
+        self._reserved = max(self._reserved, (_figure(_PROMPT_SIZE, fault.said) or 0) - used)
         fits = used + self._reserved + _CONTEXT_MARGIN < self.context
         return fits and self._how.no_limit == "room" and known != (self.context, self._reserved)
 
@@ -300,6 +305,37 @@ class RawRoute:
         return Usage(prompt=total, prefill=estimate_tokens(prefill), estimated=("prefill",))
 
 
+def with_cuts(reply: Message, markers: Markers) -> Message:
+    """The reply, whose transcript is cut inside each marker that its parts hold as text.
+
+    A transcript does not say which markers were tokens: a server gives no ids, and takes no pins.
+    """
+    transcript, said = reply.transcript, "\n".join(texts_of([reply]))
+    if not (transcript and (found := set(markers.find(said)))):
+        return reply
+    written = transcript.text
+    spans = [(0, len(written), {name for name in found if written.count(name) <= said.count(name)})]
+    # The others also stand there as real markers, so the text is followed through the transcript.
+    position = 0
+    for piece in _ESCAPED_IN_JSON.split(said):
+        # Bare punctuation may be JSON's own, which not every format of calls has.
+        if re.search(r"[\w`]", piece) and (start := written.find(piece, position)) >= 0:
+            position = start + len(piece)
+            spans.append((start, position, set(markers.find(piece))))
+    cuts = set(transcript.cuts)
+    for start, end, names in spans:
+        for name in names:
+            inside = markers.mask(name, "\0").index("\0")
+            matches = re.compile(re.escape(name)).finditer(written, start, end)
+            cuts |= {match.start() + inside for match in matches}
+    return reply.replace(transcript=transcript.replace(cuts=tuple(sorted(cuts))))
+
+
+def _figure(pattern: str, text: str) -> int | None:
+    match = re.search(pattern, text)
+    return int(match[match.lastindex or 0]) if match else None
+
+
 def _generous_estimate(text: str) -> int:
     """Asking for more than is left is refused."""
     return estimate_tokens(text) * 3 // 2
@@ -356,9 +392,7 @@ class _RawReader:
     async def account(self, cached: int | None) -> SentPrompt:
         text, end = self._prompt.text, 0 if cached == 0 else None
         if cached:
-            with suppress(
-                ThinkchatError
-            ):  # The reply is whole, and this only colours the inspector.
+            with suppress(ThinkchatError):  # The reply is whole: this only colours the inspector.
                 if spelled := await self._spell_start(cached):
                     # The server may have put a BOS before the text.
                     end = common_prefix(text, spelled[max(0, spelled.find(text[:8])) :])

@@ -5,7 +5,6 @@ one that takes only text gets an invisible joiner there, which is taken out of t
 """
 
 import asyncio
-import re
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -36,25 +35,20 @@ from thinkchat.backends.remote.connection import (
 )
 from thinkchat.backends.remote.server import Server
 from thinkchat.backends.remote.stream import Json
-from thinkchat.core.messages import Message, Transcript
+from thinkchat.core.messages import Transcript
 from thinkchat.core.prefill import Prefill
 from thinkchat.core.reply import SentPrompt, Usage
 from thinkchat.core.request import Request
 from thinkchat.prompt.frame import Markers, escapes, texts_of
-from thinkchat.support.errors import ThinkchatError, Unsupported
+from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.records import Record
 from thinkchat.support.text import one_line, visible
 
 _INVISIBLE = "\u2060\u2061\u2062\u2063\u2064\u200b"
-_ESCAPED_IN_JSON = re.compile(r'\\.|["\n\t]')
 _LENGTH = ("length", "model_length", "max_tokens")
 _FAILED = ("error", "abort", "aborted", "insufficient_system_resource", "content_filter")
 _MARKER_STARTS = frozenset("<[◁")
 _COUNT_EVERY_S = 0.005  # In a burst of chunks, a count for each would double the events.
-
-
-class Unrenderable(Unsupported):
-    """The template fails here on this conversation. The server may still manage."""
 
 
 class Reader(Protocol):
@@ -104,39 +98,13 @@ class Route(Protocol):
         """Learn from a refusal. True if the same request is now worth preparing again."""
 
 
-def with_cuts(reply: Message, markers: Markers) -> Message:
-    """The reply, whose transcript is cut inside each marker that its parts hold as text.
-
-    A transcript does not say which markers were tokens: a server gives no ids, and takes no pins.
-    """
-    transcript, said = reply.transcript, "\n".join(texts_of([reply]))
-    if not (transcript and (found := set(markers.find(said)))):
-        return reply
-    written = transcript.text
-    spans = [(0, len(written), {name for name in found if written.count(name) <= said.count(name)})]
-    # The others also stand there as real markers, so the text is followed through the transcript.
-    position = 0
-    for piece in _ESCAPED_IN_JSON.split(said):
-        # Bare punctuation may be JSON's own, which not every format of calls has.
-        if re.search(r"[\w`]", piece) and (start := written.find(piece, position)) >= 0:
-            position = start + len(piece)
-            spans.append((start, position, set(markers.find(piece))))
-    cuts = set(transcript.cuts)
-    for start, end, names in spans:
-        for name in names:
-            inside = markers.mask(name, "\0").index("\0")
-            matches = re.compile(re.escape(name)).finditer(written, start, end)
-            cuts |= {match.start() + inside for match in matches}
-    return reply.replace(transcript=transcript.replace(cuts=tuple(sorted(cuts))))
-
-
 def unused_joiner(text: str) -> str:
     """An invisible character that the text does not hold, so any in the reply is a copy of ours."""
     unused = (char for char in _INVISIBLE if char not in text and escapes(char)[0] not in text)
     return next(unused, "\U000e0001")
 
 
-def without_joiner(events: list[TextEvent], joiner: str) -> list[TextEvent]:
+def _without_joiner(events: list[TextEvent], joiner: str) -> list[TextEvent]:
     kept: list[TextEvent] = []
     for event in events:
         if isinstance(event, Called):
@@ -317,4 +285,4 @@ class Exchange:
 
     def _note(self, events: list[TextEvent], thinking: bool = False) -> list[TextEvent]:
         self._tally.note(events, thinking, self._call.reader.thinking)
-        return without_joiner(events, self._call.joiner) if self._call.joiner else events
+        return _without_joiner(events, self._call.joiner) if self._call.joiner else events

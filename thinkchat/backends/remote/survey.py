@@ -296,13 +296,10 @@ class ServerTokenizer:
             if (ids := await self._without_bos(marker)) is None:
                 return None
             if len(ids) == 1:
-                found[marker] = Special(ids[0], await self._spells_nothing(ids))
+                path = self._how.output_path  # There a control token spells nothing.
+                reply = path and await self._server.probe(path, {"tokens": ids}, slow=True)
+                found[marker] = Special(ids[0], control=bool(path) and not text_at(reply, "text"))
         return found
-
-    async def _spells_nothing(self, ids: list[int]) -> bool:
-        path = self._how.output_path
-        reply = path and await self._server.probe(path, {"tokens": ids}, slow=True)
-        return bool(path) and not text_at(reply, "text")
 
     async def _without_bos(self, text: str) -> list[int] | None:
         ids = await self._encode(text, False)
