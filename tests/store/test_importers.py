@@ -14,8 +14,9 @@ from click.testing import CliRunner
 from thinkchat.cli import conversations
 from thinkchat.core.messages import Message
 from thinkchat.core.node import Node
+from thinkchat.store import importing
 from thinkchat.store.export import as_json
-from thinkchat.store.importing import documents, import_file, saving
+from thinkchat.store.importing import documents, import_file
 from thinkchat.store.importing.foreign import NO_TEXT
 from thinkchat.support.errors import ThinkchatError
 
@@ -452,7 +453,7 @@ def test_cancelling_keeps_whole_conversations_and_the_store_is_free_meanwhile(
     store, take, monkeypatch
 ):
     monkeypatch.setattr(documents, "BLOCK", 100)
-    monkeypatch.setattr(saving, "BATCH_MESSAGES", 4)
+    monkeypatch.setattr(importing, "BATCH_MESSAGES", 4)
     chats = [gpt_chat(str(each), "a", "b") for each in range(20)]
 
     def report(done, total):
@@ -478,8 +479,8 @@ def test_a_long_conversation_is_written_in_turns_and_never_seen_in_part(store, t
         if len(seen) == 4:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(saving, "TURN_S", 0)
-    monkeypatch.setattr(saving.time, "sleep", rest)
+    monkeypatch.setattr(importing, "TURN_S", 0)
+    monkeypatch.setattr(importing.time, "sleep", rest)
     with pytest.raises(KeyboardInterrupt):
         take([gpt_chat("c", *"abcdef")])
     assert seen == [[]] * 4

@@ -6,7 +6,6 @@ import difflib
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +14,7 @@ from thinkchat.core import figures
 from thinkchat.store.conversations import Typed
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import MB, read_text, user_path
+from thinkchat.support.records import Record
 from thinkchat.support.text import CHARS_PER_TOKEN, fenced, size_label
 
 if TYPE_CHECKING:
@@ -83,14 +83,12 @@ def files_under(folder: Path, glob: str = "**") -> Iterator[tuple[str, bool]]:
                 waiting.append((path, rules))
 
 
-@dataclass(frozen=True)
-class Attachment:
+class Attachment(Record, frozen=True):
     name: str
     text: str
 
 
-@dataclass(frozen=True)
-class Mention:
+class Mention(Record, frozen=True):
     """What one @path stands for. With a `hint` it is sent as text; a `refusal` stops the send."""
 
     name: str
@@ -133,7 +131,9 @@ def _resolve(names: list[str]) -> Mention | None:
     lines, glob = _LINES.fullmatch(name), _GLOB.fullmatch(name)
     try:
         if _exists(name):
-            return _whole(name)
+            if user_path(name).is_dir():
+                return _many(name, name.removesuffix("/") + "/", "**")
+            return Mention(name, (Attachment(name, _read(name, SIZE_LIMIT)),))
         if lines and _exists(lines[1]):
             last = int(lines[4]) if lines[4] else None if lines[3] else int(lines[2])
             return Mention(name, (_some_lines(lines[1], int(lines[2]), last),))
@@ -142,12 +142,6 @@ def _resolve(names: list[str]) -> Mention | None:
     except (ThinkchatError, OSError, ValueError) as error:
         return Mention(name, refusal=f"Cannot attach {name}: {str(error).rstrip('.')}.")
     return _missing(lines[1] if lines else name)
-
-
-def _whole(name: str) -> Mention:
-    if user_path(name).is_dir():
-        return _many(name, name.removesuffix("/") + "/", "**")
-    return Mention(name, (Attachment(name, _read(name, SIZE_LIMIT)),))
 
 
 def _read(name: str, limit: int) -> str:

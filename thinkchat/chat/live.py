@@ -1,7 +1,6 @@
 """A reply that is being written, and is kept in the store as it grows."""
 
 import asyncio
-from dataclasses import dataclass
 
 from thinkchat.backends.events import Notice
 from thinkchat.backends.pool import Pool
@@ -15,12 +14,12 @@ from thinkchat.generate.generation import Generation
 from thinkchat.generate.misses import PreviousPrompt
 from thinkchat.store.conversations import Store
 from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.records import Record
 
 SAVE_EVERY_S = 0.5
 
 
-@dataclass(frozen=True)
-class TurnContext:
+class TurnContext(Record, frozen=True):
     """What the replies to one question share.
 
     `last` is the reply before the question, whose window they keep. `largest` is the request

@@ -1,7 +1,6 @@
 """Where a new reply starts when it goes on from an earlier one, and who wrote that text."""
 
 import re
-from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import accumulate
 from typing import TypeVar
@@ -11,6 +10,7 @@ from thinkchat.core.messages import Message, Reasoning, Text, ToolCall
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import BASELINE, Prefill, Preset
 from thinkchat.core.reply import ReasoningEnd, Reply
+from thinkchat.support.records import Record
 from thinkchat.support.text import common_prefix
 
 THINK_MORE = "\n\nWait. Before I answer, I should go over that again:"
@@ -20,8 +20,7 @@ _SHORTEST_MATCH = 12  # Characters. A shorter match inside an edit is taken for 
 _Part = TypeVar("_Part", Text, Reasoning)
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(Record, frozen=True):
     """The beginning of a reply, taken from the reply `origin`."""
 
     origin: Node

@@ -7,13 +7,13 @@ import sys
 import threading
 import time
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from thinkchat.chat.window import for_prompt
+from thinkchat.chat.window import for_prompt, nearest_cut, windowed
 from thinkchat.core.messages import Message
 from thinkchat.core.node import MessageState, Node
 from thinkchat.core.prefill import Preset
@@ -27,6 +27,7 @@ from thinkchat.support.text import one_line, well_formed
 
 # What only a reply needs is imported late, to keep the launch quick.
 if TYPE_CHECKING:
+    from thinkchat.backends.pool import Pool
     from thinkchat.chat.live import LiveReply
     from thinkchat.chat.resuming import Start
     from thinkchat.generate.misses import PreviousPrompt
@@ -323,16 +324,15 @@ class Session:
         largest = max((request for request, _ in planned), key=_prefill_size)
         earlier = self._earlier(question, before.id if before else None)
         precedent = TurnContext(question, before.reply if before else None, earlier, largest)
-        with self.store.database.writing():
-            replies = [
-                LiveReply(
-                    self.store, _with_sampling(request, facts.preset), facts, precedent, self.budget
-                )
-                for request, facts in planned
-            ]
-            values = {"leaf": replies[-1].id, "updated": time.time()}
-            # Writing to a conversation that another window has deleted brings it back.
-            self.store.change(self.id, deleted=None, **values)
+        replies = [
+            LiveReply(
+                self.store, _with_sampling(request, facts.preset), facts, precedent, self.budget
+            )
+            for request, facts in planned
+        ]
+        values = {"leaf": replies[-1].id, "updated": time.time()}
+        # Writing to a conversation that another window has deleted brings it back.
+        self.store.change(self.id, deleted=None, **values)
         self.conversation = self.conversation.replace(**values)
         return replies
 
@@ -357,6 +357,29 @@ class Session:
                 if node.reply and not node.failed_at_once:
                     return PreviousPrompt(node.reply, prompt, candidate != last, node.unanswered)
         return None
+
+    async def probe(self, pool: "Pool", node: Node, report: Callable[[Node], None]) -> None:
+        """Probe a finished thought afresh. Each probe is stored and reported as it comes."""
+        from thinkchat.generate.probes import probe_finished
+
+        reply = (node.reply or Reply("stop", closed=True)).replace(probes=())
+        request = self.request_for(self.question_of(node))
+        source = request.settings.source
+        request = await windowed(pool.backend(source), request, nearest_cut(request, reply.dropped))
+        message, cue = node.message, reply.preset.cue
+        async with (
+            pool.permit(source, lambda: None) as permit,
+            contextlib.aclosing(probe_finished(permit.backend, request, message, cue)) as results,
+        ):
+            async for result in results:
+                probes = (*reply.probes, *filter(None, [result.probe]))
+                usage = reply.usage.with_probed(result.tokens, result.exact)
+                reply = reply.replace(probes=probes, usage=usage)
+                with self.store.database.writing():
+                    node = self.store.message(node.id)  # A deletion may have changed its record.
+                    record = (node.reply or reply).replace(probes=probes, usage=usage)
+                    self.store.update(node := node.replace(reply=record))
+                report(node)
 
     def upcoming(self, draft: str) -> tuple[Request, Reply | None]:
         """The request that sending `draft` would make, less its prefill; and the reply before."""

@@ -131,10 +131,9 @@ async def fit_window(
 ) -> tuple[int, int]:
     """How many of the oldest messages were left out before, and how many must be now."""
     before = dropped_so_far(request, last, context)
-    return before, await _to_drop(backend, context, request, before) if context else before
+    if not context:
+        return before, before
 
-
-async def _to_drop(backend: Backend, context: int, request: Request, dropped: int) -> int:
     async def tokens(whole: Request, cut: int) -> float:
         kept = await windowed(backend, whole, cut)
         guess = sum(len(message.visible) + 20 for message in kept.messages) / CHARS_PER_TOKEN
@@ -143,9 +142,9 @@ async def _to_drop(backend: Backend, context: int, request: Request, dropped: in
         counted = await backend.measure(kept)
         return guess + len(kept.settings.system) / CHARS_PER_TOKEN if counted is None else counted
 
-    cuts = list(_cuts(request.messages, dropped + 1))
-    if not cuts or await tokens(request, dropped) <= context * _FULL:
-        return dropped
+    cuts = list(_cuts(request.messages, before + 1))
+    if not cuts or await tokens(request, before) <= context * _FULL:
+        return before, before
     history = request
     if request.messages[-1].role == "user":  # It is ignored, so that warm-up takes the same step.
         history = request.replace(messages=(*request.messages[:-1], Message.user("")))
@@ -157,4 +156,4 @@ async def _to_drop(backend: Backend, context: int, request: Request, dropped: in
             high = middle
         else:
             low = middle + 1
-    return cuts[low]
+    return before, cuts[low]

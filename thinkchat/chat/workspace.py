@@ -301,15 +301,13 @@ class Workspace:
 
     async def probe(self, message: int, report: Callable[[Node], None]) -> None:
         """Probe a finished thought of the current conversation."""
-        from thinkchat.chat.probes import probe_afterwards
-
         session = self.current
         session.require_idle()
         if self.store.written_elsewhere(message):
             raise ThinkchatError("Another window or command is still writing this reply.")
         self.warmup.rest()
         try:
-            await probe_afterwards(self.pool, session, self.store.message(message), report)
+            await session.probe(self.pool, self.store.message(message), report)
         finally:
             self._branch_changed(session)
 

@@ -24,9 +24,9 @@ def ask_command(prompt: tuple[str, ...], as_json: bool, **values: Any) -> None:
     """
     import asyncio
 
-    from thinkchat.chat.probes import marks_of
     from thinkchat.cli.streaming import run_turn
     from thinkchat.core import figures
+    from thinkchat.core.figures import marks_of
 
     choices = options.Choices(values)
     preset, text = choices.preset(), console.full_prompt(prompt)

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from thinkchat.core.logprobs import Token, unpacked
 from thinkchat.core.node import Node
-from thinkchat.core.reply import Miss, Reply, Usage
+from thinkchat.core.reply import Miss, Probe, Reply, Usage
 from thinkchat.support import records
-from thinkchat.support.text import utf8_decoder
+from thinkchat.support.text import one_line, utf8_decoder
 
 UNKNOWN = "–"
 _DERIVED = {"evaluated": ("prompt", "cached"), "answer": ("generated", "reasoning")}
@@ -93,6 +93,29 @@ def speed(reply: Reply) -> str:
 
 def probe_cost(usage: Usage) -> str:
     return f" + {count(usage, 'probed')} in probes" if usage.probed else ""
+
+
+class Mark(records.Record, frozen=True):
+    """A probe as it is shown. It has `changed` if its answer differs from the last one found."""
+
+    probe: Probe
+    changed: bool
+
+    @property
+    def answer(self) -> str:
+        return one_line(self.probe.answer or "no short answer", 40)
+
+    @property
+    def confidence(self) -> str:
+        return percent(self.probe.confidence)
+
+
+def marks_of(reply: Reply) -> list[Mark]:
+    marks, last = [], None
+    for probe in reply.probes:
+        marks.append(Mark(probe, probe.answer not in (None, last)))
+        last = probe.answer or last
+    return marks
 
 
 def summary(reply: Reply) -> str:

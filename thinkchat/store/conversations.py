@@ -17,7 +17,7 @@ from thinkchat.core.node import Node
 from thinkchat.core.prefill import Prefill, Preset
 from thinkchat.core.reply import Reply
 from thinkchat.core.settings import Settings
-from thinkchat.store.database import Database, Presence, is_present
+from thinkchat.store.database import Database, Presence
 from thinkchat.store.prompts import Prompts
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
@@ -125,23 +125,16 @@ class Store:
     def __init__(self, path: Path | None = None) -> None:
         self.database = Database(path or store_path())
         self.prompts = Prompts(self.database)
-        self._locks = self.database.path.parent / "running"
-        self._presence: Presence | None = None
+        self._presence = Presence(self.database.path.parent / "running")
         self._history: dict[int, Node] = {}
         self._history_at: object = None
 
     def close(self) -> None:
-        if self._presence:
-            self._presence.close()
-            self._presence = None
+        self._presence.close()
         self.database.close()
 
-    def _write(self, statement: str, *values: object) -> None:
-        with self.database.writing() as connection:
-            connection.execute(statement, values)
-
     def create(self, new: Conversation) -> None:
-        self._write(
+        self.database.write(
             f"INSERT INTO conversations ({_CONVERSATION}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
             *(new.id, new.title, _pack(new.settings), new.created, new.updated),
             *(new.leaf, new.pinned, new.imported),
@@ -152,7 +145,7 @@ class Store:
         if "settings" in values:
             values["settings"] = _pack(values["settings"])
         columns = ", ".join(f"{name} = ?" for name in values)
-        self._write(
+        self.database.write(
             f"UPDATE conversations SET {columns} WHERE id = ?", *values.values(), conversation
         )
 
@@ -187,14 +180,10 @@ class Store:
 
     def exists(self, conversation: str) -> bool:
         """True also while a deleted one can be brought back."""
-        with self.database.reading() as connection:
-            query = "SELECT 1 FROM conversations WHERE id = ?"
-            return bool(connection.execute(query, (conversation,)).fetchone())
+        return bool(self.database.rows("SELECT 1 FROM conversations WHERE id = ?", conversation))
 
     def ids(self) -> list[str]:
-        with self.database.reading() as connection:
-            query = "SELECT id FROM conversations WHERE deleted IS NULL"
-            return [row[0] for row in connection.execute(query)]
+        return self.database.column("SELECT id FROM conversations WHERE deleted IS NULL")
 
     def hide(self, conversation: str) -> None:
         """Delete a conversation, so that it can be brought back while this process lives."""
@@ -202,11 +191,9 @@ class Store:
 
     def purge(self, own: bool) -> None:
         """Drop the hidden conversations of processes that have ended; with `own`, ours too."""
-        with self.database.reading() as connection:
-            query = "SELECT id, deleter FROM conversations WHERE deleted IS NOT NULL"
-            hidden = connection.execute(query).fetchall()
-        for conversation, mark in hidden:
-            if self._is_other(mark) or (self._is_own(mark) and not own):
+        hidden = "SELECT id, deleter FROM conversations WHERE deleted IS NOT NULL"
+        for conversation, mark in self.database.rows(hidden):
+            if self._presence.is_other(mark) or (mark == self._presence.mark and not own):
                 continue
             with self.database.writing() as connection:
                 doomed = "DELETE FROM conversations WHERE id = ? AND deleted AND deleter IS ?"
@@ -217,17 +204,16 @@ class Store:
 
     def note_residue(self) -> None:
         """Note that the files hold deleted text, for `erase_deleted` in whichever process."""
-        self._write("INSERT INTO residue DEFAULT VALUES")
+        self.database.write("INSERT INTO residue DEFAULT VALUES")
 
     def add(self, conversation: str, node: Node, live: bool = False) -> Node:
         """Store a message. If it is `live`, this process is going to write it."""
         node = node.replace(created=node.created or time.time())
-        with self.database.writing() as connection:
-            cursor = connection.execute(
-                "INSERT INTO messages (conversation, parent, role, created, content, reasoning, "
-                "reply, parts, writer) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                (conversation, node.parent, node.role, node.created, *self._changing(node, live)),
-            )
+        cursor = self.database.write(
+            "INSERT INTO messages (conversation, parent, role, created, content, reasoning, "
+            "reply, parts, writer) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            *(conversation, node.parent, node.role, node.created, *self._changing(node, live)),
+        )
         return node.replace(id=cursor.lastrowid or 0)
 
     def update(self, node: Node, live: bool = False) -> None:
@@ -247,29 +233,17 @@ class Store:
 
     def _mark(self) -> str:
         with self.database.reading():
-            self._presence = self._presence or Presence(self._locks)
+            self._presence.announce()
             return self._presence.mark
-
-    def _is_own(self, mark: str | None) -> bool:
-        return self._presence is not None and mark == self._presence.mark
-
-    def _is_other(self, mark: str | None) -> bool:
-        """Whether this is the mark of another window or command that is still running."""
-        return not self._is_own(mark) and is_present(self._locks, mark)
 
     def written_elsewhere(self, message: int | None) -> bool:
         """Whether another window or command is writing this reply at the moment."""
-        return self._any_other("SELECT writer FROM messages WHERE id = ?", message)
+        query = "SELECT writer FROM messages WHERE id = ?"
+        return any(map(self._presence.is_other, self.database.column(query, message)))
 
     def any_written_elsewhere(self, conversation: str) -> bool:
         query = "SELECT DISTINCT writer FROM messages WHERE conversation = ?"
-        return self._any_other(query, conversation)
-
-    def _any_other(self, query: str, key: object) -> bool:
-        with self.database.reading() as connection:
-            return any(
-                self._is_other(mark) for (mark,) in connection.execute(query, [key]).fetchall()
-            )
+        return any(map(self._presence.is_other, self.database.column(query, conversation)))
 
     def path(self, leaf: int | None, limit: int = -1, replies: bool = True) -> list[Node]:
         """The last `limit` messages down to `leaf`. Leaving out `replies` is much quicker."""
@@ -286,8 +260,7 @@ class Store:
                 SELECT ? UNION ALL SELECT parent FROM messages JOIN line ON id = step LIMIT ?
             )
             SELECT {columns} FROM line JOIN messages ON id = step ORDER BY id"""
-        with self.database.reading() as connection:
-            return connection.execute(query, (leaf, limit)).fetchall()
+        return self.database.rows(query, leaf, limit)
 
     def history(self, leaf: int | None, replies: bool) -> list[Node]:
         """A whole branch, for a prompt. Where it extends the last one, only its end is read."""
@@ -315,8 +288,7 @@ class Store:
 
     def children(self, conversation: str, parent: int | None) -> list[int]:
         query = "SELECT id FROM messages WHERE conversation = ? AND parent IS ? ORDER BY id"
-        with self.database.reading() as connection:
-            return [row[0] for row in connection.execute(query, (conversation, parent))]
+        return self.database.column(query, conversation, parent)
 
     def newest_leaf(self, conversation: str, message: int) -> int:
         while children := self.children(conversation, message):
@@ -338,15 +310,15 @@ class Store:
         """Store this window's draft. Those of other windows stay."""
         with self.database.writing():
             own = conversation, self._mark()
-            self._write("DELETE FROM drafts WHERE conversation = ? AND writer = ?", *own)
+            self.database.write("DELETE FROM drafts WHERE conversation = ? AND writer = ?", *own)
             if draft != Draft():
-                self._write("INSERT INTO drafts VALUES (?1, ?3, ?2)", *own, _pack(draft))
+                self.database.write("INSERT INTO drafts VALUES (?1, ?3, ?2)", *own, _pack(draft))
 
     def _take_drafts(self, conversation: str) -> list[Draft]:
         """Remove the drafts that no other window has open."""
-        free = [row for row in self._drafts(conversation) if not self._is_other(row[1])]
+        free = [row for row in self._drafts(conversation) if not self._presence.is_other(row[1])]
         for row, _, _ in free:
-            self._write("DELETE FROM drafts WHERE rowid = ?", row)
+            self.database.write("DELETE FROM drafts WHERE rowid = ?", row)
         return [draft for _, _, draft in free]
 
     def adopt_draft(self, conversation: str, new: bool) -> Draft:
@@ -356,11 +328,10 @@ class Store:
         """
         query = """SELECT conversation, writer FROM drafts
             WHERE conversation NOT IN (SELECT id FROM conversations) ORDER BY rowid DESC"""
-        with self.database.reading() as connection:
-            rows = connection.execute(query).fetchall() if new else []
-        left = (key for key, mark in rows if not is_present(self._locks, mark))
+        rows, presence = self.database.rows(query) if new else [], self._presence
+        left = (key for key, mark in rows if mark != presence.mark and not presence.is_other(mark))
         source = next(left, conversation)
-        if all(self._is_other(writer) for _, writer, _ in self._drafts(source)):
+        if all(presence.is_other(writer) for _, writer, _ in self._drafts(source)):
             return Draft(budget=self.draft(conversation).budget)
         with self.database.writing():
             draft = reduce(Draft.joined_with, self._take_drafts(source) or [Draft()])

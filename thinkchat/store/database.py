@@ -10,6 +10,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from thinkchat.store.schema import APPLICATION_ID, MIGRATIONS
 from thinkchat.support.errors import ThinkchatError
@@ -21,32 +22,40 @@ _LOG_BUSY_S = 1
 
 
 class Presence:
-    """Shows that this process lives, by a lock that the system lets go however it ends."""
+    """Which processes live: each holds a lock, which the system lets go however it ends."""
 
     def __init__(self, folder: Path) -> None:
         self.mark = secrets.token_hex(8)
-        self._path = private_folder(folder) / self.mark
-        try:
-            self._handle = os.open(self._path, os.O_CREAT | os.O_RDONLY, 0o600)
-        except OSError as error:
-            raise ThinkchatError(f"Cannot write in {folder}: {error.strerror}.") from None
-        fcntl.flock(self._handle, fcntl.LOCK_EX)
+        self._folder = folder
+        self._handle: int | None = None
+
+    def announce(self) -> None:
+        """Take this process's lock, which must be held before its `mark` is stored."""
+        if self._handle is None:
+            path = private_folder(self._folder) / self.mark
+            try:
+                self._handle = os.open(path, os.O_CREAT | os.O_RDONLY, 0o600)
+            except OSError as error:
+                raise ThinkchatError(f"Cannot write in {self._folder}: {error.strerror}.") from None
+            fcntl.flock(self._handle, fcntl.LOCK_EX)
 
     def close(self) -> None:
-        self._path.unlink(missing_ok=True)
-        os.close(self._handle)
+        if self._handle is not None:
+            (self._folder / self.mark).unlink(missing_ok=True)
+            os.close(self._handle)
+            self._handle = None
 
-
-def is_present(folder: Path, mark: str | None) -> bool:
-    if not mark or not mark.isalnum():
+    def is_other(self, mark: str | None) -> bool:
+        """Whether this is the mark of another window or command that is still running."""
+        if not mark or not mark.isalnum() or mark == self.mark:
+            return False
+        try:
+            with (self._folder / mark).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                (self._folder / mark).unlink()  # Left by a crash.
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
         return False
-    try:
-        with (folder / mark).open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            (folder / mark).unlink()  # Left by a crash.
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
 
 
 class Database:
@@ -110,31 +119,38 @@ class Database:
         with self._lock, self._explained():
             yield self._connection
 
-    @contextlib.contextmanager
-    def steady(self) -> Iterator[None]:
+    def steady(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
         """All that is read inside is of one moment, whatever others write meanwhile."""
-        with self.reading() as connection:
-            if connection.in_transaction:
-                yield
-                return
-            connection.execute("BEGIN")
-            with connection:
-                yield
+        return self._transaction("BEGIN")
+
+    def writing(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
+        """A transaction; one inside another joins it."""
+        return self._transaction("BEGIN IMMEDIATE")
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[sqlite3.Connection]:
-        """A transaction; one inside another joins it."""
+    def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
         with self.reading() as connection:
             if connection.in_transaction:
                 yield connection
                 return
-            connection.execute("BEGIN IMMEDIATE")
+            connection.execute(begin)
             try:
                 with connection:
                     yield connection
             except BaseException:
                 self.outdate()  # Ids that are rolled back are given out again.
                 raise
+
+    def rows(self, query: str, *values: object) -> list[Any]:
+        with self.reading() as connection:
+            return connection.execute(query, values).fetchall()
+
+    def column(self, query: str, *values: object) -> list[Any]:
+        return [row[0] for row in self.rows(query, *values)]
+
+    def write(self, statement: str, *values: object) -> sqlite3.Cursor:
+        with self.writing() as connection:
+            return connection.execute(statement, values)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -152,8 +168,7 @@ class Database:
 
     def revision(self) -> int:
         """Changes whenever another connection has written."""
-        with self.reading() as connection:
-            return int(connection.execute("PRAGMA data_version").fetchone()[0])
+        return int(self.rows("PRAGMA data_version")[0][0])
 
     def outdate(self) -> None:
         """Say that this process has rewritten or removed rows that may be cached."""
@@ -165,8 +180,7 @@ class Database:
 
     def shrink(self) -> bool:
         """Rewrite the file with only what it holds now. False if the log still has old pages."""
-        with self.reading() as connection:
-            connection.execute("VACUUM")
+        self.rows("VACUUM")
         return self.empty_log()
 
     def empty_log(self) -> bool:
@@ -179,8 +193,8 @@ class Database:
                 connection.execute(f"PRAGMA busy_timeout={_BUSY_S * 1000}")
 
     def verify(self) -> None:
-        with self.reading() as connection:
-            if (verdict := connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        with self.reading():
+            if (verdict := self.column("PRAGMA quick_check(1)")[0]) != "ok":
                 raise sqlite3.DatabaseError(verdict)
 
     def close(self) -> None:

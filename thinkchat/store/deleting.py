@@ -15,9 +15,9 @@ from itertools import groupby
 from typing import Any
 
 from thinkchat.core.node import Node
-from thinkchat.core.reply import Reply, SentPrompt
+from thinkchat.core.reply import SentPrompt
 from thinkchat.store.conversations import Store
-from thinkchat.store.prompts import PromptCopy
+from thinkchat.store.prompts import PromptReader
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.records import Record
 from thinkchat.support.text import one_line
@@ -30,12 +30,6 @@ _HEADER_END = re.compile(rf"({_MARKER}|{_ROLE})[\s#:]*\Z")
 _UP_TO_ASSISTANT = re.compile(r".*?(assistant|model|response|/INST)", re.IGNORECASE | re.DOTALL)
 PROMPT_CHANGED = "Its stored prompt was changed: a message that it held has been deleted."
 _FAILED = "This reply failed."
-_BRANCH = """
-    WITH RECURSIVE below(step) AS (
-        SELECT ?2 UNION ALL
-        SELECT id FROM messages JOIN below ON conversation = ?1 AND parent = step
-    )
-    SELECT step FROM below ORDER BY step"""
 _Tree = dict[int, Node]
 
 
@@ -122,16 +116,18 @@ class Pruned(Record, frozen=True):
     moved: list[int]
     rows: list[Sequence[Any]]
     tree: _Tree
-    prompts: PromptCopy
+    prompts: PromptReader
     titles: tuple[str, str]
 
 
 def prune(store: Store, conversation: str, top: Node, whole_branch: bool) -> Pruned:
     with store.database.writing() as connection:
-        tree, ids = _tree(store, conversation), [top.id]
+        tree, branch = _tree(store, conversation), {top.id}
         top, prompts = tree[top.id], store.prompts.copy(conversation)
-        if whole_branch:
-            ids = [row[0] for row in connection.execute(_BRANCH, (conversation, top.id))]
+        for node in tree.values():  # Parents come first.
+            if whole_branch and node.parent in branch:
+                branch.add(node.id)
+        ids = sorted(branch)
         moved = [] if whole_branch else store.children(conversation, top.id)
         query = "SELECT * FROM messages WHERE id = ?"
         rows = [connection.execute(query, (message,)).fetchone() for message in ids]
@@ -196,20 +192,17 @@ def erase_deleted(store: Store, closing: bool = False) -> None:
     database = store.database
     with contextlib.suppress(ThinkchatError):
         store.purge(own=closing)
-        with database.reading() as connection:
-            residue = connection.execute("SELECT id, conversation FROM residue").fetchall()
+        residue = database.rows("SELECT id, conversation FROM residue")
         for key, conversation in residue:
             if conversation:
                 with database.writing() as connection:
                     _clean_after_old_release(store, conversation)
                     connection.execute("UPDATE residue SET conversation = NULL WHERE id = ?", [key])
         if residue:
-            with database.writing() as connection:
-                # The index only notes a deletion beside the words, until it is merged.
-                connection.execute("INSERT INTO search (search) VALUES ('optimize')")
+            # The index only notes a deletion beside the words, until it is merged.
+            database.write("INSERT INTO search (search) VALUES ('optimize')")
             if database.shrink():
-                with database.writing() as connection:
-                    connection.execute("DELETE FROM residue WHERE id <= ?", [max(residue)[0]])
+                database.write("DELETE FROM residue WHERE id <= ?", max(residue)[0])
     with contextlib.suppress(ThinkchatError):
         database.empty_log()  # It also holds every draft, as it was typed.
 
@@ -259,25 +252,17 @@ def _clean_record(store: Store, tree: _Tree, node: Node, gone: Sequence[int], cu
     # A miss quotes the turn before, another try at this one, or what has left the context.
     if reply.miss and (cut or reply.dropped or _any_between(gone, (previous or 1) - 1, node.id)):
         reply = reply.replace(miss=reply.miss.replace(before="", was="", now=""))
-    if _any_between(gone, node.parent, node.id):
-        reply = _with_own_pins(reply)
+    # A reply that goes on from a part of another has the token ids of all of it.
+    if reply.transcript and _any_between(gone, node.parent, node.id):
+        own = reply.transcript.pins[-1:] if (reply.usage.generated or 0) > 1 else ()
+        reply = reply.replace(transcript=reply.transcript.replace(pins=own))
     if reply != node.reply:
         store.update(node.replace(reply=reply))
 
 
-def _with_own_pins(reply: Reply) -> Reply:
-    """A reply that goes on from a part of another has the token ids of all of it."""
-    if not reply.transcript:
-        return reply
-    own = reply.transcript.pins[-1:] if (reply.usage.generated or 0) > 1 else ()
-    return reply.replace(transcript=reply.transcript.replace(pins=own))
-
-
 def _title(store: Store, conversation: str) -> str:
-    with store.database.reading() as connection:
-        query = "SELECT title FROM conversations WHERE id = ?"
-        row = connection.execute(query, (conversation,)).fetchone()
-    return row[0] if row else ""
+    titles = store.database.column("SELECT title FROM conversations WHERE id = ?", conversation)
+    return titles[0] if titles else ""
 
 
 def _starts(text: str, title: str) -> bool:
@@ -331,6 +316,4 @@ def _missing_ids(store: Store, tree: _Tree) -> list[int]:
     """The last id of each gap that may have opened among these messages, or before them."""
     query = """SELECT id - 1 FROM messages AS next WHERE id BETWEEN max(?, 2) AND ?
         AND NOT EXISTS (SELECT 1 FROM messages WHERE id = next.id - 1) ORDER BY id"""
-    with store.database.reading() as connection:
-        span = min(tree, default=0), max(tree, default=0)
-        return [row[0] for row in connection.execute(query, span)]
+    return store.database.column(query, min(tree, default=0), max(tree, default=0))

@@ -53,11 +53,8 @@ def as_json(store: Store, conversation: Conversation) -> str:
     with store.database.steady():
         tree = store.tree(conversation.id)
         numbers: dict[int | None, int] = {node.id: number for number, node in enumerate(tree, 1)}
-        prompts = {
-            str(numbers[node.id]): _exported(*stored, numbers)
-            for node in tree
-            if (stored := store.prompts.stored(node.id))
-        }
+        stored = {numbers[node.id]: store.prompts.stored(node.id) for node in tree}
+    prompts = {str(number): _exported(*kept, numbers) for number, kept in stored.items() if kept}
     conversation = conversation.replace(leaf=numbers.get(conversation.leaf))
     data = records.dump(Archive(FORMAT, VERSION, conversation, (), prompts))
     data["messages"] = [

@@ -5,7 +5,7 @@ Every prompt repeats the conversation so far: kept whole, they would grow with i
 
 import json
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from cachetools import LRUCache
 
@@ -26,10 +26,6 @@ class Difference(records.Record, frozen=True):
     rest: str
 
 
-def _unpack(compressed: bytes) -> SentPrompt:
-    return records.load(SentPrompt, json.loads(zlib.decompress(compressed)))
-
-
 def assemble(chain: Iterable[Difference]) -> str:
     """The text of the first difference, which the others follow as base after base."""
     pieces, wanted = [], None
@@ -41,14 +37,12 @@ def assemble(chain: Iterable[Difference]) -> str:
     return "".join(reversed(pieces))
 
 
-class _Texts:
-    """Puts prompts together from the rows that `_row` gives."""
+class PromptReader:
+    """Puts prompts together from the rows that `row` finds, in the store or in a copy."""
 
-    def __init__(self) -> None:
+    def __init__(self, row: Callable[[int], _Row | None]) -> None:
+        self._row = row
         self._recent: LRUCache[int, str] = LRUCache(_REMEMBERED)  # Or each would walk the chain.
-
-    def _row(self, message: int) -> _Row | None:
-        raise NotImplementedError
 
     def get(self, message: int) -> SentPrompt | None:
         found = self.stored(message)
@@ -58,7 +52,7 @@ class _Texts:
         """The prompt without its text, and the difference that gives the text."""
         if not (row := self._row(message)):
             return None
-        prompt = _unpack(row[0])
+        prompt = records.load(SentPrompt, json.loads(zlib.decompress(row[0])))
         return prompt.replace(text=""), Difference(row[1], row[2] or 0, prompt.text)
 
     def text(self, message: int) -> str:
@@ -72,29 +66,13 @@ class _Texts:
         return text
 
 
-class PromptCopy(_Texts):
-    """A conversation's prompts in memory, as they were before the stored ones changed."""
-
-    def __init__(self, rows: dict[int, _Row]) -> None:
-        super().__init__()
-        self._rows = rows
-
-    def _row(self, message: int) -> _Row | None:
-        return self._rows.get(message)
-
-
-class Prompts(_Texts):
+class Prompts(PromptReader):
     """The prompts in the store."""
 
     def __init__(self, database: Database) -> None:
-        super().__init__()
+        query = "SELECT compressed, base, kept FROM prompts WHERE message = ?"
+        super().__init__(lambda message: next(iter(database.rows(query, message)), None))
         self._database, self._epoch = database, (0, 0)
-
-    def _row(self, message: int) -> _Row | None:
-        with self._database.reading() as connection:
-            query = "SELECT compressed, base, kept FROM prompts WHERE message = ?"
-            row: _Row | None = connection.execute(query, (message,)).fetchone()
-        return row
 
     def stored(self, message: int) -> tuple[SentPrompt, Difference] | None:
         with self._database.reading():  # It reports a row that is damaged.
@@ -107,13 +85,12 @@ class Prompts(_Texts):
                 self._epoch = epoch
             return super().text(message)
 
-    def copy(self, conversation: str) -> PromptCopy:
+    def copy(self, conversation: str) -> PromptReader:
+        """A conversation's prompts in memory, as they are before the stored ones change."""
         query = """SELECT message, compressed, base, kept FROM prompts
             JOIN messages ON id = message WHERE conversation = ?"""
-        with self._database.reading() as connection:
-            return PromptCopy(
-                {row[0]: row[1:] for row in connection.execute(query, [conversation])}
-            )
+        rows = {row[0]: row[1:] for row in self._database.rows(query, conversation)}
+        return PromptReader(rows.get)
 
     def drop(self, conversation: str, first: int) -> None:
         """Delete the prompts from this message on, so that they can be kept again, in order."""
@@ -151,8 +128,5 @@ class Prompts(_Texts):
             JOIN messages other ON other.conversation = own.conversation
                 AND other.parent IS own.parent AND other.id < own.id
             JOIN prompts ON message = other.id WHERE own.id = ?1"""
-        with self._database.reading() as connection:
-            found = (
-                connection.execute(query, (message,)).fetchone()[0] for query in (above, beside)
-            )
-            return set(filter(None, found))
+        found = (self._database.column(query, message)[0] for query in (above, beside))
+        return set(filter(None, found))

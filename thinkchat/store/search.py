@@ -2,9 +2,9 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass
 
 from thinkchat.store.conversations import Store
+from thinkchat.support.records import Record
 from thinkchat.support.text import one_line, well_formed
 
 _TRIGRAM = 3
@@ -16,8 +16,7 @@ _TITLES = """SELECT id, title FROM conversations
     AND deleted IS NULL ORDER BY +updated DESC"""
 
 
-@dataclass(frozen=True)
-class Hit:
+class Hit(Record, frozen=True):
     """A message that a search found, or a conversation whose title alone matched."""
 
     conversation: str
@@ -116,8 +115,7 @@ def _excerpt(text: str, word: re.Pattern[str], lead: int = 12, length: int = 70)
     return ("…" if start else "") + one_line(text[start:], length)
 
 
-@dataclass(frozen=True)
-class Passage:
+class Passage(Record, frozen=True):
     """A hit with the text around it. `place` says which part of the conversation that is."""
 
     hit: Hit

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from thinkchat.store.importing.foreign import Omissions
+from thinkchat.store.importing.foreign import LeftOut, Omissions
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import ESCAPED_SURROGATE, MB, TooComplex, parse_json
 from thinkchat.support.text import size_label
@@ -34,11 +34,15 @@ _BAD_ZIP = zipfile.BadZipFile, RuntimeError, NotImplementedError, UnicodeDecodeE
 
 
 class Document:
-    """JSON that is read as `more` gives it. `is_list` is known once a value is read."""
+    """JSON that is read a block at a time. `is_list` is known once a value is read."""
 
-    def __init__(self, name: str, more: Callable[[int], str], zipped: bool) -> None:
+    def __init__(
+        self, file: IO[bytes], name: str, progress: Callable[[int], None], zipped: bool
+    ) -> None:
         self.name, self.zipped, self.is_list = name, zipped, False
-        self._more = more
+        with _explained(name):
+            self._file = io.TextIOWrapper(file, json.detect_encoding(_start(file)))
+        self._progress = progress
         self._text, self._at, self._first_line = "", 0, 1
 
     def values(self) -> Iterator[Any]:
@@ -57,6 +61,16 @@ class Document:
                 raise self._invalid("Expecting ',' delimiter", self._at)
         if self._peek():
             raise self._invalid("Extra data", self._at)
+
+    def _more(self, size: int) -> str:
+        self._progress(self._file.buffer.tell())
+        with _explained(self.name):
+            try:
+                return self._file.read(size)
+            except UnicodeError:
+                raise ThinkchatError(
+                    f"{self.name} is neither a zip nor UTF-8 text. If it is JSON, save it as UTF-8."
+                ) from None
 
     def _fill(self) -> bool:
         held = len(self._text) - self._at
@@ -119,7 +133,7 @@ def read_documents(path: Path, report: Report, omissions: Omissions) -> Iterator
         if zipped:
             yield from _members(file, path, report, omissions)
         else:
-            yield _document(file, str(path), lambda done: report(done, size), zipped=False)
+            yield Document(file, str(path), lambda done: report(done, size), zipped=False)
             report(size, size)
 
 
@@ -162,7 +176,7 @@ def _members(
         if not info.is_dir() and not (name := PurePosixPath(info.filename).name).startswith(".")
     ]
     if inner := [info for info, name in files if outermost and _CHATGPT_INNER.fullmatch(name)]:
-        omissions.count("other file", len(files) - len(inner))
+        omissions.count(LeftOut.OTHER_FILE, len(files) - len(inner))
         for info in inner:
             # Read in place, it would be inflated again from its start at every step back.
             with contextlib.ExitStack() as stack:
@@ -174,7 +188,7 @@ def _members(
     wanted = [info for info, name in files if _CHATGPT_PART.fullmatch(name)] or [
         info for info, name in files if name.lower().endswith((".json", ".jsonl"))
     ]
-    omissions.count("other file", len(files) - len(wanted))
+    omissions.count(LeftOut.OTHER_FILE, len(files) - len(wanted))
     before, total = 0, sum(info.file_size for info in wanted)
 
     def progress(done: int) -> None:
@@ -185,25 +199,6 @@ def _members(
         with _explained(name):
             member = archive.open(info)
         with member:
-            yield _document(member, name, progress, zipped=True)
+            yield Document(member, name, progress, zipped=True)
         before += info.file_size
     report(total, total)
-
-
-def _document(
-    file: IO[bytes], name: str, progress: Callable[[int], None], zipped: bool
-) -> Document:
-    with _explained(name):
-        text = io.TextIOWrapper(file, json.detect_encoding(_start(file)))
-
-    def more(size: int) -> str:
-        progress(file.tell())
-        with _explained(name):
-            try:
-                return text.read(size)
-            except UnicodeError:
-                raise ThinkchatError(
-                    f"{name} is neither a zip nor UTF-8 text. If it is JSON, save it as UTF-8."
-                ) from None
-
-    return Document(name, more, zipped)

@@ -1,12 +1,15 @@
 """Another client's JSON, in which any field can be missing, as a tree of turns and replies."""
 
 import contextlib
+import hashlib
+import json
 import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import Any, Literal
+from enum import Enum
+from typing import Any
 
 from thinkchat.core.messages import Message
 from thinkchat.core.node import Node
@@ -15,36 +18,9 @@ from thinkchat.core.reply import Reply
 from thinkchat.core.settings import Settings
 from thinkchat.store.conversations import Conversation
 from thinkchat.store.export import FORMAT, VERSION, Archive
-from thinkchat.store.importing.saving import Arrival, fingerprint
 from thinkchat.support.records import Record
 from thinkchat.support.text import one_line
 
-Kind = Literal[
-    "attachment",
-    "citation",
-    "date",
-    "empty conversation",
-    "empty reply",
-    "hidden message",
-    "other file",
-    "repeat",
-    "system prompt",
-    "tool step",
-    "unknown part",
-]
-_WORDS: dict[Kind, tuple[str, str]] = {
-    "attachment": ("image or attached file", "images or attached files"),
-    "citation": ("citation", "citations"),
-    "date": ("date that could not be read", "dates that could not be read"),
-    "empty conversation": ("conversation with no text", "conversations with no text"),
-    "empty reply": ("reply with no text", "replies with no text"),
-    "hidden message": ("hidden message", "hidden messages"),
-    "other file": ("other file of the zip", "other files of the zip"),
-    "repeat": ("repeat of an earlier conversation", "repeats of earlier conversations"),
-    "system prompt": ("system prompt of another branch", "system prompts of other branches"),
-    "tool step": ("tool call or result", "tool calls or results"),
-    "unknown part": ("message or part of an unknown kind", "messages or parts of an unknown kind"),
-}
 _MOST_NAMED = 10
 Json = dict[str, Any]
 LAST_TIME = 2**35  # Later times cannot be shown as dates.
@@ -55,13 +31,29 @@ LINK = "link"  # The role of an entry that only holds the tree together.
 NO_TEXT = "[This message had no text.]"
 
 
+class LeftOut(Enum):
+    """What an import does not bring along, in the words for one and for several."""
+
+    ATTACHMENT = "image or attached file", "images or attached files"
+    CITATION = "citation", "citations"
+    DATE = "date that could not be read", "dates that could not be read"
+    EMPTY_CONVERSATION = "conversation with no text", "conversations with no text"
+    EMPTY_REPLY = "reply with no text", "replies with no text"
+    HIDDEN_MESSAGE = "hidden message", "hidden messages"
+    OTHER_FILE = "other file of the zip", "other files of the zip"
+    REPEAT = "repeat of an earlier conversation", "repeats of earlier conversations"
+    SYSTEM_PROMPT = "system prompt of another branch", "system prompts of other branches"
+    TOOL_STEP = "tool call or result", "tool calls or results"
+    UNKNOWN_PART = "message or part of an unknown kind", "messages or parts of an unknown kind"
+
+
 class Omissions:
     def __init__(self) -> None:
-        self._counts: Counter[Kind] = Counter()
+        self._counts: Counter[LeftOut] = Counter()
         self._named: list[str] = []
         self._unnamed = 0
 
-    def count(self, kind: Kind, number: int = 1) -> None:
+    def count(self, kind: LeftOut, number: int = 1) -> None:
         self._counts[kind] += number
 
     def unreadable(self, conversation: str, reason: str) -> None:
@@ -73,8 +65,8 @@ class Omissions:
     def sentences(self) -> list[str]:
         more = [f"Left out {self._unnamed} more that could not be read."] if self._unnamed else []
         counted = [
-            f"Left out {number} {words[number != 1]}."
-            for kind, words in _WORDS.items()
+            f"Left out {number} {kind.value[number != 1]}."
+            for kind in LeftOut
             if (number := self._counts[kind])
         ]
         return [*self._named, *more, *counted]
@@ -123,11 +115,11 @@ def content(value: Any, omissions: Omissions) -> str:
         if isinstance(said, str):
             texts.append(said)
         elif kind.startswith("tool"):
-            omissions.count("tool step")
+            omissions.count(LeftOut.TOOL_STEP)
         elif re.search("image|audio|video|file", kind):
-            omissions.count("attachment")
+            omissions.count(LeftOut.ATTACHMENT)
         elif part is not None:
-            omissions.count("unknown part")
+            omissions.count(LeftOut.UNKNOWN_PART)
     return "\n".join(filter(None, texts))
 
 
@@ -140,7 +132,7 @@ def moment(value: Any, omissions: Omissions) -> float | None:
         for unit in (1, 10**3, 10**6, 10**9):
             if 0 < seconds < LAST_TIME * unit:
                 return seconds / unit
-    omissions.count("date")
+    omissions.count(LeftOut.DATE)
     return None
 
 
@@ -187,6 +179,21 @@ class ForeignChat(Record, frozen=True):
     stepwise: bool = False
 
 
+class Arrival(Record, frozen=True):
+    """A conversation to store, which a second import knows by its `origin`.
+
+    If it `grows`, that outlasts new messages, which then join the stored conversation.
+    """
+
+    archive: Archive
+    origin: str
+    grows: bool
+
+
+def fingerprint(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+
+
 def in_line(turns: Iterable[tuple[Sequence[Entry], Any]]) -> tuple[list[Entry], str | None]:
     """Entries and the last one's key, from each turn's versions and the index of the chosen one."""
     entries, last = [], None
@@ -200,12 +207,6 @@ def in_line(turns: Iterable[tuple[Sequence[Entry], Any]]) -> tuple[list[Entry], 
             at = position(chosen, len(placed))
             last = placed[-1 if at is None else at].key
     return entries, last
-
-
-def in_order(entries: Iterable[Entry], children: Iterable[Any]) -> list[Entry]:
-    """Siblings as their parent lists them, or else by their dates."""
-    place = {str(child): index for listed in children for index, child in enumerate(items(listed))}
-    return sorted(entries, key=lambda entry: (place.get(entry.key, len(place)), entry.created or 0))
 
 
 def assemble(chat: ForeignChat, omissions: Omissions) -> Arrival | None:
@@ -277,11 +278,11 @@ class _Tree:
         if entry.role == "assistant":
             if entry.text.strip() or entry.reasoning.strip():
                 return True
-            self._omissions.count("empty reply")
+            self._omissions.count(LeftOut.EMPTY_REPLY)
         elif entry.role in ("tool", "function"):
-            self._omissions.count("tool step")
+            self._omissions.count(LeftOut.TOOL_STEP)
         elif entry.role not in (LINK, *SYSTEM_ROLES):
-            self._omissions.count("unknown part")
+            self._omissions.count(LeftOut.UNKNOWN_PART)
         return False
 
     def _add(self, entry: Entry, parent: int | None) -> int:
@@ -306,7 +307,7 @@ class _Tree:
             at = entry.parent
         kept = dict.fromkeys(entry.text for entry in reversed(line) if entry.role in SYSTEM_ROLES)
         every = {entry.text for entry in self._chat.entries if entry.role in SYSTEM_ROLES}
-        self._omissions.count("system prompt", len(every - {*kept, ""}))
+        self._omissions.count(LeftOut.SYSTEM_PROMPT, len(every - {*kept, ""}))
         return [prompt for prompt in kept if prompt != self._chat.system]
 
 

@@ -4,7 +4,7 @@ import contextlib
 import html
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from thinkchat.core.openai import reasoning_of
@@ -13,10 +13,10 @@ from thinkchat.store.importing.foreign import (
     Entry,
     ForeignChat,
     Json,
+    LeftOut,
     Omissions,
     content,
     in_line,
-    in_order,
     items,
     key,
     moment,
@@ -41,23 +41,33 @@ _THOUGHT = re.compile(r"<<<reasoning_content_start>>>(.*?)(?:<<<reasoning_conten
 _TOOL = re.compile(r"<<<AGENTIC_TOOL_CALL_START>>>.*?(?:<<<AGENTIC_TOOL_CALL_END>>>|\Z)", re.S)
 
 
+def _in_order(
+    nodes: Iterable[tuple[str, Json]],
+    read: Callable[[Json, Omissions], Entry],
+    omissions: Omissions,
+    parent: str = "parent",
+    children: str = "children",
+) -> list[Entry]:
+    """An entry for each key and node. Siblings go as their parent lists them, or else by date."""
+    entries: list[Entry] = []
+    place: dict[str, int] = {}
+    for name, node in nodes:
+        entries.append(read(node, omissions).replace(key=name, parent=key(node.get(parent))))
+        place |= {str(child): index for index, child in enumerate(items(node.get(children)))}
+    return sorted(entries, key=lambda entry: (place.get(entry.key, len(place)), entry.created or 0))
+
+
 def is_chatgpt(data: Json) -> bool:
     return "mapping" in data and "messages" not in data
 
 
 def read_chatgpt(data: Json, omissions: Omissions) -> ForeignChat:
     """ChatGPT's conversations.json: a tree in which thoughts and tool steps are nodes too."""
-    nodes = {name: table(node) for name, node in table(data["mapping"]).items()}
-    entries = (
-        _chatgpt_entry(table(node.get("message")), omissions).replace(
-            key=name, parent=key(node.get("parent"))
-        )
-        for name, node in nodes.items()
-    )
+    nodes = ((name, table(node)) for name, node in table(data["mapping"]).items())
     return ForeignChat(
         "ChatGPT",
         text(data.get("conversation_id"), data.get("id")),
-        in_order(entries, (node.get("children") for node in nodes.values())),
+        _in_order(nodes, _chatgpt_entry, omissions),
         current=key(data.get("current_node")),
         title=text(data.get("title")),
         created=moment(data.get("create_time"), omissions),
@@ -67,7 +77,8 @@ def read_chatgpt(data: Json, omissions: Omissions) -> ForeignChat:
     )
 
 
-def _chatgpt_entry(message: Json, omissions: Omissions) -> Entry:
+def _chatgpt_entry(node: Json, omissions: Omissions) -> Entry:
+    message = table(node.get("message"))
     body, details = table(message.get("content")), table(message.get("metadata"))
     role = role_name(table(message.get("author")).get("role"))
     kind = body.get("content_type")
@@ -84,13 +95,15 @@ def _chatgpt_entry(message: Json, omissions: Omissions) -> Entry:
     if role == "tool" or message.get("recipient") not in (None, "all"):
         return entry.replace(role="tool")
     if kind == "thoughts":
-        thought = _thought(body, omissions)
+        steps = tables(body.get("thoughts"))
+        pieces = (text(step.get(name)) for step in steps for name in ("summary", "content"))
+        thought = paragraphs(content(body.get("parts", body.get("text")), omissions), *pieces)
         return entry.replace(reasoning=thought, role=role if thought else LINK)
     if kind == "model_editable_context":
-        omissions.count("hidden message", bool(body.get("model_set_context")))
+        omissions.count(LeftOut.HIDDEN_MESSAGE, bool(body.get("model_set_context")))
         return entry.replace(role=LINK)
     if "parts" not in body and "text" not in body:
-        omissions.count("unknown part")
+        omissions.count(LeftOut.UNKNOWN_PART)
         return entry.replace(role=LINK)
     said = content(body.get("parts", body.get("text")), omissions)
     pictured = {
@@ -99,9 +112,9 @@ def _chatgpt_entry(message: Json, omissions: Omissions) -> Entry:
     files = [
         file for file in tables(details.get("attachments")) if key(file.get("id")) not in pictured
     ]
-    omissions.count("attachment", len(files))
+    omissions.count(LeftOut.ATTACHMENT, len(files))
     if role != "system" and details.get("is_visually_hidden_from_conversation"):
-        omissions.count("hidden message", bool(said))
+        omissions.count(LeftOut.HIDDEN_MESSAGE, bool(said))
         return entry.replace(role=LINK)
     if role == "assistant":
         if not said:  # One stands before most tool calls and thoughts.
@@ -112,23 +125,16 @@ def _chatgpt_entry(message: Json, omissions: Omissions) -> Entry:
     return entry.replace(text=said)
 
 
-def _thought(body: Json, omissions: Omissions) -> str:
-    pieces = [content(body.get("parts", body.get("text")), omissions)]
-    for step in tables(body.get("thoughts")):
-        pieces += text(step.get("summary")), text(step.get("content"))
-    return paragraphs(*pieces)
-
-
 def _with_links(said: str, details: Json, omissions: Omissions) -> str:
     references = tables(details.get("content_references"))
     spelled = {
         text(reference.get("matched_text")): text(reference.get("alt")) for reference in references
     }
-    omissions.count("citation", len(items(details.get("citations"))))
+    omissions.count(LeftOut.CITATION, len(items(details.get("citations"))))
 
     def link(match: re.Match[str]) -> str:
         words = spelled.get(match[0]) or _own_words(*match[1].split("\ue202"))
-        omissions.count("citation", not words)
+        omissions.count(LeftOut.CITATION, not words)
         return words
 
     return _HIGHLIGHT.sub("", _REFERENCE.sub(link, said))
@@ -160,14 +166,8 @@ def read_open_webui(data: Json, omissions: Omissions) -> ForeignChat:
     """Open WebUI's export. Reasoning stands in the text as HTML, or beside it in `output`."""
     chat = table(data.get("chat")) or data
     history = table(chat.get("history"))
-    if nodes := {name: table(message) for name, message in table(history.get("messages")).items()}:
-        placed = (
-            _open_webui_entry(message, omissions).replace(
-                key=name, parent=key(message.get("parentId"))
-            )
-            for name, message in nodes.items()
-        )
-        entries = in_order(placed, (message.get("childrenIds") for message in nodes.values()))
+    if nodes := [(name, table(node)) for name, node in table(history.get("messages")).items()]:
+        entries = _in_order(nodes, _open_webui_entry, omissions, "parentId", "childrenIds")
         current = key(history.get("currentId"))
     else:
         listed = tables(chat.get("messages"))
@@ -196,8 +196,10 @@ def _open_webui_entry(message: Json, omissions: Omissions) -> Entry:
         said, thought = _from_blocks(said, Omissions() if output else omissions)
         answer, reasoning = _from_output(output, omissions)
         said, thought = said or answer, text(reasoning, thought, reasoning_of(message))
-    omissions.count("attachment", len(items(message.get("files"))))
-    omissions.count("citation", len(items(message.get("sources") or message.get("citations"))))
+    omissions.count(LeftOut.ATTACHMENT, len(items(message.get("files"))))
+    omissions.count(
+        LeftOut.CITATION, len(items(message.get("sources") or message.get("citations")))
+    )
     created = moment(message.get("timestamp"), omissions)
     return Entry(role, said, thought, created, text(message.get("model")))
 
@@ -210,7 +212,7 @@ def _from_blocks(said: str, omissions: Omissions) -> tuple[str, str]:
             quoted = html.unescape(quoted) if quoted.startswith("&gt;") else quoted
             thoughts.append(re.sub(r"(?m)^>(?: |$)", "", quoted))
         else:
-            omissions.count("tool step")
+            omissions.count(LeftOut.TOOL_STEP)
     answer, blocks = _BLOCK.subn("", said)
     return answer.strip("\n") if blocks else said, paragraphs(*thoughts)
 
@@ -223,7 +225,7 @@ def _from_output(output: list[Json], omissions: Omissions) -> tuple[str, str]:
         elif item.get("type") == "reasoning":
             thoughts.append(content(item.get("content") or item.get("summary"), omissions))
         else:
-            omissions.count("tool step")
+            omissions.count(LeftOut.TOOL_STEP)
     return paragraphs(*answers), paragraphs(*thoughts)
 
 
@@ -235,30 +237,17 @@ def starts_session(line: Json) -> bool:
     return line.get("type") == "session" and ("currNode" in line or "lastModified" in line)
 
 
-def sessions(lines: Iterable[Any]) -> Iterator[Json]:
-    """The lines of each session, gathered into the shape of the JSON export."""
-    session: Json = {}
-    for line in map(table, lines):
-        if starts_session(line):
-            if session:
-                yield session
-            session = {"conv": line, "messages": []}
-        else:
-            session["messages"].append(line.get("message"))
-    yield session
+def session(lines: list[Json]) -> Json:
+    """The lines of one session, in the shape of the JSON export."""
+    return {"conv": lines[0], "messages": [line.get("message") for line in lines[1:]]}
 
 
 def read_llama_cpp(data: Json, omissions: Omissions) -> ForeignChat:
     """The export of llama.cpp's web page: JSON, or JSON Lines with a header for each session."""
     header, messages = table(data.get("conv")) or data, tables(data.get("messages"))
     if any("parent" in message for message in messages):
-        placed = (
-            _llama_cpp_entry(message, omissions).replace(
-                key=key(message.get("id")) or f"#{index}", parent=key(message.get("parent"))
-            )
-            for index, message in enumerate(messages)
-        )
-        entries = in_order(placed, (message.get("children") for message in messages))
+        nodes = ((key(node.get("id")) or f"#{at}", node) for at, node in enumerate(messages))
+        entries = _in_order(nodes, _llama_cpp_entry, omissions)
         current = key(header.get("currNode"))
     else:
         entries, current = in_line(
@@ -285,7 +274,7 @@ def _llama_cpp_entry(message: Json, omissions: Omissions) -> Entry:
         thought = thought or paragraphs(*_THOUGHT.findall(said))
         said = _THOUGHT.sub("", said)
         calls = _calls(message.get("toolCalls"))
-        omissions.count("tool step", marked + calls)
+        omissions.count(LeftOut.TOOL_STEP, marked + calls)
         role = LINK if calls and not (said or thought) else role
     files = [_attached(file, omissions) for file in tables(message.get("extra"))]
     created = moment(message.get("timestamp"), omissions)
@@ -302,6 +291,6 @@ def _calls(calls: Any) -> int:
 def _attached(file: Json, omissions: Omissions) -> str:
     """Text files, long pastes and the text of a PDF were part of the prompt."""
     if (body := text(file.get("content"))) in ("", "\n"):
-        omissions.count("attachment")
+        omissions.count(LeftOut.ATTACHMENT)
         return ""
     return f"{text(file.get('name'), 'Attachment')}:\n{fenced(body)}"

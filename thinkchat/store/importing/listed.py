@@ -1,13 +1,11 @@
 """The exports that list their turns, with versions: LM Studio, ShareGPT and SillyTavern."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
-
 from thinkchat.core.openai import reasoning_of
 from thinkchat.store.importing.foreign import (
     Entry,
     ForeignChat,
     Json,
+    LeftOut,
     Omissions,
     content,
     in_line,
@@ -26,7 +24,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
     **dict.fromkeys(("function_call", "observation", "function_response"), "tool"),
 }
-_GATHERED = "sillytavern"
+GATHERED = "sillytavern"  # The key under which a chat's lines are read.
 
 
 def is_lm_studio(data: Json) -> bool:
@@ -80,7 +78,7 @@ def _lm_studio_entry(version: Json, omissions: Omissions) -> Entry:
             (thoughts if thinking else answers).append(said)
             model = text(table(step.get("genInfo")).get("identifier"), model)
         elif step.get("type") == "citationBlock":
-            omissions.count("citation")
+            omissions.count(LeftOut.CITATION)
     answer, thought = paragraphs(*answers), paragraphs(*thoughts)
     return Entry(role_name(version.get("role")), answer, thought, created, model)
 
@@ -112,7 +110,7 @@ def read_sharegpt(data: Json, omissions: Omissions) -> ForeignChat:
     turns.append([_sharegpt_entry(turn, omissions) for turn in ranked if turn])
     entries, current = in_line((versions, 0) for versions in turns)
     for media in ("images", "videos", "audios"):
-        omissions.count("attachment", len(items(data.get(media))))
+        omissions.count(LeftOut.ATTACHMENT, len(items(data.get(media))))
     # Data sets number their rows alike, so an id does not identify a conversation.
     title, system = text(data.get("title")), text(data.get("system"))
     return ForeignChat("ShareGPT", None, entries, current, title, system, stepwise=True)
@@ -124,39 +122,24 @@ def _sharegpt_entry(turn: Json, omissions: Omissions) -> Entry:
     return Entry(_ROLES.get(speaker, speaker), said, reasoning_of(turn) or "")
 
 
-def _is_header(line: Json) -> bool:
+def starts_chat(line: Json) -> bool:
     named = "chat_metadata" in line or {"user_name", "character_name"} <= line.keys()
     return named and not line.keys() & {"mes", "messages"}
 
 
-def starts_chat(line: Json) -> bool:
-    """Older group chats have no header."""
-    return _is_header(line) or "mes" in line
-
-
-def chats(lines: Iterable[Any]) -> Iterator[Json]:
-    gathered: list[Json] = []
-    for line in map(table, lines):
-        if gathered and _is_header(line):
-            yield {_GATHERED: gathered}
-            gathered = []
-        gathered.append(line)
-    yield {_GATHERED: gathered}
-
-
 def is_sillytavern(data: Json) -> bool:
-    return bool(tables(data.get(_GATHERED)))
+    return bool(tables(data.get(GATHERED)))
 
 
 def read_sillytavern(data: Json, omissions: Omissions) -> ForeignChat:
     """SillyTavern's chat file: a header, then a line for each message, with its swipes."""
-    lines = tables(data[_GATHERED])
-    header = lines.pop(0) if _is_header(lines[0]) else {}
+    lines = tables(data[GATHERED])
+    header = lines.pop(0) if starts_chat(lines[0]) else {}
     shown = [line for line in lines if not line.get("is_system")]
     for line in lines:
         if line.get("is_system"):
             calls = len(items(table(line.get("extra")).get("tool_invocations")))
-            omissions.count("tool step" if calls else "hidden message", calls or 1)
+            omissions.count(LeftOut.TOOL_STEP if calls else LeftOut.HIDDEN_MESSAGE, calls or 1)
     speakers = {text(line.get("name")) for line in shown if _role(line) == "assistant"}
     entries, current = in_line(_swipes(line, len(speakers) > 1, omissions) for line in shown)
     first = next((line for line in lines if line.get("is_user")), {})
@@ -192,7 +175,7 @@ def _swipes(line: Json, group: bool, omissions: Omissions) -> tuple[list[Entry],
     extra = table(line.get("extra"))
     files = [*items(extra.get("media")), *items(extra.get("files"))]
     older = [name for name in ("image", "video", "file") if extra.get(name)]
-    omissions.count("attachment", len(files or older))
+    omissions.count(LeftOut.ATTACHMENT, len(files or older))
     entries = []
     for swipe in swipes:
         said, extra = content(swipe.get("mes"), omissions), table(swipe.get("extra"))

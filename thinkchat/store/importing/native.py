@@ -10,8 +10,7 @@ from thinkchat.core.openai import read_messages
 from thinkchat.core.settings import Settings
 from thinkchat.store.conversations import Conversation
 from thinkchat.store.export import FORMAT, VERSION, Archive, message_json
-from thinkchat.store.importing.foreign import LAST_TIME, Json, table
-from thinkchat.store.importing.saving import Arrival, fingerprint
+from thinkchat.store.importing.foreign import LAST_TIME, Arrival, Json, fingerprint, table
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import one_line
@@ -19,10 +18,6 @@ from thinkchat.support.text import one_line
 
 def is_export(data: Json) -> bool:
     return data.get("format") == FORMAT
-
-
-def holds_conversation(data: Json) -> bool:
-    return is_export(data) or isinstance(data.get("messages"), list)
 
 
 def read(data: Any) -> Arrival:

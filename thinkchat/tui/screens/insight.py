@@ -12,8 +12,8 @@ from textual.geometry import Region
 from textual.widgets import OptionList
 
 from thinkchat.backends.protocol import Capabilities
-from thinkchat.chat.probes import Mark, marks_of
 from thinkchat.core import figures
+from thinkchat.core.figures import Mark, marks_of
 from thinkchat.core.logprobs import Candidate, Logprobs, TokenSpan
 from thinkchat.core.node import Node
 from thinkchat.core.reply import Miss, Reply, SentPrompt

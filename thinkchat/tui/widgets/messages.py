@@ -6,8 +6,8 @@ from textual.content import Content
 from textual.widget import Widget
 from textual.widgets import Static
 
-from thinkchat.chat.probes import Mark, marks_of
 from thinkchat.core import figures
+from thinkchat.core.figures import Mark, marks_of
 from thinkchat.core.logprobs import unpacked
 from thinkchat.core.messages import ToolCall, ToolResult, Written
 from thinkchat.core.node import MessageState, Node

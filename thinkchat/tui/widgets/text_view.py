@@ -11,7 +11,7 @@ from textual.selection import Selection
 from textual.strip import Strip
 from textual.widget import Widget
 
-from thinkchat.chat.probes import Mark
+from thinkchat.core.figures import Mark
 from thinkchat.support.text import one_line, visible
 from thinkchat.tui.host import host
 from thinkchat.tui.parser import right_of_way_s
