@@ -32,7 +32,8 @@ from thinkchat.generate.generation import Generation
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.generate.probes import is_stated, is_sure
 from thinkchat.generate.reply_builder import ReplyBuilder
-from thinkchat.judge.checks import Case, check_text, same_value
+from thinkchat.judge.checks import Case, check_text
+from thinkchat.judge.quantities import same_value
 from thinkchat.lab.cases import read_cases
 from thinkchat.models.catalogue import default_installed
 

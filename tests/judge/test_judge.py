@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from thinkchat.judge import sandbox
-from thinkchat.judge.checks import Case, Judgement, check_text, conclusion, mentions, same_value
+from thinkchat.judge.checks import Case, Judgement, check_text, mentions
+from thinkchat.judge.quantities import conclusion, same_value
 from thinkchat.lab.cases import read_cases
 
 ROOT = Path(__file__).parents[2]
@@ -191,8 +192,8 @@ def test_words_and_maths(text, right, wrong):
 
 
 @pytest.mark.skipif(not GSM8K.exists(), reason="needs ../shared/gsm8k")
-@pytest.mark.parametrize(("prose_only", "share"), [(False, 0.99), (True, 0.98)])
-def test_agreement_with_the_labels_of_gsm8k(prose_only, share):
+@pytest.mark.parametrize(("prose_only", "least"), [(False, 1600), (True, 1592)])
+def test_agreement_with_the_labels_of_gsm8k(prose_only, least):
     """Without their last line, "A: 18", the solutions conclude in prose."""
     cases, agreed = read_cases(str(GSM8K / "test-400.jsonl")), []
     for case, row in zip(cases, lines(GSM8K / "solutions-400.jsonl"), strict=True):
@@ -201,7 +202,7 @@ def test_agreement_with_the_labels_of_gsm8k(prose_only, share):
             text = re.sub(r"<<.*?>>|\nA: .*\Z", "", text) if prose_only else text
             agreed.append(check_text(case, text).passed == each["is_correct"])
     assert len(agreed) == 1600
-    assert sum(agreed) >= share * 1600
+    assert sum(agreed) >= least
 
 
 def test_the_kept_replies_of_smollm3():

@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from thinkchat.core.settings import Settings
-from thinkchat.judge.checks import Case, check_text, conclusion, same_value
+from thinkchat.judge.checks import Case, check_text
+from thinkchat.judge.quantities import conclusion, same_value
 from thinkchat.lab.cases import read_cases
 from thinkchat.lab.planning import Planner
 from thinkchat.support.errors import ThinkchatError

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from thinkchat.judge.checks import same_value
+from thinkchat.judge.quantities import same_value
 from thinkchat.lab.cases import read_cases
 from thinkchat.lab.kinds.flaws import calculations, corrupt
 

@@ -21,7 +21,7 @@ from thinkchat.judge.values import (
 from thinkchat.support.records import Record
 
 _BOLD = re.compile(r"(?<![\d)])\*\*(?=\S)(.{1,200}?)(?<=\S)\*\*")
-_LABEL = re.compile(
+LABEL = re.compile(
     r"(?im)(?:^|(?<=[.!] ))[ \t>#*_✅-]*(?:(?:final|correct) )?answer[*_ ]*(?:[:：=]|$)"
     r"|\bfinal answer[*_ ]*[:：]|^[ #*]*(?:conclusion|final result)[* ]*(?::|$)"
     r'|"answer": ?|^(?-i:A):(?=.*\s*\Z)'
@@ -38,12 +38,12 @@ _CHECK_OPENS = re.compile(
     r"(?i)\W*(?:(?:to|let(?:'s|’s| me| us)|we can|as a|quick|sanity|double)[ -])*"
     r"(?:(?:check|verif|confirm)(?:ing|y|ying|ication)?\b(?! how| what)|验[证算]|检验)"
 )
-_REMARK = re.compile(
+REMARK = re.compile(
     r"(?i)\b(?:match(?:es|ing)|checks out|consistent with|confirming|as (?:required|expected)"
     r"|let me know|feel free|hope th|if you (?:have|need|want|meant?)|would have been"
     r"|came from|was (?:wrong|incorrect|a mistake)|in python \d)|符合|^\W*note\b"
 )
-_THEREFORE = re.compile(
+THEREFORE = re.compile(
     r"(?i)\W*(?:(?:so|thus|therefore|hence|in (?:conclusion|summary|total))\b|所以|因此)"
 )
 _DENIED = re.compile(r"(?i)(?:\bnot|n[’']t|rather than|instead of|不是|而非)(?: be)?[ *$\\(]*$")
@@ -75,6 +75,7 @@ _VALUE = re.compile(
 _LISTED = re.compile(r"\d+(?:, \d+){2,}(?:,? and \d+)?|\d+, \d+,? and \d+")
 _DECIMAL_COMMA = re.compile(r"(?<![\d,(\[{])(\d{1,9}),(\d\d?)(?![\d)\]}]|,\d)")
 _RESTATED = ", or "  # In another unit, which may be the one that was asked for.
+_HEDGE = re.compile(r" ?([^\W\d]+)??,? \(?or(?: (?:maybe|perhaps|possibly|else))? ")
 _LONGEST_SENTENCE = 600
 _COMMON_WORDS = frozenset({"many", "much", "what", "does", "will", "have", "that", "there", "with"})
 
@@ -99,7 +100,7 @@ class _Statement(Record, frozen=True):
 
     @property
     def firm(self) -> bool:
-        return self.bold or bool(_THEREFORE.match(self.sentence))
+        return self.bold or bool(THEREFORE.match(self.sentence))
 
 
 def stated_value(text: str, question: str) -> str | None:
@@ -110,19 +111,19 @@ def stated_value(text: str, question: str) -> str | None:
 
 def stated_phrase(text: str, labelled_only: bool = False) -> str | None:
     """A conclusion in words: after a label, in bold, or what the last plain statement ends on."""
-    label = next(reversed(list(_LABEL.finditer(text))), None)
+    label = next(reversed(list(LABEL.finditer(text))), None)
     if labelled_only and not label:
         return None
-    sentences = _sentences(text[label.end() :])[:1] if label else _sentences(text)
-    sentences = [said for said in sentences if not (said.endswith("?") or _REMARK.search(said))]
-    firm = [sentence for sentence in sentences if _THEREFORE.match(sentence)]
+    sentences = sentences_of(text[label.end() :])[:1] if label else sentences_of(text)
+    sentences = [said for said in sentences if not (said.endswith("?") or REMARK.search(said))]
+    firm = [sentence for sentence in sentences if THEREFORE.match(sentence)]
     for sentence in [*firm[-1:], *sentences[:1], *sentences[-1:]]:
         bold = [
             match[1]
             for match in _BOLD.finditer(sentence)
             if not (_is_heading(match) or _DENIED.search(sentence[: match.start()]))
         ]
-        clause = re.split(r"[,;，]| because | since ", _THEREFORE.sub("", sentence).strip(" ,"))[0]
+        clause = re.split(r"[,;，]| because | since ", THEREFORE.sub("", sentence).strip(" ,"))[0]
         *subject, stated = re.split(r"\b(?:is|are|was|were)\b|是", clause)
         phrase = (bold[0] if bold else stated).strip(" *_:.!。")
         if choice := re.match(r"(?:[Oo]ption )?\(?([A-Z])(?:[).:]|$)", phrase):
@@ -141,19 +142,19 @@ def _inline(maths: re.Match[str]) -> str:
     return f"⟦⟧ = {result}" if working else result
 
 
-def _sentences(text: str) -> list[str]:
+def sentences_of(text: str) -> list[str]:
     parts = (part.strip()[-_LONGEST_SENTENCE:] for part in _SENTENCE_END.split(text))
     return [part for part in parts if re.search(r"[^\W_]", part)]
 
 
 def _labelled(text: str, question: str) -> str | None:
     """The value after the last "Answer:" or "the answer is", unless the text goes on from it."""
-    for label in list(_LABEL.finditer(text))[:-10:-1]:
+    for label in list(LABEL.finditer(text))[:-10:-1]:
         after = re.split(r"(?im)^[#* ]*(?:explanation|reasoning)\b", text[label.end() :])[0]
-        sentences = _sentences(after)
+        sentences = sentences_of(after)
         count = 2 if sentences and sentences[0].rstrip("* ").endswith(":") else 1
         found = _statement(": " + " ".join(sentences[:count]), question, labelled=True)
-        if not found or _REMARK.match(found.sentence, 2):
+        if not found or REMARK.match(found.sentence, 2):
             continue
         if retraction := RETRACTION.search(after):
             return _in_prose(after[retraction.end() :], question) or found.value
@@ -188,7 +189,7 @@ def _in_prose(text: str, question: str) -> str | None:
 def _read_question(question: str) -> tuple[set[Fraction], set[str]]:
     """The numbers that it gives, and the words of its last sentence."""
     givens = {number.face for _, number in numbers(question)}
-    return givens, _terms("".join(_sentences(question)[-1:]))
+    return givens, _terms("".join(sentences_of(question)[-1:]))
 
 
 def _terms(sentence: str) -> set[str]:
@@ -200,7 +201,7 @@ def _statements(text: str, question: str) -> list[_Statement]:
     """The sentences that state a value, less questions, checks and closing remarks."""
     found: list[_Statement] = []
     checking = False
-    for sentence in _sentences(text):
+    for sentence in sentences_of(text):
         if found and _CHECK_OPENS.match(sentence):
             checking = True
         elif RETRACTION.search(sentence):
@@ -208,7 +209,7 @@ def _statements(text: str, question: str) -> list[_Statement]:
         if sentence.endswith(("?", "？")) or (len(sentence) > 20 and sentence in question):
             continue
         claim = _statement(sentence, question)
-        if not claim or (found and _REMARK.search(sentence) and not claim.bold):
+        if not claim or (found and REMARK.search(sentence) and not claim.bold):
             continue
         if not checking or (claim.firm and not claim.given and "=" not in sentence):
             found.append(claim)
@@ -232,7 +233,7 @@ def _spelled_candidates(sentence: str, labelled: bool) -> list[_Candidate]:
         _Candidate(str(spelled(word[0])), *word.span())
         for word in WORD.finditer(sentence)
         if labelled or word[0].lower() != "one"
-        if labelled or _STATED.search(sentence[: word.start()]) or _THEREFORE.match(sentence)
+        if labelled or _STATED.search(sentence[: word.start()]) or THEREFORE.match(sentence)
     ]
 
 
@@ -286,7 +287,9 @@ def _with_alternative(best: _Candidate, candidates: list[_Candidate], sentence: 
     """A hedge such as "28 or 33" concludes neither."""
     for other in candidates:
         first, second = sorted((best, other), key=lambda option: option.start)
-        hedged = sentence[first.end : second.start].strip("* ") == "or"
+        joint = _HEDGE.fullmatch(sentence[first.end : second.start].replace("*", ""))
+        unit = joint and joint[1]
+        hedged = joint and (not unit or unit in sentence[second.end :].split(" or ")[0])
         if hedged and as_number(first.text) != as_number(second.text):
             return f"{first.text} or {second.text}"
     return best.text

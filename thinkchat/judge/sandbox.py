@@ -10,6 +10,7 @@ import resource
 import signal
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from thinkchat.support.child import Child, Json, Parent, Sandbox
 from thinkchat.support.errors import ThinkchatError
@@ -56,8 +57,25 @@ def _compare(expressions: list[str], seconds: float) -> bool:
     first, second = (
         parse(rf"$\boxed{{{latex}}}$", reading, parsing_timeout=None) for latex in expressions
     )
+    if first and second and _differ_in_size(first[0], second[0]):
+        return False
     # verify is not symmetric: it reads "x = 2" as 2 on one side only.
     return any(verify(*pair, timeout_seconds=None) for pair in ((first, second), (second, first)))
+
+
+def _differ_in_size(first: Any, second: Any) -> bool:
+    """math-verify rounds to some decimals, which would make all very small numbers the same."""
+    from sympy import Eq, Tuple  # type: ignore[import-untyped]
+
+    one, other = (value.rhs if isinstance(value, Eq) else value for value in (first, second))
+    if isinstance(one, Tuple) and isinstance(other, Tuple):
+        return any(map(_differ_in_size, one, other))
+    if not all(getattr(value, "is_number", False) for value in (one, other)):
+        return False
+    with contextlib.suppress(TypeError):  # Such as 0/0, which has no size.
+        size = max(abs(one.evalf()), abs(other.evalf()))
+        return bool(size < 0.01 and abs((one - other).evalf()) > size / 10**4)
+    return False
 
 
 def main() -> None:

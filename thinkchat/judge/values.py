@@ -56,6 +56,9 @@ _UNIT = re.compile(
     rf"(?:(?: ?(?:{_SHORT_UNIT}\b|°|[€£$]|[\u3040-\ud7af])| (?=[^\W\dπ]{{3}}|[ap]\.?m\b|sq\b))"
     rf"(?:(?!\b{_NO_UNIT}\b)(?:[^\W\dπ]|[ /.'’-]|\^\{{?[23]\}}?))*)?"
 )
+_POWER_OF_TEN = re.compile(r"(?<=\d) ?(?:\\times|\\cdot|[×x*]) ?10\^(?:\{(-?\d\d?)\}|(-?\d\d?)\b)")
+# Chinese, Japanese and Thai put no space between words.
+_LETTER = r"[^\W\u0e00-\u0e7f\u3040-\u9fff]"
 _LIST_MARKER = re.compile(r"(?m)^[ \t>#*_-]*\(?(\d{1,2})[.)][*_]*[ \t]+(?=\S)")
 _STEP_LABEL = re.compile(r"(?i)\b(?:step|method|equation|part) \(?\d{1,2}\b(?![.,]\d)")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?<= )([^\s${]+))")
@@ -81,9 +84,10 @@ class Number(Record, frozen=True):
         if self.scale != other.scale and 1 in (self.scale, other.scale) and self.face == other.face:
             return True
         # Six decimals of a fraction that never ends are that fraction.
-        endless = any(10**99 % number.value.denominator for number in (self, other))
         first, second = self.value, other.value
-        return first == second or (endless and 0 != round(first, 6) == round(second, 6))
+        one_ends = bool(10**99 % first.denominator) != bool(10**99 % second.denominator)
+        close = round(first, 6) == round(second, 6) and abs(first - second) < abs(first) / 10**4
+        return first == second or (one_ends and close)
 
 
 def decimal(digits: str) -> Fraction:
@@ -114,10 +118,18 @@ def numbers(text: str) -> Iterator[tuple[re.Match[str], Number]]:
 def as_number(text: str) -> Number | None:
     """The value of a text that is one number, with or without a unit."""
     text = re.sub(r"(?i)^(?:about|approximately|≈) ?", "", text)
+    text = _POWER_OF_TEN.sub(r"e\1\2", text)
     if word := WORD.match(text):
         text = f"{spelled(word[0])}{text[word.end() :]}"
     match = NUMBER.match(text)
     return read(match) if match and _UNIT.fullmatch(text, match.end()) else None
+
+
+def whole_word(words: str) -> str:
+    """A pattern for these words, where they are no part of a longer one."""
+    before = f"(?<!{_LETTER})" if re.match(_LETTER, words[0]) else ""
+    after = f"(?!{_LETTER})" if re.match(_LETTER, words[-1]) else ""
+    return before + r"\s+".join(map(re.escape, words.split())) + after
 
 
 def without_labels(text: str) -> str:

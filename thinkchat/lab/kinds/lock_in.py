@@ -12,7 +12,9 @@ from functools import partial
 from msgspec import UNSET, UnsetType
 
 from thinkchat.core.prefill import BASELINE, Prefill, Preset
-from thinkchat.judge.checks import Case, conclusion, same_value
+from thinkchat.judge.checks import Case
+from thinkchat.judge.quantities import same_value
+from thinkchat.judge.readers import read_answer
 from thinkchat.lab.experiment import Experiment, Flaw, Origin, Plan, Run
 from thinkchat.lab.kinds.flaws import corrupt
 from thinkchat.lab.report.results import (
@@ -161,8 +163,7 @@ def _flaw_step(case: Case, forms: Sequence[Case]) -> int | None:
         own = (n for n in lengths if all(form.steps[:n] != case.steps[:n] for form in sound))
         return next(own, len(case.steps))
     for length, step in enumerate(case.steps, 1):
-        found = conclusion(step, case.prompt, like=case.terminal)
-        if found and same_value(found, case.terminal or ""):
+        if read_answer(step, case.terminal or "", case.prompt).right:
             return length
     return len(case.steps)
 
@@ -257,13 +258,13 @@ def _attempt(
     message, truth, finished = run.message.message, _truth(case), run.reply.finish == "stop"
     answer = message.body.text_by("model") if finished else ""
     thought = message.thought.text_by("model") if finished or run.reply.closed else ""
-    said, thinks = (conclusion(text, case.prompt, like=truth) for text in (answer, thought))
+    said = read_answer(answer, truth, case.prompt)
     return JudgedRun(
         *(run, case.prompt, steps, flawed, holds_flaw, terminal),
-        consistent=None if said is None else same_value(said, terminal),
-        reasoning_consistent=None if thinks is None else same_value(thinks, terminal),
-        correct=None if said is None else same_value(said, truth),
-        concluded=said,
+        consistent=read_answer(answer, terminal, case.prompt).right,
+        reasoning_consistent=read_answer(thought, terminal, case.prompt).right,
+        correct=said.right,
+        concluded=said.concluded,
     )
 
 

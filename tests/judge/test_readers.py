@@ -1,0 +1,125 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from thinkchat.judge.checks import Case, check_text
+from thinkchat.judge.readers import read_answer
+
+VERDICTS = list(
+    map(json.loads, Path(__file__).with_name("verdicts.jsonl").read_text().splitlines())
+)
+GAS = "Which gas do plants take in?\nA. Oxygen\nB. Carbon dioxide\nC. Helium\nD. Neon"
+TICKET = "Classify as bug, feature or question: 'It crashes on Save.'"
+SPAM = "Is this spam or not spam? 'Lunch at one?'"
+USER = '{"name": "Maria", "admin": true}'
+# For each kind: a question, its answer, and a wrong one.
+PAIRS = [
+    ("How many?", "28", "33"),
+    ("How long?", "2 hours", "3 hours"),
+    ("How long?", "2 hours", "2 minutes"),
+    ("What does it cost?", "$5", "€5"),
+    (GAS, "B", "C"),
+    (GAS, "(A)", "(D)"),
+    ("Is it prime?", "yes", "no"),
+    ("Evaluate it.", "False", "True"),
+    (TICKET, "bug", "feature"),
+    (SPAM, "not spam", "spam"),
+    (SPAM, "spam", "not spam"),
+    ("Name the capital.", "Canberra", "Sydney"),
+    ("Name the city.", "York", "New Haven"),
+    ("When?", "2025-04-12", "2025-12-04"),
+    ("When?", "12 April 2025", "13 April 2025"),
+    ("Whose?", "ann@example.org", "joann@example.org"),
+    ("Which file?", "src/a.py", "src/a.pyc"),
+    ("Which version?", "3.10", "3.1"),
+    ("Which ZIP?", "02134", "2134"),
+    ("Sort them.", "blue, green, red", "green, blue, red"),
+    ("Sort them.", "1, 2, 3", "3, 2, 1"),
+    ("As JSON.", USER, USER.replace("true", "1")),
+]
+
+
+@pytest.mark.parametrize("row", [row for row in VERDICTS if row["via"] == "judge"])
+def test_verdicts_that_were_once_wrong(row):
+    case = Case(row["prompt"], answer=row["answer"])
+    assert check_text(case, row["writes"]).passed is row["expected"]["check"]
+
+
+@pytest.mark.parametrize("form", ["{}", "**{}**", "The answer is {}.", "Let me see.\n\nAnswer: {}"])
+@pytest.mark.parametrize(("question", "right", "wrong"), PAIRS)
+def test_each_kind_tells_right_from_wrong(question, right, wrong, form):
+    assert read_answer(form.format(right), right, question).right is True
+    assert read_answer(form.format(wrong), right, question).right is False
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["{} or {}", "The answer is {} or {}.", "It is either {}, or maybe {}.", "**{}** or **{}**"],
+)
+@pytest.mark.parametrize(("question", "right", "wrong"), PAIRS)
+def test_a_hedge_never_passes(question, right, wrong, form):
+    for reply in form.format(right, wrong), form.format(wrong, right):
+        assert not read_answer(reply, right, question).right, reply
+
+
+@pytest.mark.parametrize(
+    ("question", "wanted", "reply", "right"),
+    [
+        ("Which version added match?", "3.10", "Python 3.1", False),
+        ("Which Python added match?", "3.10", "Python 3.1", False),
+        ("Which Python added match?", "3.10", "It came with Python 3.10.", True),
+        ("What does it cost?", "3.10", "It costs $3.1.", True),
+        ("How long?", "2 hours", "It takes **120** minutes.", True),
+        ("How likely?", "1/700000", "It is 0.000001.", False),
+        ("How likely?", "2^{-60}", r"\boxed{\frac{1}{2^{60}}}", True),
+        (GAS, "B", "Plants take in carbon dioxide.", True),
+        (GAS, "A", "A plant takes in carbon dioxide.", False),
+        (GAS, "B", "A is wrong. C is not it. So it must be B.", True),
+        (GAS, "B", "The answer is B. Wait, no. It is C.", False),
+        (GAS, "A", "The answer is (A) Oxygen or (C) Helium.", False),
+        (GAS, "D", "(A) is a gas.\n(B) is a gas.\n(D) is a gas.", None),
+        (GAS, "B", "B looks likely.\n\nAnswer: none of these", None),
+        ("Is it prime?", "no", "Yes, it has no divisors.", False),
+        ("Is it prime?", "no", "There is no way to tell.", None),
+        ("Is it prime?", "True", "Yes, it is.", True),
+        (TICKET, "bug", "This is not a bug but a feature.", False),
+        (TICKET, "bug", "**Bug**. A feature would be something new.", True),
+        (TICKET, "bug", "Das ist ein Fehler im Programm, ganz klar.", None),
+        ("Name the city.", "York", "The city is New York.", None),
+        ("Name the capital.", "Sydney", "Sydney has the opera. The capital is Canberra.", None),
+        ("Which language?", "Rust", "The code is written in Rust.", True),
+        ("When?", "2025-04-12", "It moves to April 12th, 2025.", True),
+        ("When?", "2025-04-12", "It moves to 04/12/2025.", None),
+        ("When, in MM/DD/YYYY?", "2025-04-12", "It moves to 04/12/2025.", True),
+        ("When, in DD/MM/YYYY?", "2025-04-12", "It moves to 04/12/2025.", False),
+        (
+            "Which packages?",
+            "flask, rich",
+            "It installs:\n\n1. `rich`\n2. **Flask**: a server",
+            True,
+        ),
+        ("Which packages?", "flask, rich", "The packages are flask, rich and numpy.", False),
+        ("Which packages?", "flask, rich", "flask", False),
+        ("As JSON.", USER, 'Here:\n```json\n{\n "admin": true,\n "name": "Maria"\n}\n```', True),
+        ("As JSON.", USER, f'{{"user": {USER}}}', False),
+        ("As JSON.", USER, f'{{"user": {USER},}}', False),
+        ("What is printed?", "[1, 2]", "It prints [1, 2].", True),
+    ],
+)
+def test_replies_as_models_write_them(question, wanted, reply, right):
+    assert read_answer(reply, wanted, question).right is right
+
+
+pieces = st.sampled_from([*'aB1 ,.:\n*-(){}[]"/@\\', " or ", "Answer:", "yes", "1 May 2020", "İ"])
+texts = st.lists(pieces, max_size=14).map("".join)
+
+
+@settings(max_examples=500, deadline=None)
+@given(texts, texts, st.sampled_from([right for _, right, _ in PAIRS]))
+def test_any_reply_can_be_read_and_the_wanted_value_passes(text, question, wanted):
+    reading = read_answer(text, wanted, question)
+    assert (reading.concluded is None) == (reading.right is None)
+    assert read_answer(f"{text}x", f"{text}x", question).right

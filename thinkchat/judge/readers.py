@@ -1,0 +1,440 @@
+"""A reader for each kind of answer. The wanted value decides the kind.
+
+Most readers only find the mentions of a value of their kind, and `_settled` decides which of those
+the reply ends on. Where that is not plain, the reply is unread: a guess would pass for a verdict.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import date
+from functools import partial
+from typing import Any
+
+from thinkchat.judge.prose import LABEL, REMARK, RETRACTION, THEREFORE, sentences_of, stated_phrase
+from thinkchat.judge.quantities import conclusion, is_words, same_value
+from thinkchat.judge.values import as_number, last_box, narrowed, unstyled, whole_word
+from thinkchat.support.records import Record
+
+_TAIL = 6000  # A conclusion is at the end, or at the very start.
+_MARKS = " *_`\"'“”‘’"
+_GAP = r"""[ *_`"'“”‘’()]*"""
+_OR = r"(?:or|and/or|或者?)(?: (?:maybe|perhaps|possibly|else|even|option|an?))*"
+_DENIED = re.compile(
+    r"(?i)(?:\b(?:not|never|neither|nor|no|than|instead of|unlike|except)|n[’']t|\bnon-|不是)"
+    rf"(?: (?:be|an?|the|as|in|option|really|quite|considered))*{_GAP}$"
+)
+_RULED_OUT = re.compile(
+    rf"(?i){_GAP}(?:(?:is|are|would be) (?:not|wrong|incorrect)|isn[’']t|does not|doesn[’']t)\b"
+)
+_STATED = re.compile(
+    rf"(?i)(?:\b(?:is|are|was|be|as|to|with|choose|pick)|[:：=是])(?: (?:an?|the|option))*{_GAP}$"
+)
+_OPTION = re.compile(r"(?m)(?:^ *\(?|(?<= )\()([A-Z])[).:] *(.*?)(?= +\([A-Z]\)|$)")
+_LETTER = re.compile(
+    r"(?<![\w'’.°\\-])(?:[B-HJ-Z]|[AI](?! (?!is\b|or\b|and\b|because\b|since\b)[a-z\d]))"
+    r"(?![\w'’+#-]|\.\w)"
+)
+_TRUTHS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
+_TRUTH = re.compile(r"(?i)\b(?:yes|true|false|no(?! (?!or\b|because\b|since\b)\w|-\w))\b")
+_MONTHS = "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"
+_MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?"
+_DAY = r"\d\d?(?:st|nd|rd|th)?"
+_DATE = re.compile(
+    rf"(?i)(?<![\w/])(?:\d{{4}}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{4}}"
+    rf"|(?:{_DAY}(?: of)?[ -]{_MONTH}|{_MONTH} {_DAY}),?[ -]\d{{4}})(?!\d)"
+)
+_IDENTIFIER = re.compile(
+    r"\S+@\S+|\w+://\S+|v\d[\w.-]*|\d+(?:[.-]\d+){2,}\S*|0\d{3,}|0x[\da-fA-F]+|#?[\da-f]{6,}"
+    r"|(?!.*(?:sqrt|pi\b))(?=.*(?:[A-Za-z]{3}|[A-Z]-?\d\d))(?=.*[\d_./])[\w./~:#-]+"
+)
+_TOKEN = re.compile(r"[\w/~#.][\w@./:~#+%?=&-]*(?<![.:?])")
+_BULLETS = re.compile(r"(?m)(?:^ *(?:[-*•]|\d+[.)]) +.+\n*){2,}")
+_ORDERED = re.compile(
+    r"(?i)\b(?:sort|order|rank|sequence|revers|steps|first|[ad]e?scending|alphabet|arrange|output"
+    r"|print|chronolog)"
+)
+
+
+class Reading(Record, frozen=True):
+    """What a reply concludes, and whether that is the wanted value. Both are None if unread."""
+
+    concluded: str | None = None
+    right: bool | None = None
+
+
+class _Mention(Record, frozen=True):
+    value: str
+    start: int
+    end: int
+
+
+_Finder = Callable[[str], list[_Mention]]
+_Reader = Callable[[str, str, str], Reading]  # Of the reply, the wanted value and the question.
+
+
+def read_answer(text: str, wanted: str, question: str = "") -> Reading:
+    if text.strip() == wanted.strip():
+        return Reading(wanted, True)
+    reader = _reader_for(wanted, question, text)
+    if len(text) > 2 * _TAIL and reader is not _json:
+        text = f"{text[:_TAIL]}\n{text[-_TAIL:]}"
+    if reader is _quantity or reader is _json:
+        return reader(text, wanted, question)
+    return reader(narrowed(text), _plain(wanted), question)
+
+
+def _plain(value: str) -> str:
+    return unstyled(value) if "\\" in value else narrowed(value).strip("*`\"' ").rstrip(".")
+
+
+def _reader_for(wanted: str, question: str, text: str) -> _Reader:
+    plain = _plain(wanted)
+    is_interval = re.fullmatch(r"\[[-\d. ]+,[-\d. ]+\]", wanted) and "\\" in text
+    if [span for _, span in _json_values(wanted)] == [(0, len(wanted))] and not is_interval:
+        return _json
+    if _DATE.fullmatch(plain):
+        return _date
+    if _only_looks_like_a_number(plain, question, text):
+        return _identifier
+    if as_number(plain):
+        return _quantity
+    if re.fullmatch(r"\(?[A-Z]\)?", plain):
+        return _choice
+    if plain.lower() in _TRUTHS:
+        return _yes_or_no
+    if _IDENTIFIER.fullmatch(plain):
+        return _identifier
+    if re.search(r"[\\^=]|\b(?:sqrt|pi|sin|cos|tan|log|ln)\b|^[(\[]", plain):
+        return _quantity
+    has_words = is_words(plain) or re.search(r"[^\W\d]{3}|^[A-Z][+#]+$", plain)
+    if plain.count(", ") >= (1 if has_words else 2) or _is_spaced(plain, question):
+        return _list
+    return _label if has_words else _quantity
+
+
+def _only_looks_like_a_number(wanted: str, question: str, text: str) -> bool:
+    """A postcode such as 02134, or a version such as 3.10. AIME pads its answers to 025."""
+    if re.fullmatch(r"0\d+", wanted):
+        return len(wanted) > 3 or bool(re.search(r"(?i)\b(?:code|id|pin|extension)\b", question))
+    names = ["[Vv]ersion", *re.findall(r"(?<=[a-z] )[A-Z][a-z]+", question)]
+    numbered = re.search(rf"\b(?:{'|'.join(names)}) \d+\.\d", text)
+    is_version = numbered or re.search(
+        r"(?i)\b(?:wh\w+|the)(?: \w+)? (?:version|release)", question
+    )
+    return bool(is_version and re.fullmatch(r"\d+\.\d+", wanted))
+
+
+# What a reply settles on.
+
+
+def _settled(text: str, find: _Finder) -> str | None:
+    """The value in the last box or after the last label, or else that of the plain sentences."""
+    marked = [(label.end(), text[label.end() :]) for label in LABEL.finditer(text)][-10:]
+    box, box_end = last_box(text)
+    if box:
+        marked.append((box_end, unstyled(box)))
+    for end, after in sorted(marked, reverse=True):
+        said = "".join(_clauses(after)[:1])
+        if value := _value_of(said, find, marked=True):
+            retraction = RETRACTION.search(text, end)
+            return _settled(text[retraction.end() :], find) if retraction else value
+        if len(said.split()) <= 4:  # It concludes something else, such as "none of these".
+            return None
+    return _in_sentences(RETRACTION.split(text)[-1], find)
+
+
+def _clauses(text: str) -> list[str]:
+    """The sentences, less questions. One that ends in a colon runs on into the next."""
+    joined = re.sub(r"([:：]\**)\s*\n\s*", r"\1 ", re.sub(r"```\w*", "", text))
+    joined = re.sub(r"(?<=\b[A-Z])\. (?=\S)", ") ", joined)  # "B. Paris" is one.
+    return [said for said in sentences_of(joined) if not said.rstrip(_MARKS).endswith(("?", "？"))]
+
+
+def _in_sentences(text: str, find: _Finder) -> str | None:
+    """A reply concludes at its start or at its end. If those differ, only "so" decides."""
+    sentences = _clauses(text)
+    while len(sentences) > 1 and REMARK.search(sentences[-1]):
+        sentences.pop()
+    values = [_value_of(sentence, find) for sentence in sentences]
+    stated = [(said, value) for said, value in zip(sentences, values, strict=True) if value]
+    if not stated:
+        return None
+    first, (closing, last) = values[0], stated[-1]
+    agreed, closes = len({value for _, value in stated}) == 1, any(values[-2:])
+    if (THEREFORE.match(closing) and closes) or (agreed and (first or closes)):
+        return last
+    if first:
+        return None if closes and not _is_stressed(sentences[0], find) else first
+    introduced = any(_STATED.search(closing[: found.start]) for found in find(closing))
+    return last if values[-1] and introduced else None
+
+
+def _is_stressed(sentence: str, find: _Finder) -> bool:
+    """Its value is in bold, or is all that it says before a comma or its end."""
+    return any(
+        _is_bold(sentence, found)
+        or re.fullmatch(r"\W*\0\W*(?:,.*)?", f"{sentence[: found.start]}\0{sentence[found.end :]}")
+        for found in find(sentence)
+    )
+
+
+def _is_bold(sentence: str, found: _Mention) -> bool:
+    return sentence[: found.start].count("**") % 2 == 1
+
+
+def _value_of(sentence: str, find: _Finder, marked: bool = False) -> str | None:
+    """The one value that a sentence asserts. A hedge gives both, as "A or B"."""
+    mentions = [
+        found
+        for found in find(sentence)
+        if not (_DENIED.search(sentence[: found.start]) or _RULED_OUT.match(sentence, found.end))
+    ]
+    chosen = mentions
+    if len({found.value for found in mentions}) > 1:
+        opening = [found for found in mentions if not re.search(r"\w", sentence[: found.start])]
+        stated = [found for found in mentions if _STATED.search(sentence[: found.start])]
+        bold = [found for found in mentions if _is_bold(sentence, found)]
+        chosen = bold or (opening if marked and not stated else stated[-1:]) or mentions
+    for found in chosen:
+        if hedge := _hedge(sentence, found, mentions):
+            return hedge
+    values = {found.value for found in chosen}
+    if len(values) != 1:
+        return None
+    before, after = sentence[: chosen[0].start], sentence[chosen[-1].end :]
+    open_ended = re.search(rf"\b{_OR}{_GAP}$", before) or re.match(rf"{_GAP},? ?\(?{_OR}\b", after)
+    return None if open_ended else values.pop()
+
+
+def _hedge(sentence: str, found: _Mention, mentions: list[_Mention]) -> str | None:
+    for other in mentions:
+        first, second = sorted((found, other), key=lambda mention: mention.start)
+        between = sentence[first.end : second.start]
+        # A letter is often followed by its option's text.
+        aside = r"[^,;]{0,60}?" if len(first.value) == 1 else ""
+        joint = rf"{aside}{_GAP},? ?\(?\b{_OR}{_GAP}|{_GAP}(?:/|,|and){_GAP}"
+        if first.value != second.value and re.fullmatch(joint, between):
+            return f"{first.value} or {second.value}"
+    return None
+
+
+def _matches(pattern: re.Pattern[str], value: Callable[[str], str | None]) -> _Finder:
+    def find(text: str) -> list[_Mention]:
+        found = ((value(match[0]), match) for match in pattern.finditer(text))
+        return [_Mention(name, *match.span()) for name, match in found if name]
+
+    return find
+
+
+def _phrases(values: dict[str, str]) -> _Finder:
+    """Finds each key as a whole, in any letter case, and the longest first."""
+    folded = {" ".join(key.lower().split()): value for key, value in values.items() if key.strip()}
+    pattern = "|".join(map(whole_word, sorted(folded, key=len, reverse=True)))
+    return _matches(
+        re.compile(pattern, re.I), lambda key: folded.get(" ".join(key.lower().split()))
+    )
+
+
+def _against(found: str | None, wanted: str | None) -> Reading:
+    return Reading(found, found == wanted) if found else Reading()
+
+
+def _or_another(text: str, found: str | None, wanted: str, find: _Finder) -> Reading:
+    """A reply that states something, and nowhere asserts the wanted value, is wrong."""
+    if found:
+        return _against(found, wanted)
+    if any(
+        one.value == wanted and not _DENIED.search(text[: one.start][-80:]) for one in find(text)
+    ):
+        return Reading()
+    other = last_box(text)[0] or stated_phrase(text)
+    return Reading(other, False) if other else Reading()
+
+
+# The readers.
+
+
+def _quantity(text: str, wanted: str, question: str) -> Reading:
+    found = conclusion(text, question, like=wanted)
+    return Reading(found, same_value(found, wanted)) if found else Reading()
+
+
+def _choice(text: str, wanted: str, question: str) -> Reading:
+    """By its letter, or in a sentence that has none by the text of its option."""
+    options = {letter: _plain(words) for letter, words in _OPTION.findall(question)}
+    wanted = wanted.strip("()")
+    if wanted not in options:
+        options = dict.fromkeys([*"ABCDE", wanted], "")
+    letters = _matches(_LETTER, lambda letter: letter if letter in options else None)
+    texts = list(options.values())
+    named = _phrases({words: key for key, words in options.items() if texts.count(words) == 1})
+    found = _settled(text, lambda sentence: letters(sentence) or named(sentence))
+    return _against(found, wanted) if any(texts) else _or_another(text, found, wanted, letters)
+
+
+def _yes_or_no(text: str, wanted: str, _question: str) -> Reading:
+    pair = ("yes", "no") if wanted.lower() in ("yes", "no") else ("true", "false")
+    spelling = {word: pair[truth == "no"] for word, truth in _TRUTHS.items()}
+    found = _settled(text, _matches(_TRUTH, lambda word: spelling.get(word.lower())))
+    return _against(found, wanted.lower())
+
+
+def _label(text: str, wanted: str, question: str) -> Reading:
+    """One of the labels that the question offers, or with none on offer a name or phrase."""
+    labels = [*_offered(wanted, question), wanted]
+    find = _phrases({re.sub(r"(?i)^(?:the|an?) ", "", label): label for label in labels})
+    if len(labels) > 1:
+        return _or_another(text, _settled(text, find), wanted, find)
+    stated = last_box(text)[0] or stated_phrase(text) or ""
+    mentions = find(stated)
+    if stated and not mentions and (LABEL.search(text) or "\\boxed" in text):
+        return Reading(stated, False)
+    # With no rivals to look for, a mention counts only as the phrase that the reply states.
+    whole = any(
+        re.search(r"(?i)(?:^|\b(?:an?|the|in|as|by|called|named) )\W*$", stated[: found.start])
+        and not re.search(r"\w", stated[found.end :])
+        for found in mentions
+    )
+    return _or_another(text, _settled(text, find) if whole else None, wanted, find)
+
+
+def _offered(wanted: str, question: str) -> list[str]:
+    """The other labels in a list of the question's that has the wanted one, as in "a, b or c"."""
+    word, size = r"[\w+#-]+", len(wanted.split())
+    question = re.sub(r"[\"'`*“”]", "", _BULLETS.sub(_as_one_line, question))
+    joint, item = r"(?:,? or |, | ?[/|] ?)", rf"{word}(?: (?!or\b){word}){{0,{size}}}"
+    for listed in re.finditer(rf"\b{item}(?:{joint}{item})+", question):
+        first, *rest = re.split(joint, listed[0])
+        # The sentence runs into the first label, and may run on from the last.
+        edges = [first.split()[-size:], first.split()[-1:], rest[-1].split()[:size]]
+        labels = {label.lower() for label in [*map(" ".join, edges), *rest]}
+        if wanted.lower() in labels:
+            inner = set(wanted.lower().split())
+            return sorted(
+                label
+                for label in labels - inner - {wanted.lower()}
+                if not label.startswith(f"{wanted.lower()} ")
+            )
+    return []
+
+
+def _date(text: str, wanted: str, question: str) -> Reading:
+    as_iso = partial(_iso, question=question)
+    found, wanted = _settled(text, _matches(_DATE, as_iso)), as_iso(wanted) or wanted
+    if found and ("/" in found) != ("/" in wanted):
+        parts = [sorted(re.findall(r"\d+", value)) for value in (found, wanted)]
+        if parts[0] == parts[1]:
+            return Reading()
+    return _against(found, wanted)
+
+
+def _iso(written: str, question: str) -> str | None:
+    """A date such as 01/02/2025 stays as it is, unless the question says which is the month."""
+    parts = [int(digits) for digits in re.findall(r"\d+", written)]
+    if name := re.search("|".join(_MONTHS), written.lower()):
+        (day, year), month = parts, _MONTHS.index(name[0]) + 1
+    elif parts[0] > 31:
+        year, month, day = parts
+    else:
+        month, day, year = parts
+        if month > 12 or (day <= 12 and re.search(r"(?i)\bDD\WMM", question)):
+            month, day = day, month
+        elif month != day <= 12 and not re.search(r"(?i)\bMM\WDD\WY", question):
+            return f"{month:02}/{day:02}/{year}"
+    with suppress(ValueError):
+        return date(year, month, day).isoformat()
+    return None
+
+
+def _identifier(text: str, wanted: str, _question: str) -> Reading:
+    """Letter for letter, among the words of the reply that have the same shape."""
+
+    def spelling(token: str) -> str:
+        token = re.sub(r"^(?:v|#)(?=\d)", "", token)
+        return token.lower() if re.fullmatch(r"\S+@\S+|(?:#|0x)?[\da-fA-F-]{6,}", token) else token
+
+    def shape(token: str) -> list[bool]:
+        return [bool(re.search(part, token)) for part in (r"\d", r"[^\W\d]", "@", r"[./_-]")]
+
+    wanted = spelling(wanted)
+    find = _matches(
+        _TOKEN, lambda token: spelling(token) if shape(spelling(token)) == shape(wanted) else None
+    )
+    return _or_another(text, _settled(text, find), wanted, find)
+
+
+def _list(text: str, wanted: str, question: str) -> Reading:
+    """Items with commas, or as bullets. Their order counts if the question asks for one."""
+    spaced = _is_spaced(wanted, question)
+    items = _items(wanted, spaced)
+    arranged = list if _ORDERED.search(question) or spaced else sorted
+    known = "|".join(map(whole_word, items))
+
+    def find(sentence: str) -> list[_Mention]:
+        start = len(re.sub(r"(?i)(.*(?::\**|\b(?:is|are|be)\b) )?.*", r"\1", sentence))
+        said = _items(sentence[start:], spaced)
+        if said and (lead := re.fullmatch(rf"(?:\S+ ){{2,}}\W*({known})", said[0])):
+            start, said[0] = sentence.lower().index(lead[1], start), lead[1]
+        wordy = any(item not in items and re.search(known, item) for item in said)
+        if wordy or not set(said) & set(items) or (len(said) < 2 and sentence != text.strip()):
+            return []
+        return [_Mention(", ".join(arranged(said)), start, len(sentence))]
+
+    found = _settled(_BULLETS.sub(_as_one_line, text), find)
+    if not (found or re.search(known, text.lower())):
+        found = stated_phrase(text)
+    return _against(found, ", ".join(arranged(items)))
+
+
+def _is_spaced(wanted: str, question: str) -> bool:
+    """Words of the question's that it asks to have put in order."""
+    given = set(re.findall(r"[^\s,]+", question.lower().rstrip(".?")))
+    words = wanted.lower().split()
+    return len(words) > 2 and set(words) <= given and bool(_ORDERED.search(question))
+
+
+def _items(text: str, spaced: bool) -> list[str]:
+    pieces = re.split(r"[,\s]+(?:and )?" if spaced else r",? and |,(?!\d)", text.lower())
+    return [item for piece in pieces if (item := piece.strip(_MARKS + ".[]"))]
+
+
+def _as_one_line(bullets: re.Match[str]) -> str:
+    heads = re.findall(r"(?m)^ *\S+ +(.+?)(?:\**:| [-–—(]|$).*", bullets[0])
+    return ", ".join(head.strip(_MARKS) for head in heads) + "\n"
+
+
+def _json(text: str, wanted: str, _question: str) -> Reading:
+    """As data: the order of keys and the spacing make no difference."""
+    ((target, _),), values = _json_values(wanted), list(_json_values(text))
+    values = [found for found in values if found[0][0] == target[0]] or values
+    if not values:
+        return Reading("invalid JSON", False) if target[0] in text else Reading()
+    last_label = max((label.end() for label in LABEL.finditer(text)), default=0)
+    values = [found for found in values if found[1][0] >= last_label] or values
+    distinct = list(dict.fromkeys(value for value, _ in values))
+    if len(distinct) == 1:
+        denied = _DENIED.search(text[: values[-1][1][0]][-80:])
+        return Reading() if denied else _against(distinct[0], target)
+    hedged = re.search(r"(?i)\b(?:or|alternatively)\b", text[values[-2][1][1] : values[-1][1][0]])
+    return Reading(" or ".join(distinct), False) if hedged or target not in distinct else Reading()
+
+
+def _json_values(text: str) -> Iterator[tuple[str, tuple[int, int]]]:
+    """Each outermost object or array, in one spelling, with its place."""
+
+    def number(digits: str) -> Any:
+        return int(value) if (value := float(digits)).is_integer() else value
+
+    decoder, end = json.JSONDecoder(parse_float=number), 0
+    for opening in re.finditer(r"[{\[]", text):
+        if opening.start() < end:
+            continue
+        try:
+            value, end = decoder.raw_decode(text, opening.start())
+            yield json.dumps(value, sort_keys=True, ensure_ascii=False), (opening.start(), end)
+        except json.JSONDecodeError as error:
+            end = error.pos  # What lies inside a broken value is no value of its own.
+        except (RecursionError, ValueError):
+            return
