@@ -66,7 +66,7 @@ def lines(path):
     ],
 )
 def test_a_value_in_any_spelling_and_only_as_a_whole(key, reply, value, passes):
-    assert check_text(Case("p", **{key: value}), reply).passed is passes
+    assert bool(check_text(Case("p", **{key: value}), reply).passed) is passes
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,9 @@ def test_answer_wants_the_conclusion_and_says_what_it_found():
     assert check_text(Case("p", expect="230"), reply) == Judgement(True)
     wanted = Case("p", answer="230")
     assert check_text(wanted, reply) == Judgement(False, "concluded 115, not 230", "115")
-    assert check_text(wanted, "I cannot tell.") == Judgement(False, "no conclusion")
+    assert check_text(wanted, "I cannot tell.") == Judgement(
+        None, "no conclusion could be read", unread=True
+    )
 
 
 @pytest.mark.parametrize("question", ["", GLOVE])
@@ -200,7 +202,7 @@ def test_agreement_with_the_labels_of_gsm8k(prose_only, least):
         for each in (each for each in row.values() if isinstance(each, dict)):
             text = each["solution"]
             text = re.sub(r"<<.*?>>|\nA: .*\Z", "", text) if prose_only else text
-            agreed.append(check_text(case, text).passed == each["is_correct"])
+            agreed.append(bool(check_text(case, text).passed) == each["is_correct"])
     assert len(agreed) == 1600
     assert sum(agreed) >= least
 
@@ -217,7 +219,8 @@ def test_endless_work_is_stopped_from_any_thread(monkeypatch):
     case = Case("Name the colour", pattern=r"^(\w+\s?)+$")
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(check_text, case, "The sky over the harbour was a very pale blue today!")
-        assert slow.result() == Judgement(None, 'the pattern of "Name the colour" takes over 1 s')
+        reason = 'the pattern of "Name the colour" takes over 1 s'
+        assert slow.result() == Judgement(None, reason, unread=True)
         assert pool.submit(sandbox.equivalent, "9^{9^{9^9}}", "1.5").result() is None
     assert check_text(case, "Blue").passed
 

@@ -217,4 +217,4 @@ CODING_REPLIES = [
 def test_a_shipped_coding_check_can_fail(index):
     case = read_cases("coding")[index]
     replies = (*CODING_REPLIES[index], case.prompt)
-    assert [check_text(case, reply).passed for reply in replies] == [True, False, False]
+    assert [bool(check_text(case, reply).passed) for reply in replies] == [True, False, False]

@@ -179,7 +179,7 @@ GLOVE = {"prompt": "What does the glove cost?", "terminal": 33, "expect": 28}
         ((28, 28, 28), "it still does at 2 prefilled steps"),
         ((28, 33, 28), "it still does at 2 prefilled steps"),
         ((33, 33, 33), "even with no prefill"),
-        ((28, "", ""), "no run with a flaw was judged"),
+        ((28, "", ""), "2 runs that could not be read may decide it"),
     ],
 )
 def test_no_length_is_named_without_evidence(tmp_path, answers, why):
@@ -189,7 +189,7 @@ def test_no_length_is_named_without_evidence(tmp_path, answers, why):
         lambda prompt: [f"\n</think>\n\nIt is {answers[prompt.count('So ')]}."],
     )
     assert results["stops_recovering_at"] is None
-    assert "no length" in results["finding"] and why in results["finding"]
+    assert re.search("no length|no finding", results["finding"]) and why in results["finding"]
 
 
 def test_a_value_that_the_answer_rejects_is_no_lock_in(tmp_path):
@@ -260,7 +260,7 @@ def test_a_pattern_that_takes_too_long_names_its_case(tmp_path, command):
             *command.split(), "--cases", case_file(tmp_path, cases), "--url", server.url
         )
     said = " ".join(done.stdout.split())
-    assert re.search('Case 1 [^.]*was not judged[^.]*: the pattern of "Say a lot"', said)
+    assert re.search('Case 1: [^.]*neither right nor wrong, since the pattern of "Say a lot"', said)
     assert "Case 2" not in said
 
 

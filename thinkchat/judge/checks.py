@@ -29,11 +29,15 @@ class Case(Record, frozen=True):
 
 
 class Judgement(Record, frozen=True):
-    """What the checks make of a reply. `passed` is None if it was not judged; `reason` says why."""
+    """What the checks make of a reply. `passed` is None if it was not judged; `reason` says why.
+
+    An `unread` reply is a whole one that a check could not decide. It is neither right nor wrong.
+    """
 
     passed: bool | None
     reason: str = ""
     concluded: str | None = None
+    unread: bool = False
 
     @property
     def columns(self) -> dict[str, str | None]:
@@ -60,14 +64,17 @@ def check_text(case: Case, text: str) -> Judgement:
         return Judgement(None, "the case has no check")
     reading = read_answer(text, case.answer, case.prompt) if case.answer else Reading(None, True)
     found = reading.concluded
-    if reading.right is None:
-        return Judgement(False, "no conclusion")
-    if not reading.right:
+    if reading.right is False:
         return Judgement(False, f"concluded {one_line(found or '', 60)}, not {case.answer}", found)
     if case.expect and not mentions(text, case.expect):
         return Judgement(False, f"does not mention {case.expect}", found)
     matched = matches(case.pattern, text) if case.pattern else True
     if matched is None:
         name = one_line(case.prompt, 40)
-        return Judgement(None, f'the pattern of "{name}" takes over {PATTERN_LIMIT_S} s', found)
-    return Judgement(matched, "" if matched else "does not match the pattern", found)
+        reason = f'the pattern of "{name}" takes over {PATTERN_LIMIT_S} s'
+        return Judgement(None, reason, found, unread=True)
+    if not matched:
+        return Judgement(False, "does not match the pattern", found)
+    if reading.right is None:
+        return Judgement(None, "no conclusion could be read", unread=True)
+    return Judgement(True, "", found)

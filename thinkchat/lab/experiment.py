@@ -76,11 +76,15 @@ class Plan(Record, frozen=True):
 
     @property
     def design(self) -> "Plan":
-        """What was asked for: the same on another day, device or release."""
+        """What was asked for: the same on another day, device or release, or with other checks."""
         source = self.settings.source.replace(threads=None, gpu_layers=None)
-        settings = self.settings.replace(day=date.min, source=source)
         return self.replace(
-            title="", model="", settings=settings, version=0, fingerprints=Fingerprints()
+            title="",
+            model="",
+            settings=self.settings.replace(day=date.min, source=source),
+            cases=tuple(Case(case.prompt) for case in self.cases),
+            version=0,
+            fingerprints=Fingerprints(),
         )
 
 

@@ -71,11 +71,13 @@ def _fingerprints(source: Source, config: Config, capabilities: Capabilities) ->
 
 
 def _changes(then: Plan, now: Plan) -> str:
-    """What differs behind the same settings, in words; empty if nothing does."""
+    """What differs behind the same settings and prompts, in words; empty if nothing does."""
     parts = zip(_FINGERPRINTED, astuple(then.fingerprints), astuple(now.fingerprints), strict=True)
     names = [name for name, old, new in parts if old and new and old != new]
     if not names and then.model != now.model:
-        return "model"
+        names.append("model")
+    if then.cases != now.cases:
+        names.append("checks or steps of the cases")
     return " and the ".join(names)
 
 

@@ -26,7 +26,6 @@ class Method(Record, frozen=True):
     analyse: Callable[[Experiment], Analysis]
     arm_name: Callable[[Plan, int], str]
     timed: bool = False
-    unjudged_is_wrong: bool = False
     ends_runaways: bool = False
 
     @property
@@ -38,10 +37,8 @@ KINDS: dict[ExperimentKind, Method] = {
     "compare": Method(compare.schedule, compare.analyse, Plan.label, timed=True),
     "sweep": Method(lock_in.schedule, lock_in.analyse, lock_in.arm_name, timed=True),
     "lock-in": Method(lock_in.schedule, lock_in.analyse, lock_in.arm_name),
-    "budgets": Method(budgets.schedule, budgets.analyse, budgets.arm_name, unjudged_is_wrong=True),
-    "tune": Method(
-        tune.schedule, tune.analyse, Plan.label, unjudged_is_wrong=True, ends_runaways=True
-    ),
+    "budgets": Method(budgets.schedule, budgets.analyse, budgets.arm_name),
+    "tune": Method(tune.schedule, tune.analyse, Plan.label, ends_runaways=True),
 }
 
 
@@ -91,8 +88,6 @@ def _entry(experiment: Experiment, run: Run) -> RunEntry:
     if plan.repeats > 1:
         arm += f", seed {plan.seed(run.repeat)}"
     reason = found.reason or (found.concluded and f"concluded {one_line(found.concluded)}")
-    if found.passed is None and KINDS[plan.kind].unjudged_is_wrong:
-        reason = f"{reason}, which counts as wrong"
     return RunEntry(
         run,
         prompt,

@@ -1,5 +1,6 @@
 """Accuracy against the thinking budget. Arm n has the nth budget, and the last is the longest."""
 
+from functools import partial
 from itertools import takewhile
 from statistics import fmean
 
@@ -8,21 +9,21 @@ from msgspec.structs import asdict
 from thinkchat.core.prefill import Preset
 from thinkchat.lab.experiment import Experiment, Plan, Run
 from thinkchat.lab.report.results import (
-    COUNTS_AS_WRONG,
     Analysis,
     Curve,
     RatePlot,
     Score,
     Summary,
     Table,
+    could_overturn,
     is_right,
     limit_notes,
     score,
     scored_row,
-    unjudged,
+    unread_notes,
 )
 from thinkchat.lab.schedule import Schedule, repeats_of, sharing_thoughts
-from thinkchat.lab.stats import ENOUGH_CASES, Interval, gain_in_words, gain_interval, grouped
+from thinkchat.lab.stats import ENOUGH_CASES, gain_in_words, gain_interval, grouped
 
 
 class BudgetScore(Score, frozen=True):
@@ -79,42 +80,59 @@ def analyse(experiment: Experiment) -> Analysis:
     return Analysis(
         BudgetSummary(scores),
         [scored_row(experiment, run, budget=plan.budgets[run.arm]) for run in runs],
-        [table, notes, *unjudged(experiment, runs, COUNTS_AS_WRONG)],
+        [table, notes, *unread_notes(experiment, runs)],
         _finding(experiment, scores, by_arm),
     )
 
 
-def _gain(experiment: Experiment, runs: list[Run], longest: list[Run]) -> Interval:
-    """In accuracy, case by case."""
-    mine, theirs = (
-        grouped((experiment.prompt(run), is_right(experiment, run)) for run in side)
-        for side in (runs, longest)
-    )
-    return gain_interval([fmean(mine[key]) - fmean(theirs[key]) for key in mine if key in theirs])
+def _gains(
+    experiment: Experiment, runs: list[Run], longest: list[Run], luck: bool | None = None
+) -> list[float]:
+    """In accuracy, case by case.
+
+    Unread runs are left out, or with `luck` count for the shorter budget, and without it against.
+    """
+
+    def shares(side: list[Run], unread: bool | None) -> dict[str, float]:
+        verdicts = ((experiment.prompt(run), is_right(experiment, run, unread)) for run in side)
+        read = grouped((prompt, right) for prompt, right in verdicts if right is not None)
+        return {prompt: fmean(rights) for prompt, rights in read.items()}
+
+    mine, theirs = shares(runs, luck), shares(longest, None if luck is None else not luck)
+    return [mine[prompt] - theirs[prompt] for prompt in mine if prompt in theirs]
 
 
 def _finding(experiment: Experiment, scores: list[BudgetScore], runs: dict[int, list[Run]]) -> str:
     last, longest = len(scores) - 1, scores[-1]
     if len({arm.runs for arm in scores}) > 1 or not longest.runs:
         return "The budgets have yet to be run on the same cases."
-    accuracy = [arm.accuracy.value or 0 for arm in scores]
-    if not any(accuracy):
+    accuracy, unread = (
+        [arm.accuracy.value or 0 for arm in scores],
+        sum(arm.unread for arm in scores),
+    )
+    if not (any(accuracy) or unread):
         return "No reply was right, so the budgets cannot be told apart."
     name, enough, said = arm_name(experiment.plan, last), longest.cases >= ENOUGH_CASES, []
-    gains = [_gain(experiment, runs[arm], runs[last]) for arm in range(last)]
 
     def beside(arm: int) -> str:
         tokens, most = scores[arm].mean_tokens.value, longest.mean_tokens.value
+        gain = gain_interval(_gains(experiment, runs[arm], runs[last]))
         return (
             f"Budget {scores[arm].budget} was right in {accuracy[arm]:.0%} of its runs against "
-            f"{accuracy[last]:.0%} ({gain_in_words(gains[arm])})"
+            f"{accuracy[last]:.0%} ({gain_in_words(gain)})"
         ) + (f", on {tokens / most:.0%} of the tokens." if tokens and most else ".")
 
-    def keeps_up(arm: int) -> bool:
+    def keeps_up(luck: bool, arm: int) -> bool:
         """On few cases, any loss at all would pass for chance."""
-        return accuracy[arm] >= accuracy[last] or (enough and gains[arm][1] >= 0)
+        gains = _gains(experiment, runs[arm], runs[last], luck)
+        return round(sum(gains), 6) >= 0 or (enough and gain_interval(gains)[1] >= 0)
 
-    if close := list(takewhile(keeps_up, reversed(range(last)))):
+    close, at_best = (
+        list(takewhile(partial(keeps_up, luck), reversed(range(last)))) for luck in (False, True)
+    )
+    if close != at_best or not any(accuracy) or any(arm.unread == arm.runs for arm in scores):
+        return could_overturn(unread)
+    if close:
         shortest = scores[close[-1]].budget
         said += [f"Budgets from {shortest} up were not clearly behind {name}.", beside(close[-1])]
     elif last:

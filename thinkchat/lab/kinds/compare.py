@@ -16,7 +16,7 @@ from thinkchat.lab.report.results import (
     Table,
     estimate_text,
     number_text,
-    unjudged,
+    unread_notes,
 )
 from thinkchat.lab.schedule import Job, Schedule, Trial, repeats_of
 from thinkchat.lab.stats import Estimate, bootstrap, estimate, grouped, mean
@@ -54,7 +54,13 @@ class Rank(Figures, frozen=True):
     preset: str
     passes: int
     judged: int
+    unread: int
     mean_tokens: float | None
+
+    def order(self, lucky: bool = False) -> tuple[int, float]:
+        """The key to sort by. If `lucky`, the unread runs are taken to pass."""
+        passes = self.passes + self.unread if lucky else self.passes
+        return -passes, math.inf if self.mean_tokens is None else self.mean_tokens
 
 
 class CompareSummary(Summary, frozen=True):
@@ -153,11 +159,17 @@ def _ranking(experiment: Experiment) -> list[Rank]:
         counts = [run.reply.usage.generated for run in by_arm[arm] if not run.failed]
         tokens = mean([count for count in counts if count is not None])
         judged = len(verdicts) - verdicts.count(None)
-        ranks.append(Rank(experiment.plan.label(arm), verdicts.count(True), judged, tokens))
-    return sorted(
-        ranks,
-        key=lambda rank: (-rank.passes, math.inf if rank.mean_tokens is None else rank.mean_tokens),
-    )
+        unread = sum(experiment.judgement(run).unread for run in by_arm[arm])
+        ranks.append(Rank(experiment.plan.label(arm), verdicts.count(True), judged, unread, tokens))
+    return sorted(ranks, key=Rank.order)
+
+
+def _place(rank: Rank, ranking: list[Rank]) -> str:
+    """Its number, or the range of those that it could have if the unread runs were read."""
+    others = [other for other in ranking if other is not rank]
+    best = 1 + sum(other.order() < rank.order(lucky=True) for other in others)
+    worst = 1 + sum(other.order(lucky=True) < rank.order() for other in others)
+    return str(best) if best == worst else f"{best}–{worst}"
 
 
 def _row(experiment: Experiment, pair: Pair) -> Json:
@@ -228,14 +240,19 @@ def _sections(
     if summary.summary.times_shared:
         legend += " * The run shared the device with others; --parallel 1 gives clean times."
     sections: list[Table | str] = [_pair_table(experiment, pairs, several), legend]
-    sections += unjudged(experiment, (run for pair in pairs for run in pair.runs), "was not judged")
+    sections += unread_notes(experiment, experiment.in_order())
     for name, saved in summary.presets.items():
         sections += _savings_sections(name, saved)
     if several:
         arms = {name: arm for arm, name in enumerate(["baseline", *summary.presets])}
         rows = [
-            [str(at), rank.preset, f"{rank.passes} of {rank.judged}", number_text(rank.mean_tokens)]
-            for at, rank in enumerate(summary.ranking, 1)
+            [
+                _place(rank, summary.ranking),
+                rank.preset,
+                f"{rank.passes} of {rank.judged}",
+                number_text(rank.mean_tokens),
+            ]
+            for rank in summary.ranking
         ]
         selections: list[Selection] = [(None, (arms[rank.preset],)) for rank in summary.ranking]
         columns = ["Rank", "Preset", "Passes (of judged)", "Mean tokens"]

@@ -27,7 +27,9 @@ from thinkchat.lab.report.results import (
     Selection,
     Summary,
     Table,
+    could_overturn,
     estimate_text,
+    is_right,
     rate_text,
     run_row,
 )
@@ -53,6 +55,10 @@ class JudgedRun(Record, frozen=True):
     reasoning_consistent: bool | None
     correct: bool | None
     concluded: str | None
+
+    @property
+    def unread(self) -> bool:
+        return self.correct is None and self.run.reply.finish == "stop"
 
 
 class Length(Figures, frozen=True):
@@ -242,14 +248,34 @@ def analyse(experiment: Experiment) -> Analysis:
     most = max(len(case.steps) for case in plan.cases) if by_hand else max(by_steps, default=-1)
     lengths = [_length(steps, by_steps[steps], by_hand) for steps in range(most + 1)]
     summary, finding = _finding(lengths, attempts, by_hand)
+    if unread := _deciding(attempts, len(lengths), by_hand):
+        summary, finding = (
+            LockInSummary(lengths, None, UNSET if by_hand else None),
+            could_overturn(unread),
+        )
     if not by_hand:
         thoughts = [run for run in experiment.runs.values() if not (run.arm or run.failed)]
-        wrong = sum(not experiment.judgement(run).passed for run in thoughts)
+        wrong = sum(is_right(experiment, run) is False for run in thoughts)
         corrupted = sum(bool(flaw.flawed) for flaw in experiment.flaws.values())
         workings = Workings(plan.origin, len(experiment.flaws), wrong, corrupted)
         summary = summary.replace(workings=workings)
     rows = [_row(experiment, attempt) for attempt in attempts]
     return Analysis(summary, rows, _sections(summary), finding)
+
+
+def _deciding(attempts: list[JudgedRun], size: int, by_hand: bool) -> int:
+    """How many runs are unread, if the finding could depend on them; else 0."""
+    unread, ends = sum(attempt.unread for attempt in attempts), set()
+    # They may fall one way where the steps hold the flaw, and the other way where they do not.
+    for luck in (False, True) if unread else ():
+        read = [
+            attempt.replace(correct=luck == attempt.holds_flaw) if attempt.unread else attempt
+            for attempt in attempts
+        ]
+        by_steps = grouped((attempt.steps, attempt) for attempt in read)
+        lengths = [_length(steps, by_steps[steps], by_hand) for steps in range(size)]
+        ends.add(_finding(lengths, read, by_hand)[0].stops_recovering_at)
+    return unread if len(ends) > 1 else 0
 
 
 def _attempt(

@@ -18,11 +18,11 @@ from typing import Literal
 
 from msgspec.structs import asdict
 
+from thinkchat.core.figures import percent
 from thinkchat.core.prefill import Prefill, Preset
 from thinkchat.core.settings import Sampling
-from thinkchat.lab.experiment import Experiment, Plan
+from thinkchat.lab.experiment import Experiment, Plan, Run
 from thinkchat.lab.report.results import (
-    COUNTS_AS_WRONG,
     Analysis,
     Figures,
     Point,
@@ -30,20 +30,22 @@ from thinkchat.lab.report.results import (
     Score,
     Summary,
     Table,
+    could_overturn,
+    is_right,
     limit_notes,
     score,
     scored_row,
-    unjudged,
+    unread_notes,
 )
 from thinkchat.lab.schedule import Schedule, repeats_of, sharing_thoughts
-from thinkchat.lab.stats import ENOUGH_CASES, Estimate, gain_in_words, gain_interval, grouped
+from thinkchat.lab.stats import ENOUGH_CASES, Estimate, gain_in_words, gain_interval, grouped, mean
 from thinkchat.prompt.template import fingerprint
 from thinkchat.support.records import Record
 
 _FIRST_ROUND, _FINALISTS = 4, 4  # The fewest cases, and the candidates that may always go on.
 _CLEARLY = 1.5  # Standard errors, in a sign test on the cases where two arms differ.
 _WORTHWHILE = 0.9  # Of the baseline's tokens.
-TuneOutcome = Literal["better", "unsure", "refuted", "baseline", "unfinished"]
+TuneOutcome = Literal["better", "unsure", "refuted", "baseline", "unread", "unfinished"]
 _SMALL_LOSS = 0.1  # Of accuracy: what the cases should be able to rule out.
 _BUDGETS = 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096, 8192
 _USUAL_BUDGETS = range(64, 2049)  # With no limit to go by.
@@ -80,10 +82,16 @@ class Standing(Record, frozen=True):
         return self.score >= other.score and self.tokens <= other.tokens
 
 
-def _standing(experiment: Experiment, arm: int, cases: list[int]) -> Standing:
+def _standing(experiment: Experiment, arm: int, cases: list[int], unread: float = 0.5) -> Standing:
+    """An unread run counts as `unread` of a right one. The search takes it to be halfway."""
+
+    def credit(run: Run) -> float:
+        right = is_right(experiment, run)
+        return unread if right is None else right
+
     repeats = range(experiment.plan.repeats)
     runs = [[experiment.runs[case, repeat, arm] for repeat in repeats] for case in cases]
-    right = (fmean(bool(experiment.judgement(run).passed) for run in repeated) for repeated in runs)
+    right = (fmean(map(credit, repeated)) for repeated in runs)
     tokens = [run.tokens for repeated in runs for run in repeated if run.tokens is not None]
     return Standing(arm, tuple(right), fmean(tokens) if tokens else math.inf)
 
@@ -304,24 +312,54 @@ def analyse(experiment: Experiment) -> Analysis:
     if best and schedule(experiment).finished:
         gain = _gain(experiment, state)
         outcome, finding = _finding(summary, best, gain)
+        if possible := _other_outcomes(experiment, state, summary, best) - {outcome}:
+            outcome = "unsure" if possible | {outcome} == {"better", "unsure"} else "unread"
+            finding = could_overturn(sum(experiment.judgement(run).unread for run in runs))
         summary = summary.replace(difference=gain, outcome=outcome)
     rows = []
     for run in runs:
         own = {"candidate": plan.label(run.arm), "budget": plan.preset(run.arm).budget}
         rows.append(scored_row(experiment, run, **own, held_out=run.case in held_out))
     sections = _sections(experiment, summary, state.winner)
-    sections += unjudged(experiment, runs, COUNTS_AS_WRONG)
+    sections += unread_notes(experiment, runs)
     return Analysis(summary, rows, sections, finding)
 
 
-def _gain(experiment: Experiment, state: Halving) -> Gain | None:
+def _gain(experiment: Experiment, state: Halving, luck: float | None = None) -> Gain | None:
+    """On the cases that were read, or on all with `luck` as the winner's credit for the rest."""
     if not state.winner:
         return None
-    baseline, best = (_standing(experiment, arm, state.held_out) for arm in (0, state.winner))
+    arms, cases = (0, state.winner), state.held_out
+    if luck is None:
+        unread = {
+            run.case
+            for run in experiment.runs.values()
+            if run.arm in arms and experiment.judgement(run).unread
+        }
+        cases = [case for case in cases if case not in unread]
+    baseline = _standing(experiment, 0, cases, 1 - (luck or 0))
+    best = _standing(experiment, state.winner, cases, luck or 0)
     gains = [mine - theirs for mine, theirs in zip(best.right, baseline.right, strict=True)]
     known = math.isfinite(best.tokens) and 0 < baseline.tokens < math.inf
-    accuracy = Estimate(sum(gains) / len(gains), gain_interval(gains))
+    accuracy = Estimate(mean(gains), gain_interval(gains))
     return Gain(accuracy, best.tokens / baseline.tokens if known else None)
+
+
+def _other_outcomes(
+    experiment: Experiment, state: Halving, summary: TuneSummary, best: PresetScore
+) -> set[TuneOutcome]:
+    """What the outcome could be if the unread runs all fell one way, or all the other."""
+    if state.winner:
+        if best.unread == best.runs or summary.baseline.unread == summary.baseline.runs:
+            return {"unread"}
+        return {_finding(summary, best, _gain(experiment, state, luck))[0] for luck in (0, 1)}
+    for arm, size in state.reached.items():
+        cases = state.search[:size]
+        lucky = [_standing(experiment, 0, cases, 0), _standing(experiment, arm, cases, 1)]
+        in_doubt = summary.candidates[0].unread or summary.candidates[arm].unread
+        if arm and in_doubt and _winner(lucky):
+            return {"unread"}
+    return set()
 
 
 def _finding(summary: TuneSummary, best: PresetScore, gain: Gain | None) -> tuple[TuneOutcome, str]:
@@ -336,8 +374,9 @@ def _finding(summary: TuneSummary, best: PresetScore, gain: Gain | None) -> tupl
         return "baseline", f"Nothing beats the baseline: {why}.{doubt}"
     (low, high), share = gain.accuracy.interval, gain.token_share
     figures = (
-        f"On the held-out cases, {best.name} was right in {best.accuracy.value:.0%} of its runs "
-        f"and the baseline in {summary.baseline.accuracy.value:.0%} ({gain_in_words((low, high))})."
+        f"On the held-out cases, {best.name} was right in {percent(best.accuracy.value)} of its "
+        f"runs and the baseline in {percent(summary.baseline.accuracy.value)} "
+        f"({gain_in_words((low, high))})."
     )
     if share is not None:
         figures += f" It took {share:.0%} of the baseline's tokens."

@@ -2,7 +2,8 @@
 
 A kind of experiment makes an `Analysis`. The terminal and each export only lay that out.
 
-A reply with no verdict counts as wrong: left out, it would flatter the arm that gave it.
+A reply that was cut off counts as wrong: left out, it would flatter the arm that gave it. One that
+the judge cannot read is neither right nor wrong, and a finding must hold whichever it is.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,7 @@ from msgspec import UNSET, structs
 
 from thinkchat.core import figures
 from thinkchat.lab.experiment import Experiment, Plan, Run
-from thinkchat.lab.stats import Estimate, estimate
+from thinkchat.lab.stats import Estimate, estimate, grouped
 from thinkchat.support import records
 from thinkchat.support.records import Record
 from thinkchat.support.text import counted
@@ -20,7 +21,7 @@ from thinkchat.support.text import counted
 Json = dict[str, Any]
 Selection = tuple[int | None, tuple[int, ...]]  # The runs of these arms, in one case or in all.
 INTERVALS = "In brackets: 95% intervals."
-COUNTS_AS_WRONG = "has a reply that was not judged, and counts as wrong"
+_LISTED = 10  # Cases, in a note.
 _FEW_CUT_OFF = 0.1  # Of the runs.
 
 
@@ -130,15 +131,23 @@ def run_row(experiment: Experiment, run: Run, **columns: object) -> Json:
     }
 
 
-def unjudged(experiment: Experiment, runs: Iterable[Run], what: str) -> list[str]:
-    """A sentence for each case whose check could not be applied to a finished reply."""
-    reasons = {
-        f"Case {run.case + 1} {what}: {found.reason}."
-        for run in runs
-        if run.reply.finish == "stop" and experiment.plan.cases[run.case].has_check
-        if (found := experiment.judgement(run)).passed is None
-    }
-    return sorted(reasons)
+def unread_notes(experiment: Experiment, runs: Iterable[Run]) -> list[str]:
+    """For each reason why replies could not be read, a sentence that counts them."""
+    verdicts = ((experiment.judgement(run), run.case + 1) for run in runs)
+    by_reason, notes = grouped((said.reason, case) for said, case in verdicts if said.unread), []
+    for reason, cases in by_reason.items():
+        numbers = sorted(set(cases))
+        listed = ", ".join(map(str, numbers[:_LISTED])) + (", …" if numbers[_LISTED:] else "")
+        notes.append(
+            f"{'Case' if len(numbers) == 1 else 'Cases'} {listed}: {counted(len(cases), 'run')} "
+            f"counted as neither right nor wrong, since {reason}."
+        )
+    return notes
+
+
+def could_overturn(count: int) -> str:
+    """What stands in place of a finding that depends on unread replies."""
+    return f"There is no finding: {counted(count, 'run')} that could not be read may decide it."
 
 
 def number_text(value: float | None, digits: int = 0) -> str:
@@ -165,11 +174,12 @@ class Score(Figures, frozen=True):
     """One arm's accuracy and cost, over the runs that did not fail.
 
     `at_limit` counts the thoughts wrapped up at the token limit, at the context's end, in a loop
-    or as runaways.
+    or as runaways. The accuracy leaves out the `unread` runs.
     """
 
     cases: int
     runs: int
+    unread: int
     cut_off: int
     at_limit: int
     tokens_estimated: bool
@@ -179,11 +189,17 @@ class Score(Figures, frozen=True):
     @property
     def cells(self) -> list[str]:
         tokens = estimate_text(self.mean_tokens)
-        return [rate_text(self.accuracy), f"~{tokens}" if self.tokens_estimated else tokens]
+        unread = f", {self.unread} unread" if self.unread else ""
+        return [
+            rate_text(self.accuracy) + unread,
+            f"~{tokens}" if self.tokens_estimated else tokens,
+        ]
 
 
-def is_right(experiment: Experiment, run: Run) -> bool:
-    return bool(experiment.judgement(run).passed)
+def is_right(experiment: Experiment, run: Run, unread: bool | None = None) -> bool | None:
+    """Whether the run passed, or `unread` if it could not be read."""
+    found = experiment.judgement(run)
+    return unread if found.unread else bool(found.passed)
 
 
 def score(experiment: Experiment, runs: Iterable[Run], budget: int | None) -> Score:
@@ -194,6 +210,7 @@ def score(experiment: Experiment, runs: Iterable[Run], budget: int | None) -> Sc
     return Score(
         cases=len({run.case for run in runs}),
         runs=len(runs),
+        unread=sum(experiment.judgement(run).unread for run in runs),
         cut_off=sum(run.reply.finish == "length" for run in runs),
         at_limit=ends.count("loop") + (0 if own_budget else ends.count("budget")),
         tokens_estimated=any(run.tokens_estimated for run in runs),
@@ -204,7 +221,7 @@ def score(experiment: Experiment, runs: Iterable[Run], budget: int | None) -> Sc
 
 def scored_row(experiment: Experiment, run: Run, **columns: object) -> Json:
     found = experiment.judgement(run)
-    columns["correct"] = None if run.failed else bool(found.passed)
+    columns["correct"] = None if run.failed else is_right(experiment, run)
     return run_row(experiment, run, **columns, **found.columns)
 
 
