@@ -1,24 +1,29 @@
 """Reading cases from JSON Lines, JSON, CSV or one prompt a line, as people save them.
 
-A file is refused before the run if a check would be lost or misread.
+Well-known sets are read as they are published. A file is refused before the run if a check or a
+part of the question would be lost or misread.
 """
 
 import csv
 import difflib
+import gzip
 import io
 import json
 import math
 import re
+import zlib
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import product
+from itertools import product, takewhile
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
 from thinkchat.judge.checks import Case
 from thinkchat.judge.values import boxed
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.support.files import MB, parse_json, read_text, user_path
+from thinkchat.support.files import MB, decode_text, parse_json, read_text, user_path
+from thinkchat.support.text import size_label
 
 BUILT_IN = Path(__file__).parent / "case_sets"
 _CHECKS = ("answer", "expect", "pattern")
@@ -36,7 +41,17 @@ _BARS_THAT_STAY = re.compile(
     r"|\{[^{}|]*\|[^{}|]*\}"
 )
 _SIZE_LIMIT = 20 * MB
-_PROMPT_KEYS = ("prompt", "question", "problem")
+_PROMPT_KEYS = ("prompt", "question", "problem", "input")
+_STORY_KEYS = ("passage", "context", "body", "story", "paragraph", "article")  # Before the prompt.
+_QUESTION_PARTS = re.compile(
+    r"(?:answer[ _-]?)?(?:option|choice|ending|distractor|candidate)s?[ _-]?\w?|[a-e]|op[a-e]"
+    r"|(?:answer|sentence|sol)[ _-]?[a-e\d]|incorrect[ _-]answer.*|mc\d_targets|instructions?"
+    r"|system(?:[ _-]?prompt)?|messages|premise|hypothesis|text|sentence|document|background|ctx"
+    r"|(?:starter[ _-]?)?code|snippet|table|image(?:_\d)?|stem|query"
+)
+# Columns by which a set is known to give the place of the right choice, and never its text.
+_PUBLISHED_KEYS = frozenset({"subject", "answer_index", "answerkey", "correct", "label"})
+_TOTALS = re.compile(r"(?i)(?:(?:grand |sub)?totals?|sum|average):?")
 _VALUE_KEYS = ("answer", "expect", "terminal")
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 10
@@ -47,10 +62,12 @@ _OTHER_FORMATS = {
     **dict.fromkeys((".yaml", ".yml"), f"YAML, which thinkchat does not read. {_AS_TEXT}"),
     ".toml": f"TOML, which thinkchat does not read. {_AS_TEXT}",
     **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "a workbook. Save the sheet as CSV"),
-    **dict.fromkeys((".gz", ".zip", ".zst"), "compressed. Unpack it first"),
+    ".xml": f"XML, which thinkchat does not read. {_AS_TEXT}",
+    **dict.fromkeys((".zip", ".zst"), "compressed. Unpack it first"),
 }
-_YAML = re.compile(rf"(?m)^(?:[ \t-]+(?:{'|'.join(_PROMPT_KEYS)})|expect|pattern):")
+_YAML = re.compile(r"(?m)^(?:[ \t-]+(?:prompt|question|problem)|expect|pattern):")
 _DECIMAL_COMMA = re.compile(r'(?:^|;) *"?[-−]?[\d.]+,\d+[^\w,.;]*(?:;|$)')
+_MONTH = re.compile("Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec")
 _Row = tuple[str, Any]  # Where a row is, such as "line 3", and what it holds.
 
 
@@ -75,13 +92,11 @@ def read_cases(name: str) -> list[Case]:
 
 def _case(row: Any) -> Case:
     if isinstance(row, str):
-        row = {"prompt": row}
+        return Case(_text({"prompt": row}, "prompt") or _prompt({}))
     if not isinstance(row, dict):
         raise ThinkchatError("a case must be an object with a prompt.")
-    row = {_column(key): value for key, value in row.items()}
-    prompt = next(filter(None, (_text(row, key) for key in _PROMPT_KEYS)), None)
-    if not prompt:
-        raise ThinkchatError("the prompt is missing; its key is prompt, question or problem.")
+    row = _with_choices({_column(key): value for key, value in row.items()})
+    prompt = _prompt(row)
     _refuse_misnamed(tuple(row))
     expect, pattern, terminal = (_text(row, key) for key in ("expect", "pattern", "terminal"))
     try:
@@ -92,10 +107,102 @@ def _case(row: Any) -> Case:
     return Case(prompt, expect, pattern, _steps(row.get("steps")), terminal, answer, solution)
 
 
+def _with_choices(row: dict[str, Any]) -> dict[str, Any]:
+    """The row in thinkchat's own keys, with `choices` as lettered lines and `answer` a letter."""
+    if isinstance(question := row.get("question"), dict) and "stem" in question:  # ARC.
+        row |= {"question": question["stem"], "choices": question.get("choices")}
+    if "input" in row and "target" in row and not row.keys() & {*_CHECKS}:  # BBH.
+        row["answer"] = row.pop("target")
+    columns = list(takewhile(row.__contains__, "abcdefghij"))
+    given = row.pop("choices", None) or row.pop("options", None)
+    if not given and len(columns) > 1:
+        given = [row.pop(key) for key in columns]
+        while given and given[-1] in ("", None):
+            given.pop()
+    if not given:
+        return row
+    labels, texts = _choices(given)
+    row["choices"] = "\n".join(map("{}. {}".format, ascii_uppercase, texts))
+    for key in ("answer", "answerkey", "correct", "label", "answer_index"):
+        if _text(row, key):
+            place = _place(row[key], labels, texts, bool(row.keys() & _PUBLISHED_KEYS))
+            return row | {"answer": ascii_uppercase[place]}
+    return row
+
+
+def _choices(given: Any) -> tuple[list[str], list[str]]:
+    """The label that the file has for each choice, and its text."""
+    if isinstance(given, str):
+        given = list(_steps(given))
+    if isinstance(given, list) and all(isinstance(choice, dict) for choice in given):
+        given = {key: [choice.get(key) for choice in given] for key in ("label", "text")}
+    labels = None
+    if isinstance(given, dict):
+        labels, given = (
+            (given.get("label"), given["text"])
+            if "text" in given
+            else (list(given), list(given.values()))
+        )
+    if not (isinstance(given, list) and 1 < len(given) <= len(ascii_uppercase)):
+        raise ThinkchatError("choices must be a list of 2 to 26 texts.")
+    texts = [_text({"a choice": choice}, "a choice") or "" for choice in given]
+    if not all(texts):
+        raise ThinkchatError("a choice is empty.")
+    lettered = [
+        re.match(rf"(?s)\(?{letter}(?: ?\)|[.:] )\s*(.+)", text, re.IGNORECASE)
+        for letter, text in zip(ascii_uppercase, texts, strict=False)
+    ]
+    if all(lettered):  # As in AQuA's "A)21".
+        texts = [match[1] for match in lettered if match]
+    labels = labels if isinstance(labels, list) else list(ascii_uppercase)
+    return [str(label).upper() for label in labels[: len(texts)]], texts
+
+
+def _place(answer: Any, labels: list[str], texts: list[str], is_published: bool) -> int:
+    """Which choice an answer names: by its label, by its place from 0, or by its text."""
+    written = str(answer).strip()
+    places = [place for place, label in enumerate(labels) if label == written.strip("()").upper()]
+    is_index = written in map(str, range(len(texts))) and (is_published or type(answer) is int)
+    if is_index and not places:
+        places.append(int(written))
+    if not (places and is_published):
+        places += [place for place, text in enumerate(texts) if text.lower() == written.lower()]
+    if len(set(places)) != 1:
+        fault = "could be either of two" if places else "is none of the"
+        raise ThinkchatError(f"the answer {written} {fault} choices; write its letter, as in (B).")
+    return places[0]
+
+
+def _prompt(row: dict[str, Any]) -> str:
+    """The question with its story and its choices. No other column may look like a part of it."""
+    key = next((key for key in _PROMPT_KEYS if _text(row, key)), None)
+    if not key:
+        raise ThinkchatError("the prompt is missing; its key is prompt, question or problem.")
+    question = _text(row, key) or ""
+    stories = [story for name in _STORY_KEYS if (story := _text(row, name) or "") not in question]
+    prompt = "\n\n".join(filter(None, [*stories, question, row.get("choices")]))
+    lost = [
+        f'"{name}"'
+        for name, value in row.items()
+        if _QUESTION_PARTS.fullmatch(name) or (name in _PROMPT_KEYS and not _is_id(value))
+        if value and str(value).strip() not in prompt and name != "choices"
+    ]
+    if lost:
+        raise ThinkchatError(
+            f'{" and ".join(lost)} may be a part of the question. Put that in "{key}", '
+            '"context" or "choices", or rename the column to have it ignored.'
+        )
+    return prompt
+
+
+def _is_id(value: Any) -> bool:
+    return bool(re.fullmatch(r"\w{0,4}-?\d+\w?", str(value).strip()))
+
+
 @lru_cache
 def _refuse_misnamed(keys: tuple[str, ...]) -> None:
     """Other columns are ignored, so a check under another name would never run."""
-    known = (*_CHECKS, "steps", "terminal")
+    known = (*_CHECKS, "steps", "terminal", "choices")
     absent = [key for key in known if key not in keys]
     for key in (key for key in keys if key not in known):
         meant = [name for name, other in _OTHER_NAMES.items() if re.fullmatch(other, key)]
@@ -124,7 +231,14 @@ def _text(row: dict[str, Any], key: str) -> str | None:
 
 def _answer_and_solution(row: dict[str, Any]) -> tuple[str | None, str | None]:
     """GSM8K ends its working with "#### N" in `answer`; MATH has the value in a solution's box."""
+    if isinstance(row.get("answer"), dict):
+        return json.dumps(row["answer"], ensure_ascii=False), None
     answer, worked = _text(row, "answer"), row.get("solution")
+    if answer and re.fullmatch(r"\(\$?\d+(?:\.\d+)?\)", answer):
+        digits = answer.strip("()")
+        raise ThinkchatError(f"{answer} looks negative; write -{digits} or {digits}.")
+    if answer and "body" in row:  # ASDiv writes "9 (apples)".
+        answer = re.sub(r"(?<=\d) \(([^\d()]+)\)$", "", answer)
     solution = worked.strip() if isinstance(worked, str) else ""
     stated = None
     if answer and "####" in answer:
@@ -162,17 +276,30 @@ def _split_at_bars(text: str) -> list[str]:
     return [text[piece.start() : piece.end()] for piece in re.finditer(r"[^|]+", masked)]
 
 
+def _unpacked(path: Path) -> str:
+    try:
+        with gzip.open(path) as file:
+            data = file.read(_SIZE_LIMIT + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ThinkchatError(f"Cannot unpack {path}: {error}.") from None
+    if len(data) > _SIZE_LIMIT:
+        raise ThinkchatError(f"{path} unpacks to more than {size_label(_SIZE_LIMIT)}.")
+    return decode_text(data, str(path))
+
+
 def _rows(path: Path) -> Iterator[_Row]:
-    suffix = path.suffix.lower()
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in _OTHER_FORMATS and path.exists():
         raise ThinkchatError(f"{path} is {_OTHER_FORMATS[suffix]}.")
-    text = read_text(path, _SIZE_LIMIT)
+    text = _unpacked(path) if path.suffix.lower() == ".gz" else read_text(path, _SIZE_LIMIT)
     if fenced := re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL):  # Copied from a chat.
         text = fenced[1] + fenced[2]
     if suffix in (".jsonl", ".json", ".ndjson") or re.match(r'\s*(?:\[\s*)?\{\s*"', text):
         return _json_rows(text, str(path))
     csv.field_size_limit(_SIZE_LIMIT)
     lines = text.split("\n")
+    if suffix == ".csv" and (rows := _mmlu_rows(text)):
+        return iter(rows)
     header = _find_header(lines)
     if header and (suffix != ".txt" or header[1] in lines[header[0]]):
         return _csv_rows(lines, *header, str(path))
@@ -185,6 +312,18 @@ def _rows(path: Path) -> Iterator[_Row]:
     return ((f"line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
 
 
+def _mmlu_rows(text: str) -> list[_Row]:
+    """Its files have no header: each row is a question, four choices and a letter."""
+    rows: list[_Row] = []
+    for number, cells in enumerate(filter(None, csv.reader(io.StringIO(text))), 1):
+        if len(cells) != 6 or cells[5] not in ("A", "B", "C", "D"):
+            return []
+        rows.append(
+            (f"row {number}", {"prompt": cells[0], "choices": cells[1:5], "label": cells[5]})
+        )
+    return rows
+
+
 def _column(name: str) -> str:
     return name.strip().strip("\"'").strip().lower()
 
@@ -193,7 +332,7 @@ def _json_rows(text: str, name: str) -> Iterator[_Row]:
     lines = [line.strip("\ufeff \t") for line in text.split("\n")]
     filled = [(number, line) for number, line in enumerate(lines, 1) if line]
     first = filled[0][1] if filled else ""
-    spread = first.startswith("{") and first.endswith(("{", "["))
+    spread = first.startswith("{") and not first.endswith("}")
     if not (first.startswith("[") or spread or len(filled) == 1):
         yield from ((f"line {number}", parse_json(line, name, number)) for number, line in filled)
         return
@@ -237,6 +376,8 @@ def _csv_rows(lines: list[str], start: int, delimiter: str, name: str) -> Iterat
                 )
             if any(cell.strip() for cell in cells) and list(map(_column, cells)) != header:
                 row = dict(zip(header, cells, strict=False))
+                if any(_TOTALS.fullmatch(row[key].strip()) for key in row.keys() & _PROMPT_KEYS):
+                    raise csv.Error("this looks like a row of totals, and no case; delete it")
                 for key in row.keys() & _VALUE_KEYS:
                     _refuse_misread(key, row[key].strip(), decimal_commas)
                     row[key] = _decimal_point(row[key]) if delimiter == ";" else row[key]
@@ -250,7 +391,13 @@ def _refuse_misread(key: str, cell: str, decimal_commas: bool) -> None:
     """What a spreadsheet wrote, and no reply would be rightly judged against."""
     if re.fullmatch(r"#(?:N/A|DIV/0!|NAME\?|(?:REF|VALUE|NUM|NULL)!)", cell):
         raise csv.Error(f"{key} is the spreadsheet error {cell}")
-    if key == "answer" and re.fullmatch(r"\(\$?\d+\.\d+\)|[\d.,]+-", cell):
+    if re.fullmatch(r"\d\d?-[A-Z][a-z]{2}|[A-Z][a-z]{2}-\d\d", cell) and _MONTH.search(cell):
+        raise csv.Error(
+            f"{cell} is a spreadsheet's date for a value such as 1/2; format the column as text"
+        )
+    if re.fullmatch(r"-?\d[.,]\d{5}E\+\d\d", cell):
+        raise csv.Error(f"a spreadsheet has rounded {cell}; format the column as text")
+    if key == "answer" and re.fullmatch(r"\(\$?\d[\d,]*\.\d+\)|[\d.,]+-", cell):
         raise csv.Error(f"{cell} looks negative; write -{cell.strip('()-')}")
     if decimal_commas and re.fullmatch(r"[-−]?[1-9]\d{0,2}(?:\.\d{3})+", cell):
         raise csv.Error(

@@ -1,0 +1,128 @@
+"""Well-known sets in the layouts that they are published in. The rows themselves are made up."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.judge.test_readers import VERDICTS
+from thinkchat.judge.checks import Case, check_text
+from thinkchat.lab.cases import read_cases
+from thinkchat.support.errors import ThinkchatError
+
+SETS = Path(__file__).parents[3] / "shared" / "sets"
+TEXTS = ["3", "2", "1", "0"]
+ASKED = "Q?\n\nA. 3\nB. 2\nC. 1\nD. 0"
+
+
+def cases_in(folder, name, content):
+    text = content if isinstance(content, str) else json.dumps(content)
+    (folder / name).write_bytes(gzip.compress(text.encode()) if ".gz" in name else text.encode())
+    return read_cases(str(folder / name))
+
+
+@pytest.mark.parametrize("name", ["set.jsonl", "set.jsonl.gz"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Q?", "subject": "maths", "choices": TEXTS, "answer": 2},
+        {"input": "Q?", **dict(zip("ABCD", TEXTS, strict=True)), "target": "C"},
+        {"question_id": 7, "question": "Q?", "options": TEXTS, "answer": "C", "answer_index": 2},
+        {"question": "Q?", "choices": {"text": TEXTS, "label": [*"1234"]}, "answerKey": "3"},
+        {
+            "question": {
+                "stem": "Q?",
+                "choices": [{"text": text, "label": "DCBA"[int(text)]} for text in TEXTS],
+            },
+            "answerKey": "C",
+        },
+        {
+            "question": "Q?",
+            "options": ["A)3", "B)2", "C)1", "D)0"],
+            "rationale": "r",
+            "correct": "C",
+        },
+        {
+            "question": "Q?",
+            "options": ["(A)3", "(B)2", "(C)1", "(D)0"],
+            "label": "C",
+            "answer": None,
+        },
+        {"prompt": "Q?", "choices": TEXTS, "answer": "1"},
+    ],
+    ids=["MMLU", "MMLU in columns", "MMLU-Pro", "ARC", "ARC's own", "AQuA", "SAT", "by text"],
+)
+def test_a_question_keeps_its_choices(tmp_path, name, row):
+    assert cases_in(tmp_path, name, row) == [Case(ASKED, answer="C")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "case"),
+    [
+        ("mmlu_test.csv", "Q?,3,2,1,0,C\n", Case(ASKED, answer="C")),
+        ("a.csv.gz", "prompt,choices,answer\nQ?,3 | 2 | 1 | 0,(c)", Case(ASKED, answer="C")),
+        ("a.csv", "Body,Question,Answer\nS.,Q?,9 (apples)", Case("S.\n\nQ?", answer="9")),
+        ("a.json", {"passage": "S.", "prompt": "S. Q?"}, Case("S. Q?")),
+        ("a.json", {"prompt": "Q?", "answer": {"a": 1}}, Case("Q?", answer='{"a": 1}')),
+        ("a.txt", "Total", Case("Total")),
+    ],
+)
+def test_other_layouts(tmp_path, name, content, case):
+    assert cases_in(tmp_path, name, content) == [case]
+
+
+@pytest.mark.parametrize("row", [row for row in VERDICTS if row["via"] == "set"])
+def test_files_that_were_once_misread(tmp_path, row):
+    (case,) = cases_in(tmp_path, row["file_name"], row["file"])
+    assert all(words in case.prompt for words in row["expected"].get("prompt_has", ()))
+    assert check_text(case, row["writes"]).passed is row["expected"]["check"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        (
+            "a.json",
+            {"question": "Q?", "option1": "x", "option2": "y"},
+            '"option1" and "option2" may',
+        ),
+        ("a.json", {"prompt": "Translate.", "input": "Hallo"}, '"input" may be a part'),
+        ("a.json", {"prompt": "Q?", "choice": ["x", "y"]}, '"choice" may be a part'),
+        ("a.json", {"prompt": "Q?", "choices": TEXTS, "answer": 2}, "either of two choices"),
+        ("a.json", {"prompt": "Q?", "choices": ["x", "y"], "answer": 2}, "none of the choices"),
+        ("a.json", {"prompt": "Q?", "choices": 4}, "must be a list"),
+        ("a.json", {"prompt": "Q?", "answer": "(7)"}, r"line 1: \(7\) looks negative"),
+        ("a.csv", "prompt,answer\nQ?,(7)", r"line 2: \(7\) looks negative"),
+        ("a.csv", "prompt,answer\nQ?,02-Jan", "line 2: 02-Jan is a spreadsheet's date"),
+        ("a.csv", "prompt,answer\nQ?,1.23457E+11", "line 2: a spreadsheet has rounded"),
+        ("a.csv", "prompt,answer\nQ?,1\nTotal,1", "line 3: this looks like a row of totals"),
+        ("a.csv", "id,prompt,answer\n1,Q?,1\nTotal,,1", "line 3: the prompt is missing"),
+        ("ASDiv.xml", "<Problem/>", "is XML"),
+    ],
+)
+def test_what_would_be_lost_or_misread_is_refused(tmp_path, name, content, cause):
+    with pytest.raises(ThinkchatError, match=cause):
+        cases_in(tmp_path, name, content)
+
+
+def test_a_broken_or_huge_archive_is_refused(tmp_path):
+    with pytest.raises(ThinkchatError, match="unpacks to more than 20"):
+        cases_in(tmp_path, "a.txt.gz", "x" * 20_000_001)
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"Q?")[:-6])
+    with pytest.raises(ThinkchatError, match="Cannot unpack"):
+        read_cases(str(tmp_path / "a.txt.gz"))
+
+
+@pytest.mark.skipif(not SETS.exists(), reason="needs ../shared/sets")
+@pytest.mark.parametrize(
+    "task", ["date_understanding", "logical_deduction_three_objects", "navigate"]
+)
+def test_bbh_as_published(task):
+    cases = read_cases(str(SETS / f"bbh-{task}.json"))
+    assert len(cases) == 250
+    for case in cases:
+        said = [f"So the answer is {value}." for value in ("(A)", "(B)", "(C)", "Yes", "No")]
+        passed = [reply for reply in said if check_text(case, reply).passed]
+        assert passed == [reply for reply in said if case.answer in reply]
+        assert check_text(case, f"So the answer is {case.answer}.").passed
