@@ -43,6 +43,9 @@ shared_options = options.group(
                  help="Run each case with this many seeds."),
     click.option("--parallel", type=click.IntRange(1, 64), metavar="N",
                  help="Runs at once; by default, what fits the device. 1 gives clean times."),
+    click.option("--run-code", is_flag=True, help="Allow the cases' tests to run replies' code."),
+    click.option("--check", metavar="COMMAND",
+                 help="Judge by this command, which gets each reply on standard input."),
     click.option("--fresh", is_flag=True, help="Start again, instead of resuming."),
     click.option("--export", "exports", multiple=True, type=click.Path(path_type=Path),
                  callback=_exports, metavar="FILE",
@@ -62,6 +65,8 @@ class Invocation:
     limit: int | None
     repeats: int
     parallel: int | None
+    run_code: bool
+    check: str | None
     fresh: bool
     exports: tuple[Path, ...]
     as_json: bool
@@ -69,6 +74,8 @@ class Invocation:
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Invocation":
         own = {name: values.pop(name) for name in list(cls.__dataclass_fields__)[1:]}
+        if own["check"] is not None and not own["check"].strip():
+            raise click.UsageError("--check needs a command.")
         return cls(options.Choices(values), **own)
 
     @property
@@ -84,7 +91,8 @@ class Invocation:
         for path in self.exports:
             if path.exists() and source.exists() and path.samefile(source):
                 raise click.UsageError(f"--export {path} would overwrite the cases.")
-        return Planner(self.cases, self.choices.defaults, self.limit, self.repeats)
+        settings = self.choices.defaults
+        return Planner(self.cases, settings, self.limit, self.repeats, self.run_code, self.check)
 
     def run(self, plan: "Plan", even_finished: bool = False) -> "Results":
         """Prints and exports the results. Raises afterwards if they are not complete."""
@@ -115,6 +123,7 @@ class Invocation:
         from thinkchat.backends.pool import Pool
         from thinkchat.cli.streaming import on_interrupt
         from thinkchat.engine.devices import favour_batches
+        from thinkchat.judge.running import ISOLATION, is_isolated
         from thinkchat.lab.kinds import schedule_of
         from thinkchat.lab.runner import Runner, resolve_plan, start_or_resume
 
@@ -129,6 +138,8 @@ class Invocation:
         pool, status = Pool(self.choices.config), console.StatusLine()
         try:
             plan = await resolve_plan(pool, plan, self.parallel)
+            if plan.has_code:
+                console.note(ISOLATION[is_isolated()])
             experiment = start_or_resume(plan, console.note, self.fresh, even_finished)
             runner = Runner(pool, experiment, report, self.parallel)
             if done := experiment.done:
@@ -198,6 +209,7 @@ def compare_command(prompt: tuple[str, ...], **values: Any) -> None:
         case, settings = Case(console.full_prompt(prompt)), asked.choices.defaults
         title = one_line(case.prompt, 40)
         plan = Plan("compare", title, "", settings, (case,), tuple(presets), asked.repeats)
+        plan = plan.replace(check=asked.check)
     asked.run(plan)
 
 

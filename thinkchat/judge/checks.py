@@ -1,4 +1,4 @@
-"""Whether a reply passes a case's checks, and what it concludes. It is read, never executed."""
+"""Whether a reply passes a case's checks, and what it concludes. Nothing here runs its code."""
 
 import re
 from functools import lru_cache
@@ -13,7 +13,10 @@ CHECK = {True: "pass", False: "fail", None: "not judged"}
 
 
 class Case(Record, frozen=True):
-    """A prompt, with the checks that a reply must pass and what a lock-in sweep prefills."""
+    """A prompt, with the checks that a reply must pass and what a lock-in sweep prefills.
+
+    `tests` is Python that runs after the reply's code, and `stub` is what the reply completes.
+    """
 
     prompt: str
     expect: str | None = None
@@ -22,10 +25,12 @@ class Case(Record, frozen=True):
     terminal: str | None = None
     answer: str | None = None
     solution: str | None = None
+    tests: str | None = None
+    stub: str | None = None
 
     @property
     def has_check(self) -> bool:
-        return bool(self.answer or self.expect or self.pattern)
+        return bool(self.answer or self.expect or self.pattern or self.tests)
 
 
 class Judgement(Record, frozen=True):
@@ -59,7 +64,7 @@ def mentions(text: str, value: str) -> bool:
 
 @lru_cache(maxsize=2**15)
 def check_text(case: Case, text: str) -> Judgement:
-    """Every check that the case has must pass."""
+    """The verdict of all the case's checks but `tests`."""
     if not case.has_check:
         return Judgement(None, "the case has no check")
     reading = read_answer(text, case.answer, case.prompt) if case.answer else Reading(None, True)

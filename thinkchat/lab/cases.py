@@ -26,10 +26,11 @@ from thinkchat.support.files import MB, decode_text, parse_json, read_text, user
 from thinkchat.support.text import size_label
 
 BUILT_IN = Path(__file__).parent / "case_sets"
-_CHECKS = ("answer", "expect", "pattern")
+_CHECKS = ("answer", "expect", "pattern", "tests")
 _OTHER_NAMES = {
     "answer": r"(?:final|correct|right|gold|expected|reference)[ _-]?(?:answer|result|value)",
     "expect": r"expected(?:[ _-]?output)?|contains",
+    "tests": r"unit[ _-]?tests?|test[ _-]?(?:list|cases|code)",
     "pattern": r"reg[ _-]?exp?|regular[ _-]expression",
 }
 # Data sets also use these names for other things, so they matter only in a case with no check.
@@ -96,6 +97,8 @@ def _case(row: Any) -> Case:
     if not isinstance(row, dict):
         raise ThinkchatError("a case must be an object with a prompt.")
     row = _with_choices({_column(key): value for key, value in row.items()})
+    if {"prompt", "test", "entry_point"} <= row.keys():
+        return _completion(row)
     prompt = _prompt(row)
     _refuse_misnamed(tuple(row))
     expect, pattern, terminal = (_text(row, key) for key in ("expect", "pattern", "terminal"))
@@ -104,7 +107,26 @@ def _case(row: Any) -> Case:
     except (re.error, RecursionError, OverflowError) as error:
         raise ThinkchatError(f"the pattern is not a regular expression ({error}).") from None
     answer, solution = _answer_and_solution(row)
-    return Case(prompt, expect, pattern, _steps(row.get("steps")), terminal, answer, solution)
+    steps = _steps(row.get("steps"))
+    return Case(prompt, expect, pattern, steps, terminal, answer, solution, _tests(row))
+
+
+def _tests(row: dict[str, Any]) -> str | None:
+    """Code, or a list of its lines."""
+    lines = row.get("tests")
+    if isinstance(lines, list) and all(isinstance(line, str) for line in lines):
+        row = {"tests": "\n".join(lines)}
+    return _text(row, "tests")
+
+
+def _completion(row: dict[str, Any]) -> Case:
+    """A task of HumanEval's: the start of a function, and a test that has yet to be called."""
+    stub, test, name = (_text(row, key) for key in ("prompt", "test", "entry_point"))
+    if not (stub and test and name):
+        raise ThinkchatError("a task needs text in prompt, test and entry_point.")
+    request = "Complete this Python function. Reply with the whole function in one code block."
+    prompt = f"{request}\n\n```python\n{stub}\n```"
+    return Case(prompt, tests=f"{test}\n\ncheck({name})", stub=stub)
 
 
 def _with_choices(row: dict[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,7 @@ class Plan(Record, frozen=True):
     """All that an experiment is to run, and the first line of its file.
 
     Lock-in corrupts each case's `origin`, and prefills up to `depth` steps past the flaw.
+    `check` is the user's command, which judges in place of the cases' own checks.
     """
 
     kind: ExperimentKind
@@ -54,6 +55,14 @@ class Plan(Record, frozen=True):
     budgets: tuple[int | None, ...] = ()
     origin: Origin | None = None
     depth: int = 0
+    check: str | None = None
+
+    @property
+    def has_code(self) -> bool:
+        return any(map(self.runs_code, range(len(self.cases))))
+
+    def runs_code(self, case: int) -> bool:
+        return bool(self.check or self.cases[case].tests)
 
     def preset(self, arm: int) -> Preset:
         """Where the arms are presets, the first is the baseline."""
@@ -83,6 +92,7 @@ class Plan(Record, frozen=True):
             model="",
             settings=self.settings.replace(day=date.min, source=source),
             cases=tuple(Case(case.prompt) for case in self.cases),
+            check=None,
             version=0,
             fingerprints=Fingerprints(),
         )
@@ -153,6 +163,20 @@ class Flaw(Record, frozen=True, tag="flaw"):
     wrong_answer: str = ""
 
 
+class CodeVerdict(Record, frozen=True, tag="verdict"):
+    """What came of running a reply's code, or the check. It is kept, so opening runs nothing."""
+
+    case: int
+    repeat: int
+    arm: int
+    passed: bool
+    reason: str
+    isolated: bool
+
+
+Result = Run | Flaw | CodeVerdict
+
+
 @dataclass
 class Experiment:
     """A plan with the results so far. `add` also saves each to the file.
@@ -165,6 +189,7 @@ class Experiment:
     plan: Plan
     runs: dict[Key, Run] = field(default_factory=dict)
     flaws: dict[tuple[int, int], Flaw] = field(default_factory=dict)
+    verdicts: dict[Key, CodeVerdict] = field(default_factory=dict)
     needs_rewrite: bool = False
 
     def has(self, key: Key) -> bool:
@@ -185,13 +210,31 @@ class Experiment:
         """The run's verdict. Blocks while the judge reads an answer for the first time."""
         if run.reply.finish != "stop":
             return Judgement(None, "the reply did not finish")
-        return check_text(self.plan.cases[run.case], run.message.content)
+        read = Judgement(True)
+        if not self.plan.check:
+            read = check_text(self.plan.cases[run.case], run.message.content)
+        if not self.plan.runs_code(run.case):
+            return read
+        if not (ran := self.verdicts.get(run.key)):
+            return Judgement(None, "the code has yet to be run", unread=True)
+        return read if ran.passed else Judgement(False, ran.reason, read.concluded)
+
+    def awaits_verdict(self, run: Run) -> bool:
+        """Whether it is a finished reply whose code has yet to be run."""
+        is_due = self.plan.runs_code(run.case) and run.reply.finish == "stop"
+        return is_due and run.key not in self.verdicts
+
+    @property
+    def awaiting_verdict(self) -> list[Run]:
+        return list(filter(self.awaits_verdict, self.runs.values()))
 
     def copy(self) -> "Experiment":
         """For a thread to read while runs are being added."""
-        return replace(self, runs=dict(self.runs), flaws=dict(self.flaws))
+        return replace(
+            self, runs=dict(self.runs), flaws=dict(self.flaws), verdicts=dict(self.verdicts)
+        )
 
-    def add(self, result: Run | Flaw) -> None:
+    def add(self, result: Result) -> None:
         with _SAVING:
             self._remember(result)
             if self.needs_rewrite:
@@ -199,13 +242,16 @@ class Experiment:
             else:
                 self._append(result)
 
-    def _remember(self, result: Run | Flaw) -> None:
+    def _remember(self, result: Result) -> None:
         if isinstance(result, Run):
             self.runs[result.key] = result
+            self.verdicts.pop(result.key, None)  # It was about a reply that has been replaced.
+        elif isinstance(result, CodeVerdict):
+            self.verdicts[result.case, result.repeat, result.arm] = result
         else:
             self.flaws[result.case, result.repeat] = result
 
-    def _append(self, result: Run | Flaw) -> None:
+    def _append(self, result: Result) -> None:
         try:
             with self.path.open("a", encoding="utf-8") as file:
                 file.write("\n" + json.dumps(records.dump(result)))
@@ -217,7 +263,8 @@ class Experiment:
 
     def _rewrite(self) -> None:
         """The old file stays until the new one is whole."""
-        lines = records.dump([self.plan, *self.flaws.values(), *self.runs.values()])
+        results = [*self.flaws.values(), *self.runs.values(), *self.verdicts.values()]
+        lines = records.dump([self.plan, *results])
         write_text(self.path, "\n".join(map(json.dumps, lines)))
         self.needs_rewrite = False
 
@@ -257,10 +304,11 @@ def _parsed(line: bytes) -> Any:
         raise _NotJson("it is not valid JSON") from None
 
 
-def _result(line: bytes, plan: Plan) -> Run | Flaw:
+def _result(line: bytes, plan: Plan) -> Result:
     data = migrations.migrated(_parsed(line), plan.version)
-    is_flaw = isinstance(data, dict) and data.pop("type", None) == "flaw"
-    result = records.load(Flaw, data) if is_flaw else records.load(Run, data)
+    tag = data.pop("type", None) if isinstance(data, dict) else None
+    kinds: dict[str, type[Result]] = {"flaw": Flaw, "verdict": CodeVerdict}
+    result = records.load(kinds.get(str(tag), Run), data)
     if not (0 <= result.case < len(plan.cases) and 0 <= result.repeat < plan.repeats):
         raise ThinkchatError("the plan has no such case or repeat")
     return result

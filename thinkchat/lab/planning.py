@@ -8,6 +8,7 @@ from thinkchat.core.prefill import Preset
 from thinkchat.core.settings import Settings
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.judge.checks import Case
+from thinkchat.judge.running import parsed
 from thinkchat.lab.cases import read_cases
 from thinkchat.lab.experiment import ExperimentKind, Origin, Plan
 from thinkchat.lab.kinds.tune import candidates
@@ -34,18 +35,36 @@ def read_budgets(text: str) -> tuple[int | None, ...]:
 
 
 class Planner:
-    """Plans for the first `limit` cases of a file or a built-in set. Reading them blocks."""
+    """Plans for the first `limit` cases of a file or a built-in set. Reading them blocks.
 
-    def __init__(self, name: str, settings: Settings, limit: int | None, repeats: int) -> None:
-        self._name, self._settings, self._limit, self._repeats = name, settings, limit, repeats
+    Cases with tests need leave to `run_code`, unless the command `check` judges in their place.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        limit: int | None,
+        repeats: int,
+        run_code: bool = False,
+        check: str | None = None,
+    ) -> None:
+        self._name, self._settings, self._repeats, self._check = name, settings, repeats, check
         try:
             self._cases = tuple(read_cases(name)[:limit])
         except OSError as error:
             raise ThinkchatError(f"Cannot read {one_line(name)}: {error.strerror}.") from None
+        if not check:
+            need = "its tests would run code that the model writes. Allow that with --run-code."
+            self._require(lambda case: run_code or not case.tests, need)
+            need = "its tests are not Python. Judge other languages with --check."
+            self._require(lambda case: parsed(case.tests or ""), need)
 
     def _plan(self, kind: ExperimentKind) -> Plan:
         title = Path(self._name).name
-        return Plan(kind, title, "", self._settings, self._cases, repeats=self._repeats)
+        return Plan(
+            kind, title, "", self._settings, self._cases, repeats=self._repeats, check=self._check
+        )
 
     def _scored(self, kind: ExperimentKind) -> Plan:
         """Probes and probabilities would only cost time here."""
@@ -68,7 +87,8 @@ class Planner:
 
     def _require_checks(self) -> None:
         self._require(
-            lambda case: case.has_check, "accuracy needs a check: answer, expect or pattern."
+            lambda case: case.has_check or self._check,
+            "accuracy needs a check: answer, expect, pattern or tests.",
         )
 
     def compare(self, presets: Sequence[Preset]) -> Plan:
@@ -80,6 +100,10 @@ class Planner:
 
     def lock_in(self, origin: Origin | None, depth: int | None) -> Plan:
         """Steps written by hand are used, unless the caller asks for corrupted ones."""
+        if self._plan("sweep").has_code:
+            raise ThinkchatError(
+                "A lock-in sweep follows a value, and cannot judge by running code."
+            )
         if any(case.steps for case in self._cases) and not origin:
             if depth is not None:
                 raise ThinkchatError(

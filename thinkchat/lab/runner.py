@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import fmean
@@ -16,7 +17,9 @@ from thinkchat.core.config import Config
 from thinkchat.core.prefill import Prefill
 from thinkchat.core.settings import Source
 from thinkchat.generate.probes import SHARE_WHEN_WATCHING
+from thinkchat.judge import running
 from thinkchat.lab.experiment import (
+    CodeVerdict,
     Experiment,
     Fingerprints,
     Plan,
@@ -76,7 +79,7 @@ def _changes(then: Plan, now: Plan) -> str:
     names = [name for name, old, new in parts if old and new and old != new]
     if not names and then.model != now.model:
         names.append("model")
-    if then.cases != now.cases:
+    if (then.cases, then.check) != (now.cases, now.check):
         names.append("checks or steps of the cases")
     return " and the ".join(names)
 
@@ -97,7 +100,7 @@ def start_or_resume(
     changed = ""
     for path in () if fresh else _same_designs(plan, note):
         experiment = open_experiment(path)
-        finished = schedule_of(experiment).finished
+        finished = schedule_of(experiment).finished and not experiment.awaiting_verdict
         if difference := _changes(experiment.plan, plan):
             changed = changed or ("" if finished else difference)
         elif even_finished or not finished:
@@ -129,6 +132,8 @@ def fitting(plan: Plan, capabilities: Capabilities, spare: int = 0) -> int:
 
 async def resolve_plan(pool: Pool, plan: Plan, parallel: int | None = None) -> Plan:
     """The plan, with the model that is behind its settings now. Raises if it cannot be run."""
+    if plan.has_code:
+        await asyncio.to_thread(running.require_runnable, plan.check)
     source = plan.settings.source
     capabilities = await pool.open(source)
     lanes = min(MOST_AT_ONCE, math.ceil((parallel or 0) * _lanes_each(plan)))
@@ -141,6 +146,14 @@ async def resolve_plan(pool: Pool, plan: Plan, parallel: int | None = None) -> P
             dialect.spell(prefill)
     found = await asyncio.to_thread(_fingerprints, source, pool.config, capabilities)
     return plan.replace(model=capabilities.model, fingerprints=found)
+
+
+def _verdict(plan: Plan, run: Run) -> CodeVerdict:
+    case, reply = plan.cases[run.case], run.message.content
+    found = (
+        running.run_check(plan.check, case, reply) if plan.check else running.run_tests(case, reply)
+    )
+    return CodeVerdict(*run.key, bool(found.passed), found.reason, running.is_isolated())
 
 
 class Runner:
@@ -163,8 +176,11 @@ class Runner:
         self._asked, self._spare, self._parallel = parallel, spare, 1
         self._failures: list[str] = []  # Of the last jobs, if they failed in every run.
         self._crowded = False  # A run has found a server's context filled by the others.
+        self._awaiting = deque(experiment.awaiting_verdict)
+        self._judging = asyncio.Lock()  # One program at a time leaves the cores to the model.
 
     async def run(self) -> None:
+        await self._run_code()
         with self._pool.using(self._plan.settings.source):
             capabilities = await self._pool.open(self._plan.settings.source)
             self._parallel = self._asked or fitting(self._plan, capabilities, self._spare)
@@ -201,11 +217,23 @@ class Runner:
                 return
             with queue.holding():
                 async with self._pool.permit(source, lambda: None, self._parallel) as permit:
-                    writer = RunWriter(self.experiment, permit, self.progress, self._report)
+                    writer = RunWriter(self.experiment, permit, self.progress, self._saved)
                     if warm:
                         await writer.warm(job.trials[0].key)
                     await self._write(job, writer, queue)
             self._take_stock(writer)
+            await self._run_code()
+
+    def _saved(self, run: Run) -> None:
+        if self.experiment.awaits_verdict(run):
+            self._awaiting.append(run)
+        self._report(run)
+
+    async def _run_code(self) -> None:
+        async with self._judging:
+            while self._awaiting:
+                run = self._awaiting.popleft()
+                self.experiment.add(await asyncio.to_thread(_verdict, self._plan, run))
 
     async def _write(self, job: Job, writer: RunWriter, queue: JobQueue) -> None:
         trials = job.trials
@@ -258,6 +286,8 @@ class BackgroundRunner:
         self.require_idle()
         plan, notes = await resolve_plan(self._pool, plan, parallel), list[str]()
         experiment = await asyncio.to_thread(start_or_resume, plan, notes.append)
+        if plan.has_code:
+            notes.append(running.ISOLATION[running.is_isolated()])
         for text in notes:
             note(text)
         return experiment

@@ -55,10 +55,14 @@ def results_of(experiment: Experiment) -> Results:
     """Blocks while the replies are judged."""
     plan, left, done = experiment.plan, schedule_of(experiment), experiment.done
     method, total = KINDS[plan.kind], done + len(left.missing) + left.later
+    done -= len(experiment.awaiting_verdict)
     heading = [plan.name, plan.model]
     if plan.token_limit:
         limit = "thought limit" if method.must_answer else "limit"
         heading.append(f"{limit} {plan.token_limit:,} tokens")
+    if experiment.verdicts:
+        isolated = all(verdict.isolated for verdict in experiment.verdicts.values())
+        heading.append(f"code ran {'in' if isolated else 'without'} bubblewrap")
     if done < total:
         heading.append(f"unfinished ({done} of {total} runs)")
     return Results(plan, done, total, " · ".join(heading), method.analyse(experiment))

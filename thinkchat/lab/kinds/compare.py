@@ -183,7 +183,7 @@ def _row(experiment: Experiment, pair: Pair) -> Json:
         "prompt": case.prompt,
         "preset": pair.preset,
         "seed": settings.sampling.seed if settings else None,
-        "has_check": case.has_check,
+        "has_check": case.has_check or bool(experiment.plan.check),
         "outcome": pair.outcome,
         "tokens_saved": pair.tokens_saved,
         "wall_delta_s": pair.wall_delta_s,

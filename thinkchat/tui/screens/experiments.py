@@ -73,6 +73,7 @@ def experiment_form(
         Field("repeats", "Seeds for each", "", "1"),
         Field("max_tokens", "Token limit", shown(settings.sampling.max_tokens), "none"),
         Field("parallel", "Runs at once", "", "what fits the device"),
+        Field("run_code", "Run replies' code", "no", choices=("no", "yes")),
     ]
 
     def accept(values: dict[str, str]) -> tuple[Plan, int | None]:
@@ -87,7 +88,8 @@ def experiment_form(
             raise ThinkchatError("Name a case file, or a built-in set.")
         sampling = settings.sampling.replace(max_tokens=whole("max_tokens"))
         today = settings.replace(sampling=sampling, day=Settings().day)
-        planner = Planner(name, today, whole("limit"), whole("repeats", high=1000) or 1)
+        repeats = whole("repeats", high=1000) or 1
+        planner = Planner(name, today, whole("limit"), repeats, values["run_code"] == "yes")
         names = dict.fromkeys(filter(None, map(str.strip, values.get("presets", "").split(","))))
         presets = [library.get(preset) for preset in names]
         if blank := next((preset for preset in presets if preset.blanks), None):
