@@ -76,6 +76,7 @@ def test_a_hedge_never_passes(question, right, wrong, form):
         ("How likely?", "1/700000", "It is 0.000001.", False),
         ("How likely?", "2^{-60}", r"\boxed{\frac{1}{2^{60}}}", True),
         (GAS, "B", "Plants take in carbon dioxide.", True),
+        (GAS, "B", "A leaf needs it to grow. This matches option (B).", True),
         (GAS, "A", "A plant takes in carbon dioxide.", False),
         (GAS, "B", "A is wrong. C is not it. So it must be B.", True),
         (GAS, "B", "The answer is B. Wait, no. It is C.", False),

@@ -205,4 +205,9 @@ def test_a_limit_that_decides_the_result_is_pointed_out(tmp_path, smollm2):
 
 def test_a_misspelt_set_is_answered_with_the_built_in_ones():
     done = thinkchat("sweep", "--cases", "wordproblems", "--model", "none.gguf", status=1)
-    assert "The built-in sets are coding and word-problems." in done.stderr
+    assert "sets are coding, extraction, functions, labels, word-problems." in done.stderr
+
+
+def test_a_log_has_its_first_line_before_the_model_is_even_opened():
+    done = thinkchat("compare", "--cases", "labels", "--model", "none.gguf", status=1)
+    assert done.stderr.startswith("Starting compare: labels (20 cases).\n")

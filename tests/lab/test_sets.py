@@ -1,4 +1,4 @@
-"""Well-known sets in the layouts that they are published in. The rows themselves are made up."""
+"""The built-in sets, and made-up rows in the layouts that well-known sets are published in."""
 
 import gzip
 import json
@@ -8,6 +8,7 @@ import pytest
 
 from tests.judge.test_readers import VERDICTS
 from thinkchat.judge.checks import Case, check_text
+from thinkchat.judge.running import run_tests
 from thinkchat.lab.cases import read_cases
 from thinkchat.support.errors import ThinkchatError
 
@@ -126,3 +127,20 @@ def test_bbh_as_published(task):
         passed = [reply for reply in said if check_text(case, reply).passed]
         assert passed == [reply for reply in said if case.answer in reply]
         assert check_text(case, f"So the answer is {case.answer}.").passed
+
+
+@pytest.mark.parametrize("name", ["labels", "extraction"])
+def test_a_built_in_case_passes_its_own_answer_and_no_other(name):
+    cases = read_cases(name)
+    assert len(cases) == 20
+    for case in cases:
+        answers = {other.answer for other in cases}
+        passed = {said for said in answers if check_text(case, f"Hm.\n\n**Answer:** {said}").passed}
+        assert passed == {case.answer}
+
+
+def test_the_built_in_tests_pass_a_solution_and_fail_an_empty_function():
+    for case in read_cases("functions"):
+        name = case.prompt.split()[4].partition("(")[0]
+        assert run_tests(case, case.solution).passed, name
+        assert "AssertionError" in run_tests(case, f"def {name}(*given): pass").reason

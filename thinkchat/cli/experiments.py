@@ -1,5 +1,6 @@
 """`thinkchat compare`, `sweep` and `tune`: running an experiment, and reporting it."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import click
 from thinkchat.cli import console, options
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import user_path
+from thinkchat.support.text import counted, one_line
 
 if TYPE_CHECKING:
     from thinkchat.lab.experiment import Experiment, Origin, Plan, Run
@@ -101,6 +103,8 @@ class Invocation:
         from thinkchat.lab.kinds import results_of
         from thinkchat.lab.report.export import export
 
+        if not sys.stderr.isatty():  # There is no status line, and the first run may take minutes.
+            console.note(f"Starting {plan.name} ({counted(len(plan.cases), 'case')}).")
         console.fetch_default_if_needed(plan.settings.source)
         experiment, interrupted = asyncio.run(self._run(plan, even_finished))
         results = results_of(experiment)
@@ -187,7 +191,7 @@ def _summary(plan: "Plan", run: "Run") -> str:
 
 @click.command("compare")
 @click.argument("prompt", nargs=-1)
-@_cases("A case file, or the built-in set `coding`.", required=False)
+@_cases("A case file, or a built-in set such as `labels`.", required=False)
 @options.prefill
 @shared_options
 def compare_command(prompt: tuple[str, ...], **values: Any) -> None:
@@ -197,7 +201,6 @@ def compare_command(prompt: tuple[str, ...], **values: Any) -> None:
     """
     from thinkchat.judge.checks import Case
     from thinkchat.lab.experiment import Plan
-    from thinkchat.support.text import one_line
 
     asked = Invocation.of(values)
     if asked.cases and prompt:
@@ -253,7 +256,7 @@ def sweep_command(
 
 
 @click.command("tune")
-@_cases("Cases with checks, `coding` or `word-problems`.")
+@_cases("Cases with checks, or a set such as `labels`.")
 @click.option("--save", metavar="NAME", help="Make the winner a preset.")
 @options.prefill
 @shared_options

@@ -155,7 +155,8 @@ def _clauses(text: str) -> list[str]:
 def _in_sentences(text: str, find: _Finder) -> str | None:
     """A reply concludes at its start or at its end. If those differ, only "so" decides."""
     sentences = _clauses(text)
-    while len(sentences) > 1 and REMARK.search(sentences[-1]):
+    # "This matches option A" is a remark after a sum, but here it is the conclusion.
+    while len(sentences) > 1 and REMARK.search(sentences[-1].replace("matches", "")):
         sentences.pop()
     values = [_value_of(sentence, find) for sentence in sentences]
     stated = [(said, value) for said, value in zip(sentences, values, strict=True) if value]

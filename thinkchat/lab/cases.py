@@ -78,7 +78,7 @@ def read_cases(name: str) -> list[Case]:
     if not path.is_file():
         path = next((file for file in BUILT_IN.iterdir() if file.stem == name), path)
     if not path.exists() and path.name == name and not path.suffix:
-        sets = " and ".join(sorted(file.stem for file in BUILT_IN.iterdir()))
+        sets = ", ".join(sorted(file.stem for file in BUILT_IN.iterdir()))
         raise ThinkchatError(f"There is no file {name}. The built-in sets are {sets}.")
     cases = []
     for place, row in _rows(path):

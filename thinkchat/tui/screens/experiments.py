@@ -67,7 +67,7 @@ def experiment_form(
 ) -> Form[tuple[Plan, int | None]]:
     """Gives the plan, and the number of runs at once."""
     fields = [
-        Field("cases", "Cases", cases, "a file, or coding or word-problems"),
+        Field("cases", "Cases", cases, "a file, or a set such as labels"),
         *_OWN_FIELDS[kind],
         Field("limit", "Only the first", "", "all cases"),
         Field("repeats", "Seeds for each", "", "1"),
