@@ -290,6 +290,8 @@ def _with_alternative(best: _Candidate, candidates: list[_Candidate], sentence: 
         joint = _HEDGE.fullmatch(sentence[first.end : second.start].replace("*", ""))
         unit = joint and joint[1]
         hedged = joint and (not unit or unit in sentence[second.end :].split(" or ")[0])
+        between = sentence[: first.start].endswith("between ")
+        hedged = hedged or (between and sentence[first.end : second.start] == " and ")
         if hedged and as_number(first.text) != as_number(second.text):
             return f"{first.text} or {second.text}"
     return best.text

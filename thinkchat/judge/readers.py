@@ -22,8 +22,11 @@ _MARKS = " *_`\"'“”‘’"
 _GAP = r"""[ *_`"'“”‘’()]*"""
 _OR = r"(?:or|and/or|或者?)(?: (?:maybe|perhaps|possibly|else|even|option|an?))*"
 _DENIED = re.compile(
-    r"(?i)(?:\b(?:not|never|neither|nor|no|than|instead of|unlike|except)|n[’']t|\bnon-|不是)"
-    rf"(?: (?:be|an?|the|as|in|option|really|quite|considered))*{_GAP}$"
+    r"(?i)(?:\b(?:not|never|neither|nor|no|than|instead of|unlike|except|your)|n[’']t|\bnon-|不是)"
+    rf"(?: (?:be|an?|the|as|in|option|really|quite|always|necessarily|considered))*{_GAP}$"
+)
+_DOUBTED = re.compile(
+    r"(?i)(?:\b(?:could|might|may|whether)|(?:n[’']t|not) (?:think|sure))\b[^,;:]*$"
 )
 _RULED_OUT = re.compile(
     rf"(?i){_GAP}(?:(?:is|are|would be) (?:not|wrong|incorrect)|isn[’']t|does not|doesn[’']t)\b"
@@ -37,7 +40,7 @@ _LETTER = re.compile(
     r"(?![\w'’+#-]|\.\w)"
 )
 _TRUTHS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
-_TRUTH = re.compile(r"(?i)\b(?:yes|true|false|no(?! (?!or\b|because\b|since\b)\w|-\w))\b")
+_TRUTH = re.compile(r"(?i)\b(?:yes|true|false|no(?! (?!(?:or|because|since|it|you)\b)\w|-\w))\b")
 _MONTHS = "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"
 _MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?"
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
@@ -49,6 +52,7 @@ _IDENTIFIER = re.compile(
     r"\S+@\S+|\w+://\S+|v\d[\w.-]*|\d+(?:[.-]\d+){2,}\S*|0\d{3,}|0x[\da-fA-F]+|#?[\da-f]{6,}"
     r"|(?!.*(?:sqrt|pi\b))(?=.*(?:[A-Za-z]{3}|[A-Z]-?\d\d))(?=.*[\d_./])[\w./~:#-]+"
 )
+_FUNCTIONS = re.compile("sqrt|sin|cos|tan|log")
 _TOKEN = re.compile(r"[\w/~#.][\w@./:~#+%?=&-]*(?<![.:?])")
 _BULLETS = re.compile(r"(?m)(?:^ *(?:[-*•]|\d+[.)]) +.+\n*){2,}")
 _ORDERED = re.compile(
@@ -106,9 +110,9 @@ def _reader_for(wanted: str, question: str, text: str) -> _Reader:
         return _yes_or_no
     if _IDENTIFIER.fullmatch(plain):
         return _identifier
-    if re.search(r"[\\^=]|\b(?:sqrt|pi|sin|cos|tan|log|ln)\b|^[(\[]", plain):
+    if re.search(r"[\\^=]|^[(\[]", plain):
         return _quantity
-    has_words = is_words(plain) or re.search(r"[^\W\d]{3}|^[A-Z][+#]+$", plain)
+    has_words = is_words(plain) or re.search(r"[^\W\d]{3}|^[A-Z][+#]+$", _FUNCTIONS.sub("", plain))
     if plain.count(", ") >= (1 if has_words else 2) or _is_spaced(plain, question):
         return _list
     return _label if has_words else _quantity
@@ -149,6 +153,7 @@ def _clauses(text: str) -> list[str]:
     """The sentences, less questions. One that ends in a colon runs on into the next."""
     joined = re.sub(r"([:：]\**)\s*\n\s*", r"\1 ", re.sub(r"```\w*", "", text))
     joined = re.sub(r"(?<=\b[A-Z])\. (?=\S)", ") ", joined)  # "B. Paris" is one.
+    joined = re.sub(r"[.)]\s+Or\b", " or", joined)
     return [said for said in sentences_of(joined) if not said.rstrip(_MARKS).endswith(("?", "？"))]
 
 
@@ -202,7 +207,7 @@ def _value_of(sentence: str, find: _Finder, marked: bool = False) -> str | None:
         if hedge := _hedge(sentence, found, mentions):
             return hedge
     values = {found.value for found in chosen}
-    if len(values) != 1:
+    if len(values) != 1 or _DOUBTED.search(sentence[: chosen[0].start]):
         return None
     before, after = sentence[: chosen[0].start], sentence[chosen[-1].end :]
     open_ended = re.search(rf"\b{_OR}{_GAP}$", before) or re.match(rf"{_GAP},? ?\(?{_OR}\b", after)
@@ -271,6 +276,7 @@ def _choice(text: str, wanted: str, question: str) -> Reading:
     letters = _matches(_LETTER, lambda letter: letter if letter in options else None)
     texts = list(options.values())
     named = _phrases({words: key for key, words in options.items() if texts.count(words) == 1})
+    text = re.sub(r"(?m)(?:^|(?<=: ))[a-z]\.?$", lambda lone: lone[0].upper(), text)
     found = _settled(text, lambda sentence: letters(sentence) or named(sentence))
     return _against(found, wanted) if any(texts) else _or_another(text, found, wanted, letters)
 
@@ -288,7 +294,8 @@ def _label(text: str, wanted: str, question: str) -> Reading:
     find = _phrases({re.sub(r"(?i)^(?:the|an?) ", "", label): label for label in labels})
     if len(labels) > 1:
         return _or_another(text, _settled(text, find), wanted, find)
-    stated = last_box(text)[0] or stated_phrase(text) or ""
+    code = set(re.findall(r"(?<!`)`([^`\n]+)`", text))
+    stated = unstyled(last_box(text)[0] or stated_phrase(text) or ", ".join(code))
     mentions = find(stated)
     if stated and not mentions and (LABEL.search(text) or "\\boxed" in text):
         return Reading(stated, False)
@@ -397,7 +404,7 @@ def _is_spaced(wanted: str, question: str) -> bool:
 
 
 def _items(text: str, spaced: bool) -> list[str]:
-    pieces = re.split(r"[,\s]+(?:and )?" if spaced else r",? and |,(?!\d)", text.lower())
+    pieces = re.split(r"[,\s]+(?:and )?" if spaced else r",? and |,(?!\d{3}\b)", text.lower())
     return [item for piece in pieces if (item := piece.strip(_MARKS + ".[]"))]
 
 
