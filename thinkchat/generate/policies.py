@@ -121,11 +121,10 @@ class Repetition:
         self._fenced = False
 
     def add(self, text: str) -> float:
-        text = self._pending + text
-        whole = len(text) - len(text) % _BLOCK
-        for start in range(0, whole, _BLOCK):
-            self._add_block(text[start : start + _BLOCK])
-        self._pending = text[whole:]
+        self._pending += text
+        while len(self._pending) >= _BLOCK:
+            self._add_block(self._pending[:_BLOCK])
+            self._pending = self._pending[_BLOCK:]
         return self.level
 
     def _add_block(self, block: str) -> None:
@@ -160,7 +159,7 @@ class EndLoops(Policy):
     def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         if isinstance(event, Spliced) and event.cause == "loop":
             self._reported = False  # So that the answer's start does not take the report back.
-        if not isinstance(event, events.ReasoningDelta | events.AnswerDelta | events.Withheld):
+        if not isinstance(event, (events.ReasoningDelta, events.AnswerDelta, events.Withheld)):
             return None
         level = self._repetitions[type(event)].add(event.text)
         if level >= 1 and not self.tolerated:
