@@ -389,8 +389,10 @@ async def test_a_strict_call_that_no_grammar_bound_is_checked(tmp_path, argument
 async def test_a_small_real_model_makes_only_an_allowed_call(smollm2):
     source = Source(str(smollm2), template=str(OWN / "tools.jinja"), ctx=2048, threads=1)
     backend = EmbeddedBackend(source, Config())
+    # So small a model may write digits for as long as it is let.
+    bounded = json.loads(json.dumps(STRICT).replace(str(2**63 - 1), "9"))
     request = request_for(
-        offered=[*OFFERED, *STRICT],
+        offered=[*OFFERED, *bounded],
         required=True,
         prefill=Prefill(closed=True),
         sampling=Sampling(temperature=0),
