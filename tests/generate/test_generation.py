@@ -79,7 +79,7 @@ async def test_each_event_is_added_once(added, write):
 
 
 @pytest.mark.parametrize("budget", [None, 500])
-@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("remote", [pytest.param(False, marks=pytest.mark.engine), True])
 async def test_a_turn_renders_its_prompt_once(request, monkeypatch, remote, budget):
     renders, build = [], PromptBuilder._build
 
