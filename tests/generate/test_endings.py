@@ -7,6 +7,7 @@ import pytest
 
 from tests.backends.remote.support import CHAT, RAW, request
 from tests.generate.test_run import COUNTING, reply_to, written_on
+from tests.lab.support import turn_of
 from tests.support.chatting import as_json, embedded, scripted_model, thinkchat
 from tests.support.scripted_server import HANG, ScriptedServer, chat_stream, model_list
 from tests.support.templates import THINKING
@@ -51,10 +52,6 @@ def highest_level(text, is_answer=False):
         repetition.add(text[start : start + 7])
         highest = max(highest, repetition.level)
     return highest
-
-
-def turn_of(prompt):
-    return prompt.rpartition("assistant\n")[2]
 
 
 def endless(text):

@@ -12,6 +12,7 @@ from thinkchat.generate.verdicts import Command, Policy, Restart, Stop, Verdict
 from thinkchat.support.text import held_back, one_line
 
 _Answering = events.AnswerDelta | events.Called | events.Miscalled
+_AnsweringOrFinished = _Answering | events.Finished
 _LONGEST_STRAY = 4  # Characters.
 _NOT_JSON = "The answer is not valid JSON, which only the embedded engine can enforce."
 
@@ -77,7 +78,7 @@ class RetryStrayEnding(Filter):
             if len(text) <= _LONGEST_STRAY and not any(map(str.isalnum, text)):
                 self._held = text
                 return []
-        if not isinstance(event, _Answering | events.Finished):
+        if not isinstance(event, _AnsweringOrFinished):
             return [event]
         if isinstance(event, events.Finished) and event.reason == "stop" and event.transcript:
             written = event.transcript.text
