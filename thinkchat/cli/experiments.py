@@ -192,9 +192,10 @@ def _summary(plan: "Plan", run: "Run") -> str:
 @click.command("compare")
 @click.argument("prompt", nargs=-1)
 @_cases("A case file, or a built-in set such as `labels`.", required=False)
+@click.option("--wrap-up", is_flag=True, help="Make --max-tokens limit the thought, as in tune.")
 @options.prefill
 @shared_options
-def compare_command(prompt: tuple[str, ...], **values: Any) -> None:
+def compare_command(prompt: tuple[str, ...], wrap_up: bool, **values: Any) -> None:
     """Run a prompt or a set of cases with and without a prefill.
 
     The prefill is the preset skip, unless you give one. Several --preset options are ranked.
@@ -213,7 +214,7 @@ def compare_command(prompt: tuple[str, ...], **values: Any) -> None:
         title = one_line(case.prompt, 40)
         plan = Plan("compare", title, "", settings, (case,), tuple(presets), asked.repeats)
         plan = plan.replace(check=asked.check)
-    asked.run(plan)
+    asked.run(plan.replace(wrap_up=wrap_up))
 
 
 @click.command("sweep")

@@ -41,6 +41,7 @@ class Plan(Record, frozen=True):
 
     Lock-in corrupts each case's `origin`, and prefills up to `depth` steps past the flaw.
     `check` is the user's command, which judges in place of the cases' own checks.
+    With `wrap_up`, a comparison's token limit is on the thought.
     """
 
     kind: ExperimentKind
@@ -56,6 +57,7 @@ class Plan(Record, frozen=True):
     origin: Origin | None = None
     depth: int = 0
     check: str | None = None
+    wrap_up: bool = False
 
     @property
     def has_code(self) -> bool:

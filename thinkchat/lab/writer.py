@@ -128,7 +128,7 @@ class RunWriter:
         case, repeat, _ = key
         settings = self._plan.settings
         limit = self._plan.token_limit
-        if limit and self._method.must_answer:
+        if limit and self._method.must_answer(self._plan):
             limit += min(limit, ANSWER_ROOM)
         seed = self._plan.seed(repeat)
         sampling = settings.sampling.replace(seed=seed, max_tokens=max_tokens or limit)
@@ -137,7 +137,7 @@ class RunWriter:
 
     def _limited(self, preset: Preset) -> Preset:
         """A thought that reaches the limit is wrapped up, or the others would look too good."""
-        if not self._method.must_answer or preset.prefill.closed:
+        if not self._method.must_answer(self._plan) or preset.prefill.closed:
             return preset
         limit = self._plan.token_limit or _NO_LIMIT
         return preset.replace(budget=limit if preset.budget is None else min(limit, preset.budget))

@@ -28,9 +28,8 @@ class Method(Record, frozen=True):
     timed: bool = False
     ends_runaways: bool = False
 
-    @property
-    def must_answer(self) -> bool:
-        return not self.timed
+    def must_answer(self, plan: Plan) -> bool:
+        return plan.wrap_up or not self.timed
 
 
 KINDS: dict[ExperimentKind, Method] = {
@@ -58,7 +57,7 @@ def results_of(experiment: Experiment) -> Results:
     done -= len(experiment.awaiting_verdict)
     heading = [plan.name, plan.model]
     if plan.token_limit:
-        limit = "thought limit" if method.must_answer else "limit"
+        limit = "thought limit" if method.must_answer(plan) else "limit"
         heading.append(f"{limit} {plan.token_limit:,} tokens")
     if experiment.verdicts:
         isolated = all(verdict.isolated for verdict in experiment.verdicts.values())
