@@ -181,3 +181,28 @@ def test_a_strict_tool_is_held_to_its_schema(served):
     value = json.loads(reply.choices[0].message.tool_calls[0].function.arguments)
     assert value["city"] in ("Paris", "Rome") and 70 <= value["rank"] <= 79 and len(value) == 2
     assert "`strict`" not in str(reply.thinkchat["notices"])
+
+
+def cached(served, *messages, **options):
+    reply = served.ask(*messages, max_tokens=2, **options)
+    return reply.usage.prompt_tokens_details.cached_tokens
+
+
+@pytest.mark.parametrize("options", [{}, {"model": "any@skip"}, {"reasoning_effort": "minimal"}])
+@pytest.mark.parametrize("model", ["smollm2", "letters"])
+def test_a_partly_right_guess_at_another_clients_prompt_finds_no_more_cached(
+    model, options, request
+):
+    system = {"role": "system", "content": "You keep the books."}
+    with on_engine(request.getfixturevalue(model), "--temperature", 0) as served:
+        cached(served, system, user("The code is 4 7 1 9 0 3."), **options)
+        guesses = ["None of it.", "The code is 4 7 1 5 5 5.", "A code."]
+        counts = [cached(served, system, user(guess), **options) for guess in guesses]
+        assert len(set(counts)) == 1 and counts[0] > 4
+        assert cached(served, system, user("The code is 4 7 1 9 0 3."), **options) > counts[0] + 8
+
+
+def test_another_question_on_a_long_text_reads_less_than_a_block_of_it_again(served):
+    text = "The quick brown fox jumps over the lazy dog. " * 30
+    first = served.ask(user(text + "Who jumps?"), max_tokens=1).usage.prompt_tokens
+    assert first - 128 < cached(served, user(text + "Who is lazy?")) == 256

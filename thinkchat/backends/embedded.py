@@ -178,6 +178,7 @@ class EmbeddedBackend:
             logprobs=request.settings.logprobs,
             probed=request.probed and reading.thinking,
             is_probe=request.is_probe,
+            private=request.private,
         )
         with process.call(sent) as call:
             reports = _Reports(call, stop, prompt, reading, request)

@@ -9,6 +9,8 @@ from thinkchat.core.prefill import Prefill
 from thinkchat.core.settings import Settings
 from thinkchat.support.records import Record
 
+PRIVATE_BLOCK = 128  # Tokens. Inside a message, other people's prompts are shared in such steps.
+
 
 class Tools(Record, frozen=True):
     """The functions that a reply may call, each as OpenAI's `tools` lists it.
@@ -47,6 +49,8 @@ class Request(Record, frozen=True):
 
     `effort` is the model's own reasoning effort, and `template_args` go over the source's. Both
     reach the template, or the server that renders it.
+
+    A `private` request shares the cache with other people's, and must learn nothing of those.
     """
 
     messages: tuple[Message, ...]
@@ -61,6 +65,7 @@ class Request(Record, frozen=True):
     picked: str = ""
     probed: bool = False
     is_probe: bool = False
+    private: bool = False
     effort: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
 

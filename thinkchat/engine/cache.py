@@ -7,9 +7,10 @@ least to process again go first, so a short side request leaves a long conversat
 
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 
+from thinkchat.core.request import PRIVATE_BLOCK
 from thinkchat.engine.native import Model
 from thinkchat.engine.snapshots import Checkpoint, Snapshot, Snapshots
 from thinkchat.support.text import common_prefix
@@ -21,6 +22,33 @@ _PROTECTED = 4  # The newest boundaries are those of the last turn.
 _IDLE_LANES_EACH = 2  # For a conversation: its last reply, and the next prompt.
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """The tokens that a request would like to find cached, for the conversation `owner`.
+
+    `edges` are where its messages start. The first `own` tokens end with what the model wrote for
+    this very conversation.
+    """
+
+    ids: list[int]
+    owner: str | None = None
+    edges: frozenset[int] = frozenset()
+    private: bool = False
+    own: int = 0
+
+    def shared_with(self, tokens: list[int], edges: Set[int]) -> int:
+        """How many of another prompt's tokens may be reused.
+
+        Both the count and the time would tell a client how far its guess at that prompt was right,
+        token by token. So a private request gets only whole messages and whole blocks.
+        """
+        shared = common_prefix(tokens, self.ids)
+        if not self.private or shared == len(tokens):
+            return shared
+        blocks = shared - shared % PRIVATE_BLOCK
+        return max(blocks, *(at for at in (0, self.own, *edges) if at <= shared))
+
+
 @dataclass(eq=False)
 class Lane:
     """One of llama.cpp's sequences. `owner` is the conversation that it was last used for."""
@@ -28,6 +56,7 @@ class Lane:
     index: int
     tokens: list[int] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)
+    edges: frozenset[int] = frozenset()  # Where the messages of its prompts start.
     requested: int = 0  # Tokens after these are from warm-up, and no request has used them.
     owner: str | None = None
     lasting: int | None = None  # Tokens after these, such as a draft's, must not reach the disk.
@@ -63,31 +92,35 @@ class Cache:
         own = (lane for lane in self.lanes if lane.owner == owner and lane.tokens)
         return sorted(own, key=lambda lane: lane.last_use)
 
-    def holds(self, wanted: list[int], owner: str | None) -> bool:
-        return any(lane.tokens[: len(wanted)] == wanted for lane in self._owned_by(owner))
+    def holds(self, wanted: Wanted) -> bool:
+        ids = wanted.ids
+        return any(lane.tokens[: len(ids)] == ids for lane in self._owned_by(wanted.owner))
 
-    def reusable(self, lane: Lane, wanted: list[int]) -> int:
-        shared = common_prefix(lane.tokens, wanted)
+    def reusable(self, lane: Lane, wanted: Wanted) -> int:
+        points = [point.position for point in lane.checkpoints]
+        shared = wanted.shared_with(lane.tokens, lane.edges.union(points))
         if shared == len(lane.tokens) or self.model.can_cut(lane.index, shared):
             return shared
-        return max((c.position for c in lane.checkpoints if c.position <= shared), default=0)
+        return max((at for at in points if at <= shared), default=0)
 
-    def longest(self, wanted: list[int], owner: str | None) -> tuple[Lane, int]:
+    def longest(self, wanted: Wanted) -> tuple[Lane, int]:
         """The lane from which most of `wanted` can be had, and how much that is."""
+        owner = wanted.owner
         sizes = {lane: self.reusable(lane, wanted) for lane in self.lanes}
         best = max(
             sizes, key=lambda lane: (sizes[lane], lane.owner == owner, not lane.busy, lane.last_use)
         )
         return best, sizes[best]
 
-    def claim(self, wanted: list[int], owner: str | None, lasting: int | None = None) -> Lane:
+    def claim(self, wanted: Wanted, lasting: int | None = None) -> Lane:
         """A lane that holds as much of `wanted` as can be had. One must be idle.
 
         A snapshot of it holds at most `lasting` tokens.
         """
         now = time.time()
-        lane = self._from_snapshot(wanted, owner) or self._from_lanes(wanted, owner)
-        lane.owner, lane.busy, lane.last_use = owner, True, next(self._clock)
+        lane = self._from_snapshot(wanted) or self._from_lanes(wanted)
+        lane.owner, lane.busy, lane.last_use = wanted.owner, True, next(self._clock)
+        lane.edges = wanted.edges.union(at for at in lane.edges if at <= len(lane.tokens))
         lane.lasting, lane.claimed = lasting, now
         return lane
 
@@ -103,11 +136,12 @@ class Cache:
         if self._loss(lane) <= _FORK_TOKENS:
             self._rewind(lane, 0)
 
-    def _from_snapshot(self, wanted: list[int], owner: str | None) -> Lane | None:
+    def _from_snapshot(self, wanted: Wanted) -> Lane | None:
+        owner = wanted.owner
         if not owner or owner in self._in_memory or not self._snapshots.limit_bytes:
             return None
-        held, lane = self.longest(wanted, owner)[1], None
-        if found := self._snapshots.best(owner, wanted, held, not self.needs_checkpoints):
+        held, lane = self.longest(wanted)[1], None
+        if found := self._snapshots.best(owner, wanted.ids, held, not self.needs_checkpoints):
             lane = self._vacate(owner)
             while not self.model.restore(lane.index, found.state, partial=False):
                 self._rewind(lane, 0)
@@ -120,9 +154,10 @@ class Cache:
         self._in_memory.add(owner)
         return lane
 
-    def _from_lanes(self, wanted: list[int], owner: str | None) -> Lane:
+    def _from_lanes(self, wanted: Wanted) -> Lane:
         """Going back past a reply forks instead, so that the reply can still be continued."""
-        source, position = self.longest(wanted, owner)
+        owner = wanted.owner
+        source, position = self.longest(wanted)
         if not position:
             return self._vacate(owner)
         lane, foreign = source, source.owner != owner
@@ -134,7 +169,7 @@ class Cache:
             lane = self._vacate(owner, source)
             self.model.fork(source.index, lane.index)
             lane.tokens, lane.checkpoints = source.tokens[:], source.checkpoints[:]
-            lane.requested = source.requested
+            lane.requested, lane.edges = source.requested, source.edges
         self._rewind(lane, position)
         return lane
 
@@ -183,7 +218,7 @@ class Cache:
             return
         self._in_memory.discard(owner)
         if (lane.busy or owner in self._unsaved) and self._snapshots.limit_bytes:
-            self._rewind(lane, self.reusable(lane, lane.tokens[: lane.lasting]))
+            self._rewind(lane, self.reusable(lane, Wanted(lane.tokens[: lane.lasting])))
             boundaries = [point for point in lane.checkpoints if point.boundary]
             # The first follows the system text, which other conversations share.
             kept = boundaries[:1] + boundaries[1:][-_PROTECTED - 1 :]

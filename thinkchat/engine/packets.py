@@ -38,8 +38,8 @@ class GenerateRequest(Packet, frozen=True):
     `stop` is a token that ends the turn, besides the vocabulary's own. `closing` is one that does
     not the first time, since it also closes the reasoning. After `hold_after` tokens the engine
     waits for Resume or Cancel. A `schema` binds what follows a closed reasoning; with an open one
-    it is only checked. `calls` binds each tool call from its start. `probed` and `is_probe` are as
-    in a Request.
+    it is only checked. `calls` binds each tool call from its start. `probed`, `is_probe` and
+    `private` are as in a Request.
     """
 
     prompt: Prompt
@@ -54,6 +54,7 @@ class GenerateRequest(Packet, frozen=True):
     logprobs: int | None = None
     probed: bool = False
     is_probe: bool = False
+    private: bool = False
 
 
 class Resume(Packet, frozen=True):

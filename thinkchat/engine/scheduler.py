@@ -8,7 +8,6 @@ from thinkchat.engine import packets
 from thinkchat.engine.cache import Cache, Lane, unshared
 from thinkchat.engine.native import NoRoom
 from thinkchat.engine.sequence import Sequence
-from thinkchat.support.text import common_prefix
 
 # Stop takes effect between batches: aborting one would leave a recurrent state undefined.
 _BATCH_SECONDS = 0.4
@@ -102,10 +101,11 @@ class Scheduler:
 
     def _awaits_shared_start(self, sequence: Sequence) -> bool:
         """True while another is processing what this one can then fork from."""
-        wanted = sequence.reusable_ids
-        at_hand = self.cache.longest(wanted, sequence.request.conversation)[1]
+        wanted = sequence.wanted
+        at_hand = self.cache.longest(wanted)[1]
         for other in self._running:
-            shared = common_prefix(other.reusable_ids, wanted)
+            theirs = other.wanted
+            shared = wanted.shared_with(theirs.ids, theirs.edges)
             done = len(other.ids) - other.unprocessed
             if shared > done and (shared > at_hand + _WORTH_SHARING or shared in other.boundaries):
                 other.boundaries.add(shared)
@@ -113,11 +113,11 @@ class Scheduler:
         return False
 
     def _start(self, sequence: Sequence) -> None:
-        wanted, owner = sequence.reusable_ids, sequence.request.conversation
-        if sequence.warm and (not wanted or self.cache.holds(wanted, owner)):
+        wanted = sequence.wanted
+        if sequence.warm and (not wanted.ids or self.cache.holds(wanted)):
             self._end(sequence, "stop")
             return
-        sequence.lane = lane = self.cache.claim(wanted, owner, sequence.lasting)
+        sequence.lane = lane = self.cache.claim(wanted, sequence.lasting)
         sequence.told_to_wait = False
         if sequence.cached is None:
             self._report(sequence.call, sequence.begin(lane))

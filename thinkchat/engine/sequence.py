@@ -5,7 +5,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from thinkchat.core import logprobs
-from thinkchat.engine.cache import Lane
+from thinkchat.engine.cache import Lane, Wanted
 from thinkchat.engine.native import Model
 from thinkchat.engine.packets import Done, EndReason, Generated, GenerateRequest, Processed, Started
 from thinkchat.engine.sampler import Sampler, Softmax
@@ -98,6 +98,10 @@ class Sequence:
         self.boundaries = {
             min(tokens.settled_before(offset), self._healing.kept - 1) for offset in offsets
         }
+        starts = [*prompt.user_spans[::2], prompt.turn_start, prompt.prefill_start]
+        self._message_edges = frozenset(
+            min(tokens.settled_before(offset), size - 1) for offset in [*starts, len(prompt.text)]
+        )
         if request.is_probe:  # Only the next probe follows. A live thought's fork starts past this.
             self.boundaries = {size - _LONGEST_CUE}
         # How many of its tokens a snapshot may hold: never a draft, nor a probe. None is all.
@@ -116,9 +120,11 @@ class Sequence:
         self._last_characters = ""
 
     @property
-    def reusable_ids(self) -> list[int]:
+    def wanted(self) -> Wanted:
         """A request evaluates its last token again, since the cache keeps no logits."""
-        return self.ids if self.warm else self.ids[:-1]
+        ids, request = self.ids if self.warm else self.ids[:-1], self.request
+        own = min(len(ids), len(ids) if self.generated else self.tokens.pinned)
+        return Wanted(ids, request.conversation, self._message_edges, request.private, own)
 
     @property
     def unprocessed(self) -> int:

@@ -258,6 +258,7 @@ class Defaults:
             stops=tuple(filter(None, stops)),
             effort=effort,
             template_args=arguments,
+            private=True,
         )
         choices: Json = {"preset": named, "effort": body.reasoning_effort}
         choices |= {"schema": request.schema, "stops": request.stops or None}

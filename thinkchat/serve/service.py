@@ -28,7 +28,7 @@ from thinkchat.core.logprobs import Candidate
 from thinkchat.core.messages import Reasoning, Text, ToolCall
 from thinkchat.core.openai import Json, write_call
 from thinkchat.core.reply import Miss, Reply
-from thinkchat.core.request import Request
+from thinkchat.core.request import PRIVATE_BLOCK, Request
 from thinkchat.generate.events import Event, PartDelta, PartStarted
 from thinkchat.generate.generation import Generation
 from thinkchat.serve.parsing import ApiError, Body, Defaults, ParsedRequest, api_error
@@ -145,7 +145,18 @@ class Completion:
             "reasoning": estimate_tokens(message.reasoning),
         }
         known = {name: count for name in counts if (count := getattr(usage, name)) is not None}
+        if usage.cached and (told := self._cached_to_tell(usage.cached)) != usage.cached:
+            counts["cached"] = told
+            del known["cached"]
         return counts | known, sorted({*usage.estimated, *(counts.keys() - known.keys())})
+
+    def _cached_to_tell(self, cached: int) -> int:
+        """A server counts to the token how far a guess at another client's prompt was right."""
+        if not self.asked.request.settings.source.remote:
+            return cached
+        earlier = self.recalled.earlier if self.recalled.continuing else None
+        own = (earlier.reply.context_used or 0) if earlier else 0
+        return max(min(own, cached), cached - cached % PRIVATE_BLOCK)
 
     def _figures(self) -> Json:
         reply = self.so_far.reply
