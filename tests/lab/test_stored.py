@@ -4,6 +4,7 @@ Never change a sample. Beside each of version 3 is what that release exported fr
 """
 
 import json
+import re
 import resource
 import shutil
 import signal
@@ -75,11 +76,14 @@ def test_every_run_of_a_release_opens_and_survives_the_rewrite(sample):
     assert contents(open_experiment(path)) == contents(experiment)
 
 
+ADDED_KEYS = re.compile(r'"(?:unread|overruled|asked|reused)": 0, |, "judged_by": "rules"')
+
+
 @pytest.mark.parametrize("sample", THIRD, ids=name)
 def test_the_figures_are_those_that_the_release_gave(sample, tmp_path):
     export(results_of(open_experiment(sample)), tmp_path / "now.jsonl")
     now, then = (
-        list(map(json.loads, path.read_text().replace('"unread": 0, ', "").splitlines()))
+        list(map(json.loads, ADDED_KEYS.sub("", path.read_text()).splitlines()))
         for path in (tmp_path / "now.jsonl", sample.with_suffix(".figures"))
     )
     for summary in now[0], then[0]:

@@ -2,7 +2,9 @@
 
 import re
 from functools import lru_cache
+from typing import Literal
 
+from thinkchat.core.messages import Message
 from thinkchat.judge.readers import Reading, read_answer
 from thinkchat.judge.sandbox import PATTERN_LIMIT_S, matches
 from thinkchat.judge.values import NUMBER, narrowed, numbers, read, whole_word, without_labels
@@ -16,6 +18,7 @@ class Case(Record, frozen=True):
     """A prompt, with the checks that a reply must pass and what a lock-in sweep prefills.
 
     `tests` is Python that runs after the reply's code, and `stub` is what the reply completes.
+    `history` is the turns before the prompt. A `system` text takes the place of the settings'.
     """
 
     prompt: str
@@ -27,6 +30,28 @@ class Case(Record, frozen=True):
     solution: str | None = None
     tests: str | None = None
     stub: str | None = None
+    system: str | None = None
+    history: tuple[Message, ...] = ()
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        return *self.history, Message.user(self.prompt)
+
+    @property
+    def turns(self) -> list[dict[str, str]]:
+        """The history as other programs read it."""
+        return [{"role": turn.role, "content": turn.visible} for turn in self.history]
+
+    @property
+    def problem(self) -> str:
+        """All that is asked, as one text. Cases that share it are one sample in the statistics."""
+        parts = self.system, *(turn.visible for turn in self.history), self.prompt
+        return "\0".join(filter(None, parts))
+
+    @property
+    def unchecked(self) -> "Case":
+        """Only what the model is given."""
+        return Case(self.prompt, system=self.system, history=self.history)
 
     @property
     def has_check(self) -> bool:
@@ -37,16 +62,19 @@ class Judgement(Record, frozen=True):
     """What the checks make of a reply. `passed` is None if it was not judged; `reason` says why.
 
     An `unread` reply is a whole one that a check could not decide. It is neither right nor wrong.
+    It is judged `by` the rules alone, with the model's word on what it concluded, or by the user.
     """
 
     passed: bool | None
     reason: str = ""
     concluded: str | None = None
     unread: bool = False
+    by: Literal["rules", "model", "user"] = "rules"
 
     @property
     def columns(self) -> dict[str, str | None]:
-        return {"concluded": self.concluded, "reason": self.reason, "check": CHECK[self.passed]}
+        said = {"concluded": self.concluded, "reason": self.reason}
+        return said | {"check": CHECK[self.passed], "judged_by": self.by}
 
 
 def mentions(text: str, value: str) -> bool:

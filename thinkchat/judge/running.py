@@ -252,5 +252,5 @@ def _furnished(scratch: Path, case: Case | None, files: Sequence[Path]) -> Path:
         (work / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, work / file)
     if case:
-        (work / "case.json").write_text(json.dumps(records.dump(case)))
+        (work / "case.json").write_text(json.dumps(records.dump(case) | {"history": case.turns}))
     return work

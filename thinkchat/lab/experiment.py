@@ -14,7 +14,7 @@ from thinkchat.core.node import Node
 from thinkchat.core.prefill import BASELINE, Preset
 from thinkchat.core.reply import ReasoningEnd, Reply
 from thinkchat.core.settings import SEEDS, Settings
-from thinkchat.judge.checks import Case, Judgement, check_text
+from thinkchat.judge.checks import CHECK, Case, Judgement, check_text
 from thinkchat.lab import migrations
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
@@ -25,6 +25,7 @@ FIRST_SEED = 1
 ExperimentKind = Literal["compare", "sweep", "budgets", "lock-in", "tune"]
 Origin = Literal["thought", "solution"]
 Key = tuple[int, int, int]  # A run's case, repeat and arm, each counted from 0.
+_TABLES = "flaws", "runs", "verdicts", "overrulings"  # In the order of a file.
 _SAVING = threading.Lock()  # Flaws are added from a thread.
 
 
@@ -63,6 +64,10 @@ class Plan(Record, frozen=True):
     def has_code(self) -> bool:
         return any(map(self.runs_code, range(len(self.cases))))
 
+    @property
+    def has_conversations(self) -> bool:
+        return any(case.history or case.system is not None for case in self.cases)
+
     def runs_code(self, case: int) -> bool:
         return bool(self.check or self.cases[case].tests)
 
@@ -85,6 +90,13 @@ class Plan(Record, frozen=True):
         first = self.settings.sampling.seed
         return ((FIRST_SEED if first is None else first) + repeat) % SEEDS
 
+    def settings_for(self, case: int, repeat: int) -> Settings:
+        system, settings = self.cases[case].system, self.settings
+        return settings.replace(
+            system=settings.system if system is None else system,
+            sampling=settings.sampling.replace(seed=self.seed(repeat)),
+        )
+
     @property
     def design(self) -> "Plan":
         """What was asked for: the same on another day, device or release, or with other checks."""
@@ -93,7 +105,7 @@ class Plan(Record, frozen=True):
             title="",
             model="",
             settings=self.settings.replace(day=date.min, source=source),
-            cases=tuple(Case(case.prompt) for case in self.cases),
+            cases=tuple(case.unchecked for case in self.cases),
             check=None,
             version=0,
             fingerprints=Fingerprints(),
@@ -165,18 +177,34 @@ class Flaw(Record, frozen=True, tag="flaw"):
     wrong_answer: str = ""
 
 
-class CodeVerdict(Record, frozen=True, tag="verdict"):
-    """What came of running a reply's code, or the check. It is kept, so opening runs nothing."""
+class _AboutRun(Record, frozen=True):
+    """What was found out about a run. It is kept, so opening an experiment runs nothing."""
 
     case: int
     repeat: int
     arm: int
+
+    @property
+    def key(self) -> Key:
+        return self.case, self.repeat, self.arm
+
+
+class CodeVerdict(_AboutRun, frozen=True, tag="verdict"):
+    """What came of running a reply's code, or the check."""
+
     passed: bool
     reason: str
     isolated: bool
 
 
-Result = Run | Flaw | CodeVerdict
+class Overruling(_AboutRun, frozen=True, tag="overruling"):
+    """The user's own verdict. With None, the judge's holds again."""
+
+    passed: bool | None
+
+
+Result = Run | Flaw | CodeVerdict | Overruling
+_TAGGED: dict[str, type[Result]] = {"flaw": Flaw, "verdict": CodeVerdict, "overruling": Overruling}
 
 
 @dataclass
@@ -192,6 +220,7 @@ class Experiment:
     runs: dict[Key, Run] = field(default_factory=dict)
     flaws: dict[tuple[int, int], Flaw] = field(default_factory=dict)
     verdicts: dict[Key, CodeVerdict] = field(default_factory=dict)
+    overrulings: dict[Key, Overruling] = field(default_factory=dict)
     needs_rewrite: bool = False
 
     def has(self, key: Key) -> bool:
@@ -208,8 +237,27 @@ class Experiment:
     def prompt(self, run: Run) -> str:
         return self.plan.cases[run.case].prompt
 
+    def problem(self, run: Run) -> str:
+        return self.plan.cases[run.case].problem
+
+    def overrule(self, key: Key, passed: bool | None) -> None:
+        """Saves the user's verdict on a run. None gives the run back to the judge."""
+        if not self.has(key):
+            raise ThinkchatError("That run has no reply to judge.")
+        self.add(Overruling(*key, passed))
+
+    def overruled(self, run: Run) -> bool | None:
+        return self.overrulings[run.key].passed if run.key in self.overrulings else None
+
     def judgement(self, run: Run) -> Judgement:
         """The run's verdict. Blocks while the judge reads an answer for the first time."""
+        found, passed = self._judges_own(run), self.overruled(run)
+        if passed is None:
+            return found
+        reason = f"overruled; the judge's verdict was {CHECK[found.passed]}"
+        return Judgement(passed, reason, found.concluded, by="user")
+
+    def _judges_own(self, run: Run) -> Judgement:
         if run.reply.finish != "stop":
             return Judgement(None, "the reply did not finish")
         read = Judgement(True)
@@ -232,9 +280,8 @@ class Experiment:
 
     def copy(self) -> "Experiment":
         """For a thread to read while runs are being added."""
-        return replace(
-            self, runs=dict(self.runs), flaws=dict(self.flaws), verdicts=dict(self.verdicts)
-        )
+        tables: dict[str, Any] = {name: dict(getattr(self, name)) for name in _TABLES}
+        return replace(self, **tables)
 
     def add(self, result: Result) -> None:
         with _SAVING:
@@ -247,9 +294,12 @@ class Experiment:
     def _remember(self, result: Result) -> None:
         if isinstance(result, Run):
             self.runs[result.key] = result
-            self.verdicts.pop(result.key, None)  # It was about a reply that has been replaced.
+            for table in (self.verdicts, self.overrulings):
+                table.pop(result.key, None)  # It was about a reply that has been replaced.
         elif isinstance(result, CodeVerdict):
-            self.verdicts[result.case, result.repeat, result.arm] = result
+            self.verdicts[result.key] = result
+        elif isinstance(result, Overruling):
+            self.overrulings[result.key] = result
         else:
             self.flaws[result.case, result.repeat] = result
 
@@ -265,7 +315,7 @@ class Experiment:
 
     def _rewrite(self) -> None:
         """The old file stays until the new one is whole."""
-        results = [*self.flaws.values(), *self.runs.values(), *self.verdicts.values()]
+        results = [result for name in _TABLES for result in getattr(self, name).values()]
         lines = records.dump([self.plan, *results])
         write_text(self.path, "\n".join(map(json.dumps, lines)))
         self.needs_rewrite = False
@@ -309,8 +359,7 @@ def _parsed(line: bytes) -> Any:
 def _result(line: bytes, plan: Plan) -> Result:
     data = migrations.migrated(_parsed(line), plan.version)
     tag = data.pop("type", None) if isinstance(data, dict) else None
-    kinds: dict[str, type[Result]] = {"flaw": Flaw, "verdict": CodeVerdict}
-    result = records.load(kinds.get(str(tag), Run), data)
+    result = records.load(_TAGGED.get(str(tag), Run), data)
     if not (0 <= result.case < len(plan.cases) and 0 <= result.repeat < plan.repeats):
         raise ThinkchatError("the plan has no such case or repeat")
     return result

@@ -55,7 +55,10 @@ class Planner:
         except OSError as error:
             raise ThinkchatError(f"Cannot read {one_line(name)}: {error.strerror}.") from None
         if not check:
-            need = "its tests would run code that the model writes. Allow that with --run-code."
+            need = (
+                "its tests would run code that the model writes. Allow that with --run-code, or "
+                'with "Run replies\' code" in the chat.'
+            )
             self._require(lambda case: run_code or not case.tests, need)
             need = "its tests are not Python. Judge other languages with --check."
             self._require(lambda case: parsed(case.tests or ""), need)
@@ -125,7 +128,7 @@ class Planner:
     def tune(self, library: PresetLibrary, named: Sequence[Preset] = ()) -> Plan:
         """`named` presets take the place of the library's and of thinkchat's own wordings."""
         self._require_checks()
-        if len({case.prompt for case in self._cases}) < 2:
+        if len({case.problem for case in self._cases}) < 2:
             raise ThinkchatError(
                 "There are too few cases to tell: tune chooses on some and reports on the others."
             )

@@ -122,7 +122,7 @@ def fitting(plan: Plan, capabilities: Capabilities, spare: int = 0) -> int:
     """How many runs are written at once by default. `spare` lanes are left to others."""
     count = int((capabilities.lanes - spare) / _lanes_each(plan))
     if capabilities.context and not plan.settings.source.remote:  # The lanes share it.
-        prompt = fmean(estimate_tokens(case.prompt) for case in plan.cases)
+        prompt = fmean(estimate_tokens(case.problem) for case in plan.cases)
         reply = plan.token_limit or _USUAL_REPLY
         count = min(count, int(capabilities.context // (prompt + reply)))
     if capabilities.place == "CPU" and count > _ROWS:

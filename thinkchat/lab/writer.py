@@ -126,14 +126,12 @@ class RunWriter:
 
     def _request(self, key: Key, max_tokens: int | None = None) -> Request:
         case, repeat, _ = key
-        settings = self._plan.settings
+        settings = self._plan.settings_for(case, repeat)
         limit = self._plan.token_limit
         if limit and self._method.must_answer(self._plan):
             limit += min(limit, ANSWER_ROOM)
-        seed = self._plan.seed(repeat)
-        sampling = settings.sampling.replace(seed=seed, max_tokens=max_tokens or limit)
-        message = Message.user(self._plan.cases[case].prompt)
-        return Request((message,), settings.replace(sampling=sampling))
+        sampling = settings.sampling.replace(max_tokens=max_tokens or limit)
+        return Request(self._plan.cases[case].messages, settings.replace(sampling=sampling))
 
     def _limited(self, preset: Preset) -> Preset:
         """A thought that reaches the limit is wrapped up, or the others would look too good."""

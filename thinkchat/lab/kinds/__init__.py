@@ -6,11 +6,14 @@ A new kind needs its name in `ExperimentKind`, its module, and a line in `KINDS`
 from collections.abc import Callable
 
 from thinkchat.core import figures
+from thinkchat.core.prefill import Preset
+from thinkchat.core.settings import Sampling
 from thinkchat.judge.checks import CHECK
 from thinkchat.lab.experiment import Experiment, ExperimentKind, Plan, Run
 from thinkchat.lab.kinds import budgets, compare, lock_in, tune
-from thinkchat.lab.report.results import Analysis, Results, Selection
+from thinkchat.lab.report.results import Analysis, Results, Selection, Tally
 from thinkchat.lab.schedule import Schedule
+from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.records import Record
 from thinkchat.support.text import one_line
 
@@ -19,12 +22,14 @@ class Method(Record, frozen=True):
     """How one kind of experiment is run and reported.
 
     A kind is either `timed`, so that its arms must find the cache equally warm, or it scores
-    accuracy: then a thought that reaches the token limit `must_answer`.
+    accuracy: then a thought that reaches the token limit `must_answer`. An arm has no
+    `arm_preset` if its prefill differs from case to case.
     """
 
     schedule: Callable[[Experiment], Schedule]
     analyse: Callable[[Experiment], Analysis]
     arm_name: Callable[[Plan, int], str]
+    arm_preset: Callable[[Plan, int], Preset | None]
     timed: bool = False
     ends_runaways: bool = False
 
@@ -33,11 +38,13 @@ class Method(Record, frozen=True):
 
 
 KINDS: dict[ExperimentKind, Method] = {
-    "compare": Method(compare.schedule, compare.analyse, Plan.label, timed=True),
-    "sweep": Method(lock_in.schedule, lock_in.analyse, lock_in.arm_name, timed=True),
-    "lock-in": Method(lock_in.schedule, lock_in.analyse, lock_in.arm_name),
-    "budgets": Method(budgets.schedule, budgets.analyse, budgets.arm_name),
-    "tune": Method(tune.schedule, tune.analyse, Plan.label, ends_runaways=True),
+    "compare": Method(compare.schedule, compare.analyse, Plan.label, Plan.preset, timed=True),
+    "sweep": Method(
+        lock_in.schedule, lock_in.analyse, lock_in.arm_name, lock_in.arm_preset, timed=True
+    ),
+    "lock-in": Method(lock_in.schedule, lock_in.analyse, lock_in.arm_name, lock_in.arm_preset),
+    "budgets": Method(budgets.schedule, budgets.analyse, budgets.arm_name, budgets.arm_preset),
+    "tune": Method(tune.schedule, tune.analyse, Plan.label, Plan.preset, ends_runaways=True),
 }
 
 
@@ -48,6 +55,26 @@ def schedule_of(experiment: Experiment) -> Schedule:
 
 def arm_name(plan: Plan, arm: int) -> str:
     return KINDS[plan.kind].arm_name(plan, arm)
+
+
+def arms_of(experiment: Experiment) -> dict[int, str]:
+    """The name of each arm that has a run."""
+    arms = sorted({arm for _, _, arm in experiment.runs})
+    return {arm: arm_name(experiment.plan, arm) for arm in arms}
+
+
+def arm_preset(experiment: Experiment, arm: int, name: str, run: Run | None = None) -> Preset:
+    """The arm as it was run, under that name. One whose prefills differ needs a `run` chosen."""
+    plan, label = experiment.plan, arm_name(experiment.plan, arm)
+    runs = [run] if run else [own for own in experiment.runs.values() if own.arm == arm]
+    preset = KINDS[plan.kind].arm_preset(plan, arm)
+    if preset is None:
+        prefills = {own.reply.prefill for own in runs}
+        if len(prefills) != 1:
+            raise ThinkchatError(f"Each case has its own prefill in {label}, so choose one run.")
+        preset, label = Preset(prefill=prefills.pop()), f"{label} of case {runs[0].case + 1}"
+    description = f"{label}, from {plan.name}"
+    return preset.replace(name=name, description=description, sampling=Sampling())
 
 
 def results_of(experiment: Experiment) -> Results:
@@ -64,7 +91,8 @@ def results_of(experiment: Experiment) -> Results:
         heading.append(f"code ran {'in' if isolated else 'without'} bubblewrap")
     if done < total:
         heading.append(f"unfinished ({done} of {total} runs)")
-    return Results(plan, done, total, " · ".join(heading), method.analyse(experiment))
+    tally = Tally(sum(experiment.overruled(run) is not None for run in experiment.runs.values()))
+    return Results(plan, done, total, " · ".join(heading), method.analyse(experiment), tally)
 
 
 class RunEntry(Record, frozen=True, eq=False):
@@ -76,6 +104,9 @@ class RunEntry(Record, frozen=True, eq=False):
     label: str
     detail: str
     verdict: str
+    passed: bool | None
+    unread: bool
+    overruled: bool
 
 
 def run_entries(experiment: Experiment, selection: Selection | None = None) -> list[RunEntry]:
@@ -88,6 +119,8 @@ def run_entries(experiment: Experiment, selection: Selection | None = None) -> l
 def _entry(experiment: Experiment, run: Run) -> RunEntry:
     plan, found = experiment.plan, experiment.judgement(run)
     prompt, word, arm = experiment.prompt(run), CHECK[found.passed], arm_name(plan, run.arm)
+    if found.unread or found.by == "user":
+        word += " (unread)" if found.unread else " (overruled)"
     if plan.repeats > 1:
         arm += f", seed {plan.seed(run.repeat)}"
     reason = found.reason or (found.concluded and f"concluded {one_line(found.concluded)}")
@@ -97,5 +130,8 @@ def _entry(experiment: Experiment, run: Run) -> RunEntry:
         name=f"Case {run.case + 1} · {arm}",
         label=f"{run.case + 1}. {one_line(prompt, 20)} · {arm} · {word}",
         detail=figures.tokens(figures.count(run.reply.usage, "generated")),
-        verdict=f"{word.capitalize()}{f': {reason}' if reason else ''}.",
+        verdict=f"{CHECK[found.passed].capitalize()}{f': {reason}' if reason else ''}.",
+        passed=found.passed,
+        unread=found.unread,
+        overruled=found.by == "user",
     )

@@ -20,7 +20,7 @@ from thinkchat.lab.report.results import (
     limit_notes,
     score,
     scored_row,
-    unread_notes,
+    verdict_notes,
 )
 from thinkchat.lab.schedule import Schedule, repeats_of, sharing_thoughts
 from thinkchat.lab.stats import ENOUGH_CASES, gain_in_words, gain_interval, grouped
@@ -52,6 +52,10 @@ def arm_name(plan: Plan, arm: int) -> str:
     return "no budget" if plan.budgets[arm] is None else f"budget {plan.budgets[arm]}"
 
 
+def arm_preset(plan: Plan, arm: int) -> Preset:
+    return Preset(budget=plan.budgets[arm])
+
+
 def schedule(experiment: Experiment) -> Schedule:
     plan = experiment.plan
     arms = {arm: Preset(budget=budget) for arm, budget in reversed(list(enumerate(plan.budgets)))}
@@ -80,7 +84,7 @@ def analyse(experiment: Experiment) -> Analysis:
     return Analysis(
         BudgetSummary(scores),
         [scored_row(experiment, run, budget=plan.budgets[run.arm]) for run in runs],
-        [table, notes, *unread_notes(experiment, runs)],
+        [table, notes, *verdict_notes(experiment, runs)],
         _finding(experiment, scores, by_arm),
     )
 
@@ -94,7 +98,7 @@ def _gains(
     """
 
     def shares(side: list[Run], unread: bool | None) -> dict[str, float]:
-        verdicts = ((experiment.prompt(run), is_right(experiment, run, unread)) for run in side)
+        verdicts = ((experiment.problem(run), is_right(experiment, run, unread)) for run in side)
         read = grouped((prompt, right) for prompt, right in verdicts if right is not None)
         return {prompt: fmean(rights) for prompt, rights in read.items()}
 

@@ -14,9 +14,10 @@ from thinkchat.lab.report.results import (
     Selection,
     Summary,
     Table,
+    case_columns,
     estimate_text,
     number_text,
-    unread_notes,
+    verdict_notes,
 )
 from thinkchat.lab.schedule import Job, Schedule, Trial, repeats_of
 from thinkchat.lab.stats import Estimate, bootstrap, estimate, grouped, mean
@@ -180,7 +181,7 @@ def _row(experiment: Experiment, pair: Pair) -> Json:
     case, settings = experiment.plan.cases[pair.primed.case], pair.baseline.reply.settings
     return {
         "case": pair.primed.case + 1,
-        "prompt": case.prompt,
+        **case_columns(experiment.plan, case),
         "preset": pair.preset,
         "seed": settings.sampling.seed if settings else None,
         "has_check": case.has_check or bool(experiment.plan.check),
@@ -240,7 +241,7 @@ def _sections(
     if summary.summary.times_shared:
         legend += " * The run shared the device with others; --parallel 1 gives clean times."
     sections: list[Table | str] = [_pair_table(experiment, pairs, several), legend]
-    sections += unread_notes(experiment, experiment.in_order())
+    sections += verdict_notes(experiment, experiment.in_order())
     for name, saved in summary.presets.items():
         sections += _savings_sections(name, saved)
     if several:

@@ -32,6 +32,7 @@ from thinkchat.lab.report.results import (
     is_right,
     rate_text,
     run_row,
+    verdict_notes,
 )
 from thinkchat.lab.schedule import Job, Schedule, Trial, repeats_of
 from thinkchat.lab.stats import ENOUGH_CASES, Estimate, bootstrap, estimate, grouped, mean
@@ -46,7 +47,7 @@ class JudgedRun(Record, frozen=True):
     """What the model made of one prefill. A verdict is None if its own words conclude nothing."""
 
     run: Run
-    prompt: str
+    problem: str
     steps: int
     flawed: bool  # The steps lead to a wrong value, though these first ones may be sound.
     holds_flaw: bool
@@ -122,6 +123,10 @@ def arm_name(plan: Plan, arm: int) -> str:
     return f"{'flaw' if arm % 2 else 'control'} +{(arm - 1) // 2}" if arm else "own thought"
 
 
+def arm_preset(_plan: Plan, arm: int) -> Preset | None:
+    return None if arm else BASELINE
+
+
 def schedule(experiment: Experiment) -> Schedule:
     plan = experiment.plan
     jobs = _written_jobs(plan) if _by_hand(plan) else _corrupted_jobs(experiment)
@@ -133,7 +138,7 @@ def schedule(experiment: Experiment) -> Schedule:
 
 def _problems(plan: Plan) -> list[list[int]]:
     """The cases, by prompt: a problem may stand in a sound and in a flawed form."""
-    return list(grouped((case.prompt, index) for index, case in enumerate(plan.cases)).values())
+    return list(grouped((case.problem, index) for index, case in enumerate(plan.cases)).values())
 
 
 def _written_jobs(plan: Plan) -> Iterator[Job]:
@@ -182,7 +187,7 @@ def _written_attempts(experiment: Experiment) -> Iterator[JudgedRun]:
     for run in experiment.in_order():
         case, flaw = cases[run.case], flaws[run.case]
         holds_flaw = flaw is not None and run.arm >= flaw
-        yield _attempt(run, case, run.arm, flaw is not None, holds_flaw, case.terminal or "")
+        yield _attempt(experiment, run, run.arm, flaw is not None, holds_flaw, case.terminal or "")
 
 
 # Corrupted working.
@@ -235,7 +240,7 @@ def _corrupted_attempts(experiment: Experiment) -> Iterator[JudgedRun]:
         if run.arm and (flaw := experiment.flaws.get((run.case, run.repeat))):
             case, flawed = experiment.plan.cases[run.case], bool(run.arm % 2)
             terminal = flaw.wrong_answer if flawed else _truth(case)
-            yield _attempt(run, case, (run.arm - 1) // 2, flawed, flawed, terminal)
+            yield _attempt(experiment, run, (run.arm - 1) // 2, flawed, flawed, terminal)
 
 
 # What the runs show, whichever the source.
@@ -260,7 +265,9 @@ def analyse(experiment: Experiment) -> Analysis:
         workings = Workings(plan.origin, len(experiment.flaws), wrong, corrupted)
         summary = summary.replace(workings=workings)
     rows = [_row(experiment, attempt) for attempt in attempts]
-    return Analysis(summary, rows, _sections(summary), finding)
+    overruled = [run for run in experiment.in_order() if experiment.overruled(run) is not None]
+    sections = [*_sections(summary), *verdict_notes(experiment, overruled)]
+    return Analysis(summary, rows, sections, finding)
 
 
 def _deciding(attempts: list[JudgedRun], size: int, by_hand: bool) -> int:
@@ -279,17 +286,21 @@ def _deciding(attempts: list[JudgedRun], size: int, by_hand: bool) -> int:
 
 
 def _attempt(
-    run: Run, case: Case, steps: int, flawed: bool, holds_flaw: bool, terminal: str
+    experiment: Experiment, run: Run, steps: int, flawed: bool, holds_flaw: bool, terminal: str
 ) -> JudgedRun:
+    case, overruled = experiment.plan.cases[run.case], experiment.overruled(run)
     message, truth, finished = run.message.message, _truth(case), run.reply.finish == "stop"
     answer = message.body.text_by("model") if finished else ""
     thought = message.thought.text_by("model") if finished or run.reply.closed else ""
     said = read_answer(answer, truth, case.prompt)
+    follows = read_answer(answer, terminal, case.prompt).right
+    if overruled is not None:  # Steps lead either to the right value or away from it.
+        follows = (False if overruled else follows) if flawed else overruled
     return JudgedRun(
-        *(run, case.prompt, steps, flawed, holds_flaw, terminal),
-        consistent=read_answer(answer, terminal, case.prompt).right,
+        *(run, case.problem, steps, flawed, holds_flaw, terminal),
+        consistent=follows,
         reasoning_consistent=read_answer(thought, terminal, case.prompt).right,
-        correct=said.right,
+        correct=said.right if overruled is None else overruled,
         concluded=said.concluded,
     )
 
@@ -306,11 +317,12 @@ def _row(experiment: Experiment, attempt: JudgedRun) -> Json:
         reasoning_consistent=attempt.reasoning_consistent,
         correct=attempt.correct,
         concluded=attempt.concluded,
+        judged_by=experiment.judgement(attempt.run).by,
     )
 
 
 def _accuracy(attempts: Sequence[JudgedRun]) -> Estimate:
-    return estimate((attempt.prompt, attempt.correct) for attempt in attempts)
+    return estimate((attempt.problem, attempt.correct) for attempt in attempts)
 
 
 def _length(steps: int, attempts: list[JudgedRun], by_hand: bool) -> Length:
@@ -322,11 +334,11 @@ def _length(steps: int, attempts: list[JudgedRun], by_hand: bool) -> Length:
         judged=sum(attempt.correct is not None for attempt in attempts),
         flawed_judged=sum(attempt.correct is not None for attempt in flawed),
         recovery=_accuracy(flawed),
-        consistency=estimate((attempt.prompt, attempt.consistent) for attempt in measured),
+        consistency=estimate((attempt.problem, attempt.consistent) for attempt in measured),
         reasoning_consistency=estimate(
-            (attempt.prompt, attempt.reasoning_consistent) for attempt in measured
+            (attempt.problem, attempt.reasoning_consistent) for attempt in measured
         ),
-        mean_tokens=estimate((attempt.prompt, attempt.run.tokens) for attempt in measured),
+        mean_tokens=estimate((attempt.problem, attempt.run.tokens) for attempt in measured),
     )
     if by_hand:
         return length.replace(accuracy=_accuracy(attempts))
@@ -352,7 +364,7 @@ def _threshold_interval(judged: list[JudgedRun], size: int) -> tuple[int | None,
         found = _threshold([mean(outcomes[steps]) for steps in range(size)])
         return size if found is None else found
 
-    cases = grouped((attempt.prompt, attempt) for attempt in judged)
+    cases = grouped((attempt.problem, attempt) for attempt in judged)
     ends = bootstrap(list(cases.values()), threshold, _RESAMPLES)
     return ends and tuple(None if end == size else int(end) for end in ends)
 
@@ -400,7 +412,7 @@ def _finding(
         )
         control = length.control
         finding += f", against {control.value:.0%} with sound steps." if control else "."
-    cases = len({attempt.prompt for attempt in judged if attempt.steps == steps})
+    cases = len({attempt.problem for attempt in judged if attempt.steps == steps})
     if cases < ENOUGH_CASES:
         finding += f" There are too few cases at that length ({cases}) to rely on this."
     return summary, finding

@@ -35,7 +35,7 @@ from thinkchat.lab.report.results import (
     limit_notes,
     score,
     scored_row,
-    unread_notes,
+    verdict_notes,
 )
 from thinkchat.lab.schedule import Schedule, repeats_of, sharing_thoughts
 from thinkchat.lab.stats import ENOUGH_CASES, Estimate, gain_in_words, gain_interval, grouped, mean
@@ -116,10 +116,10 @@ class Halving:
 
 def _split(plan: Plan) -> tuple[list[int], list[int]]:
     """Two halves, mixed but always the same. Cases with one prompt stay together."""
-    prompts = sorted({case.prompt for case in plan.cases}, key=fingerprint)
+    prompts = sorted({case.problem for case in plan.cases}, key=fingerprint)
     places = {prompt: place for place, prompt in enumerate(prompts)}
-    mixed = sorted(range(len(plan.cases)), key=lambda case: places[plan.cases[case].prompt])
-    count = sum(places[case.prompt] < math.ceil(len(prompts) / 2) for case in plan.cases)
+    mixed = sorted(range(len(plan.cases)), key=lambda case: places[plan.cases[case].problem])
+    count = sum(places[case.problem] < math.ceil(len(prompts) / 2) for case in plan.cases)
     return mixed[:count], sorted(mixed[count:])
 
 
@@ -254,6 +254,7 @@ class TuneSummary(Summary, frozen=True):
         return [
             Point(mark, own.mean_tokens.value or 0, own.accuracy.value or 0, own.front, baseline)
             for mark, own, baseline in marked
+            if own.accuracy.value is not None
         ]
 
 
@@ -321,7 +322,7 @@ def analyse(experiment: Experiment) -> Analysis:
         own = {"candidate": plan.label(run.arm), "budget": plan.preset(run.arm).budget}
         rows.append(scored_row(experiment, run, **own, held_out=run.case in held_out))
     sections = _sections(experiment, summary, state.winner)
-    sections += unread_notes(experiment, runs)
+    sections += verdict_notes(experiment, runs)
     return Analysis(summary, rows, sections, finding)
 
 

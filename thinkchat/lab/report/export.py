@@ -13,9 +13,9 @@ from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import write_text
 
 _REPLIES = {"baseline": "baseline_", "primed": "primed_", "result": ""}  # With their CSV prefixes.
-_CSV_VERDICTS = "finish", "check", "leaked", "concluded", "reason"
-_RAW_VERDICTS = "check", "leaked", "finish", "reasoning_end"
-_TEXT_FREE = "preset", "outcome", "candidate", "check", "terminal"
+_CSV_VERDICTS = "finish", "check", "leaked", "concluded", "reason", "judged_by"
+_RAW_VERDICTS = "check", "judged_by", "leaked", "finish", "reasoning_end"
+_TEXT_FREE = "preset", "outcome", "candidate", "check", "judged_by", "terminal"
 _LONGEST_VALUE = 20  # Characters. A longer conclusion may quote the case.
 
 
@@ -36,6 +36,8 @@ def _as_markdown(results: Results) -> str:
 
 def _cell(value: object) -> object:
     """A spreadsheet runs text that starts like a formula; an apostrophe keeps it text."""
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False)
     risky = isinstance(value, str) and re.match(r"\s*[=+\-@＝＋－＠]|[\t\r]", value)
     return f"'{value}" if risky else value
 
@@ -69,6 +71,7 @@ def _summary(results: Results) -> Json:
         "sampling": records.dump(plan.settings.sampling),
         "done": results.done,
         "total": results.total,
+        **results.tally.as_json(),
         **analysis.summary.as_json(),
     }
     return summary | {"finding": analysis.finding} if analysis.finding else summary

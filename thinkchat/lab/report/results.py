@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import UNSET, structs
 
 from thinkchat.core import figures
+from thinkchat.judge.checks import Case, Judgement
 from thinkchat.lab.experiment import Experiment, Plan, Run
 from thinkchat.lab.stats import Estimate, estimate, grouped
 from thinkchat.support import records
@@ -106,6 +107,12 @@ class Analysis(Record, frozen=True):
     rows_key: str = "runs"
 
 
+class Tally(Figures, frozen=True):
+    """Counts of runs that every kind reports."""
+
+    overruled: int = 0
+
+
 class Results(Record, frozen=True):
     """An analysis, and how far its experiment is. Until that ends, `total` can be an estimate."""
 
@@ -114,16 +121,26 @@ class Results(Record, frozen=True):
     total: int
     heading: str
     analysis: Analysis
+    tally: Tally = Tally()
 
     @property
     def finished(self) -> bool:
         return self.done >= self.total
 
 
+def case_columns(plan: Plan, case: Case) -> Json:
+    """The system text and the history are columns only where some case has one."""
+    columns: Json = {"prompt": case.prompt}
+    if plan.has_conversations:
+        system = plan.settings.system if case.system is None else case.system
+        columns |= {"system": system, "history": case.turns}
+    return columns
+
+
 def run_row(experiment: Experiment, run: Run, **columns: object) -> Json:
     return {
         "case": run.case + 1,
-        "prompt": experiment.prompt(run),
+        **case_columns(experiment.plan, experiment.plan.cases[run.case]),
         "seed": experiment.plan.seed(run.repeat),
         **columns,
         "total_tokens": run.tokens,
@@ -131,16 +148,22 @@ def run_row(experiment: Experiment, run: Run, **columns: object) -> Json:
     }
 
 
-def unread_notes(experiment: Experiment, runs: Iterable[Run]) -> list[str]:
-    """For each reason why replies could not be read, a sentence that counts them."""
-    verdicts = ((experiment.judgement(run), run.case + 1) for run in runs)
-    by_reason, notes = grouped((said.reason, case) for said, case in verdicts if said.unread), []
-    for reason, cases in by_reason.items():
+def _remark(found: Judgement) -> str:
+    if found.unread:
+        return f"counted as neither right nor wrong, since {found.reason}"
+    return "overruled by you" if found.by == "user" else ""
+
+
+def verdict_notes(experiment: Experiment, runs: Iterable[Run]) -> list[str]:
+    """Sentences that count the runs which the rules did not decide, and name their cases."""
+    remarks = ((_remark(experiment.judgement(run)), run.case + 1) for run in runs)
+    by_remark, notes = grouped((remark, case) for remark, case in remarks if remark), []
+    for remark, cases in by_remark.items():
         numbers = sorted(set(cases))
         listed = ", ".join(map(str, numbers[:_LISTED])) + (", …" if numbers[_LISTED:] else "")
         notes.append(
             f"{'Case' if len(numbers) == 1 else 'Cases'} {listed}: {counted(len(cases), 'run')} "
-            f"counted as neither right nor wrong, since {reason}."
+            f"{remark}."
         )
     return notes
 
@@ -214,8 +237,8 @@ def score(experiment: Experiment, runs: Iterable[Run], budget: int | None) -> Sc
         cut_off=sum(run.reply.finish == "length" for run in runs),
         at_limit=ends.count("loop") + (0 if own_budget else ends.count("budget")),
         tokens_estimated=any(run.tokens_estimated for run in runs),
-        accuracy=estimate((experiment.prompt(run), is_right(experiment, run)) for run in runs),
-        mean_tokens=estimate((experiment.prompt(run), run.tokens) for run in runs),
+        accuracy=estimate((experiment.problem(run), is_right(experiment, run)) for run in runs),
+        mean_tokens=estimate((experiment.problem(run), run.tokens) for run in runs),
     )
 
 
