@@ -65,6 +65,7 @@ class Config(records.Record, frozen=True):
     sampling: Sampling = Sampling()
     system: str = ""
     history: HistoryMode = "template"
+    preset: str = ""
     probes: bool = False
     logprobs: Alternatives | None = None
     theme: str = "midnight"
