@@ -32,6 +32,7 @@ from thinkchat.backends.embedded import EmbeddedBackend
 from thinkchat.core.config import Config
 from thinkchat.core.messages import ToolCall
 from thinkchat.core.prefill import Prefill
+from thinkchat.core.request import Tools
 from thinkchat.core.settings import Sampling, Source
 from thinkchat.engine import packets
 from thinkchat.engine.grammar import CallBinding
@@ -50,6 +51,36 @@ def strict(name, properties, required=None, **more):
         "type": "function",
         "function": {"name": name, "parameters": parameters, "strict": True},
     }
+
+
+def takes(schema, spelled):
+    tool = strict("set", {"n": schema})
+    return not breaks_schema(ToolCall("id", "set", f'{{"n": {spelled}}}'), Tools((tool,)))
+
+
+@pytest.mark.parametrize("kind", ["integer", "number"])
+@pytest.mark.parametrize(
+    "low, high",
+    [(-(2**63), 2**63 - 1), (0, 2**64 - 1), (2**64, 2**70), (-(2**127), -5), (7, 10**30)],
+)
+def test_wide_bounds_allow_just_the_numbers_between_them(kind, low, high):
+    rng = random.Random(1)
+    marks = [low, high, 0, 2**63 - 1024, 1024 - 2**63]
+    numbers = [mark + step for mark in marks for step in (-1, 0, 1)]
+    numbers += [
+        mark + rng.randint(-(10**size), 10**size) for mark in (low, high) for size in (2, 9, 18)
+    ]
+    inclusive = {"type": kind, "minimum": low, "maximum": high}
+    exclusive = {"type": kind, "exclusiveMinimum": low - 1, "exclusiveMaximum": high + 1}
+    for number in numbers:
+        allowed = low <= number <= high
+        assert takes(inclusive, number) == takes(exclusive, number) == allowed, number
+
+
+def test_the_bounds_of_a_float_allow_fractions_and_exponents():
+    schema = {"type": "number", "minimum": 0, "maximum": 3.4e38}
+    assert all(takes(schema, number) for number in ("0.25", "1e-05", "2.5E+20", "12"))
+    assert not any(takes(schema, number) for number in ("-0.25", "-1e5", "1e39"))
 
 
 def lenient(tool):

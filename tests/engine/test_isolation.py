@@ -1,6 +1,7 @@
 """No request ends or stalls another."""
 
 import asyncio
+import json
 
 import gguf
 import pytest
@@ -40,17 +41,19 @@ def with_schema(schema):
 
 
 @pytest.mark.parametrize("kind", ["integer", "number"])
-async def test_bounds_of_64_bits_and_beyond_rule_out_no_number_within_them(engine, kind):
+async def test_bounds_of_64_bits_and_beyond_hold_to_the_last_digit(engine, kind):
     for low, high in [(-(2**63), 2**63 - 1), (0, 2**64)]:
         asked = with_schema({"type": kind, "minimum": low, "maximum": high})
         for number in (low, high):
             turn = await run(engine, asked.replace(prefill=Prefill(answer=str(number))))
             assert turn.error is None
-    assert (await run(engine, asked.replace(prefill=Prefill(answer="-1")))).error
+        for number in (low - 1, high + 1):
+            assert (await run(engine, asked.replace(prefill=Prefill(answer=str(number))))).error
+        assert low <= json.loads((await run(engine, asked)).answer) <= high
 
 
 async def test_a_schema_that_cannot_be_enforced_is_refused(engine):
-    turn = await run(engine, with_schema({"type": "integer", "minimum": 2**70}))
+    turn = await run(engine, with_schema({"type": "integer", "minimum": 2**200}))
     assert "cannot be enforced" in turn.error
     properties = {f"key{number}": {"type": "string"} for number in range(10_000)}
     turn = await run(engine, with_schema({"type": "object", "properties": properties}))

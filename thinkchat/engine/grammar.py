@@ -14,7 +14,7 @@ from thinkchat.core.prefill import Prefill
 from thinkchat.engine.tokenizer import Tokenizer
 from thinkchat.prompt.builder import Prompt
 from thinkchat.prompt.calls.grammar import CallGrammar, ToolRules, refusal
-from thinkchat.prompt.calls.rules import Unenforceable, compilable
+from thinkchat.prompt.calls.rules import GrammarRules, Unenforceable, compilable, has_wide_bounds
 from thinkchat.prompt.parser import Parser
 from thinkchat.prompt.quoting import Code, is_subject
 from thinkchat.support.errors import Unsupported
@@ -34,17 +34,23 @@ def _vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
     return lltokenizer_from_vocab(tokenizer.vocab, eos_token=tokenizer.turn_ends or None)
 
 
+def _answer_grammar(schema: dict[str, Any]) -> str:
+    if has_wide_bounds(schema):
+        rules = GrammarRules("t", schema, strict=True, python=False, quote="", valid=True)
+        return f"start: {rules.value(rules.root)}\n{rules}"
+    options: Any = {"whitespace_pattern": _WHITESPACE, "lenient": False}
+    return LLMatcher.grammar_from_json_schema(json.dumps(compilable(schema)), overrides=options)
+
+
 class Grammar:
     """Holds an answer to a schema. `start` is the part of it that the prompt already has."""
 
     def __init__(self, tokenizer: Tokenizer, schema: dict[str, Any], start: str) -> None:
         try:
-            schema = compilable(schema)
+            grammar = _answer_grammar(schema)
         except Unenforceable as reason:
             raise Unsupported(f"This JSON schema cannot be enforced: it {reason}.") from None
         vocabulary = _vocabulary(tokenizer)
-        options: Any = {"whitespace_pattern": _WHITESPACE, "lenient": False}
-        grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=options)
         self._matcher = LLMatcher(vocabulary, grammar, log_level=0)
         self._check("This JSON schema cannot be enforced")
         # A prefill that ends in mid-token must not depend on how the tokenizer would cut it.

@@ -6,6 +6,7 @@ optional whitespace is part of the terminal next to it, and free text of the one
 """
 
 import json
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import product
@@ -22,12 +23,14 @@ _WIDEST, _LONGEST = 2**63 - 1024, 2**31 - 1
 
 _INTEGER = r"-?(0|[1-9][0-9]{0,39})"
 _NUMBERS = {"integer": _INTEGER, "number": rf"{_INTEGER}(\.[0-9]{{1,40}})?([eE][+-]?[0-9]{{1,3}})?"}
+_LARGEST, _EXPONENTS = 10**40 - 1, range(-324, 309)  # Of the digits above, and of a float.
 _ESCAPED = "'\\"
 KINDS = {
     str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null",
     list: "array", dict: "object",
 }  # fmt: skip
-_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_RANGE = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+_BOUNDS = _RANGE | {"multipleOf"}
 _TEXT_LIMITS = {"minLength", "maxLength", "pattern", "format"}
 _KEPT = _BOUNDS | _TEXT_LIMITS | {
     "type", "enum", "properties", "required", "additionalProperties", "items", "minItems",
@@ -45,7 +48,7 @@ class Unenforceable(Exception):
 
 
 def compilable(schema: Any) -> Any:
-    """The schema without the bounds that are too wide for llguidance."""
+    """The schema, with lengths that llguidance can hold. Raises if it is too large."""
     if (count := _count_properties(schema)) > _MOST_PROPERTIES:
         raise Unenforceable(f"has {count:,} properties, and the limit is {_MOST_PROPERTIES:,}")
     return _narrowed(schema)
@@ -69,14 +72,49 @@ def _narrowed(schema: Any) -> Any:
     for key, value in schema.items():
         if not isinstance(value, int | float):
             value = value if key in ("const", "enum") else _narrowed(value)
-        elif key in ("maximum", "exclusiveMaximum") and value > _WIDEST:
-            continue  # A narrower bound would cut the last digits off a number that is allowed.
-        elif key in ("minimum", "exclusiveMinimum") and value < -_WIDEST:
-            continue
         elif key in ("maxLength", "maxItems"):
             value = min(value, _LONGEST)
         narrow[key] = value
     return narrow
+
+
+def has_wide_bounds(schema: Any) -> bool:
+    """Whether any part of it bounds a number further out than llguidance can."""
+    if isinstance(schema, list):
+        return any(map(has_wide_bounds, schema))
+    return isinstance(schema, dict) and any(
+        abs(value) > _WIDEST
+        if key in _RANGE and isinstance(value, int | float)
+        else key not in ("const", "enum") and has_wide_bounds(value)
+        for key, value in schema.items()
+    )
+
+
+def _at_most(most: int) -> str:
+    """A pattern for the whole numbers from 1 to `most`, which has two digits or more."""
+    digits = str(most)
+    ways = [f"[1-9][0-9]{{0,{len(digits) - 2}}}", digits]
+    for place, digit in enumerate(map(int, digits)):
+        if digit > (lowest := 0 if place else 1):
+            ways.append(f"{digits[:place]}[{lowest}-{digit - 1}][0-9]{{{len(digits) - place - 1}}}")
+    return f"(?:{'|'.join(ways)})"
+
+
+def _outer_numbers(sign: str, near: int, far: int, kind: str) -> list[str]:
+    """Terminals for the numbers of one sign, from `near` to `far`, that llguidance lacks."""
+    least, most, ways = max(near, _WIDEST + 1), min(far, _LARGEST), []
+    if least <= most:
+        zeros = r"(\.0{1,40})?" if kind == "number" else ""
+        ways.append(f"(/{sign}{_at_most(most)}{zeros}/ & ~/{sign}{_at_most(least - 1)}{zeros}/)")
+    if kind == "number" and far > _WIDEST:
+        lowest = len(str(near)) if near > 0 else _EXPONENTS.start
+        exponents = [
+            rf"\+?0?{power}" if power >= 0 else f"-0?{-power}"
+            for power in range(lowest, min(len(str(far)) - 1, _EXPONENTS.stop))
+        ]
+        if exponents:
+            ways.append(rf"/{sign}[1-9](\.[0-9]{{1,40}})?[eE](?:{'|'.join(exponents)})/")
+    return ways
 
 
 def referred(reference: Any, root: Any) -> Any:
@@ -140,10 +178,14 @@ class GrammarRules:
     """The rules of one tool, whose names start with `prefix`.
 
     Unless it is `strict`, a keyword that cannot be enforced is passed over. Values are JSON; with
-    `python` they may be Python's too, and with a `quote` strings stand between two of those.
+    `python` they may be Python's too, and with a `quote` strings stand between two of those. With
+    `valid`, a string may not hold a raw newline or tab, as a call's reader would allow.
     """
 
-    def __init__(self, prefix: str, root: Any, strict: bool, python: bool, quote: str) -> None:
+    def __init__(
+        self, prefix: str, root: Any, strict: bool, python: bool, quote: str, valid: bool = False
+    ) -> None:
+        self._controls = r"\x00-\x1f" if valid else r"\x00-\x08\x0b\x0c\x0e-\x1f"
         self.root, self.strict = compilable(root), strict
         self._prefix, self._python, self._quote = prefix, python, quote
         self._names: dict[str, str] = {}
@@ -313,11 +355,37 @@ class GrammarRules:
             return self._string(form)
         if kind in _NUMBERS and form.keys() & _BOUNDS:
             kept = {"type", "enum"} | _BOUNDS
-            return self._delegated({key: form[key] for key in form if key in kept})
+            bounded = {key: form[key] for key in form if key in kept}
+            return self._wide(bounded) if has_wide_bounds(bounded) else self._delegated(bounded)
         if kind in _NUMBERS and "enum" not in form:
             return f"/{_NUMBERS[kind]}/"
         values = form.get("enum", [None] if kind == "null" else [True, False])
         return f"/{self._spelled(values)}/"
+
+    def _wide(self, form: Json) -> str:
+        """A number with wide bounds. llguidance gets the part of its range that it can hold."""
+        if "multipleOf" in form and self.strict:
+            raise Unenforceable("uses multipleOf with a bound beyond 64 bits")
+        far = 10**_EXPONENTS.stop
+        whole = {key: max(-far, min(far, form[key])) for key in form.keys() & _RANGE}
+        low = max(
+            math.ceil(whole.get("minimum", -far)),
+            math.floor(whole.get("exclusiveMinimum", -far)) + 1,
+        )
+        high = min(
+            math.floor(whole.get("maximum", far)), math.ceil(whole.get("exclusiveMaximum", far)) - 1
+        )
+        if "enum" in form:
+            return f"/{self._spelled([n for n in form['enum'] if low - 1 < n < high + 1])}/"
+        kind = form["type"]
+        outer = _outer_numbers("", low, high, kind) + _outer_numbers("-", -high, -low, kind)
+        ways = list(map(self.terminal, outer))
+        if low <= _WIDEST and high >= -_WIDEST:
+            inner = {key: form[key] for key in form if abs(whole.get(key, 0)) <= _WIDEST}
+            ways.append(self._delegated({"minimum": -_WIDEST, "maximum": _WIDEST} | inner))
+        if not ways:
+            raise Unenforceable("has a part that no value matches")
+        return f"({' | '.join(ways)})"
 
     def _string(self, form: Json) -> str:
         if self._quote:
@@ -336,7 +404,7 @@ class GrammarRules:
         if self._python:
             escape += r"|\\'|\\x[0-9a-fA-F]{2}"
         strings = (
-            rf"{quote}(?:[^{quote}\\\x00-\x08\x0b\x0c\x0e-\x1f]|{escape})*{quote}"
+            rf"{quote}(?:[^{quote}\\{self._controls}]|{escape})*{quote}"
             for quote in ("\"'" if self._python else '"')
         )
         return f"/{'|'.join(strings)}/"
@@ -362,6 +430,10 @@ class GrammarRules:
 
     def _delegated(self, schema: Json) -> str:
         """To llguidance. With no whitespace of its own, it shares the lexer of these rules."""
+        if has_wide_bounds(schema) or (
+            '"$ref"' in json.dumps(schema) and has_wide_bounds(self.root)
+        ):
+            raise Unenforceable("has a bound beyond 64 bits beside keywords that are not supported")
         separators = {"item_separator": f",{GAP}", "key_separator": f":{GAP}"}
         options = {"x-guidance": separators | {"whitespace_flexible": False, "lenient": False}}
         if schema is not self.root and '"$ref"' in json.dumps(schema):
