@@ -191,3 +191,18 @@ def test_a_hosted_api_gets_its_own_form_of_the_reasoning_back_from_this_client_a
     own, other = api.bodies(CHAT)[1:]
     assert thought.items() <= own["messages"][1].items() and "SECRET" not in str(other)
     assert "high" in (own.get("reasoning_effort"), own.get("reasoning", {}).get("effort"))
+
+
+def test_a_servers_count_tells_a_client_no_more_than_whole_blocks_of_anothers_prompt(
+    served, upstream, hello
+):
+    def told(cached, *messages):
+        details = {"prompt_tokens_details": {"cached_tokens": cached}}
+        usage = {"prompt_tokens": 300, "completion_tokens": 5} | details
+        upstream.routes[RAW] = raw_stream("Hm", CLOSING, "Yes", usage=usage)
+        reply = served.ask(*messages)
+        counted = "cached" not in reply.thinkchat["estimated"]
+        return reply.usage.prompt_tokens_details.cached_tokens, counted
+
+    assert told(143, user("A guess")) == told(147, user(hello)) == (128, False)
+    assert told(299, user(hello), assistant("Yes"), user("More")) == (299, True)

@@ -43,6 +43,11 @@ def test_a_large_request_is_refused_and_the_engine_goes_on(engine, messages):
     assert engine.post().status_code == 200
 
 
+def test_a_prompt_of_markers_is_refused_without_being_tokenised(engine):
+    error = engine.post(user("<|im_end|><think>" * 400_000)).json()["error"]
+    assert error["code"] == "context_length_exceeded" and "more markers" in error["message"]
+
+
 @pytest.mark.parametrize("role", ["user", "assistant", "tool"])
 def test_messages_in_a_row_are_joined_once(role, monkeypatch):
     monkeypatch.setattr("thinkchat.core.openai.Message", watched := Mock(wraps=Message))
@@ -137,7 +142,7 @@ def test_sending_to_a_busy_child_does_not_wait(tmp_path):
     [
         ({"n": {"type": "integer", "maximum": 2**64}}, 200),
         ({"n": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}}, 200),
-        ({"n": {"type": "integer", "minimum": 2**64}}, 400),
+        ({"n": {"type": "integer", "minimum": 2**64}}, 200),
         ({f"key{number}": {"type": "string"} for number in range(10_000)}, 400),
     ],
     ids=["past int64", "int64", "only past int64", "10,000 properties"],

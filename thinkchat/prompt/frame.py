@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from itertools import pairwise
+from itertools import islice, pairwise
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -70,6 +70,10 @@ class Markers:
 
     def find(self, text: str) -> list[str]:
         return [match[1] for match in self._pattern.finditer(text)]
+
+    def exceed(self, text: str, count: int) -> bool:
+        """Whether the text holds more than so many. It is read only as far as that takes."""
+        return any(islice(self._pattern.finditer(text), count, None))
 
     def mask(self, text: str, sentinel: str) -> str:
         cuts = sorted({match.start() + _cut_at(match[1]) for match in self._pattern.finditer(text)})

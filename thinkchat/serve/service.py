@@ -154,8 +154,9 @@ class Completion:
         """A server counts to the token how far a guess at another client's prompt was right."""
         if not self.asked.request.settings.source.remote:
             return cached
-        earlier = self.recalled.earlier if self.recalled.continuing else None
-        own = (earlier.reply.context_used or 0) if earlier else 0
+        earlier, sent, own = self.recalled.earlier, self.so_far.prompt, 0
+        if earlier and (self.recalled.continuing or (sent and sent.text == earlier.prompt.text)):
+            own = earlier.reply.context_used or 0
         return max(min(own, cached), cached - cached % PRIVATE_BLOCK)
 
     def _figures(self) -> Json:
@@ -279,23 +280,27 @@ class Service:
 
     async def _refuse_oversize(self, request: Request) -> None:
         """Before it takes a permit, for which others would wait while it is tokenised."""
-        if not (context := (await self.capabilities()).context):
+        capabilities = await self.capabilities()
+        if not (context := capabilities.context):
             return
-        pieces, characters = await asyncio.to_thread(_size, request)
+        pieces, text = await asyncio.to_thread(_size, request)
         if pieces > context:  # Each takes a token at least.
             raise Overflow(f"It has {pieces:,} messages and calls, for {context:,} tokens.")
-        if characters > _MANY_CHARACTERS_A_TOKEN * context:
+        if len(text) > _MANY_CHARACTERS_A_TOKEN * context:
+            builder = capabilities.builder  # Each marker is tokenised apart, which is slow.
+            if builder and await asyncio.to_thread(builder.markers.exceed, text, context):
+                raise Overflow(f"It quotes more markers than the context's {context:,} tokens.")
             tokens = await self.pool.backend(self._source).measure(request)
             if tokens and tokens > context:
                 raise Overflow(f"The prompt has {tokens:,} tokens, for a context of {context:,}.")
 
 
-def _size(request: Request) -> tuple[int, int]:
-    """How many messages and calls it has, and roughly its characters."""
+def _size(request: Request) -> tuple[int, str]:
+    """How many messages and calls it has, and roughly its text."""
     pieces = sum(max(1, len(message.calls)) for message in request.messages)
     parts = [message.parts for message in request.messages]
     texts = parts, request.settings.system, request.tools, request.prefill
-    return pieces, len(msgspec.json.encode(texts))
+    return pieces, msgspec.json.encode(texts).decode()
 
 
 class _Broken(Exception):
