@@ -205,4 +205,4 @@ def test_a_servers_count_tells_a_client_no_more_than_whole_blocks_of_anothers_pr
         return reply.usage.prompt_tokens_details.cached_tokens, counted
 
     assert told(143, user("A guess")) == told(147, user(hello)) == (128, False)
-    assert told(299, user(hello), assistant("Yes"), user("More")) == (299, True)
+    assert told(290, user(hello), assistant("Yes"), user("More")) == (290, True)

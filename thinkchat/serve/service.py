@@ -6,6 +6,7 @@ the text of a miss against what may be another client's prompt, go only to the l
 
 import asyncio
 import json
+import math
 import os
 import stat
 import sys
@@ -152,11 +153,11 @@ class Completion:
 
     def _cached_to_tell(self, cached: int) -> int:
         """A server counts to the token how far a guess at another client's prompt was right."""
-        if not self.asked.request.settings.source.remote:
+        repeated = cached + 1 >= (self.so_far.usage.prompt or math.inf) and not self.asked.own
+        if repeated or not self.asked.request.settings.source.remote:
             return cached
-        earlier, sent, own = self.recalled.earlier, self.so_far.prompt, 0
-        if earlier and (self.recalled.continuing or (sent and sent.text == earlier.prompt.text)):
-            own = earlier.reply.context_used or 0
+        earlier = self.recalled.earlier if self.recalled.continuing else None
+        own = (earlier.reply.context_used or 0) if earlier else 0
         return max(min(own, cached), cached - cached % PRIVATE_BLOCK)
 
     def _figures(self) -> Json:
