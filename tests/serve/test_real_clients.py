@@ -55,8 +55,8 @@ def test_streamed_and_whole_replies_agree_and_the_second_is_cached(served):
     assert streamed.choices[0].finish_reason == whole.choices[0].finish_reason
     usage = streamed.usage
     assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
-    usage = [served.streamed(user(), max_tokens=1).usage for _ in range(2)][1]
-    assert usage.prompt_tokens_details.cached_tokens >= usage.prompt_tokens - 2
+    again = [served.streamed(user(), max_tokens=1).usage for _ in range(2)][1]
+    assert again.prompt_tokens_details.cached_tokens >= again.prompt_tokens - 2
     assert usage.completion_tokens_details.reasoning_tokens == 0
 
 
