@@ -49,6 +49,7 @@ _LENGTH = ("length", "model_length", "max_tokens")
 _FAILED = ("error", "abort", "aborted", "insufficient_system_resource", "content_filter")
 _MARKER_STARTS = frozenset("<[◁")
 _COUNT_EVERY_S = 0.005  # In a burst of chunks, a count for each would double the events.
+_THOUGHT_BURST = 32  # Chunks. A policy that wraps the thought up is late by at most so many.
 
 
 class Reader(Protocol):
@@ -200,7 +201,8 @@ class Exchange:
         self._watched, self._count_due = watched, 0.0
         self._server, self._call, self._route = server, call, route
         self._tally = Tally(call.usage)
-        self._flowing = False  # The last text went straight into the answer.
+        # The field of the last chunk, if that went straight into the reply.
+        self._flowing: Literal["text", "reasoning"] | None = None
         self._burst: list[str] = []
 
     async def run(self, stop: asyncio.Event) -> AsyncGenerator[Event, None]:
@@ -213,7 +215,7 @@ class Exchange:
                 async for chunk in chunks:
                     if self._joins_burst(chunk):
                         tally.add(chunk)
-                        self._burst.append(chunk.text)
+                        self._burst.append(chunk.text or chunk.reasoning)
                         continue
                     for event in self._end_burst():
                         yield event
@@ -253,21 +255,30 @@ class Exchange:
         yield Finished(reason, applied, reader.transcript(), tally.tokens_per_s)
 
     def _joins_burst(self, chunk: Chunk) -> bool:
-        """Plain pieces of the answer that arrive together are read as one, which is far cheaper."""
-        more = chunk.reasoning or chunk.calls or chunk.details or chunk.logprobs or chunk.finish
-        plain = chunk.text and not (more or chunk.progress or self._watched)
-        return bool(plain and self._flowing and _MARKER_STARTS.isdisjoint(chunk.text))
+        """Plain pieces of one text that arrive together are read as one, which is far cheaper."""
+        if chunk.calls or chunk.details or chunk.logprobs or chunk.finish or chunk.progress:
+            return False
+        if self._flowing == "reasoning":
+            return bool(chunk.reasoning and not chunk.text and len(self._burst) < _THOUGHT_BURST)
+        plain = self._flowing and chunk.text and not chunk.reasoning
+        return bool(plain and _MARKER_STARTS.isdisjoint(chunk.text))
 
     def _end_burst(self) -> list[Event]:
         if not self._burst:
             return []
-        chunk, self._burst = Chunk(text="".join(self._burst)), []
+        text, self._burst = "".join(self._burst), []
+        chunk = Chunk(reasoning=text) if self._flowing == "reasoning" else Chunk(text=text)
         return [*self._read(chunk), Counted(self._tally.usage())]
 
     def _read(self, chunk: Chunk) -> list[TextEvent]:
         thinking = self._call.reader.thinking
         events = self._note(self._call.reader.feed(chunk), thinking)
-        self._flowing = events == [AnswerDelta(chunk.text)]
+        self._flowing = None
+        if not self._watched:
+            if events == [AnswerDelta(chunk.text)]:
+                self._flowing = "text"
+            elif events == [ReasoningDelta(chunk.reasoning)]:
+                self._flowing = "reasoning"
         return events
 
     def _events(self, chunk: Chunk) -> list[Event]:

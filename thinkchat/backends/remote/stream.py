@@ -8,7 +8,6 @@ import codecs
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -104,8 +103,10 @@ def _quote_arguments(data: bytes) -> bytes:
 def _decode(data: bytes) -> Any:
     shallow = data.count(b"[") + data.count(b"{") <= NESTING_LIMIT
     if shallow:
-        with suppress(ValueError):
+        try:
             return msgspec.json.decode(data)  # Several times quicker, but strict.
+        except ValueError:
+            pass
     try:
         value = parse_json(data.decode(errors="replace"), "The reply")
     except TooComplex:
