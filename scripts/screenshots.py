@@ -43,6 +43,7 @@ from thinkchat.tui.screens.compare import CompareScreen
 FOLDER = Path(__file__).parent.parent / "screenshots"
 REPLAY = FOLDER / "replay"
 RESULTS = FOLDER.parent / "benchmarks" / "results"
+CELL = 12.2  # Pixels, in Rich's SVG.
 SMOLLM3 = Dialect(opening="<think>\n", closing="\n</think>\n", close="</think>")
 Scene = Callable[[ThinkchatApp, Pilot[None]], Awaitable[object]]
 
@@ -104,6 +105,8 @@ async def shoot(
 def with_estimates(data: dict) -> dict:
     """Puts each interval of an export back beside its value."""
     intervals = data.pop("intervals", {})
+    if "at_limit" in data:  # A score, from before unread replies were counted.
+        data.setdefault("unread", 0)
     return data | {key: {"value": data[key], "interval": ends} for key, ends in intervals.items()}
 
 
@@ -119,7 +122,17 @@ def draw_plot(name: str, raw: Path) -> None:
     save(name, console.export_svg(title=f"SmolLM3-3B on GSM8K: {data['kind']}", theme=MONOKAI))
 
 
+def cell_by_cell(run: re.Match[str]) -> str:
+    """Braille comes from a font of another width, so each cell is placed by itself."""
+    start, left, rest, cells = run.groups()
+    return "".join(
+        f'{start}x="{float(left) + CELL * place:.1f}"{rest}>{cell}</text>'
+        for place, cell in enumerate(re.findall("&[^;]+;|.", cells))
+    )
+
+
 def save(name: str, svg: str) -> None:
+    svg = re.sub(r'(<text [^>]*?)x="([\d.]+)"([^>]*)>([^<]*[⠀-⣿][^<]*)</text>', cell_by_cell, svg)
     # Rich lays cells out for Fira Code; at this size DejaVu's characters are just as wide.
     svg = re.sub(r"@font-face \{.*?\}", "", svg, flags=re.DOTALL).replace(
         "Fira Code", "DejaVu Sans Mono"

@@ -160,7 +160,7 @@ def test_sweep_finds_where_recovery_stops(tmp_path):
     ]
     assert results["stops_recovering_at"] == 2
     assert "stops recovering at 2" in text
-    assert "100%┤" in text
+    assert "100% ┤" in text
 
 
 def sweep_of(tmp_path, cases, model, *options):
