@@ -15,6 +15,11 @@ from thinkchat.support.errors import ThinkchatError
 SETS = Path(__file__).parents[3] / "shared" / "sets"
 TEXTS = ["3", "2", "1", "0"]
 ASKED = "Q?\n\nA. 3\nB. 2\nC. 1\nD. 0"
+ASDIV = """<?xml version="1.0" encoding="UTF-8" ?>
+<Machine-Reading-Corpus-File><ProblemSet><Problem ID="x-1" Grade="1">
+<Body>S &amp; T.</Body><Question>Q?</Question><Solution-Type>Addition</Solution-Type>
+<Answer>9 (pears)</Answer><Formula>4+5=9</Formula>
+</Problem></ProblemSet></Machine-Reading-Corpus-File>"""
 
 
 def cases_in(folder, name, content):
@@ -51,8 +56,25 @@ def cases_in(folder, name, content):
             "answer": None,
         },
         {"prompt": "Q?", "choices": TEXTS, "answer": "1"},
+        {"question": "Q?", "options": ["A) 3", "B) 2", "C) 1", "D) 0"], "correct": "C) 1"},
+        {"question": "Q?", "options": ["A)A)3", "B)B)2", "C)c) 1", "D)D)0"], "correct": "C"},
+        {
+            "question": "Q?",
+            "options": [*TEXTS, "N/A", "N/A"],
+            "answer": "C",
+            "answer_index": 2,
+            "cot_content": "",
+            "category": "maths",
+            "src": "made up",
+        },
+        {
+            "passage": "",
+            "question": "Q?",
+            "options": ["(A)3", "(B)2", "(C)1", "(D)0"],
+            "label": "C",
+            "other": {"solution": "Choice C."},
+        },
     ],
-    ids=["MMLU", "MMLU in columns", "MMLU-Pro", "ARC", "ARC's own", "AQuA", "SAT", "by text"],
 )
 def test_a_question_keeps_its_choices(tmp_path, name, row):
     assert cases_in(tmp_path, name, row) == [Case(ASKED, answer="C")]
@@ -67,6 +89,53 @@ def test_a_question_keeps_its_choices(tmp_path, name, row):
         ("a.json", {"passage": "S.", "prompt": "S. Q?"}, Case("S. Q?")),
         ("a.json", {"prompt": "Q?", "answer": {"a": 1}}, Case("Q?", answer='{"a": 1}')),
         ("a.txt", "Total", Case("Total")),
+        (
+            "mmlu.csv.gz",
+            '"Q,\nr?",None,N/A,,0,A',
+            Case("Q,\nr?\n\nA. None\nB. N/A\nC. \nD. 0", answer="A"),
+        ),
+        (
+            "arc.csv",
+            "questionID,AnswerKey,question\nx,C,Q? (A) 3 (B) 2 (C) 1 (D) 0",
+            Case(ASKED, answer="C"),
+        ),
+        (
+            "arc.csv",
+            "questionID,AnswerKey,question\nx,3,Q? (1) 3 (2) 2 (3) 1 (4) 0",
+            Case(ASKED, answer="C"),
+        ),
+        ("a.csv", f'question,subject,choices,answer\nQ?,s,"{TEXTS}",2', Case(ASKED, answer="C")),
+        (
+            "pro.json",
+            [{"question": "\frac{1}{2}?", "options": ["1 \times 2", "0"], "answer_index": 1}],
+            Case("\\frac{1}{2}?\n\nA. 1 \\times 2\nB. 0", answer="B"),
+        ),
+        (
+            "sat-en.jsonl",
+            {"passage": "S.", "question": "Q?", "options": ["(A)x", "(B)y"], "label": "B"},
+            Case("S.\n\nQ?\n\nA. x\nB. y", answer="B"),
+        ),
+        (
+            "SVAMP.json.gz",
+            [
+                {
+                    "ID": "c-1",
+                    "Body": "S.",
+                    "Question": "Q?",
+                    "Equation": "( 4.0 + 5.0 )",
+                    "Answer": 9.0,
+                }
+            ],
+            Case("S.\n\nQ?", answer="9"),
+        ),
+        (
+            "svamp.csv",
+            "Question,Numbers,Equation,Answer,Body,Ques\n"
+            "number0 and number1 . sum ?,4 5,+ number0 number1,9.0,number0 and number1 .,sum ?",
+            Case("4 and 5 . sum ?", answer="9"),
+        ),
+        ("ASDiv.xml", ASDIV, Case("S & T.\n\nQ?", answer="9")),
+        ("ASDiv.xml.gz", ASDIV, Case("S & T.\n\nQ?", answer="9")),
     ],
 )
 def test_other_layouts(tmp_path, name, content, case):
@@ -99,7 +168,11 @@ def test_files_that_were_once_misread(tmp_path, row):
         ("a.csv", "prompt,answer\nQ?,1.23457E+11", "line 2: a spreadsheet has rounded"),
         ("a.csv", "prompt,answer\nQ?,1\nTotal,1", "line 3: this looks like a row of totals"),
         ("a.csv", "id,prompt,answer\n1,Q?,1\nTotal,,1", "line 3: the prompt is missing"),
-        ("ASDiv.xml", "<Problem/>", "is XML"),
+        ("a.xml", "<cases><case/></cases>", "is XML"),
+        ("a.xml", ASDIV[:-9], "not valid XML"),
+        ("a.csv", "prompt,label\nQ?,bug", 'rename "label" to "answer"'),
+        ("a.csv", "prompt,A,B,C,correct\nQ?,x,y,z,2", "none of the choices"),
+        ("a.csv", """prompt,choices,answer\nQ?,"['w' 'x'\n 'y' 'z']",1""", "must be a list"),
     ],
 )
 def test_what_would_be_lost_or_misread_is_refused(tmp_path, name, content, cause):

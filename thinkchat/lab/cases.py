@@ -1,29 +1,37 @@
-"""Reading cases from JSON Lines, JSON, CSV or one prompt a line, as people save them.
+"""Finding a set of cases, and what each row of its file means.
 
 Well-known sets are read as they are published. A file is refused before the run if a check or a
 part of the question would be lost or misread.
 """
 
-import csv
+import ast
 import difflib
-import gzip
-import io
 import json
 import math
+import os
 import re
-import zlib
-from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
-from itertools import product, takewhile
+from itertools import takewhile
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
+from thinkchat.core.config import folder
+from thinkchat.core.openai import Chat, read_chat
 from thinkchat.judge.checks import Case
 from thinkchat.judge.values import boxed
+from thinkchat.lab.case_files import (
+    PROMPT_KEYS,
+    SYSTEM_KEYS,
+    VALUE_KEYS,
+    column_name,
+    content_of,
+    is_chat,
+    rows_in,
+)
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.support.files import MB, decode_text, parse_json, read_text, user_path
-from thinkchat.support.text import size_label
+from thinkchat.support.files import decode_text, user_path
 
 BUILT_IN = Path(__file__).parent / "case_sets"
 _CHECKS = ("answer", "expect", "pattern", "tests")
@@ -34,71 +42,78 @@ _OTHER_NAMES = {
     "pattern": r"reg[ _-]?exp?|regular[ _-]expression",
 }
 # Data sets also use these names for other things, so they matter only in a case with no check.
-_MAYBE_ANSWERS = r"target|gold|ground[ _-]?truth|gt|ideal"
+_MAYBE_ANSWERS = r"target|gold|ground[ _-]?truth|gt|ideal|label|correct|answer[ _-]?key"
 # What JSON makes of \b, \f, \t and \r in a pattern or in LaTeX.
 _LOST_BACKSLASH = re.compile(r"\x08(?:oxed|egin|inom|eta)|\x0crac|\t(?:imes\b|ext\{|heta\b)|\right")
 _BARS_THAT_STAY = re.compile(
     r"\\\||(?<![^\s\d=+*/(<>$-])\|(?=\S)[^|]{1,40}(?<=\S)\|(?!\w)|\([^()|]*\|[^()|]*\)"
     r"|\{[^{}|]*\|[^{}|]*\}"
 )
-_SIZE_LIMIT = 20 * MB
-_PROMPT_KEYS = ("prompt", "question", "problem", "input")
+_LONGEST_ANSWER = 5  # Words, in a last reply that stands for the answer.
 _STORY_KEYS = ("passage", "context", "body", "story", "paragraph", "article")  # Before the prompt.
 _QUESTION_PARTS = re.compile(
     r"(?:answer[ _-]?)?(?:option|choice|ending|distractor|candidate)s?[ _-]?\w?|[a-e]|op[a-e]"
     r"|(?:answer|sentence|sol)[ _-]?[a-e\d]|incorrect[ _-]answer.*|mc\d_targets|instructions?"
-    r"|system(?:[ _-]?prompt)?|messages|premise|hypothesis|text|sentence|document|background|ctx"
+    r"|conversations?|dialog(?:ue)?|turns|chat[ _-]?history|tools|system[ _-]\w+"
+    r"|premise|hypothesis|text|sentence|document|background|ctx"
     r"|(?:starter[ _-]?)?code|snippet|table|image(?:_\d)?|stem|query"
 )
 # Columns by which a set is known to give the place of the right choice, and never its text.
 _PUBLISHED_KEYS = frozenset({"subject", "answer_index", "answerkey", "correct", "label"})
-_TOTALS = re.compile(r"(?i)(?:(?:grand |sub)?totals?|sum|average):?")
-_VALUE_KEYS = ("answer", "expect", "terminal")
-_DELIMITERS = ",;\t|"
-_TITLE_ROWS = 10
-_AS_TEXT = "Save the cases as JSON Lines or CSV"
-_OTHER_FORMATS = {
-    ".parquet": "Parquet, which thinkchat does not read. Convert it with pandas: "
-    'read_parquet(FILE).to_json("cases.jsonl", orient="records", lines=True)',
-    **dict.fromkeys((".yaml", ".yml"), f"YAML, which thinkchat does not read. {_AS_TEXT}"),
-    ".toml": f"TOML, which thinkchat does not read. {_AS_TEXT}",
-    **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "a workbook. Save the sheet as CSV"),
-    ".xml": f"XML, which thinkchat does not read. {_AS_TEXT}",
-    **dict.fromkeys((".zip", ".zst"), "compressed. Unpack it first"),
-}
-_YAML = re.compile(r"(?m)^(?:[ \t-]+(?:prompt|question|problem)|expect|pattern):")
-_DECIMAL_COMMA = re.compile(r'(?:^|;) *"?[-−]?[\d.]+,\d+[^\w,.;]*(?:;|$)')
-_MONTH = re.compile("Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec")
-_Row = tuple[str, Any]  # Where a row is, such as "line 3", and what it holds.
+_LETTER_KEYS = ("answerkey", "correct")
+
+
+def saved_folder() -> Path:
+    return folder("data") / "cases"
+
+
+def named_sets() -> dict[str, Path]:
+    """Those that the user has saved in the data folder, and those that ship with thinkchat."""
+    files = [*sorted(saved_folder().glob("[!.]*.jsonl")), *sorted(BUILT_IN.iterdir())]
+    return {file.stem: file for file in files}
+
+
+def locate(name: str) -> Path:
+    """The file of that name, or else the set."""
+    path = user_path(name)
+    return path if os.path.isfile(path) else named_sets().get(name, path)  # noqa: PTH113 (pathlib's can raise)
 
 
 def read_cases(name: str) -> list[Case]:
-    """The cases of a file, or of the set of that name which ships with thinkchat."""
-    path = user_path(name)
-    if not path.is_file():
-        path = next((file for file in BUILT_IN.iterdir() if file.stem == name), path)
+    path = locate(name)
     if not path.exists() and path.name == name and not path.suffix:
-        sets = ", ".join(sorted(file.stem for file in BUILT_IN.iterdir()))
-        raise ThinkchatError(f"There is no file {name}. The built-in sets are {sets}.")
+        raise ThinkchatError(f"There is no file {name}. The sets are {', '.join(named_sets())}.")
+    if not (cases := cases_in(content_of(path), path)):
+        raise ThinkchatError(f"{path} holds no cases.")
+    return [case for _, case in cases]
+
+
+def cases_in(content: bytes, path: Path) -> list[tuple[str, Case]]:
+    """Each with its place in the file, such as "line 3"."""
     cases = []
-    for place, row in _rows(path):
+    for place, row in rows_in(decode_text(content, str(path)), path):
         try:
-            cases.append(_case(row))
+            cases.append((place, case_of(row)))
         except ThinkchatError as error:
             raise ThinkchatError(f"{path}, {place}: {error}") from None
-    if not cases:
-        raise ThinkchatError(f"{path} holds no cases.")
     return cases
 
 
-def _case(row: Any) -> Case:
+def case_of(row: Any) -> Case:
     if isinstance(row, str):
         return Case(_text({"prompt": row}, "prompt") or _prompt({}))
     if not isinstance(row, dict):
         raise ThinkchatError("a case must be an object with a prompt.")
-    row = _with_choices({_column(key): value for key, value in row.items()})
-    if {"prompt", "test", "entry_point"} <= row.keys():
-        return _completion(row)
+    row = {column_name(key): value for key, value in row.items()}
+    chat = _take_turns(row)
+    row = _with_choices(_as_published(row))
+    case = _completion(row) if {"prompt", "test", "entry_point"} <= row.keys() else _checked(row)
+    if chat.messages and (sent := chat.messages[-1].content).strip() == case.prompt:
+        case = case.replace(prompt=sent)  # A message may start with indented code.
+    return case.replace(system=chat.system or None, history=tuple(chat.messages[:-1]))
+
+
+def _checked(row: dict[str, Any]) -> Case:
     prompt = _prompt(row)
     _refuse_misnamed(tuple(row))
     expect, pattern, terminal = (_text(row, key) for key in ("expect", "pattern", "terminal"))
@@ -109,6 +124,67 @@ def _case(row: Any) -> Case:
     answer, solution = _answer_and_solution(row)
     steps = _steps(row.get("steps"))
     return Case(prompt, expect, pattern, steps, terminal, answer, solution, _tests(row))
+
+
+def _take_turns(row: dict[str, Any]) -> Chat:
+    """Takes the system text and the messages out of the row, and leaves the last as its prompt."""
+    systems = [_text(row, key) for key in SYSTEM_KEYS]
+    for key in SYSTEM_KEYS:
+        row.pop(key, None)
+    lists = [key for key in PROMPT_KEYS if is_chat(row.get(key))]
+    given = [turn for key in ("history", "messages", *lists) for turn in _turns(row, key)]
+    chat = Chat("", [], ("", ""), [])
+    if given:
+        key = next((key for key in PROMPT_KEYS if _text(row, key)), "prompt")
+        last = {"role": "user", "content": row.get(key)}
+        chat = _read_turns([*given, last] if _text(row, key) and given[-1] != last else given)
+        row[key] = chat.messages[-1].content
+        if (reply := chat.start[1].strip()) and not any(row.get(name) for name in _CHECKS):
+            if len(reply.split()) > _LONGEST_ANSWER and not isinstance(_parsed(reply), dict | list):
+                raise ThinkchatError(
+                    'the last message is a long reply. Remove it, or put its value in "answer".'
+                )
+            row["answer"] = reply
+    texts = set(filter(None, [*systems, chat.system.strip()]))
+    if len(texts) > 1:
+        raise ThinkchatError("there are two different system texts; keep one.")
+    return chat._replace(system=chat.system or "".join(texts))
+
+
+def _turns(row: dict[str, Any], key: str) -> list[Any]:
+    turns = _parsed(row[key]) if isinstance(row.get(key), str) else row.get(key)
+    if not isinstance(turns, list) and (isinstance(turns, dict) or _text(row, key)):
+        raise ThinkchatError(
+            f'{key} must be a JSON list, as in [{{"role": "user", "content": "Hi"}}].'
+        )
+    row.pop(key, None)
+    return turns if isinstance(turns, list) else []
+
+
+def _read_turns(given: list[Any]) -> Chat:
+    try:
+        chat = read_chat(given)
+    except ThinkchatError as error:
+        raise ThinkchatError(f"{error}.") from None
+    if chat.left_out:
+        raise ThinkchatError(f"a message holds more than text ({chat.left_out[0]}).")
+    if not chat.messages or chat.messages[-1].role != "user":
+        raise ThinkchatError("the messages must lead up to one of the user's, which is the prompt.")
+    for number, turn in enumerate(given, 1):
+        if turn.get("role") != "tool" and not (turn.get("content") or turn.get("tool_calls")):
+            raise ThinkchatError(f"message {number} has no content.")
+    for message in chat.messages:
+        _text({"a message": message.content}, "a message")
+    return chat
+
+
+def _parsed(cell: str) -> Any:
+    """The data in a cell, as JSON or as pandas writes a list. None if it holds none."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(cell) if re.match(r"\[\{?'", cell) else None
+    return None
 
 
 def _tests(row: dict[str, Any]) -> str | None:
@@ -129,12 +205,38 @@ def _completion(row: dict[str, Any]) -> Case:
     return Case(prompt, tests=f"{test}\n\ncheck({name})", stub=stub)
 
 
-def _with_choices(row: dict[str, Any]) -> dict[str, Any]:
-    """The row in thinkchat's own keys, with `choices` as lettered lines and `answer` a letter."""
+def _as_published(row: dict[str, Any]) -> dict[str, Any]:
+    """A row of a well-known set, in thinkchat's own keys."""
     if isinstance(question := row.get("question"), dict) and "stem" in question:  # ARC.
         row |= {"question": question["stem"], "choices": question.get("choices")}
     if "input" in row and "target" in row and not row.keys() & {*_CHECKS}:  # BBH.
         row["answer"] = row.pop("target")
+    if "answerkey" in row and isinstance(question, str) and "choices" not in row:  # ARC's CSV.
+        stem, *parts = re.split(r"\s\(([A-E1-5])\) ", question)
+        if "".join(parts[::2]) in ("ABC", "ABCD", "ABCDE", "123", "1234", "12345"):
+            row |= {"question": stem, "choices": {"label": parts[::2], "text": parts[1::2]}}
+    if "answer_index" in row and isinstance(options := row.get("options"), list):  # MMLU-Pro.
+        while options[-1:] == ["N/A"] and row["answer_index"] != len(options) - 1:
+            options.pop()
+        row |= {"question": _mended(question), "options": list(map(_mended, options))}
+    if isinstance(numbers := row.get("numbers"), str):  # SVAMP's CSV writes "number0 apples".
+        values = {f"number{place}": value for place, value in enumerate(numbers.split())}
+        for key in row.keys() & {"question", "body"}:
+            row[key] = re.sub(
+                r"\bnumber\d+\b", lambda name: values.get(name[0], name[0]), _text(row, key) or ""
+            )
+    return row
+
+
+def _mended(text: Any) -> Any:
+    """With its lost backslashes, since a published set is not the user's to correct."""
+    if not isinstance(text, str):
+        return text
+    return _LOST_BACKSLASH.sub(lambda lost: json.dumps(lost[0]).strip('"'), text)
+
+
+def _with_choices(row: dict[str, Any]) -> dict[str, Any]:
+    """The row with `choices` as lettered lines, and `answer` a letter."""
     columns = list(takewhile(row.__contains__, "abcdefghij"))
     given = row.pop("choices", None) or row.pop("options", None)
     if not given and len(columns) > 1:
@@ -144,10 +246,15 @@ def _with_choices(row: dict[str, Any]) -> dict[str, Any]:
     if not given:
         return row
     labels, texts = _choices(given)
+    is_published = bool(row.keys() & _PUBLISHED_KEYS)
+    if not (all(texts) or is_published):
+        raise ThinkchatError("a choice is empty.")
     row["choices"] = "\n".join(map("{}. {}".format, ascii_uppercase, texts))
     for key in ("answer", "answerkey", "correct", "label", "answer_index"):
         if _text(row, key):
-            place = _place(row[key], labels, texts, bool(row.keys() & _PUBLISHED_KEYS))
+            # ARC and AQuA give labels, so another digit in their keys might count from 1.
+            is_sure = is_published and (key not in _LETTER_KEYS or str(row[key]) in labels)
+            place = _place(row[key], labels, texts, is_sure)
             return row | {"answer": ascii_uppercase[place]}
     return row
 
@@ -155,7 +262,8 @@ def _with_choices(row: dict[str, Any]) -> dict[str, Any]:
 def _choices(given: Any) -> tuple[list[str], list[str]]:
     """The label that the file has for each choice, and its text."""
     if isinstance(given, str):
-        given = list(_steps(given))
+        is_data = re.match(r"""\s*[\[{]\s*['"{]""", given)
+        given = _parsed(given) if is_data else list(_steps(given))
     if isinstance(given, list) and all(isinstance(choice, dict) for choice in given):
         given = {key: [choice.get(key) for choice in given] for key in ("label", "text")}
     labels = None
@@ -168,16 +276,17 @@ def _choices(given: Any) -> tuple[list[str], list[str]]:
     if not (isinstance(given, list) and 1 < len(given) <= len(ascii_uppercase)):
         raise ThinkchatError("choices must be a list of 2 to 26 texts.")
     texts = [_text({"a choice": choice}, "a choice") or "" for choice in given]
-    if not all(texts):
-        raise ThinkchatError("a choice is empty.")
-    lettered = [
-        re.match(rf"(?s)\(?{letter}(?: ?\)|[.:] )\s*(.+)", text, re.IGNORECASE)
-        for letter, text in zip(ascii_uppercase, texts, strict=False)
-    ]
-    if all(lettered):  # As in AQuA's "A)21".
-        texts = [match[1] for match in lettered if match]
+    bare = list(map(_unlettered, texts, ascii_uppercase))
+    if any(bare) and all(map(str.__ne__, bare, texts)):
+        texts = bare
     labels = labels if isinstance(labels, list) else list(ascii_uppercase)
     return [str(label).upper() for label in labels[: len(texts)]], texts
+
+
+def _unlettered(text: str, letter: str) -> str:
+    """AQuA writes "A)21", and at times "A)A)21"."""
+    mark = rf"\(?{letter}(?: ?\)|[.:] )\s*"
+    return re.sub(rf"(?i)^{mark}(?:{mark}(?=\S))?", "", text)
 
 
 def _place(answer: Any, labels: list[str], texts: list[str], is_published: bool) -> int:
@@ -188,7 +297,11 @@ def _place(answer: Any, labels: list[str], texts: list[str], is_published: bool)
     if is_index and not places:
         places.append(int(written))
     if not (places and is_published):
-        places += [place for place, text in enumerate(texts) if text.lower() == written.lower()]
+        places += [
+            place
+            for place, text in enumerate(texts)
+            if _unlettered(written, ascii_uppercase[place]).lower() == text.lower()
+        ]
     if len(set(places)) != 1:
         fault = "could be either of two" if places else "is none of the"
         raise ThinkchatError(f"the answer {written} {fault} choices; write its letter, as in (B).")
@@ -197,16 +310,16 @@ def _place(answer: Any, labels: list[str], texts: list[str], is_published: bool)
 
 def _prompt(row: dict[str, Any]) -> str:
     """The question with its story and its choices. No other column may look like a part of it."""
-    key = next((key for key in _PROMPT_KEYS if _text(row, key)), None)
+    key = next((key for key in PROMPT_KEYS if _text(row, key)), None)
     if not key:
-        raise ThinkchatError("the prompt is missing; its key is prompt, question or problem.")
+        raise ThinkchatError("the prompt is missing; its key is prompt, question or messages.")
     question = _text(row, key) or ""
     stories = [story for name in _STORY_KEYS if (story := _text(row, name) or "") not in question]
     prompt = "\n\n".join(filter(None, [*stories, question, row.get("choices")]))
     lost = [
         f'"{name}"'
         for name, value in row.items()
-        if _QUESTION_PARTS.fullmatch(name) or (name in _PROMPT_KEYS and not _is_id(value))
+        if _QUESTION_PARTS.fullmatch(name) or (name in PROMPT_KEYS and not _is_id(value))
         if value and str(value).strip() not in prompt and name != "choices"
     ]
     if lost:
@@ -241,7 +354,7 @@ def _text(row: dict[str, Any], key: str) -> str | None:
         raise ThinkchatError(f"{key} must be text or a number.")
     is_blank = value is None or (isinstance(value, float) and math.isnan(value))  # As in pandas.
     text = "" if is_blank else str(value)
-    is_check = key in (*_VALUE_KEYS, "pattern")
+    is_check = key in (*VALUE_KEYS, "pattern")
     if lost := _LOST_BACKSLASH.search(text) or (is_check and re.search("[\b\f]", text)):
         escape = json.dumps(lost[0][0]).strip('"')
         raise ThinkchatError(
@@ -259,8 +372,9 @@ def _answer_and_solution(row: dict[str, Any]) -> tuple[str | None, str | None]:
     if answer and re.fullmatch(r"\(\$?\d+(?:\.\d+)?\)", answer):
         digits = answer.strip("()")
         raise ThinkchatError(f"{answer} looks negative; write -{digits} or {digits}.")
-    if answer and "body" in row:  # ASDiv writes "9 (apples)".
-        answer = re.sub(r"(?<=\d) \(([^\d()]+)\)$", "", answer)
+    if answer and "body" in row:  # ASDiv writes "9 (apples)", and SVAMP "9.0".
+        answer = re.sub(r"(?<=\d) \([^\d()]+\)(?=;|$)", "", answer)
+        answer = re.sub(r"^(\d+)\.0$", r"\1", answer) if "equation" in row else answer
     solution = worked.strip() if isinstance(worked, str) else ""
     stated = None
     if answer and "####" in answer:
@@ -277,10 +391,7 @@ def _answer_and_solution(row: dict[str, Any]) -> tuple[str | None, str | None]:
 def _steps(value: Any) -> tuple[str, ...]:
     """In a CSV cell: a JSON list, one step a line, or steps with | between them."""
     if isinstance(value, str):
-        try:
-            parsed = json.loads(value)
-        except (ValueError, RecursionError):
-            parsed = None
+        parsed = _parsed(value)
         cut = value.split("\n") if "\n" in value.strip() else _split_at_bars(value)
         value = parsed if isinstance(parsed, list) else [step.strip() for step in cut]
     if value is not None and not (
@@ -296,146 +407,3 @@ def _split_at_bars(text: str) -> list[str]:
     """The bars of |x| and P(A|B) belong to their step."""
     masked = _BARS_THAT_STAY.sub(lambda match: "_" * len(match[0]), text)
     return [text[piece.start() : piece.end()] for piece in re.finditer(r"[^|]+", masked)]
-
-
-def _unpacked(path: Path) -> str:
-    try:
-        with gzip.open(path) as file:
-            data = file.read(_SIZE_LIMIT + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise ThinkchatError(f"Cannot unpack {path}: {error}.") from None
-    if len(data) > _SIZE_LIMIT:
-        raise ThinkchatError(f"{path} unpacks to more than {size_label(_SIZE_LIMIT)}.")
-    return decode_text(data, str(path))
-
-
-def _rows(path: Path) -> Iterator[_Row]:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in _OTHER_FORMATS and path.exists():
-        raise ThinkchatError(f"{path} is {_OTHER_FORMATS[suffix]}.")
-    text = _unpacked(path) if path.suffix.lower() == ".gz" else read_text(path, _SIZE_LIMIT)
-    if fenced := re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL):  # Copied from a chat.
-        text = fenced[1] + fenced[2]
-    if suffix in (".jsonl", ".json", ".ndjson") or re.match(r'\s*(?:\[\s*)?\{\s*"', text):
-        return _json_rows(text, str(path))
-    csv.field_size_limit(_SIZE_LIMIT)
-    lines = text.split("\n")
-    if suffix == ".csv" and (rows := _mmlu_rows(text)):
-        return iter(rows)
-    header = _find_header(lines)
-    if header and (suffix != ".txt" or header[1] in lines[header[0]]):
-        return _csv_rows(lines, *header, str(path))
-    if suffix in (".csv", ".tsv") and text.strip():
-        raise ThinkchatError(
-            f"{path} has no header row with a column named prompt, question or problem."
-        )
-    if _YAML.search(text):
-        raise ThinkchatError(f"{path} is {_OTHER_FORMATS['.yaml']}.")
-    return ((f"line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
-
-
-def _mmlu_rows(text: str) -> list[_Row]:
-    """Its files have no header: each row is a question, four choices and a letter."""
-    rows: list[_Row] = []
-    for number, cells in enumerate(filter(None, csv.reader(io.StringIO(text))), 1):
-        if len(cells) != 6 or cells[5] not in ("A", "B", "C", "D"):
-            return []
-        rows.append(
-            (f"row {number}", {"prompt": cells[0], "choices": cells[1:5], "label": cells[5]})
-        )
-    return rows
-
-
-def _column(name: str) -> str:
-    return name.strip().strip("\"'").strip().lower()
-
-
-def _json_rows(text: str, name: str) -> Iterator[_Row]:
-    lines = [line.strip("\ufeff \t") for line in text.split("\n")]
-    filled = [(number, line) for number, line in enumerate(lines, 1) if line]
-    first = filled[0][1] if filled else ""
-    spread = first.startswith("{") and not first.endswith("}")
-    if not (first.startswith("[") or spread or len(filled) == 1):
-        yield from ((f"line {number}", parse_json(line, name, number)) for number, line in filled)
-        return
-    data = parse_json(text, name)
-    if isinstance(data, dict) and not set(map(_column, data)) & set(_PROMPT_KEYS):
-        lists = [value for value in data.values() if isinstance(value, list)]  # {"cases": [...]}
-        data = lists[0] if len(lists) == 1 else data
-    if isinstance(data, list):
-        yield from ((f"case {number}", row) for number, row in enumerate(data, 1))
-    else:
-        yield f"line {filled[0][0]}", data
-
-
-def _find_header(lines: list[str]) -> tuple[int, str] | None:
-    """The row with a prompt column, below any title rows, and the delimiter that it uses."""
-    filled = [index for index, line in enumerate(lines) if line.strip(_DELIMITERS + " ")]
-    known, found = {*_PROMPT_KEYS, *_VALUE_KEYS, "pattern", "steps"}, {}
-    for index, delimiter in product(filled[:_TITLE_ROWS], _DELIMITERS):
-        names = set(map(_column, next(csv.reader([lines[index]], delimiter=delimiter))))
-        if names & set(_PROMPT_KEYS):
-            found[index, delimiter] = len(names & known), -index, len(names)
-    return max(found, key=found.__getitem__, default=None)
-
-
-def _csv_rows(lines: list[str], start: int, delimiter: str, name: str) -> Iterator[_Row]:
-    source = io.StringIO("\n".join(lines[start:]))
-    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
-    decimal_commas = delimiter == ";" and any(map(_DECIMAL_COMMA.search, lines[start:]))
-    line = start + 1
-    try:
-        header = [_column(cell) for cell in next(reader)]
-        if twice := [key for key in header if key and header.count(key) > 1]:
-            raise csv.Error(f"there are two columns named {twice[0]}")
-        line = start + reader.line_num + 1
-        for cells in reader:
-            if len(header) == 1 and len(cells) > 1:  # With one column, a comma is just a comma.
-                cells = next(csv.reader([lines[line - 1]], delimiter="\0"))
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise csv.Error(
-                    f"more cells than columns; put quotes round text with {delimiter!r}"
-                )
-            if any(cell.strip() for cell in cells) and list(map(_column, cells)) != header:
-                row = dict(zip(header, cells, strict=False))
-                if any(_TOTALS.fullmatch(row[key].strip()) for key in row.keys() & _PROMPT_KEYS):
-                    raise csv.Error("this looks like a row of totals, and no case; delete it")
-                for key in row.keys() & _VALUE_KEYS:
-                    _refuse_misread(key, row[key].strip(), decimal_commas)
-                    row[key] = _decimal_point(row[key]) if delimiter == ";" else row[key]
-                yield f"line {line}", row
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise ThinkchatError(f"{name}, line {line}: {error}.") from None
-
-
-def _refuse_misread(key: str, cell: str, decimal_commas: bool) -> None:
-    """What a spreadsheet wrote, and no reply would be rightly judged against."""
-    if re.fullmatch(r"#(?:N/A|DIV/0!|NAME\?|(?:REF|VALUE|NUM|NULL)!)", cell):
-        raise csv.Error(f"{key} is the spreadsheet error {cell}")
-    if re.fullmatch(r"\d\d?-[A-Z][a-z]{2}|[A-Z][a-z]{2}-\d\d", cell) and _MONTH.search(cell):
-        raise csv.Error(
-            f"{cell} is a spreadsheet's date for a value such as 1/2; format the column as text"
-        )
-    if re.fullmatch(r"-?\d[.,]\d{5}E\+\d\d", cell):
-        raise csv.Error(f"a spreadsheet has rounded {cell}; format the column as text")
-    if key == "answer" and re.fullmatch(r"\(\$?\d[\d,]*\.\d+\)|[\d.,]+-", cell):
-        raise csv.Error(f"{cell} looks negative; write -{cell.strip('()-')}")
-    if decimal_commas and re.fullmatch(r"[-−]?[1-9]\d{0,2}(?:\.\d{3})+", cell):
-        raise csv.Error(
-            f"{cell} can be read in two ways, since other cells have a decimal comma; write "
-            f"{cell.replace('.', '')}, or a decimal with a comma and a trailing 0"
-        )
-
-
-def _decimal_point(cell: str) -> str:
-    """Spreadsheets put semicolons between cells where the comma is the decimal mark."""
-    match = re.fullmatch(r"([-−]?(?:\d{1,3}(?:[.\s]\d{3})+|\d+)),(\d+)(\s?[^\d.,]*)", cell.strip())
-    if not match:
-        return cell
-    whole, decimals = re.sub(r"[.\s]", "", match[1]), match[2]
-    if re.fullmatch(r"[-−]?[1-9]\d{0,2}", match[1]) and len(decimals) == 3:
-        raise csv.Error(
-            f"{cell.strip()} can be read in two ways; write {whole}{decimals} or {whole}.{decimals}"
-        )
-    return f"{whole}.{decimals}{match[3]}"
