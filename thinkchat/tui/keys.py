@@ -105,6 +105,7 @@ _ACTIONS: dict[str, list[tuple[str, ...]]] = {
         ("compare_turn", "v", "Compare this turn", "/compare"),
         ("tokens", "o", "Other tokens: see the alternatives, and go on with one", "/tokens"),
         ("save_thought", "s", "Save the reasoning, or its selected part, as a preset"),
+        ("save_case", "a", "Add this turn to a set of cases, for experiments", "/case [NAME]"),
         ("copy_answer", "y", "Copy the answer", "/copy"),
         ("copy_reasoning", "t", "Copy the reasoning"),
         ("copy_code", "k", "Copy a code block"),

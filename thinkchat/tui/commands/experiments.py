@@ -1,11 +1,14 @@
-"""Starting experiments, and opening them."""
+"""Saving a turn as a case, starting experiments, and opening them."""
 
 import asyncio
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from thinkchat.chat.workspace import Workspace
+from thinkchat.core.node import Node
 from thinkchat.generate.presets import PresetLibrary
+from thinkchat.lab.collecting import DEFAULT_SET, CaseDraft, last_set
 from thinkchat.lab.experiment import (
     Experiment,
     ExperimentKind,
@@ -17,7 +20,7 @@ from thinkchat.lab.kinds import schedule_of
 from thinkchat.lab.runner import BackgroundRunner
 from thinkchat.support.text import counted
 from thinkchat.tui.host import Host
-from thinkchat.tui.screens.experiments import TITLES, ResultScreen, experiment_form
+from thinkchat.tui.screens.experiments import TITLES, CaseForm, ResultScreen, experiment_form
 from thinkchat.tui.screens.picker import Choice, Picker
 
 _LISTED = 200
@@ -29,6 +32,19 @@ class Experimenting:
     def __init__(self, app: Host, workspace: Workspace, library: PresetLibrary) -> None:
         self._app, self._workspace, self._library = app, workspace, library
         self._background = BackgroundRunner(workspace.pool)
+
+    async def save_case(self, node: Node, name: str = "") -> None:
+        draft = CaseDraft.of(self._workspace.current, node)
+        offer = await asyncio.to_thread(draft.offer)
+        form = CaseForm(draft, offer, name or last_set() or DEFAULT_SET)
+        if not (saved := await self._app.push_screen_wait(form)):
+            return
+        kinds: list[ExperimentKind] = ["compare", "tune", "budgets"]
+        choices = [Choice[ExperimentKind | Literal[""]]("", "Back to the chat")]
+        choices += [Choice(kind, TITLES[kind]) for kind in kinds]
+        note = f"{saved.path} holds {counted(saved.count, 'case')}."
+        if kind := await self._app.push_screen_wait(Picker(saved.outcome, choices, note=note)):
+            await self.start(kind, saved.name)
 
     async def browse(self) -> None:
         running, choices = self._background.experiment, list[Choice[Path | ExperimentKind]]()
@@ -52,7 +68,7 @@ class Experimenting:
     async def start(self, kind: ExperimentKind, cases: str = "") -> None:
         self._background.require_idle()
         settings = self._workspace.current.settings
-        form = experiment_form(kind, settings, self._library, cases)
+        form = experiment_form(kind, settings, self._library, cases or last_set())
         if asked := await self._app.push_screen_wait(form):
             if not self._workspace.capabilities:
                 self._app.notify("The experiment starts once the model is ready.")

@@ -60,6 +60,7 @@ class Viewing:
             "logprobs": self.set_logprobs,
             "leanings": self.leanings,
             "tokens": self.tokens,
+            "save_case": lambda name="": self._experimenting.save_case(messages.chosen.node, name),
             "experiments": lambda: self._experimenting.browse(),
             "tune": lambda cases="": self._experimenting.start("tune", cases),
             "sweep_budgets": lambda: self._experimenting.start("budgets"),
