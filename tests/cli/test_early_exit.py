@@ -18,7 +18,7 @@ def url():
 def test_ask_stops_when_sure_and_says_what_the_probes_cost(url):
     done = thinkchat("ask", "Hi", "--url", url, "--exit-when-sure", 0.9)
     assert done.stdout == "Answer.\n"
-    assert all(it in done.stderr for it in ("Leanings: 7 (99%)", "The probes cost", "was sure"))
+    assert all(it in done.stderr for it in ("on the way: 7 (99%)", "The probes cost", "last probe"))
 
 
 def test_ask_with_probes_only_watches(url):

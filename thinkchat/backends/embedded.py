@@ -109,6 +109,7 @@ class EmbeddedBackend:
             takes_all_cores=loaded.takes_all_cores,
             memory=fit.memory,
             enforces_schemas=True,
+            waits=True,
             warms=True,
             warms_draft=True,
             notices=tuple(notices),
@@ -178,6 +179,7 @@ class EmbeddedBackend:
             logprobs=request.settings.logprobs,
             probed=request.probed and reading.thinking,
             is_probe=request.is_probe,
+            logit_bias=tuple(request.logit_bias.items()),
             private=request.private,
         )
         with process.call(sent) as call:
@@ -209,10 +211,17 @@ class EmbeddedBackend:
             return (await call.expect(packets.Size)).tokens
 
     async def count_tokens(self, text: str) -> int | None:
+        return (await self._tokenize(text)).tokens
+
+    async def token_to_bias(self, text: str) -> int | None:
+        size = await self._tokenize(text)
+        return size.first if size.tokens == 1 else None
+
+    async def _tokenize(self, text: str) -> packets.Size:
         await self.open()
         assert self.process
         with self.process.call(packets.Count(text)) as call:
-            return (await call.expect(packets.Size)).tokens
+            return await call.expect(packets.Size)
 
     async def models(self) -> list[str]:
         return [model.name for model in catalogue.installed()]

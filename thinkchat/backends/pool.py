@@ -35,6 +35,7 @@ class Permit:
     backend: Backend
     capabilities: Capabilities
     shared: bool = False
+    issuer: "_Member | None" = None
 
 
 @dataclass
@@ -45,6 +46,20 @@ class _Member:
     users: int = 0  # Those that wait for a permit count too.
     permits: list[Permit] = field(default_factory=list)
     freed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def admit(self, permit: Permit, on_wait: Callable[[], None], at_once: int = 0) -> None:
+        while len(self.permits) >= max(permit.capabilities.lanes, at_once):
+            on_wait()
+            self.freed.clear()
+            await self.freed.wait()
+        self.permits.append(permit)
+        for held in self.permits:
+            held.shared |= len(self.permits) > 1
+
+    def dismiss(self, permit: Permit) -> None:
+        if permit in self.permits:
+            self.permits.remove(permit)
+            self.freed.set()
 
 
 class Pool:
@@ -118,19 +133,12 @@ class Pool:
     ) -> AsyncIterator[Permit]:
         """Wait for a permit. `at_once` raises the limit, for a server that understates it."""
         with self.using(source) as member:
-            permit = Permit(member.backend, await self.open(source))
-            while len(member.permits) >= max(permit.capabilities.lanes, at_once):
-                on_wait()
-                member.freed.clear()
-                await member.freed.wait()
-            member.permits.append(permit)
-            for held in member.permits:
-                held.shared |= len(member.permits) > 1
+            permit = Permit(member.backend, await self.open(source), issuer=member)
+            await member.admit(permit, on_wait, at_once)
             try:
                 yield permit
             finally:
-                member.permits.remove(permit)
-                member.freed.set()
+                member.dismiss(permit)
 
     def unload_all_but(self, kept: Source) -> None:
         for source, member in self._members.items():

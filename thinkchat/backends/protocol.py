@@ -37,6 +37,7 @@ class Capabilities:
     takes_all_cores: bool = False  # Then any other work on this machine slows the model.
     memory: "Memory | None" = None  # What was free before the model was loaded.
     enforces_schemas: bool = False
+    waits: bool = False  # From a request's `reasoning_limit` on, it writes no token ahead.
     warms: bool = False
     warms_draft: bool = False
     notices: tuple[str, ...] = ()
@@ -72,6 +73,9 @@ class Backend(Protocol):
         """The prompt's length in tokens, if it can be counted."""
 
     async def count_tokens(self, text: str) -> int | None: ...
+
+    async def token_to_bias(self, text: str) -> int | None:
+        """The id of a text that is one token, if a request's `logit_bias` takes effect here."""
 
     async def models(self) -> list[str]:
         """The names that `Source.model` can take here."""

@@ -29,7 +29,7 @@ def ask_command(prompt: tuple[str, ...], as_json: bool, **values: Any) -> None:
     from thinkchat.core.figures import marks_of
 
     choices = options.Choices(values)
-    preset, text = choices.preset(), console.full_prompt(prompt)
+    preset, text = choices.preset(default=True), console.full_prompt(prompt)
     workspace = choices.workspace(keep_settings=False)
     console.fetch_default_if_needed(workspace.current.settings.source)
     try:
@@ -47,9 +47,9 @@ def ask_command(prompt: tuple[str, ...], as_json: bool, **values: Any) -> None:
             for mark in marks_of(reply)
         )
         cost = figures.count(reply.usage, "probed")
-        console.note(f"Leanings: {', '.join(marks)}. The probes cost {cost} tokens.")
+        console.note(f"Probes on the way: {', '.join(marks)}. The probes cost {cost} tokens.")
         if reply.reasoning_end == "sure":
-            console.note("The model was sure, so thinkchat ended the reasoning.")
+            console.note("The thought was wrapped up on the last probe.")
     if reply.miss and verbose:
         console.note(figures.miss_summary(reply.miss))
     if reply.error or live.unsaved:

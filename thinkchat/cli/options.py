@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from thinkchat.generate.presets import PresetLibrary
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+_PREFILLS = "think", "close", "answer"
 
 
 def group(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -129,6 +130,12 @@ def _template_args(_context: object, _option: object, pairs: tuple[str, ...]) ->
     return template_args_text(arguments)
 
 
+def _words(_context: object, _option: object, words: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(map(str.strip, words)):
+        raise click.BadParameter("a word cannot be blank.")
+    return tuple(map(well_formed, words))
+
+
 _MOST = 2**31 - 1
 dialect = group(
     click.option("--markers", nargs=2, callback=_markers, metavar="OPEN CLOSE",
@@ -152,12 +159,14 @@ backend = group(
 )  # fmt: skip
 prefill = group(
     click.option("--preset", "-p", multiple=True, shell_complete=_complete_presets, metavar="NAME",
-                 help="A named prefill, such as skip."),
+                 help="A named prefill, such as skip; `off` leaves out the config's default."),
     click.option("--field", multiple=True, metavar="NAME=TEXT", help="Fill a preset's {{NAME}}."),
     click.option("--think", metavar="TEXT", help="The start of the reasoning."),
     click.option("--close", is_flag=True, help="Close the reasoning: the model answers at once."),
     click.option("--answer", metavar="TEXT", help="The start of the answer; implies --close."),
     _whole("--budget", 0, _MOST, "Wrap the reasoning up after this many tokens."),
+    click.option("--avoid", multiple=True, callback=_words, metavar="WORD",
+                 help="Keep this word out of the reasoning."),
     _number("--exit-when-sure", 0, 1, "End the reasoning when a probe's confidence reaches P."),
 )  # fmt: skip
 sampling = group(
@@ -222,12 +231,16 @@ class Choices:
 
     @cached_property
     def config(self) -> Config:
-        config = load_config()
+        config = load_config().replace(preset="") if self._is_off else load_config()
         return config.replace(warm_up=False) if "no_warm_up" in self._values else config
 
     @cached_property
     def library(self) -> "PresetLibrary":
         return open_library()
+
+    @property
+    def _is_off(self) -> bool:
+        return self._values.get("preset") == ("off",) and "off" not in self.library.presets
 
     @property
     def fields(self) -> dict[str, str]:
@@ -277,19 +290,23 @@ class Choices:
 
     def presets(self, fill: bool = True) -> list[Preset]:
         """One for each --preset, changed by the other prefill options; or those alone."""
-        names = dict.fromkeys(self._values.get("preset", ()))
+        names = dict.fromkeys(() if self._is_off else self._values.get("preset", ()))
         if not names:
-            typed = {"think", "close", "answer", "budget", "exit_when_sure"} & self._values.keys()
+            typed = {*_PREFILLS, "budget", "exit_when_sure", "avoid"} & self._values.keys()
             return [self._adjusted(Preset())] if typed else []
-        found, values = map(self.library.get, names), self.fields
-        presets = (preset.filled(values) if fill or values else preset for preset in found)
-        return list(map(self._adjusted, presets))
+        return [self._finished(self.library.get(name), fill) for name in names]
 
-    def preset(self, fill: bool = True) -> Preset:
+    def preset(self, fill: bool = True, default: bool = False) -> Preset:
+        """With `default`, the config's preset stands in where the options give no prefill."""
+        if default and self.config.preset and not {"preset", *_PREFILLS} & self._values.keys():
+            return self._finished(self.library.default(self.config), fill)
         presets = self.presets(fill)
         if len(presets) > 1:
             raise click.UsageError("Only `compare` and `tune` take more than one --preset.")
         return presets[0] if presets else Preset()
+
+    def _finished(self, preset: Preset, fill: bool) -> Preset:
+        return self._adjusted(preset.filled(self.fields) if fill or self.fields else preset)
 
     def _adjusted(self, preset: Preset) -> Preset:
         from thinkchat.prompt.dialect import read_tags
@@ -304,6 +321,7 @@ class Choices:
             prefill=read_tags(typed) if typed != own else own,
             budget=values.get("budget", preset.budget),
             exit_when_sure=values.get("exit_when_sure", preset.exit_when_sure),
+            avoid=tuple(dict.fromkeys((*preset.avoid, *values.get("avoid", ())))),
             # Sampling options go into the settings, which the preset must then not override.
             sampling=preset.sampling.replace(
                 **dict.fromkeys(values.keys() & given(preset.sampling))

@@ -7,6 +7,7 @@ import click
 
 from thinkchat.cli import console, options
 from thinkchat.core.config import Config
+from thinkchat.core.prefill import Prefill
 from thinkchat.core.settings import Source, given, overlay
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
@@ -59,8 +60,8 @@ def add_command(name: str, description: str, **values: Any) -> None:
     preset = preset.replace(sampling=overlay(preset.sampling, choices.sampling))
     if not (preset.primes or given(preset.sampling)):
         raise click.UsageError(
-            "Give --think, --close, --answer, --budget, --exit-when-sure, --preset or a sampling "
-            "option."
+            "Give --think, --close, --answer, --budget, --avoid, --exit-when-sure, --preset or a "
+            "sampling option."
         )
     path = choices.library.save(preset.replace(name=name, description=description))
     console.write(f"{path}\n")
@@ -91,12 +92,16 @@ def prompt_command(prompt: tuple[str, ...], **values: Any) -> None:
     from thinkchat.chat.window import dropped_so_far, shaped
     from thinkchat.core.messages import Message
     from thinkchat.core.request import Request
+    from thinkchat.generate.rules import on_a_new_line
     from thinkchat.models.header import read_header
     from thinkchat.prompt.builder import PromptBuilder
     from thinkchat.prompt.template import Template
 
     choices = options.Choices(values)
-    prefill, text = choices.preset().prefill, console.full_prompt(prompt)
+    preset, text = choices.preset(default=True), console.full_prompt(prompt)
+    prefill = preset.prefill
+    if preset.form and not prefill.closed:
+        prefill = Prefill(prefill.reasoning + on_a_new_line(prefill.reasoning, preset.form[0]))
     request = Request((Message.user(text),), choices.defaults)
     dropped = 0
     if choices.resumes:

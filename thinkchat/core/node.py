@@ -31,7 +31,7 @@ class Node(BaseMessage, frozen=True):
             return False
         if self.reply.reasoning_end is None and self.reply.closed:
             return any(span.author == "thinkchat" for span in self.thought.spans[-1:])
-        return self.reply.reasoning_end in ("budget", "user", "sure", "loop")
+        return self.reply.reasoning_end in ("budget", "user", "sure", "loop", "rule")
 
     @property
     def unanswered(self) -> bool:

@@ -43,12 +43,29 @@ class Prefill(Record, frozen=True):
         return self.answer if self.closed else self.reasoning
 
 
+class Rule(Record, frozen=True, omit_defaults=True):
+    """Where the model writes a match of `when` in its thought, `write` takes that place.
+
+    It waits for `after` reasoning tokens, and fires at most `times` times. With `close`, the
+    thought then ends. With no `when`, it fires at a sentence's end, every `after` tokens.
+    """
+
+    when: str = ""
+    after: Annotated[int, Meta(ge=0)] = 0
+    times: Annotated[int, Meta(ge=1, le=1000)] | None = None
+    write: str = ""
+    close: bool = False
+
+
 class Preset(Record, frozen=True):
     """A prefill with its budget and sampling. With no name, it is what the user has typed.
 
     With `exit_when_sure`, the reasoning ends when a probe, which appends `cue`, is that confident
     and the last `agree` probes give one answer; or else when the last `settle` probes do.
     With `json`, the answer is one JSON object or array.
+
+    Each label of `form` starts a line of the thought. The words in `avoid` do not occur in it, or
+    are `avoid_by` logits less likely. `answer_after` starts the answer after a finished thought.
     """
 
     name: str = ""
@@ -62,6 +79,16 @@ class Preset(Record, frozen=True):
     agree: Agreeing = 1
     settle: Agreeing | None = None
     json: bool = False
+    form: tuple[str, ...] = ()
+    avoid: tuple[str, ...] = ()
+    avoid_by: Annotated[float, Meta(ge=0, le=100)] | None = None
+    answer_after: str = ""
+    rules: tuple[Rule, ...] = ()
+
+    @property
+    def steers(self) -> bool:
+        """Whether it changes a reply while that is written, other than by ending the thought."""
+        return bool(self.rules or self.form or self.avoid or self.answer_after)
 
     @property
     def label(self) -> str:
@@ -69,23 +96,27 @@ class Preset(Record, frozen=True):
             return f"budget {self.budget}"
         if not (self.name or self.prefill) and self.exit_when_sure is not None:
             return f"sure at {self.exit_when_sure:g}"
-        return self.name or self.prefill.kind
+        return self.name or self.kind
 
     @property
     def kind(self) -> str:
-        stops = self.exit_when_sure is not None and not self.prefill
-        return "early exit" if stops else self.prefill.kind
+        if self.prefill:
+            return self.prefill.kind
+        if self.steers:
+            return "rules"
+        return "baseline" if self.exit_when_sure is None else "auto"
 
     @property
     def primes(self) -> bool:
         """Whether a reply with it differs from the baseline."""
         ends_early = self.budget is not None or self.exit_when_sure is not None
-        return bool(self.prefill) or ends_early or self.json
+        return bool(self.prefill) or ends_early or self.json or self.steers
 
     @property
     def blanks(self) -> list[str]:
         """The names of its {{fields}}."""
-        texts = self.prefill.reasoning, self.prefill.answer, self.wrap_up
+        texts = [self.prefill.reasoning, self.prefill.answer, self.wrap_up, self.answer_after]
+        texts += [*self.form, *self.avoid, *(rule.write for rule in self.rules)]
         return list(dict.fromkeys(name for text in texts for name in _FIELD.findall(text)))
 
     def filled(self, values: Mapping[str, str]) -> "Preset":
@@ -98,8 +129,14 @@ class Preset(Record, frozen=True):
             return _FIELD.sub(lambda match: values[match[1]], text)
 
         old = self.prefill
-        prefill = Prefill(fill(old.reasoning), old.closed, fill(old.answer))
-        return self.replace(prefill=prefill, wrap_up=fill(self.wrap_up))
+        return self.replace(
+            prefill=Prefill(fill(old.reasoning), old.closed, fill(old.answer)),
+            wrap_up=fill(self.wrap_up),
+            form=tuple(map(fill, self.form)),
+            avoid=tuple(map(fill, self.avoid)),
+            answer_after=fill(self.answer_after),
+            rules=tuple(rule.replace(write=fill(rule.write)) for rule in self.rules),
+        )
 
 
 BASELINE = Preset()

@@ -9,7 +9,7 @@ from thinkchat.support.records import Record
 
 # "interrupted" is what a reply is stored as while it streams, so a crash leaves it marked.
 FinishReason = Literal["stop", "length", "cancelled", "error", "interrupted"]
-ReasoningEnd = Literal["model", "turn", "prefill", "budget", "user", "sure", "loop"]
+ReasoningEnd = Literal["model", "turn", "prefill", "budget", "user", "sure", "loop", "rule"]
 
 
 class Usage(Record, frozen=True):
@@ -109,6 +109,21 @@ class Probe(Record, frozen=True):
     confidence: float | None = None
 
 
+class Firing(Record, frozen=True):
+    """A place where the preset steered the thought. `number` counts its rules or labels from 0.
+
+    The model's `replaced` text was dropped, and `length` characters at `offset` took its place.
+    That was after `at` reasoning tokens.
+    """
+
+    kind: Literal["rule", "form", "avoid"]
+    number: int = 0
+    replaced: str = ""
+    offset: int = 0
+    length: int = 0
+    at: int = 0
+
+
 class Reply(Record, frozen=True):
     """How an assistant message came about.
 
@@ -138,6 +153,7 @@ class Reply(Record, frozen=True):
     reasoning_end: ReasoningEnd | None = None
     probes: tuple[Probe, ...] = ()
     logprobs: str | None = None  # As `Logprobs.packed` gives them.
+    fired: tuple[Firing, ...] = ()
 
     @property
     def is_probed(self) -> bool:

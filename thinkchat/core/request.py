@@ -68,6 +68,7 @@ class Request(Record, frozen=True):
     private: bool = False
     effort: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
+    logit_bias: dict[int, float] = field(default_factory=dict)  # By token id.
 
     @property
     def binds_answer(self) -> bool:

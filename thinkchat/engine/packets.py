@@ -54,6 +54,7 @@ class GenerateRequest(Packet, frozen=True):
     logprobs: int | None = None
     probed: bool = False
     is_probe: bool = False
+    logit_bias: tuple[tuple[int, float], ...] = ()
     private: bool = False
 
 
@@ -92,6 +93,7 @@ class Loaded(Packet, frozen=True):
 
 class Size(Packet, frozen=True):
     tokens: int
+    first: int | None = None  # The first id, in answer to Count.
 
 
 class Queued(Packet, frozen=True):

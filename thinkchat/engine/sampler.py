@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,7 +37,12 @@ class Sampler:
     """
 
     def __init__(
-        self, model: Model, sampling: Sampling, prompt: Sequence[int], reply_start: int
+        self,
+        model: Model,
+        sampling: Sampling,
+        prompt: Sequence[int],
+        reply_start: int,
+        bias: Iterable[tuple[int, float]] = (),
     ) -> None:
         self._model, self._sampling = model, sampling
         self._chain = api.llama_sampler_chain_init(api.llama_sampler_chain_default_params())
@@ -46,6 +51,7 @@ class Sampler:
         self._penalties: NDArray[np.float32] | None = None
         if sampling.presence_penalty or sampling.frequency_penalty:
             self._penalties = np.zeros(model.vocabulary_size, np.float32)
+        self._bias = dict(bias)
         self._written: set[int] = set()
         for token in prompt[reply_start:]:
             self._penalise(token)
@@ -64,8 +70,13 @@ class Sampler:
             api.llama_sampler_chain_add(self._chain, stage)
 
     def sample(self, row: int, allowed: list[int] | NDArray[np.bool_] | None = None) -> int:
-        """The first of a list of `allowed` tokens is the prompt's own, which no ban applies to."""
+        """The first of a list of `allowed` tokens is the prompt's own: no ban or bias applies."""
         logits, banned = self._penalised(self._model.logits(row)), self._model.banned
+        if self._bias:
+            own = allowed[0] if isinstance(allowed, list) else None
+            bias = {token: by for token, by in self._bias.items() if token != own}
+            logits = logits.copy()
+            logits[list(bias)] += list(bias.values())
         if allowed is not None:
             kept = logits[allowed]
             logits = np.full_like(logits, -np.inf)

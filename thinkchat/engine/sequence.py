@@ -73,6 +73,8 @@ class Sequence:
     def __init__(self, call: int, request: GenerateRequest, tokenizer: Tokenizer) -> None:
         prompt = request.prompt
         self.call, self.request, self._tokenizer = call, request, tokenizer
+        if not all(0 <= token < tokenizer.size for token, _ in request.logit_bias):
+            raise Unsupported(f"`logit_bias` takes token ids from 0 to {tokenizer.size - 1}.")
         self.tokens = tokens = tokenizer.tokenize(prompt)
         self._grammar: Grammar | None = None
         self._calls: CallBinding | None = None
@@ -161,7 +163,8 @@ class Sequence:
         if not self._sampler:
             prefilled = self.tokens.count_after(self.request.prompt.prefill_start)
             reply_start = len(self.tokens.ids) - prefilled
-            self._sampler = Sampler(model, self.request.sampling, self.ids, reply_start)
+            sampling, bias = self.request.sampling, self.request.logit_bias
+            self._sampler = Sampler(model, sampling, self.ids, reply_start, bias)
         alternatives, piece = self.request.logprobs, self._tokenizer.piece
         softmax = None if alternatives is None else Softmax(model.logits(row), alternatives)
         token = self._draw(self._sampler, row)

@@ -3,8 +3,8 @@
 from thinkchat.backends import events as backend
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.core.logprobs import Side
-from thinkchat.core.messages import Part
-from thinkchat.core.reply import FinishReason, Probe, ReasoningEnd
+from thinkchat.core.messages import Author, Part
+from thinkchat.core.reply import FinishReason, Firing, Probe, ReasoningEnd
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.records import Record
 
@@ -35,10 +35,19 @@ class PartEnded(Record, frozen=True):
 
 
 class Spliced(Record, frozen=True):
-    """thinkchat has added this text to the reasoning, and closed it."""
+    """This text has joined the reasoning, which a `cause` closes. `answer` starts the answer."""
 
     text: str
-    cause: ReasoningEnd
+    cause: ReasoningEnd | None = None
+    author: Author = "thinkchat"
+    answer: str = ""
+    fired: Firing | None = None
+
+
+class Suspended(Record, frozen=True):
+    """The user has paused the thought, or with `now` false, it goes on."""
+
+    now: bool = True
 
 
 class Looping(Record, frozen=True):
@@ -63,4 +72,4 @@ class Ended(Record, frozen=True):
 
 
 PartEvent = PartStarted | PartDelta | PartEnded
-Event = backend.Event | PartEvent | Opened | Spliced | Looping | Probed | Ended
+Event = backend.Event | PartEvent | Opened | Spliced | Suspended | Looping | Probed | Ended

@@ -2,21 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import aclosing, suppress
 
 from thinkchat.backends import events
 from thinkchat.backends.pool import Permit, Pool
 from thinkchat.backends.protocol import CONTEXT_FULL, Backend, CannotPrefill
 from thinkchat.core.prefill import Prefill, Preset
-from thinkchat.core.reply import FinishReason, ReasoningEnd, Reply, SentPrompt, Usage
+from thinkchat.core.reply import FinishReason, Reply, SentPrompt, Usage
 from thinkchat.core.request import Request
 from thinkchat.core.settings import SEEDS
-from thinkchat.generate.events import Ended, Event, Opened, Probed, Spliced
+from thinkchat.generate.events import Ended, Event, Opened, Probed, Spliced, Suspended
 from thinkchat.generate.filters import Filter, filtered, filters_for
 from thinkchat.generate.misses import PreviousPrompt, explain_miss
-from thinkchat.generate.policies import EndLoops, policies_for
+from thinkchat.generate.policies import EndLoops, policies_for, wrap_up_for
 from thinkchat.generate.reply_builder import ReplyBuilder
+from thinkchat.generate.steering import Steering
 from thinkchat.generate.verdicts import (
     CLOSING_TOKENS,
     Command,
@@ -32,7 +33,7 @@ from thinkchat.support.text import estimate_tokens, well_formed
 
 _NOT_APPLIED = "The prefill did not take effect: the model did not go on from it."
 _RANK: dict[type, int] = {type(None): 0, Pause: 1, Splice: 2, Restart: 3, Stop: 4}
-_ASKED_FOR = "budget", "user", "sure"  # Endings of a thought that the user has chosen.
+_UNASKED = "turn", "loop"  # Endings of a thought that the user has not chosen.
 # A real pause: with sleep(0), the threads that read keys and draw would never get the GIL.
 _LONGEST_BURST_S, _PAUSE_S = 0.003, 0.001
 _Fitter = Callable[[Backend, int | None], Awaitable[Request]]
@@ -123,18 +124,34 @@ class Generation:
         self.error: ThinkchatError | None = None
         self.interactive = False  # Keys are to be answered meanwhile.
         preset = facts.preset if preset is None else preset
-        self._wrap_up = preset.wrap_up
+        self._preset = preset
         self._policies = [*policies_for(preset, request), *extra, *filters_for(request)]
         self._filters = [policy for policy in self._policies if isinstance(policy, Filter)]
         self._earlier, self._passes = earlier, _Passes()
         self._permit: Permit | None = None
         self._verdict: Command | None = None
         self._interrupt = asyncio.Event()
-        self._spliced: ReasoningEnd | None = None
+        self._splices: list[Splice] = []
+        self._spliced: Splice | None = None  # The last that took effect.
         self._finish: FinishReason = "cancelled"
+        self._pausing, self._stopped = False, asyncio.Event()
+        self._steering: Steering | None = None  # Without it, no text is held back or searched.
+        if preset.steers:
+            self._steer()
+
+    def _steer(self) -> Steering:
+        if not self._steering:
+            wrap_up = wrap_up_for(self._preset, self.request)
+            self._steering = Steering(self._preset, self.request, self.so_far, wrap_up)
+            self._steering.say = self._take
+            self._policies = [*self._policies, self._steering]
+            self._filters = [self._steering, *self._filters]
+        return self._steering
 
     def command(self, verdict: Command) -> None:
         """End the pass under way, and do this next, unless something stronger is wanted."""
+        if isinstance(verdict, Splice):
+            self._splices.append(verdict)
         if _RANK[type(verdict)] > _RANK[type(self._verdict)]:
             self._verdict = verdict
             self._interrupt.set()
@@ -142,13 +159,48 @@ class Generation:
     def stop(self) -> None:
         """What was written is kept. Cancel `write` to stop without waiting for the backend."""
         self.command(Stop())
+        self._stopped.set()
 
     def answer_now(self) -> None:
         """End the reasoning with the wrap-up line, and let the model answer."""
+        if self._is_steerable():
+            self.command(Splice(self._preset.wrap_up, "user"))
+
+    def insert(self, line: str) -> bool:
+        """Put the user's line into the thought, at the end of its sentence. It ends a pause.
+
+        False if the thought is over. If the reply ends first, the line stays in `pending`.
+        """
+        if not self._is_steerable():
+            return False
+        self._steer().insert(well_formed(line))
+        if self.so_far.capabilities and self.so_far.capabilities.waits:
+            self.command(Pause())  # The next pass goes token by token.
+        self.resume()
+        return True
+
+    @property
+    def pending(self) -> list[str]:
+        """The lines that the user has inserted, and that are not in the thought yet."""
+        return self._steering.lines[:] if self._steering else []
+
+    def pause(self) -> bool:
+        """Hold the thought until `resume`. False if it is over."""
+        if steerable := self._is_steerable():
+            self._pausing = True
+            self.command(Pause())
+        return steerable
+
+    def resume(self) -> None:
+        self._pausing = False
+        if self.so_far.paused:
+            self._interrupt.set()
+
+    def _is_steerable(self) -> bool:
+        """Whether there is still a thought. Raises where nothing can be added to one."""
         if self.so_far.capabilities and self.so_far.capabilities.no_prefill:
             raise ThinkchatError(self.so_far.capabilities.no_prefill)
-        if not self.so_far.closed:
-            self.command(Splice(self._wrap_up, "user"))
+        return not (self.so_far.closed or self.so_far.done)
 
     def let_go_on(self) -> None:
         """Let it repeat itself for as long as it likes."""
@@ -218,23 +270,52 @@ class Generation:
         for policy in self._policies:
             self._take(policy.watch(opened, self.so_far))
         while True:
-            if isinstance(self._verdict, Pause):
+            closing = any(splice.cause for splice in self._splices)
+            if self._verdict and not (closing or isinstance(self._verdict, Stop)):
                 for policy in self._policies:
                     await policy.during_pause()
             self._obey()
             if self._verdict:
                 break
+            if self._pausing and self.so_far.can_splice:
+                await self._wait()
+                continue
             await self._pass(backend)
             self._verdict = self._verdict or Stop()
         for policy in self._policies:
             await policy.finish()
-        for after, holder in enumerate(self._filters, 1):
-            for held in holder.leftover():
-                for event in filtered(held, self._filters[after:]):
-                    self._consult(event)
+        for holder in self._filters:
+            self._release(holder)
         if isinstance(self._verdict, Stop) and self._verdict.finish and self._finish != "stop":
             self._finish = self._verdict.finish
             self.report(events.Notice(self._verdict.notice))
+
+    async def _wait(self) -> None:
+        """Others may use the backend meanwhile. Its model stays loaded."""
+        permit = self._permit
+        if permit and permit.issuer:
+            permit.issuer.dismiss(permit)
+        self.report(Suspended())
+        await self._interrupt.wait()
+        self.report(Suspended(now=False))
+        if permit and permit.issuer and not isinstance(self._verdict, Stop):
+            admitted = permit.issuer.admit(permit, lambda: self.report(events.Waiting()))
+            await self._unless_stopped(admitted)
+        self._interrupt.clear()
+
+    async def _unless_stopped(self, work: Coroutine[None, None, None]) -> None:
+        tasks = [asyncio.create_task(work), asyncio.create_task(self._stopped.wait())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def _release(self, holder: Filter) -> None:
+        later = self._filters[self._filters.index(holder) + 1 :]
+        for held in holder.leftover():
+            for event in filtered(held, later):
+                self._consult(event)
 
     def _consult(self, event: Event) -> None:
         """Report the event, and take the policies' verdicts on it."""
@@ -254,28 +335,43 @@ class Generation:
     def _obey(self) -> None:
         """Prepare another pass, which clears the verdict, unless nothing can follow."""
         verdict, reply = self._verdict, self.so_far
-        splice = verdict if isinstance(verdict, Splice) else None
         answered = reply.closed and self._finish != "cancelled"
+        spliced = isinstance(verdict, Splice) and not answered
         paused = isinstance(verdict, Pause) and self._finish == "cancelled"
-        if not (isinstance(verdict, Restart) or paused or (splice and not answered)):
+        if not (isinstance(verdict, Restart) or paused or spliced):
             return
         context = reply.capabilities.context if reply.capabilities else None
-        closing = estimate_tokens(splice.line if splice else "") + CLOSING_TOKENS
+        added = "".join({splice.line + splice.answer for splice in self._splices})
+        closing = estimate_tokens(added) + CLOSING_TOKENS
         if self._tokens_left() == 0:
             self._finish = "length"
         elif context and (reply.context_used or 0) + closing >= context:
             self._finish = "length"
             self.report(events.Notice(CONTEXT_FULL))
         else:
-            self._verdict, self._interrupt = None, asyncio.Event()
-            if splice and reply.can_splice:  # The model may have got there first.
-                thought = reply.message.reasoning
-                runs_on = splice.line and thought.strip() and not thought.endswith("\n\n")
-                gap = "\n\n" if runs_on else ""
-                self._spliced = splice.cause
-                self._consult(Spliced(gap + splice.line, splice.cause))
-                if splice.notice:
-                    self.report(events.Notice(splice.notice))
+            while self._splices:  # One may set off another. Those that close come last.
+                self._splices.sort(key=lambda splice: bool(splice.cause))
+                self._splice(self._splices.pop(0))
+            if not isinstance(self._verdict, Stop):
+                self._verdict, self._interrupt = None, asyncio.Event()
+
+    def _splice(self, splice: Splice) -> None:
+        reply, line = self.so_far, splice.line
+        starts_answer = bool(splice.answer) and not (line or splice.cause)
+        if not (reply.closed if starts_answer else reply.can_splice):
+            return  # The model has got there first.
+        if splice.cause and self._steering:
+            self._release(self._steering)
+            if self.pending:
+                self._splice(self._steering.take_lines(reply.message.reasoning))
+        thought = reply.message.reasoning
+        is_paragraph = splice.cause and line and not splice.fired
+        if is_paragraph and thought.strip() and not thought.endswith("\n\n"):
+            line = "\n\n" + line
+        self._spliced = splice
+        self._consult(Spliced(line, splice.cause, splice.author, splice.answer, splice.fired))
+        if splice.notice:
+            self.report(events.Notice(splice.notice))
 
     def _tokens_left(self) -> int | None:
         limit = self.request.settings.sampling.max_tokens
@@ -291,6 +387,8 @@ class Generation:
             probed=any(policy.probes for policy in self._policies),
             schema=next(schemas, request.schema),
         )
+        for policy in self._policies:
+            request = policy.shape(request)
         if not (self._passes.count or self._spliced):
             return request
         sampling = request.settings.sampling.replace(max_tokens=self._tokens_left())
@@ -324,7 +422,8 @@ class Generation:
             overflow = isinstance(refusal, Overflow)
             if overflow and (first or self.so_far.usage.generated != generated):
                 raise
-            if not overflow and (first or self._spliced in _ASKED_FOR):
+            asked_for = self._spliced and self._spliced.cause not in _UNASKED
+            if not overflow and (first or asked_for):
                 raise
             # The request itself was sound: only thinkchat's own next step has failed.
             if overflow or self._finish == "cancelled":

@@ -12,7 +12,7 @@ from thinkchat.generate.verdicts import CLOSING_TOKENS, Policy, Splice, Stop, Ve
 
 TURN_CLOSING = (
     # With no line, or with the wrap-up line, SmolLM3 tends to copy its thought into the answer.
-    "Now I will sum that up for the user in a short final answer, without repeating the working."
+    "Now I will give the user a short final answer, without repeating the working."
 )
 ACTING = "That is enough thinking. I will call a tool if I need one, or else answer."
 ANSWER_ROOM = 512  # Tokens; in a small space, half of it.
@@ -53,7 +53,7 @@ class Budget(Policy):
 
     def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         limit = self.reasoning_limit
-        if isinstance(event, Spliced):
+        if isinstance(event, Spliced) and event.cause:
             self.reasoning_limit = None
         elif limit is not None and not reply.closed and (reply.usage.reasoning or 0) >= limit:
             return Splice(self._wrap_up, "budget", _EARLY if limit < self._budget else "")
@@ -185,10 +185,13 @@ class EndOverrun(Policy):
         return Stop("length", f"The reply had not ended after {limit:,} tokens, so it was cut off.")
 
 
+def wrap_up_for(preset: Preset, request: Request) -> str:
+    return ACTING if request.tools and preset.wrap_up == WRAP_UP else preset.wrap_up
+
+
 def policies_for(preset: Preset, request: Request) -> list[Policy]:
     """What every reply with this preset gets."""
-    closing = ACTING if request.tools else TURN_CLOSING
-    wrap_up = ACTING if request.tools and preset.wrap_up == WRAP_UP else preset.wrap_up
+    closing, wrap_up = ACTING if request.tools else TURN_CLOSING, wrap_up_for(preset, request)
     policies: list[Policy] = [AnswerAfterAll(closing), EndLoops(wrap_up)]
     if not request.prefill.closed:
         policies.append(OpenTheBlock())

@@ -2,9 +2,11 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
-from thinkchat.core.config import folder
-from thinkchat.core.prefill import Preset
+from thinkchat.core.config import Config, config_path, folder
+from thinkchat.core.prefill import BASELINE, Preset
+from thinkchat.generate.rules import check_rules
 from thinkchat.prompt.dialect import read_tags
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
@@ -22,9 +24,28 @@ def read_preset(path: Path) -> Preset:
     data = {"name": path.stem} | parse_toml(text, str(path))
     try:
         preset = records.load_flat(Preset, data, "prefill", "sampling")
+        check_rules(preset)
     except records.RecordError as error:
-        raise error.in_file(path, text) from None
+        raise _placed(error, path, text, data) from None
     return preset.replace(name=preset.name or path.stem, prefill=read_tags(preset.prefill))
+
+
+def _placed(
+    error: records.RecordError, path: Path, text: str, data: dict[str, Any]
+) -> ThinkchatError:
+    """With its line. Rules repeat their keys, so those of the rules before are blanked out."""
+    match error.keys:
+        case ["rules", number, key, *_]:
+            earlier = sum(key in rule for rule in data["rules"][: int(number)])
+            place, error.keys = rf"""(?m)(^|[{{,])[ \t]*["']?{re.escape(key)}["']?[ \t]*=""", [key]
+        case ["rules", number]:
+            earlier, place, error.keys = int(number), r"\[\[\s*rules\s*]]", ["rules"]
+            error.problem = f"has an entry that {error.problem}"
+        case [("form" | "avoid") as key, _]:
+            earlier, place, error.keys = 0, "", [key]
+        case _:
+            earlier, place = 0, ""
+    return error.in_file(path, re.sub(place, "", text, count=earlier) if earlier else text)
 
 
 def _toml_string(text: str) -> str:
@@ -44,12 +65,20 @@ def as_toml(preset: Preset, existing: str = "") -> str:
     """Written into `existing`, whose comments and order stay."""
     import tomlkit
 
+    def item(value: object) -> object:
+        if isinstance(value, dict):
+            return {key: item(inner) for key, inner in value.items()}
+        if isinstance(value, tuple | list):
+            return list(map(item, value))
+        return tomlkit.value(_toml_string(value)) if isinstance(value, str) else value
+
     document, defaults = tomlkit.parse(existing), _flat(Preset())
+    written = document.unwrap()
     for key, value in _flat(preset).items():
         if value == defaults[key]:
             document.pop(key, None)
-        else:
-            document[key] = tomlkit.value(_toml_string(value)) if isinstance(value, str) else value
+        elif not (isinstance(value, tuple) and list(value) == written.get(key)):
+            document[key] = item(value)
     return tomlkit.dumps(document)
 
 
@@ -85,6 +114,13 @@ class PresetLibrary:
             )
         return self.presets[name]
 
+    def default(self, config: Config) -> Preset:
+        try:
+            return self.get(config.preset) if config.preset else BASELINE
+        except ThinkchatError as error:
+            problem = f"{config_path()}: the default preset cannot be used. {error}"
+            raise ThinkchatError(problem) from None
+
     def search(self, query: str) -> list[Preset]:
         def matches(preset: Preset) -> bool:
             start = preset.prefill
@@ -97,6 +133,7 @@ class PresetLibrary:
         """Only the preset named in `replaces` is ever overwritten."""
         if not preset.name.strip():
             raise ThinkchatError("A preset needs a name.")
+        check_rules(preset)
         if preset.name != replaces and preset.name in self.presets:
             raise ThinkchatError(f"There is a preset {preset.name} already.")
         path = (

@@ -54,6 +54,21 @@ def read_answer(text: str, cue: str) -> str | None:
     return None
 
 
+def side_request(
+    request: Request, reply: Message, thought: str, limit: int, alternatives: int
+) -> Request:
+    """For the likeliest tokens after this thought, which starts as the reply's does."""
+    greedy = Sampling(temperature=0, repeat_penalty=1, max_tokens=limit)
+    return request.replace(
+        settings=request.settings.replace(sampling=greedy, logprobs=alternatives),
+        prefill=Prefill(thought),
+        resumes=reply,
+        schema=None,
+        picked="",
+        is_probe=True,
+    )
+
+
 class _Prober:
     """Probes one thought. `share` is the most that this may cost, as a part of its tokens."""
 
@@ -112,16 +127,8 @@ class _Prober:
     def _request_at(
         self, thought: Message, offset: int, cue: str, limit: int, alternatives: int = 0
     ) -> Request:
-        request = self._request
-        greedy = Sampling(temperature=0, repeat_penalty=1, max_tokens=limit)
-        return Request(
-            request.messages,
-            request.settings.replace(sampling=greedy, logprobs=alternatives),
-            Prefill(thought.reasoning[:offset] + cue),
-            resumes=thought,
-            conversation=request.conversation,
-            is_probe=True,
-        )
+        text = thought.reasoning[:offset] + cue
+        return side_request(self._request, thought, text, limit, alternatives)
 
     async def _write(self, request: Request) -> tuple[str | None, list[Token], int]:
         """The answer, the tokens that spell it, and how many were written in all."""

@@ -9,7 +9,7 @@ from thinkchat.backends.protocol import Capabilities
 from thinkchat.core.logprobs import Logprobs, Side, Token, TokenSpan, unpacked
 from thinkchat.core.messages import Message, Part, Reasoning, Text, ToolCall
 from thinkchat.core.node import Node
-from thinkchat.core.reply import Reply, SentPrompt, Timing, Usage
+from thinkchat.core.reply import Firing, Reply, SentPrompt, Timing, Usage
 from thinkchat.core.request import Request
 from thinkchat.generate.events import (
     Ended,
@@ -22,6 +22,7 @@ from thinkchat.generate.events import (
     PartStarted,
     Probed,
     Spliced,
+    Suspended,
 )
 from thinkchat.prompt.template import fingerprint
 from thinkchat.support.text import GrowingText, utf8_decoder, well_formed
@@ -108,6 +109,7 @@ class PartStream:
             case Spliced(text, cause):
                 self._begun |= cause == "turn"
                 self._write("reasoning", text)
+                self._write("answer", event.answer)
             case backend.Called(call):
                 self._begun = True
                 self._settle("answer")
@@ -171,7 +173,7 @@ class ReplyBuilder:
         self.capabilities: Capabilities | None = None
         self.prompt: SentPrompt | None = None
         self.progress: backend.Progress | None = None  # While the prompt is being read.
-        self.waiting = self.done = False
+        self.waiting = self.paused = self.done = False
         self.shared = False  # Another reply used the device at the same time.
         end = facts.reasoning_end or ("prefill" if prefill.closed and not request.resumes else None)
         self._facts = facts.replace(settings=request.settings, reasoning_end=end)
@@ -181,6 +183,7 @@ class ReplyBuilder:
         self._thought, self._answer, self._transcript = rest.thought, rest.body, start.transcript
         self._new_thought, self._new_answer = GrowingText(), GrowingText()
         self._began = self._first_token = self._last_token = self._ended = 0.0
+        self._paused_at = 0.0
         self._speeds: list[float | None] = []
         carried = unpacked(facts.logprobs)
         self.logprobs = Logprobs(carried.tokens[:], carried.spans[:])
@@ -215,6 +218,15 @@ class ReplyBuilder:
     def can_splice(self) -> bool:
         """Whether a line can still be added to the reasoning."""
         return bool(not self.closed and self.capabilities and not self.capabilities.no_prefill)
+
+    @property
+    def fired(self) -> tuple[Firing, ...]:
+        return self._facts.fired
+
+    @property
+    def thought_tokens(self) -> int:
+        """With those of a thought that it goes on from."""
+        return (self.usage.reasoning or 0) + self.usage.carried
 
     def note(self, **facts: object) -> None:
         self._facts = self._facts.replace(**facts)
@@ -274,10 +286,12 @@ class ReplyBuilder:
             case Probed(probe, tokens, exact):
                 self._probed, self._probed_exactly = self._probed + tokens, exact
                 self.note(probes=(*self._facts.probes, *filter(None, [probe])))
+            case Suspended(now):
+                self._suspend(now)
             case Looping(now):
                 self.note(looping=now)
             case Ended(finish, error):
-                self.done, self.progress = True, None
+                self.done, self.paused, self.progress = True, False, None
                 self._ended = self._ended or time.perf_counter()
                 self.note(finish=finish, error=error and well_formed(str(error)))
                 self.note(logprobs=self.logprobs.packed())
@@ -298,11 +312,28 @@ class ReplyBuilder:
 
     def _splice(self, spliced: Spliced) -> None:
         self._thought += Reasoning.by("model", str(self._new_thought))
-        self._thought += Reasoning.by("thinkchat", spliced.text)
-        self._new_thought, self.closed = GrowingText(), True
-        self.note(reasoning_end=spliced.cause)
+        self._new_thought = GrowingText()
+        if spliced.fired:
+            place = {"offset": len(self.message.reasoning), "length": len(spliced.text)}
+            self.note(fired=(*self.fired, spliced.fired.replace(at=self.thought_tokens, **place)))
+        self._thought += Reasoning.by(spliced.author, spliced.text)
+        self._answer += Text.by(spliced.author, spliced.answer)
+        if spliced.cause:
+            self.closed = True
+            self.note(reasoning_end=spliced.cause)
         if spliced.cause == "loop":
             self.note(looping=True)
+
+    def _suspend(self, now: bool) -> None:
+        """The time of a pause is no part of the reply's."""
+        self.paused = now
+        if now:
+            self._paused_at = self._ended = time.perf_counter()
+            return
+        lost = time.perf_counter() - self._paused_at
+        self._began, self._ended = self._began + lost, 0.0
+        if self._first_token:
+            self._first_token, self._last_token = self._first_token + lost, self._last_token + lost
 
     def _finish_pass(self, finished: backend.Finished) -> None:
         self._ended = time.perf_counter()

@@ -5,7 +5,8 @@ from typing import Any
 
 from thinkchat.backends.events import Notice
 from thinkchat.backends.protocol import Backend
-from thinkchat.core.reply import FinishReason, ReasoningEnd
+from thinkchat.core.messages import Author
+from thinkchat.core.reply import FinishReason, Firing, ReasoningEnd
 from thinkchat.core.request import Request
 from thinkchat.generate.events import Event, Looping, Probed
 from thinkchat.generate.reply_builder import ReplyBuilder
@@ -22,11 +23,18 @@ class Stop(Record, frozen=True):
 
 
 class Splice(Record, frozen=True):
-    """Add this line to the reasoning, close it, and let the model answer. `notice` says why."""
+    """Go back to the end of what was passed on, add this line to the reasoning, and go on.
+
+    With a `cause`, the reasoning is then closed, and `notice` says why. `answer` starts the answer.
+    The line is a paragraph of its own if it closes the reasoning, unless a rule has `fired`.
+    """
 
     line: str
-    cause: ReasoningEnd
+    cause: ReasoningEnd | None = None
     notice: str = ""
+    author: Author = "thinkchat"
+    answer: str = ""
+    fired: Firing | None = None
 
 
 class Restart(Record, frozen=True):
@@ -37,7 +45,7 @@ class Pause(Record, frozen=True):
     """End this pass, leave the backend to the policies, and then go on from the same point."""
 
 
-Command = Stop | Restart | Splice | Pause  # Each outranks those after it.
+Command = Stop | Restart | Splice | Pause  # No splice is lost, unless the reply stops.
 # None is to go on. So is an event, which is reported.
 Verdict = Command | Looping | Probed | Notice | None
 
@@ -56,11 +64,15 @@ class Policy:
     async def prepare(self, backend: Backend, request: Request) -> None:
         """Raises if it cannot work on this backend."""
 
+    def shape(self, request: Request) -> Request:
+        """The request for the pass that begins now."""
+        return request
+
     def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         raise NotImplementedError
 
     async def during_pause(self) -> None:
-        pass
+        """A pass is over, and the thought will go on in another."""
 
     async def finish(self) -> None:
         """The reply is over: report what is still under way."""

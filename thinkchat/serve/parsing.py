@@ -27,9 +27,10 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Stop = Annotated[str, Meta(max_length=1000)]
 _Name = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
+_TokenId = Annotated[str, Meta(pattern=r"\A[0-9]{1,9}\Z")]
 # Each would change the reply, so that ignoring it would be a lie.
 _REFUSED = (
-    *("logit_bias", "functions", "audio", "grammar"),
+    *("functions", "audio", "grammar"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
 )
 BUDGETS = {"minimal": 128, "low": 512, "medium": 2048}  # Any higher effort has none.
@@ -156,6 +157,7 @@ class Body(Switches, kw_only=True):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     seed: int | None = None
+    logit_bias: dict[_TokenId, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=32)] | None = None
@@ -258,10 +260,12 @@ class Defaults:
             stops=tuple(filter(None, stops)),
             effort=effort,
             template_args=arguments,
+            logit_bias={int(token): by for token, by in (body.logit_bias or {}).items()},
             private=True,
         )
         choices: Json = {"preset": named, "effort": body.reasoning_effort}
         choices |= {"schema": request.schema, "stops": request.stops or None}
+        choices |= {"logit_bias": body.logit_bias or None}
         request = _without_conflicts(request, capabilities)
         return ParsedRequest(request, preset, own, choices, tuple(notices))
 

@@ -204,6 +204,8 @@ class RemoteBackend:
         try:
             known = (await unless_stopped(self.open(), stop)).notices
             routing = await unless_stopped(self._routed(may_load=True), stop)
+            if request.logit_bias and not routing.server.kind.biases:
+                raise Unsupported(f"{routing.server.kind.label} does not take `logit_bias`.")
             for notice in routing.capabilities.notices[len(known) :]:
                 yield Notice(notice)
             warmed = await unless_stopped(self._warmer.give_way(routing.server), stop)
@@ -245,6 +247,15 @@ class RemoteBackend:
         if not routing.tokenizer or routing.server.kind.exclusive:
             return None
         return await routing.tokenizer.count(text)
+
+    async def token_to_bias(self, text: str) -> int | None:
+        routing = await self._routed()
+        kind = routing.server.kind
+        if not (routing.tokenizer and kind.biases):
+            return None
+        async with self._sole_use if kind.exclusive else nullcontext():
+            ids = await routing.tokenizer.ids(text)
+        return ids[0] if ids and len(ids) == 1 else None
 
     async def models(self) -> list[str]:
         if not self._sole_use.locked():

@@ -18,7 +18,7 @@ from thinkchat.backends.remote.chat_reader import (
 from thinkchat.backends.remote.connection import ServerFault
 from thinkchat.backends.remote.kinds import Continuation
 from thinkchat.backends.remote.route import HttpCall, marker_notices, read_chunks, unused_joiner
-from thinkchat.backends.remote.server import Server, logprob_fields
+from thinkchat.backends.remote.server import Server, bias_field, logprob_fields
 from thinkchat.backends.remote.stream import Json, at, merged, nested, text_at
 from thinkchat.backends.remote.survey import ServerTokenizer
 from thinkchat.core.messages import Message
@@ -245,7 +245,7 @@ class ChatRoute:
         if sent and sent.message:
             essentials["messages"] = [*messages, {"role": "assistant"} | sent.message]
         tools = tool_fields(request.tools, self._how)
-        fields = merged(essentials, tools, sent.fields if sent else {})
+        fields = merged(essentials, tools, bias_field(request), sent.fields if sent else {})
         return self._server.body(defaults, request.settings.sampling, fields)
 
     async def _objection(self, sample: Prefill) -> str | None:

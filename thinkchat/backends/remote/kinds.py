@@ -115,6 +115,7 @@ class Kind(Record, frozen=True):
     sampling: Mapping[str, str] = field(default_factory=lambda: _LLAMA)
     second_spellings: Mapping[str, str] = field(default_factory=dict)
     top_k_off: int = 0
+    biases: bool = True  # Takes `logit_bias`, as OpenAI's API does.
     ignored: Ignored | None = None
     context_field: str | None = None  # Where a request can set the context size.
     lanes: int = 2
@@ -223,7 +224,7 @@ def _without(spellings: Mapping[str, str], *names: str) -> Mapping[str, str]:
 
 def _hosted(label: str, *hosts: str, **differences: Any) -> Kind:
     hosted = Kind(label, hosts=hosts, raw=None, sampling=_SEEDED, plain_tokenizer=False)
-    hosted = hosted.replace(**differences)
+    hosted = hosted.replace(**{"biases": False} | differences)
     return hosted.replace(chat=hosted.chat.replace(takes_arguments=False))
 
 
@@ -311,6 +312,7 @@ KINDS = {
         # Or it drops the start of a long prompt in silence. Only its own routes take these.
         fields={"truncate": False, "shift": False},
         sampling=_OLLAMA,
+        biases=False,
         context_field="options.num_ctx",
         lanes=1,
     ),
@@ -395,6 +397,7 @@ KINDS = {
             reasoning_field="reasoning",
             effort_field="reasoning.effort",
         ),
+        biases=True,
         refuses_last_newline=True,  # Anthropic's models take no whitespace at a prefill's end.
         sampling=_HUGGING_FACE,
     ),
@@ -403,6 +406,7 @@ KINDS = {
         "api.openai.com",
         chat=ChatApi(reasoning_field=None, tool_choice="listed"),
         sampling=_SEEDED | {"max_tokens": "max_completion_tokens"},
+        biases=True,
     ),
     "groq": _hosted(
         "Groq",

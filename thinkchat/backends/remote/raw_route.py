@@ -12,7 +12,7 @@ from thinkchat.backends.remote.chunks import Chunk
 from thinkchat.backends.remote.connection import ServerFault
 from thinkchat.backends.remote.kinds import RawApi
 from thinkchat.backends.remote.route import HttpCall, marker_notices, unused_joiner
-from thinkchat.backends.remote.server import Server, logprob_fields
+from thinkchat.backends.remote.server import Server, bias_field, logprob_fields
 from thinkchat.backends.remote.stream import Json, at, merged, nested
 from thinkchat.backends.remote.survey import (
     ServerTemplate,
@@ -170,7 +170,7 @@ class RawRoute:
         spell_start = partial(self._spell_start, prompt, ids)
         return HttpCall(
             self._server.path(self._how.path),
-            self._server.body(defaults, sampling, essentials),
+            self._server.body(defaults, sampling, essentials | bias_field(request)),
             SentPrompt(prompt.text, prompt.prefill_start),
             _RawReader(self._builder, prompt, spell_start, request, stop_is_token, joiner),
             await self._usage(prompt, ids),

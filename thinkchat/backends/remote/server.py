@@ -229,6 +229,11 @@ def models_sentence(connection: Connection, cards: dict[str, Json]) -> str:
     return f"The server has: {names}{f' and {more} more' if more > 0 else ''}." if cards else ""
 
 
+def bias_field(request: Request) -> Json:
+    bias = {str(token): by for token, by in request.logit_bias.items()}
+    return {"logit_bias": bias} if bias else {}
+
+
 def logprob_fields(request: Request, style: str | None) -> Json:
     if (alternatives := request.settings.logprobs) is None or not style:
         return {}

@@ -286,14 +286,14 @@ class ServerTokenizer:
         return [token for part in parts for token in known[part]]
 
     async def count(self, text: str) -> int | None:
-        ids = await self._without_bos(text)
+        ids = await self.ids(text)
         return None if ids is None else len(ids)
 
     async def specials(self, markers: Iterable[str]) -> dict[str, Special] | None:
         """Those of the markers that are one token."""
         found = {}
         for marker in markers:
-            if (ids := await self._without_bos(marker)) is None:
+            if (ids := await self.ids(marker)) is None:
                 return None
             if len(ids) == 1:
                 path = self._how.output_path  # There a control token spells nothing.
@@ -301,7 +301,8 @@ class ServerTokenizer:
                 found[marker] = Special(ids[0], control=bool(path) and not text_at(reply, "text"))
         return found
 
-    async def _without_bos(self, text: str) -> list[int] | None:
+    async def ids(self, text: str) -> list[int] | None:
+        """With no BOS."""
         ids = await self._encode(text, False)
         return ids and ids[0 if self._how.special_field else await self.bos_count() or 0 :]
 
