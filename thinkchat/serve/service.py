@@ -289,7 +289,8 @@ class Service:
             raise Overflow(f"It has {pieces:,} messages and calls, for {context:,} tokens.")
         if len(text) > _MANY_CHARACTERS_A_TOKEN * context:
             builder = capabilities.builder  # Each marker is tokenised apart, which is slow.
-            if builder and await asyncio.to_thread(builder.markers.exceed, text, context):
+            markers = builder.markers if builder else None
+            if markers and await asyncio.to_thread(markers.exceed, text, context):
                 raise Overflow(f"It quotes more markers than the context's {context:,} tokens.")
             tokens = await self.pool.backend(self._source).measure(request)
             if tokens and tokens > context:

@@ -266,6 +266,7 @@ async def test_a_later_ollama_is_asked_which_markers_it_drops(scripted, kind, ro
     [
         *((kind, {"reasoning_effort": "high"}) for kind in ("generic", "vllm", "sglang")),
         *((kind, {"reasoning_effort": "high"}) for kind in ("openai", "deepseek", "lmstudio")),
+        *((kind, {"reasoning_effort": "high"}) for kind in ("koboldcpp", "kimi", "groq")),
         ("openrouter", {"reasoning": {"effort": "high"}}),
         ("tabbyapi", {"chat_template_kwargs": {"mood": "calm", "reasoning_effort": "high"}}),
         ("dashscope", None),
@@ -279,6 +280,12 @@ async def test_effort_and_arguments_are_sent_or_named(scripted, kind, fields):
     assert fields.items() <= body.items() if fields else "high" not in str(body)
     assert ('effort "high"' in turn.notices) == (fields is None)
     assert ("calm" in str(body)) != ("arguments: mood" in turn.notices)
+
+
+async def test_an_effort_that_the_server_would_ignore_is_left_out_and_named(scripted):
+    server, backend = scripted({CHAT: chat_stream("ok")}, model="m", kind="kimi")
+    turn = await run(backend, request().replace(effort="medium"))
+    assert 'effort "medium"' in turn.notices and "reasoning_effort" not in server.bodies(CHAT)[0]
 
 
 async def test_an_effort_that_the_model_refuses_is_left_out_and_named(scripted):

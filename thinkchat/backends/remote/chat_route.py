@@ -163,7 +163,8 @@ class ChatRoute:
 
     def _effort_field(self, request: Request) -> str | None:
         taken = request.effort and request.effort not in self._refused_efforts
-        return self._how.effort_field if taken else None
+        known = not self._how.efforts or request.effort in self._how.efforts
+        return self._how.effort_field if taken and known else None
 
     async def _fitted(self, request: Request, prompt: SentPrompt) -> Request:
         """With a limit that fits, for a server that would make room by cutting the prompt."""

@@ -94,6 +94,7 @@ class ChatApi(Record, frozen=True):
     reasoning_field: str | None = "reasoning_content"
     needs_reasoning: bool = False  # Then it refuses a past reply without that field, even empty.
     effort_field: str | None = "reasoning_effort"
+    efforts: tuple[str, ...] = ()  # All that it takes, where it ignores others in silence.
     # The most that `tool_choice` can say: a list of functions, one of them, any, or nothing.
     tool_choice: Literal["listed", "named", "required"] | None = "named"
     thinking_off: Fields | None = None
@@ -338,7 +339,7 @@ KINDS = {
         owners=("koboldcpp",),
         survey="props",
         raw=RawApi(fields={"render_special": True}, cuts_prompt=True),
-        chat=ChatApi(templated=True, effort_field=_TEMPLATES_EFFORT),
+        chat=ChatApi(templated=True),
         tokenizing=Tokenizing("{root}/api/extra/tokencount", "prompt", "special", ids_field="ids"),
         sampling=_without(_LLAMA, "frequency_penalty"),  # It would take that for presence_penalty.
         lanes=1,
@@ -384,7 +385,12 @@ KINDS = {
         "api.moonshot.ai",
         "api.moonshot.cn",
         "api.kimi.com",
-        chat=ChatApi(continuer=kimi, needs_reasoning=True, thinking_off=_THINKING_DISABLED),
+        chat=ChatApi(
+            continuer=kimi,
+            efforts=("low", "high", "max"),
+            needs_reasoning=True,
+            thinking_off=_THINKING_DISABLED,
+        ),
         sampling=_BASIC,
     ),
     "openrouter": _hosted(
