@@ -101,9 +101,9 @@ def _complete_models(_context: object, _option: object, typed: str) -> list[Comp
 
 
 def complete_cases(_context: object, _option: object, typed: str) -> list[CompletionItem]:
-    from thinkchat.lab.cases import BUILT_IN
+    from thinkchat.lab.cases import named_sets
 
-    return _names_or_files((path.stem for path in BUILT_IN.iterdir()), typed)
+    return _names_or_files(named_sets(), typed)
 
 
 def _markers(_context: object, _option: object, pair: tuple[str, str] | None) -> object:

@@ -5,6 +5,7 @@ from thinkchat.backends.protocol import Capabilities
 from thinkchat.core.logprobs import Side
 from thinkchat.core.messages import Author, Part
 from thinkchat.core.reply import FinishReason, Firing, Probe, ReasoningEnd
+from thinkchat.generate.questions import Question
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.records import Record
 
@@ -57,11 +58,15 @@ class Looping(Record, frozen=True):
 
 
 class Probed(Record, frozen=True):
-    """A probe has cost so many tokens, `exact` or estimated. `probe` is None if it was stopped."""
+    """A probe has cost so many tokens, `exact` or estimated. `probe` is None if it was stopped.
+
+    `question` is what has become known of the kind of answer that is wanted.
+    """
 
     probe: Probe | None
     tokens: int
     exact: bool = True
+    question: Question | None = None
 
 
 class Ended(Record, frozen=True):

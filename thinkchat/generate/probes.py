@@ -16,11 +16,13 @@ from thinkchat.backends import events
 from thinkchat.backends.protocol import Backend
 from thinkchat.core.logprobs import Token
 from thinkchat.core.messages import Message
-from thinkchat.core.prefill import Prefill, Preset
+from thinkchat.core.prefill import WRAP_UP, Prefill, Preset
 from thinkchat.core.reply import Probe
 from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling
-from thinkchat.generate.events import Event, Probed
+from thinkchat.generate.events import Event, Opened, Probed
+from thinkchat.generate.filters import Filter
+from thinkchat.generate.questions import Question, read_question
 from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.verdicts import Pause, Policy, Splice, Verdict
 from thinkchat.support.errors import ThinkchatError, Unsupported
@@ -28,8 +30,8 @@ from thinkchat.support.text import estimate_tokens, one_line, well_formed
 
 PARAGRAPH_END = re.compile(r"\S[^\S\n]*\n\n")
 _GAP, _BACK_OFF = 48, 4  # Tokens between probes, and how that grows with each that finds nothing.
-_FEWEST_TOKENS, _MOST_TOKENS = 5, 12  # That a probe may write.
-# Cued for a short answer, a model gives one even to a request for code, and may be sure of it.
+_FEWEST_TOKENS, _FEWEST_FOR_WORDS, _MOST_TOKENS = 5, 9, 12  # That a probe may write.
+# For a question whose wording does not show what it asks for.
 KIND_CUE, _KIND_ALTERNATIVES = "Answer type (number, code, prose):", 10
 # SmolLM3 gives "number" at least 0.19 for word problems, even where it prefers "prose", and at
 # most 0.044 for essays and code.
@@ -39,6 +41,12 @@ _SENTENCE_END = re.compile(r"\n|[.!](?=\s)")
 # Of the reasoning's tokens. To save tokens is the point of stopping, but not of looking on.
 SHARE_WHEN_STOPPING, SHARE_WHEN_WATCHING = 0.12, 0.25
 _SETTLED_AT_LEAST = 0.5  # A less likely answer is a guess, however often it is repeated.
+_BEYOND_A_GUESS = 0.95  # Among a few options, where the thought has not named one yet.
+BRIEFLY = (
+    "I have the answer. I will state it in the form that was asked for, with its reason in one "
+    "sentence at most, and without repeating the working."
+)
+_LEFT_ALONE = "auto did not shorten this thought: "
 
 
 def read_answer(text: str, cue: str) -> str | None:
@@ -77,6 +85,7 @@ class _Prober:
         self._sizes, self._exact = {text: estimate_tokens(text) for text in (cue, KIND_CUE)}, False
         self._spent, self._last, self._gap = 0, 0, _GAP
         self.stop = asyncio.Event()
+        self.question = Question()
 
     async def prepare(self) -> None:
         capabilities = await self._backend.open()
@@ -93,13 +102,16 @@ class _Prober:
         return min(_MOST_TOKENS, math.ceil(at * self._share) - 1 - self._spent - self._sizes[cue])
 
     def is_due(self, at: int) -> bool:
-        return at - self._last >= self._gap and self._allowance(at, self._cue) >= _FEWEST_TOKENS
+        question = self.question
+        in_words = question.kind == "name" or any(len(label) > 1 for label, _ in question.options)
+        fewest = _FEWEST_FOR_WORDS if in_words else _FEWEST_TOKENS
+        return at - self._last >= self._gap and self._allowance(at, self._cue) >= fewest
 
     def may_ask_kind(self, at: int) -> bool:
         return self._allowance(at, KIND_CUE) > 0
 
-    async def ask_kind(self, thought: Message, offset: int) -> tuple[bool, Probed]:
-        """Whether the model takes the user to want code or prose; and what asking it cost."""
+    async def ask_kind(self, thought: Message, offset: int) -> Probed:
+        """Ask whether the model takes the user to want a number, or else code or prose."""
         request = self._request_at(thought, offset, KIND_CUE, 1, _KIND_ALTERNATIVES)
         _, tokens, written = await self._write(request)
         top = tokens[0].top if tokens else ()
@@ -108,7 +120,8 @@ class _Prober:
             for kind in (r"number|\d+", "code")
         )
         is_open = number < _NUMBER_AT_LEAST or number < code
-        return is_open, self._paid(None, self._sizes[KIND_CUE] + written)
+        self.question = self.question.replace(kind="open" if is_open else "number")
+        return self._paid(None, self._sizes[KIND_CUE] + written).replace(question=self.question)
 
     def _paid(self, probe: Probe | None, tokens: int) -> Probed:
         self._spent += tokens
@@ -118,6 +131,7 @@ class _Prober:
         """After `offset` characters of the thought, which are `at` tokens."""
         request = self._request_at(thought, offset, self._cue, self._allowance(at, self._cue))
         answer, tokens, written = await self._write(request)
+        answer = answer and self.question.value_of(answer)
         self._last, self._gap = at, _GAP if answer else self._gap * _BACK_OFF
         total = sum(token.logprob for token in tokens)
         confidence = math.exp(total / len(tokens)) if answer else None
@@ -178,14 +192,15 @@ async def probe_finished(
 class Probing(Policy):
     """One probe at a time, beside the thought. Where only one request can run, between passes.
 
-    If it is `to_stop` the thought, it first asks whether a short answer is wanted at all.
+    If it is `to_stop` the thought, it first finds out whether a short answer is wanted at all.
     """
 
     probes = True
 
     def __init__(self, cue: str, to_stop: bool) -> None:
         self._cue, self._share = cue, SHARE_WHEN_STOPPING if to_stop else SHARE_WHEN_WATCHING
-        self._kind_unknown = to_stop
+        self._to_stop = to_stop
+        self._question: Question | None = None
         self._prober: _Prober | None = None
         self._running: asyncio.Task[None] | None = None
         self._put_off: tuple[Message, int, int] | None = None
@@ -193,15 +208,28 @@ class Probing(Policy):
 
     async def prepare(self, backend: Backend, request: Request) -> None:
         self._looked_until = len(request.prefill.reasoning)
-        if request.prefill.closed or request.tools:  # A step of an agent's has no short answer.
+        if request.prefill.closed:
+            return
+        question = Question("open")  # A step of an agent's has no short answer.
+        if not request.tools:
+            question = read_question(request.messages[-1].content) if self._to_stop else Question()
+        self._question = question.replace(terse=question.terse and not request.binds_answer)
+        if question.kind == "open":
             return
         self._prober = _Prober(backend, request, self._cue, self._share)
+        self._prober.question = self._question
         try:
             await self._prober.prepare()
         except ThinkchatError as error:
             self._give_up(error)
 
+    @property
+    def _kind_unknown(self) -> bool:
+        return bool(self._to_stop and self._prober and self._prober.question.kind == "unknown")
+
     def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
+        if isinstance(event, Opened) and self._question:
+            return Probed(None, 0, question=self._question)
         if not (self._prober and isinstance(event, events.ReasoningDelta) and "\n" in event.text):
             return None
         message, at = reply.message, (reply.usage.reasoning or 0) + reply.usage.carried
@@ -237,9 +265,8 @@ class Probing(Policy):
         assert prober and self.say
         try:
             if self._kind_unknown:
-                self._kind_unknown = False
-                is_open, paid = await prober.ask_kind(thought, offset)
-                if is_open:
+                paid = await prober.ask_kind(thought, offset)
+                if prober.question.kind == "open":
                     self._prober, paid = None, paid.replace(probe=Probe(at, offset))
                 self.say(paid)
             if self._prober and prober.is_due(at) and not prober.stop.is_set():
@@ -250,30 +277,95 @@ class Probing(Policy):
 
     def _give_up(self, error: ThinkchatError) -> None:
         assert self.say
-        self._prober = None
+        self._prober = self._question = None
         self.say(events.Notice(f"The thought is not probed. {error}"))
 
 
-class ExitWhenSure(Policy):
-    """Wraps the thought up as a budget does.
+class ExitWhenSure(Filter):
+    """Wraps the thought up as a budget does, and asks for a short answer once it holds the result.
 
     The probe's answer stays out of it: if that is wrong, the model argues with it without end.
+    A probe can be sure of a value on the way, so only the thought's own words, or its end, count
+    as a result. Otherwise the answer is free to finish the work.
     """
 
     def __init__(self, preset: Preset) -> None:
         self._preset = preset
         self._probes: list[Probe] = []  # Without those that a resumed thought came with.
+        self._question: Question | None = None  # None where no probe can be made.
+        self._thinking = False
+        self._reopening = False  # The rest of this pass follows a closing marker that was dropped.
+
+    def passing(self, event: events.Event) -> list[events.Event]:
+        if isinstance(event, events.Closed) and (splice := self._last_line()):
+            self._verdict, self._reopening, self._thinking = splice, True, False
+            return [events.Notice(self._why_not_cut())]
+        if not self._reopening:
+            return [event]
+        if isinstance(event, events.Finished):
+            self._reopening = False
+            return [event.replace(reason="cancelled")]
+        return [] if isinstance(event, events.TextEvent | events.Sampled) else [event]
 
     def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
-        if not (isinstance(event, Probed) and event.probe) or reply.closed:
+        if isinstance(event, Probed):
+            self._question = event.question or self._question
+            if event.probe and self._question and not (reply.closed or self._reopening):
+                return self._weigh(event.probe, reply.message.reasoning)
+        elif isinstance(event, events.Closed) and self._thinking and self._question:
+            # As a watcher of another's thought, it has had no say before the marker.
+            verdict, self._thinking = self._last_line(), False
+            return verdict or events.Notice(self._why_not_cut())
+        self._thinking = not reply.closed and (
+            self._thinking or isinstance(event, events.ReasoningDelta)
+        )
+        return super().watch(event, reply)
+
+    def _weigh(self, probe: Probe, thought: str) -> Splice | None:
+        self._probes.append(probe)
+        preset, question, answer = self._preset, self._question or Question(), probe.answer or ""
+        named = bool(answer) and question.is_named(answer, thought[: probe.offset])
+        if question.kind == "choice":  # The thought has listed them all, and one is soon guessed.
+            stated = named or (probe.confidence or 0) >= _BEYOND_A_GUESS
+            sure = is_sure(self._probes, stated, preset, preset.exit_when_sure or 0)
+        else:
+            sure = is_sure(self._probes, is_stated(answer, thought[: probe.offset]), preset)
+        if not sure:
             return None
-        self._probes.append(event.probe)
-        stated = is_stated(event.probe.answer or "", reply.message.reasoning[: event.probe.offset])
-        sure = is_sure(self._probes, stated, self._preset)
-        return Splice(self._preset.wrap_up, "sure") if sure else None
+        line = BRIEFLY if self._may_be_brief else preset.wrap_up
+        self._question = None  # It has had its say, even if the model now gets there first.
+        if not (named and question.is_named(answer, thought)):
+            return Splice(preset.wrap_up, "sure")
+        return Splice(line, "sure", answer="" if preset.json else preset.answer_after)
+
+    @property
+    def _may_be_brief(self) -> bool:
+        """A preset's own way to end is left as it is."""
+        preset = self._preset
+        own_way = preset.wrap_up != WRAP_UP or preset.answer_after or preset.json
+        return bool(self._question and self._question.terse and not own_way)
+
+    def _last_line(self) -> Splice | None:
+        """For a thought that the model has ended."""
+        if not (self._thinking and self._question and self._may_be_brief):
+            return None
+        kind, answer = self._question.kind, self._probes[-1].answer if self._probes else None
+        has_value = answer and (kind == "name" or (kind == "number" and re.search(r"\d", answer)))
+        return Splice(BRIEFLY, "model") if kind == "choice" or has_value else None
+
+    def _why_not_cut(self) -> str:
+        if self._question and self._question.kind == "open":
+            return _LEFT_ALONE + "the request is for code, prose or tools, not for one short value."
+        if not self._probes:
+            return _LEFT_ALONE + "it ended before the first probe."
+        if not any(probe.answer for probe in self._probes):
+            return _LEFT_ALONE + "no probe gave an answer of the kind that was asked for."
+        return _LEFT_ALONE + "no probe was sure enough before it ended."
 
 
-def is_sure(probes: Sequence[Probe], stated: bool, preset: Preset) -> bool:
+def is_sure(
+    probes: Sequence[Probe], stated: bool, preset: Preset, steady_from: float = _SETTLED_AT_LEAST
+) -> bool:
     """Whether to stop. `stated`: the thought has reached the last probe's answer."""
     answer, threshold = probes[-1].answer, preset.exit_when_sure
     if not answer or threshold is None:
@@ -283,7 +375,7 @@ def is_sure(probes: Sequence[Probe], stated: bool, preset: Preset) -> bool:
     if len(confidences) < preset.agree:
         return False
     # A model that goes round in circles never gets sure, and seldom changes its answer.
-    steady = len(list(takewhile(lambda value: value >= _SETTLED_AT_LEAST, confidences)))
+    steady = len(list(takewhile(lambda value: value >= steady_from, confidences)))
     return (stated and confidences[0] >= threshold) or steady >= (preset.settle or math.inf)
 
 
