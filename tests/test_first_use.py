@@ -12,8 +12,10 @@ from tests.support.chatting import flags, scripted_model
 from tests.support.no_engine import NoEngine
 from tests.support.other_programs import isolate, put
 from tests.support.terminal import Terminal, wait_for
+from thinkchat.engine.install import installer
 from thinkchat.engine.install.variant import Stamps, Variant
 from thinkchat.models import catalogue
+from thinkchat.support.errors import ThinkchatError
 
 
 @pytest.fixture
@@ -172,3 +174,15 @@ def test_the_download_dialog_shows_the_build_beside_the_model(bare, hub):
         bare.hold.unlink()
         terminal.expect("SmolLM3-3B-Q4_0")
         terminal.quit()
+
+
+def test_a_toolkit_without_cublas_is_named_before_the_build(tmp_path, monkeypatch):
+    for name in ("bin/nvcc", "include/cuda_runtime.h"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch(0o755)
+    monkeypatch.setenv("CUDACXX", str(tmp_path / "bin/nvcc"))
+    monkeypatch.setattr("ctypes.util.find_library", lambda name: None)
+    with pytest.raises(ThinkchatError, match="cuBLAS"):
+        installer._require_tools(Variant("-DGGML_CUDA=ON"))
+    (tmp_path / "include/cublas_v2.h").touch()
+    assert not installer._lacks_cublas()

@@ -152,6 +152,25 @@ async def test_layers_step_down_until_they_fit(
     assert (await run(backend, request(max_tokens=1))).usage.generated == 1
 
 
+async def test_a_failure_that_is_not_about_memory_is_told_at_once(engine, hybrid, monkeypatch):
+    monkeypatch.setattr(client, "WORKER", "tests.engine.small_gpu_worker")
+    monkeypatch.setenv("LAYERS_THAT_FIT", "4")
+    monkeypatch.setenv("GPU_ERROR", "no kernel image")
+    with pytest.raises(Exception, match=r"CUDA error: no kernel image; ggml.*--gpu-layers 0"):
+        await engine(hybrid).open()
+
+
+async def test_an_engine_that_ran_out_of_memory_restarts_lighter(engine, hybrid, monkeypatch):
+    monkeypatch.setattr(client, "WORKER", "tests.engine.small_gpu_worker")
+    monkeypatch.setenv("LAYERS_THAT_FIT", "5")
+    backend, places = engine(hybrid), []
+    for death in (signal.SIGKILL, signal.SIGUSR1, signal.SIGKILL):
+        places.append((await backend.open()).place)
+        os.kill(backend.process.child.pid, death)
+        await asyncio.to_thread(backend.process.child.cause_of_death)
+    assert places == ["Test GPU", "Test GPU", "Test GPU (4/5 layers)"]
+
+
 async def test_a_gpu_that_tells_its_free_memory_is_not_tried_in_vain(engine, hybrid, monkeypatch):
     monkeypatch.setattr(client, "WORKER", "tests.engine.small_gpu_worker")
     monkeypatch.setenv("LAYERS_THAT_FIT", "5")

@@ -64,6 +64,7 @@ class Rig:
         lanes=16,
         context=CONTEXT,
         disk=10**9,
+        parked=0,
         **more,
     ):
         self.model, self.cold = loaded(path, context, lanes, **more), loaded(path, CONTEXT + 1, 1)
@@ -75,13 +76,14 @@ class Rig:
         self.sequences = []
         # Quantised weights round differently in batches of different sizes.
         self.tolerance = 0.01 if "tiny" in path.name else 0.12
-        self._checkpoint_bytes, self._disk = checkpoint_bytes, disk
+        self._checkpoint_bytes, self._disk, self._parked = checkpoint_bytes, disk, parked
         self.restart()
 
     def restart(self, key="test"):
         for lane in range(self.model.lanes):
             self.model.remove(lane)
-        self.cache = Cache(self.model, Snapshots(key, self._disk), self._checkpoint_bytes)
+        snapshots = Snapshots(key, self._disk, self.model.context)
+        self.cache = Cache(self.model, snapshots, self._checkpoint_bytes, self._parked)
         self.scheduler = Scheduler(self.cache, lambda call, it: self.reports[call].append(it))
         self.model.decode = self._decode
         # Batches are sized by the clock. At a fixed pace, each machine takes the same steps.

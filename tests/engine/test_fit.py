@@ -96,6 +96,42 @@ def test_the_verdict(header, gpu, ram, verdict):
     assert fit(header, gpu, ram).verdict() == verdict
 
 
+def test_several_gpus_get_layers_by_their_weight():
+    header, frees = model(36, 2, 59), (24 * GB, 24 * GB)
+    fitted = Fit(header, Source(), Memory(64 * GB, ("GPU", "GPU"), sum(frees), frees))
+    chosen = fitted.choose()
+    sizes, (first, second) = fitted._on_gpu(chosen), chosen.split
+    assert first + second == chosen.gpu_layers == 37 and first > second
+    assert all(20 * GB < size < 23 * GB for size in (sum(sizes[:first]), sum(sizes[first:])))
+    assert all(sum(placement.split) == placement.gpu_layers for placement in fitted.attempts())
+
+
+@pytest.mark.parametrize(
+    ("header", "ram", "verdict"),
+    [(MIXTURE, 14, "needs 4"), (DENSE, 4, "needs 2"), (DENSE, 14, "fits on the GPU")],
+)
+def test_one_memory_is_not_counted_as_two(header, ram, verdict):
+    memory = Memory(ram * GB, ("Apple M2",), 11 * GB, unified=True)
+    assert Fit(header, Source(), memory).verdict().startswith(verdict)
+
+
+def test_weights_on_the_cpu_get_large_batches_where_the_gpu_can_spare_the_room():
+    assert [fit(MIXTURE, gpu).choose().batch for gpu in (12, 4)] == [2048, 512]
+
+
+def test_lanes_give_way_before_the_context_and_the_layers():
+    windowed = Layer(3 * GB // 10, 0, 8192, 1024, 0)
+    layers = (windowed,) * 50 + (Layer(3 * GB // 10, 0, 4096, 0, 0),) * 10
+    header = replace(model(60, 18), shape=Shape(layers, 19 * GB, GB, 262144, 21504))
+    chosen = fit(header, 23.5).choose()
+    assert (chosen.gpu_layers, chosen.context, chosen.lanes) == (61, 16384, 2)
+
+
+def test_a_gpu_that_could_not_be_started_is_named():
+    fitted = Fit(DENSE, Source(), Memory(64 * GB, fault="CUDA driver version is insufficient"))
+    assert "driver version is insufficient" in next(fitted.notices(fitted.choose()))
+
+
 def state_bytes(loaded, tokens):
     loaded.remove(0)
     loaded.decode([(0, at, 1) for at in range(tokens)], outputs=[0])

@@ -223,7 +223,7 @@ def play(rig, dice, moves, longest):
 def test_random_sequences_on_sixteen_lanes(path, seed):
     dice = random.Random(seed)
     history, context = dice.choice(["template", "exact"]), (4096, 1536)[seed % 2]
-    rig = Rig(path, history, checkpoint_bytes=2_000_000, context=context)
+    rig = Rig(path, history, checkpoint_bytes=2_000_000, context=context, parked=seed // 2 * 10**6)
     play(rig, dice, moves=50, longest=160)
     assert len(rig.logits) > 40
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import signal
 from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,16 +16,14 @@ from thinkchat.core.request import Request, Tools
 from thinkchat.core.settings import Sampling, Source, overlay
 from thinkchat.engine import packets
 from thinkchat.engine.client import Call, EngineProcess
-from thinkchat.engine.fit import Fit, Placement
-from thinkchat.engine.install import build
 from thinkchat.engine.install.installer import engine_ready
+from thinkchat.engine.loading import Loader
 from thinkchat.models import catalogue
 from thinkchat.models.header import Header, read_header
 from thinkchat.prompt.builder import Prompt, PromptBuilder
 from thinkchat.prompt.calls.grammar import breaks_schema, call_grammar
 from thinkchat.prompt.template import Template
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.support.files import MB
 
 ROUTE = "embedded"
 # llama.cpp's own, for whatever neither the user nor the model's file sets.
@@ -54,21 +51,18 @@ def model_template(source: Source, path: Path, header: Header) -> Template:
     return template.configured(source)
 
 
-def _misbuilt(fault: str) -> str:
-    command = build.rebuild_command(build.machine_gpu())
-    return f"This build of the engine {fault}. Build it again with: {command}"
-
-
 class EmbeddedBackend:
     def __init__(self, source: Source, config: Config) -> None:
         self._source = source
-        self._config = config
+        self._loader = Loader(source, config)
         self._opening = asyncio.Lock()
         self._defaults = _FALLBACK_SAMPLING
         self._special_tokens: tuple[str, ...] = ()
-        self._kernels_crashed = False  # As pip's own build does on AMX: see kernels.cmake.
         self._capabilities: Capabilities | None = None
-        self.process: EngineProcess | None = None
+
+    @property
+    def process(self) -> EngineProcess | None:
+        return self._loader.process
 
     async def open(self) -> Capabilities:
         async with self._opening:
@@ -91,13 +85,8 @@ class EmbeddedBackend:
         await asyncio.to_thread(PromptBuilder, template)  # Refuse a bad one before the slow load.
         self._defaults = overlay(_FALLBACK_SAMPLING, header.sampling)
         install_notices = await engine_ready()
-        loaded, fit, placement = await self._load(path, header)
+        loaded, fit, placement, notices = await self._loader.load(path, header)
         self._special_tokens = loaded.special_tokens
-        notices = [*install_notices, *fit.notices(placement)]
-        if self._kernels_crashed:
-            notices.append(
-                _misbuilt("crashes in its fastest kernels here, so it runs without them")
-            )
         return Capabilities(
             model=await asyncio.to_thread(catalogue.shown_name, path, header.name),
             place=fit.place(placement),
@@ -112,38 +101,8 @@ class EmbeddedBackend:
             waits=True,
             warms=True,
             warms_draft=True,
-            notices=tuple(notices),
+            notices=(*install_notices, *notices),
         )
-
-    async def _load(self, path: Path, header: Header) -> tuple[packets.Loaded, Fit, Placement]:
-        """Each attempt gets a new process, since a GPU that runs out of memory can abort one."""
-        source, config = self._source, self._config
-        options = source.kv_cache, source.threads, config.lanes
-        limits = config.checkpoint_mb * MB, config.snapshot_mb * MB
-        attempts, placement = None, Placement(0)
-        while True:
-            self.process = process = EngineProcess()
-            try:
-                with process.call(packets.ListDevices()) as call:
-                    memory = (await call.expect(packets.Devices)).memory
-                    fit = Fit(header, source, memory, config.lanes)
-                    placement = next(attempts := attempts or fit.attempts())
-                    plain = self._kernels_crashed
-                    call.send(
-                        packets.Load(str(path.resolve()), placement, *options, *limits, plain)
-                    )
-                    return await call.expect(packets.Loaded), fit, placement
-            except BaseException as error:
-                process.child.close()
-                if not isinstance(error, ThinkchatError):
-                    raise
-                if process.child.died_of(signal.SIGILL):
-                    if self._kernels_crashed:
-                        raise ThinkchatError(_misbuilt("cannot run on this processor")) from None
-                    self._kernels_crashed, attempts = True, None
-                elif not placement.gpu_layers:
-                    raise
-                placement = Placement(0)  # If the next one dies before its survey, that is final.
 
     async def _build(self, request: Request) -> tuple[EngineProcess, Prompt, PromptBuilder]:
         builder = (await self.open()).builder
@@ -233,7 +192,7 @@ class EmbeddedBackend:
 
     async def close(self) -> None:
         process, loaded = self.process, self._capabilities
-        self.process = self._capabilities = None
+        self._loader.process = self._capabilities = None
         if process and loaded:
             await process.close()
         elif process:

@@ -71,7 +71,8 @@ class Config(records.Record, frozen=True):
     theme: str = "midnight"
     warm_up: bool = True
     snapshot_mb: Annotated[int, Meta(ge=0)] = 4000
-    checkpoint_mb: Annotated[int, Meta(ge=0)] = 1000
+    checkpoint_mb: Annotated[int, Meta(ge=0)] | None = None
+    parked_mb: Annotated[int, Meta(ge=0)] | None = None
     lanes: Annotated[int, Meta(ge=1, le=64)] | None = None
     keys: dict[str, str] = field(default_factory=dict)
     profiles: dict[str, Profile] = field(default_factory=dict)

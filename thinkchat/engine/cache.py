@@ -3,16 +3,18 @@
 Recurrent and sliding-window states cannot be cut back, so those models get checkpoints: at turn
 boundaries, before the prefill and at intervals. When the cache is full, the idle lanes that cost
 least to process again go first, so a short side request leaves a long conversation its lane.
+One that goes is parked in the computer's memory, for as long as that budget lasts.
 """
 
 import itertools
 import time
 from collections.abc import Iterable, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from thinkchat.core.request import PRIVATE_BLOCK
 from thinkchat.engine.native import Model
 from thinkchat.engine.snapshots import Checkpoint, Snapshot, Snapshots
+from thinkchat.support.files import MB
 from thinkchat.support.text import common_prefix
 
 CHECKPOINT_EVERY = 128  # Tokens: the most that an edit inside a long text processes again.
@@ -20,6 +22,7 @@ _REDO_SECONDS = 0.5  # On a GPU, where a checkpoint costs more than processing s
 _FORK_TOKENS = 40  # More than a probe's cue and answer.
 _PROTECTED = 4  # The newest boundaries are those of the last turn.
 _IDLE_LANES_EACH = 2  # For a conversation: its last reply, and the next prompt.
+_WORTH_PARKING = 128  # Tokens.
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,31 @@ class Lane:
     tokens: list[int] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)
     edges: frozenset[int] = frozenset()  # Where the messages of its prompts start.
+    tried: int = 0  # Where a checkpoint was last due, whether or not it was kept.
     requested: int = 0  # Tokens after these are from warm-up, and no request has used them.
     owner: str | None = None
     lasting: int | None = None  # Tokens after these, such as a draft's, must not reach the disk.
     claimed: float = 0.0  # When its tokens were last known to be the conversation's.
     busy: bool = False
     last_use: int = 0
+
+
+@dataclass(eq=False)
+class _Parked:
+    """A lane that had to give way, with its whole state."""
+
+    lane: Lane
+    state: bytearray
+
+    @property
+    def size(self) -> int:
+        return len(self.state) + _size(self.lane.checkpoints)
+
+
+def default_budgets(model: Model, free: int) -> tuple[int, int]:
+    """The bytes for checkpoints and for parked lanes, out of so much free memory."""
+    wanted = 2 * (_PROTECTED + 4) * model.lane_bytes  # A lane may have half.
+    return max(1000 * MB, min(wanted, free // 4)), min(8000 * MB, free // 4)
 
 
 def unshared(tokens: list[int], others: Iterable[list[int]]) -> int:
@@ -73,12 +95,16 @@ def unshared(tokens: list[int], others: Iterable[list[int]]) -> int:
 class Cache:
     """Hands out lanes. One that is evicted leaves a snapshot, if its conversation has no newer."""
 
-    def __init__(self, model: Model, snapshots: Snapshots, checkpoint_bytes: int) -> None:
+    def __init__(
+        self, model: Model, snapshots: Snapshots, checkpoint_bytes: int, parked_bytes: int = 0
+    ) -> None:
         self.model = model
         self.lanes = [Lane(index) for index in range(model.lanes)]
         self.needs_checkpoints = bool(model.recurrent or model.window)
         self._snapshots, self._checkpoint_bytes = snapshots, checkpoint_bytes
         self._checkpoint_every = CHECKPOINT_EVERY
+        self._parked: list[_Parked] = []  # The oldest first.
+        self._parked_bytes = parked_bytes
         self._clock = itertools.count(1)
         self._unsaved: set[str | None] = set()
         self._in_memory: set[str | None] = set()  # Whose snapshot holds no more than their lanes.
@@ -118,7 +144,7 @@ class Cache:
         A snapshot of it holds at most `lasting` tokens.
         """
         now = time.time()
-        lane = self._from_snapshot(wanted) or self._from_lanes(wanted)
+        lane = self._unpark(wanted) or self._from_snapshot(wanted) or self._from_lanes(wanted)
         lane.owner, lane.busy, lane.last_use = wanted.owner, True, next(self._clock)
         lane.edges = wanted.edges.union(at for at in lane.edges if at <= len(lane.tokens))
         lane.lasting, lane.claimed = lasting, now
@@ -136,21 +162,66 @@ class Cache:
         if self._loss(lane) <= _FORK_TOKENS:
             self._rewind(lane, 0)
 
+    def _unpark(self, wanted: Wanted) -> Lane | None:
+        """Bring a parked lane back, if it holds much more of what is wanted than any other."""
+
+        def reusable(parked: _Parked) -> int:
+            lane, points = parked.lane, [point.position for point in parked.lane.checkpoints]
+            shared = wanted.shared_with(lane.tokens, lane.edges.union(points))
+            if shared == len(lane.tokens) or not self.needs_checkpoints:
+                return shared
+            return max((at for at in points if at <= shared), default=0)
+
+        best = max(reversed(self._parked), key=reusable, default=None)
+        if not best or reusable(best) < self.longest(wanted)[1] + _WORTH_PARKING // 2:
+            return None
+        old = best.lane
+        self._parked.remove(best)
+        lane = self._restore(Snapshot(old.tokens[:], old.checkpoints[:], best.state), wanted, old)
+        if not lane or len(old.tokens) - len(lane.tokens) >= _WORTH_PARKING:
+            self._keep_parked(best)  # It has only lent its start.
+        return lane
+
+    def _restore(self, saved: Snapshot, wanted: Wanted, was: Lane | None = None) -> Lane | None:
+        """A lane with as much of the saved state as is wanted. None if there is no room."""
+        lane = self._vacate(wanted.owner)
+        while not self.model.restore(lane.index, saved.state, partial=False):
+            self._rewind(lane, 0)
+            if not self.evict_cheapest():
+                return None
+        lane.tokens, lane.checkpoints = saved.tokens, saved.checkpoints
+        lane.requested = was.requested if was else len(lane.tokens)
+        lane.edges = was.edges if was else frozenset()
+        self._rewind(lane, self.reusable(lane, wanted))
+        self._thin_out(lane)
+        return lane
+
+    def _park(self, lane: Lane, kept: int = 0) -> None:
+        """Call it before the lane is cut back to `kept` tokens."""
+        others = [other.tokens for other in self.lanes if other is not lane]
+        others += [lane.tokens[:kept], *(parked.lane.tokens for parked in self._parked)]
+        if lane.lasting == 0 or unshared(lane.tokens, others) < _WORTH_PARKING:
+            return
+        if self.model.state_size(lane.index, partial=False) <= self._parked_bytes:
+            copy = replace(lane, tokens=lane.tokens[:], checkpoints=_essential(lane.checkpoints))
+            self._keep_parked(_Parked(copy, self.model.save(lane.index, partial=False)))
+
+    def _keep_parked(self, newest: _Parked) -> None:
+        points = newest.lane.checkpoints
+        while points and newest.size > self._parked_bytes:
+            _drop_cheapest(points)
+        self._parked.append(newest)
+        while sum(parked.size for parked in self._parked) > self._parked_bytes:
+            del self._parked[0]
+
     def _from_snapshot(self, wanted: Wanted) -> Lane | None:
         owner = wanted.owner
         if not owner or owner in self._in_memory or not self._snapshots.limit_bytes:
             return None
         held, lane = self.longest(wanted)[1], None
-        if found := self._snapshots.best(owner, wanted.ids, held, not self.needs_checkpoints):
-            lane = self._vacate(owner)
-            while not self.model.restore(lane.index, found.state, partial=False):
-                self._rewind(lane, 0)
-                if not self.evict_cheapest():
-                    return None
-            lane.tokens, lane.checkpoints = found.tokens, found.checkpoints
-            lane.requested = len(lane.tokens)
-            self._thin_out(lane)
-            self._rewind(lane, self.reusable(lane, wanted))
+        found = self._snapshots.best(owner, wanted.ids, held, not self.needs_checkpoints)
+        if found and not (lane := self._restore(found, wanted)):
+            return None
         self._in_memory.add(owner)
         return lane
 
@@ -164,6 +235,7 @@ class Cache:
         if self._is_cheapest_to_cut(source, position, owner):
             if foreign:
                 self._save(source)
+                self._park(source, position)
                 position = self.reusable(source, wanted)
         elif source.busy or foreign or position < source.requested:
             lane = self._vacate(owner, source)
@@ -171,6 +243,8 @@ class Cache:
             lane.tokens, lane.checkpoints = source.tokens[:], source.checkpoints[:]
             lane.requested, lane.edges = source.requested, source.edges
         self._rewind(lane, position)
+        if lane is not source and not self.model.copy_window(lane.index):
+            self._rewind(lane, 0)
         return lane
 
     def _is_cheapest_to_cut(self, source: Lane, position: int, owner: str | None) -> bool:
@@ -208,6 +282,7 @@ class Cache:
 
     def _evict(self, lane: Lane) -> None:
         self._save(lane)
+        self._park(lane)
         self._rewind(lane, 0)
 
     def _save(self, lane: Lane) -> None:
@@ -219,9 +294,7 @@ class Cache:
         self._in_memory.discard(owner)
         if (lane.busy or owner in self._unsaved) and self._snapshots.limit_bytes:
             self._rewind(lane, self.reusable(lane, Wanted(lane.tokens[: lane.lasting])))
-            boundaries = [point for point in lane.checkpoints if point.boundary]
-            # The first follows the system text, which other conversations share.
-            kept = boundaries[:1] + boundaries[1:][-_PROTECTED - 1 :]
+            kept = _essential(lane.checkpoints)
             if lane.tokens:
                 state = self.model.save(lane.index, partial=False)
                 self._snapshots.save(owner, Snapshot(lane.tokens[:], kept, state), lane.claimed)
@@ -237,6 +310,7 @@ class Cache:
                 lane.owner = None
                 if not lane.busy:
                     self._rewind(lane, 0)
+        self._parked = [parked for parked in self._parked if parked.lane.owner != owner]
         self._snapshots.remove(owner)
 
     def _rewind(self, lane: Lane, position: int) -> None:
@@ -253,7 +327,7 @@ class Cache:
             model.remove(lane.index)
         del lane.tokens[position:]
         lane.checkpoints = [c for c in lane.checkpoints if c.position <= position]
-        lane.requested = min(lane.requested, position)
+        lane.requested, lane.tried = min(lane.requested, position), min(lane.tried, position)
 
     def space_checkpoints(self, tokens_per_s: float) -> None:
         """Give it the speed of prompt processing."""
@@ -263,14 +337,24 @@ class Cache:
 
     def checkpoint(self, lane: Lane, boundary: bool, wanted: bool = False) -> None:
         """Take one at a turn boundary or where it is wanted, or if the last lies far back."""
-        position = len(lane.tokens)
-        distance = position - (lane.checkpoints[-1].position if lane.checkpoints else 0)
-        least = 1 if boundary or wanted else self._checkpoint_every
-        if not self.needs_checkpoints or distance < least:
+        position, last = len(lane.tokens), lane.checkpoints[-1].position if lane.checkpoints else 0
+        if not self.needs_checkpoints or position == last:
             return
-        state = self.model.save(lane.index, partial=True)
-        lane.checkpoints.append(Checkpoint(position, state, boundary))
-        self._thin_out(lane)
+        room = self._checkpoint_bytes // 2 // self.model.lane_bytes
+        if not (boundary or wanted):
+            # Once the room is full, they spread out as the text grows.
+            spacing = max(self._checkpoint_every, position // max(1, room))
+            if position - max(last, lane.tried) < spacing:
+                return
+        lane.tried = position
+        size = self.model.state_size(lane.index, partial=True)
+        kept = [*lane.checkpoints, new := Checkpoint(position, bytearray(), boundary)]
+        while kept[-1:] == [new] and _size(kept) + size > self._checkpoint_bytes // 2:
+            _drop_cheapest(kept, spare_last=boundary or wanted)
+        if kept[-1:] == [new]:  # Copying a large state takes longer than a step.
+            kept[-1] = replace(new, state=self.model.save(lane.index, partial=True))
+            lane.checkpoints = kept
+            self._thin_out(lane)
 
     def _thin_out(self, grown: Lane) -> None:
         """A lane may have half of the memory. When all have too much, idle ones lose first."""
@@ -287,12 +371,23 @@ def _size(checkpoints: Iterable[Checkpoint]) -> int:
     return sum({id(point): len(point.state) for point in checkpoints}.values())
 
 
-def _drop_cheapest(checkpoints: list[Checkpoint]) -> None:
+def _essential(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """Those of the last turns, and the one after the system text, which others share."""
+    boundaries = [point for point in checkpoints if point.boundary]
+    return boundaries[:1] + boundaries[1:][-_PROTECTED - 1 :]
+
+
+def _drop_cheapest(checkpoints: list[Checkpoint], spare_last: bool = False) -> None:
     """Drop the one whose loss costs the fewest tokens, so that the rest stay spread out."""
-    recent = [point.position for point in checkpoints if point.boundary][-_PROTECTED:]
+    boundaries = [point.position for point in checkpoints if point.boundary]
+    protected = boundaries[:1] + boundaries[-_PROTECTED:]
     starts = [0, *(point.position for point in checkpoints)]
     costs = [
-        (point.position in recent, point.position - start)
+        (
+            spare_last and point is checkpoints[-1],
+            point.position in protected,
+            point.position - start,
+        )
         for point, start in zip(checkpoints, starts, strict=False)
     ]
     del checkpoints[costs.index(min(costs))]

@@ -52,6 +52,7 @@ class EngineProcess:
         self._death: packets.Failed | None = None
         tunables = filter(None, [_HUGE_PAGES, os.environ.get("GLIBC_TUNABLES")])  # The last wins.
         variables = waiting_variables() | {"GLIBC_TUNABLES": ":".join(tunables)}
+        variables["GGML_NO_BACKTRACE"] = "1"  # It would follow an abort's reason, and hide that.
         self.child = Child(WORKER, self._receive, **variables)
 
     @contextlib.contextmanager

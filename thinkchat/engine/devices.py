@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+from typing import NamedTuple
 
 from thinkchat.support import records
 from thinkchat.support.child import Child, Parent, first_packet
@@ -13,34 +14,47 @@ _FEW_CORES = 4  # The engine takes them all.
 
 
 class Memory(records.Record, frozen=True):
-    """Free bytes. `gpu_free` is the sum over the GPUs, or None if they do not tell."""
+    """Free bytes. `gpu_free` is the sum over the GPUs, or None if they do not tell.
+
+    Where there are several, `each_free` has their own figures. With `unified`, the GPU's memory
+    is the CPU's. `fault` is why a build for GPUs has found none.
+    """
 
     cpu_free: int
     gpus: tuple[str, ...] = ()
     gpu_free: int | None = None
+    each_free: tuple[int, ...] = ()
+    unified: bool = False
+    fault: str = ""
 
 
-def _gpus() -> list[tuple[str, int, int]]:
-    """Each one's name, and its free and total bytes."""
+class _Gpu(NamedTuple):
+    name: str
+    free: int
+    total: int
+    integrated: bool
+
+
+def _gpus() -> list[_Gpu]:
     from llama_cpp._ggml import libggml as ggml
 
     ggml.ggml_backend_dev_count.restype = ctypes.c_size_t
     ggml.ggml_backend_dev_get.restype = ctypes.c_void_p
     ggml.ggml_backend_dev_description.restype = ctypes.c_char_p
-    found: dict[int, list[tuple[str, int, int]]] = {_DISCRETE: [], _INTEGRATED: []}
+    found: dict[int, list[_Gpu]] = {_DISCRETE: [], _INTEGRATED: []}
     for index in range(ggml.ggml_backend_dev_count()):
         device = ctypes.c_void_p(ggml.ggml_backend_dev_get(ctypes.c_size_t(index)))
         if (kind := ggml.ggml_backend_dev_type(device)) in found:
             free, total = ctypes.c_size_t(), ctypes.c_size_t()
             ggml.ggml_backend_dev_memory(device, ctypes.byref(free), ctypes.byref(total))
             name = ggml.ggml_backend_dev_description(device).decode(errors="replace")
-            found[kind].append((name, free.value, total.value))
+            found[kind].append(_Gpu(name, free.value, total.value, kind == _INTEGRATED))
     return found[_DISCRETE] or found[_INTEGRATED]  # As llama.cpp chooses.
 
 
 def usable_gpus() -> list[str]:
     """Their names. Loads the native library: call it in the engine's process."""
-    return [name for name, _, _ in _gpus()]
+    return [gpu.name for gpu in _gpus()]
 
 
 def _cpu_free() -> int:
@@ -52,8 +66,11 @@ def _cpu_free() -> int:
 def measure_memory() -> Memory:
     """What is free now. Loads the native library too."""
     gpus = _gpus()
-    free = sum(free for _, free, _ in gpus) if gpus and all(size for *_, size in gpus) else None
-    return Memory(_cpu_free(), tuple(name for name, _, _ in gpus), free)
+    frees = tuple(gpu.free for gpu in gpus) if all(gpu.total for gpu in gpus) else ()
+    # Metal calls Apple's own GPUs discrete.
+    unified = any(gpu.integrated or gpu.name.startswith("Apple") for gpu in gpus)
+    names = tuple(gpu.name for gpu in gpus)
+    return Memory(_cpu_free(), names, sum(frees) if frees else None, frees, unified)
 
 
 def free_memory() -> Memory:

@@ -1,5 +1,6 @@
 """What fits where: layers, experts and context, chosen from the header before anything loads."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -12,10 +13,11 @@ from thinkchat.support.files import MB
 from thinkchat.support.text import size_label
 
 USUAL_BATCH, GPU_OUTPUTS = 512, 64
-_LARGE_BATCH = 2048  # A GPU processes prompts faster so, for more working memory.
+LARGE_BATCH = 2048  # A GPU processes prompts faster so, for more working memory.
 _LARGEST_CONTEXT, _USUAL_CONTEXT, _SMALL_CONTEXT = 65536, 16384, 8192
 _FEWEST_LANES, _MOST_LANES = 2, 16
 _SHARE_FOR_LANES = 0.1  # Of the weights' size: what the lanes beyond the fewest may take.
+_SHARE_FOR_BATCHES = 0.05  # Of a full GPU: what larger batches may take from the layers.
 _RESERVE = 400 * MB  # For each GPU's own libraries, which take theirs late.
 _BYTES_A_VALUE = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 
@@ -25,12 +27,16 @@ class Placement:
     """Where a model goes: its last `gpu_layers` to the GPU, with the output counted as one.
 
     The experts of the first `cpu_experts` layers stay on the CPU, wherever the rest of them is.
+    `lanes` is set where there is no room for the usual number. Several GPUs get as many layers
+    each as `split` says.
     """
 
     context: int
     gpu_layers: int = 0
     cpu_experts: int = 0
     batch: int = USUAL_BATCH
+    lanes: int | None = None
+    split: tuple[int, ...] = ()
 
 
 def default_lanes(weights: int, lane_bytes: int) -> int:
@@ -54,63 +60,96 @@ class Fit:
             layer.state + layer.window * layer.cached * self._value_bytes for layer in layers
         )
         self._lanes = lanes or default_lanes(self._shape.weights, int(lane))
+        self._fewest_lanes = self._lanes if lanes or not lane else _FEWEST_LANES
         self._expert_layers = len(layers) if any(layer.experts for layer in layers) else 0
 
     def _cache(self, layer: Layer, placement: Placement) -> int:
-        cells = placement.context
+        cells, lanes = placement.context, placement.lanes or self._lanes
         if layer.window:
-            cells = min(cells, layer.window * self._lanes + placement.batch)
-        return int(cells * layer.cached * self._value_bytes) + layer.state * self._lanes
+            cells = min(cells, layer.window * lanes + placement.batch)
+        return int(cells * layer.cached * self._value_bytes) + layer.state * lanes
 
-    def _split(self, placement: Placement) -> tuple[int, int]:
-        """The bytes of weights and cache on the GPU, and on the CPU."""
-        shape, first = self._shape, self._total - placement.gpu_layers
-        on_gpu = sum(
+    def _on_gpu(self, placement: Placement) -> list[int]:
+        """The bytes of weights and cache of each layer that is on a GPU. The output is the last."""
+        sizes = [
             layer.weights
             + (layer.experts if at >= placement.cpu_experts else 0)
             + self._cache(layer, placement)
-            for at, layer in enumerate(shape.layers)
-            if at >= first
-        )
-        on_gpu += shape.output if placement.gpu_layers else 0
-        whole = shape.weights + sum(self._cache(layer, placement) for layer in shape.layers)
-        return on_gpu, max(0, whole - on_gpu)
+            for at, layer in enumerate(self._shape.layers)
+        ]
+        first = self._total - placement.gpu_layers
+        return [*sizes[first:], self._shape.output] if placement.gpu_layers else []
 
-    def gpu_bytes(self, placement: Placement) -> int:
-        if not placement.gpu_layers:
-            return 0
+    def _working(self, placement: Placement) -> int:
+        """What each GPU needs beside its layers."""
         shape = self._shape
         working = placement.batch * (4 * placement.context + 16 * shape.widest)
         working += 4 * GPU_OUTPUTS * shape.vocabulary
         if placement.cpu_experts:  # For prompt processing, a layer's experts are copied over.
             working += max(layer.experts for layer in shape.layers)
-        return self._split(placement)[0] + (working + _RESERVE) * len(self.memory.gpus)
+        return working + _RESERVE
+
+    def gpu_bytes(self, placement: Placement) -> int:
+        if not placement.gpu_layers:
+            return 0
+        return sum(self._on_gpu(placement)) + self._working(placement) * len(self.memory.gpus)
+
+    def _ram_bytes(self, placement: Placement) -> int:
+        shape = self._shape
+        whole = shape.weights + sum(self._cache(layer, placement) for layer in shape.layers)
+        on_cpu = max(0, whole - sum(self._on_gpu(placement)))
+        return on_cpu + self.gpu_bytes(placement) if self.memory.unified else on_cpu
+
+    def _dealt(self, placement: Placement, share: float) -> tuple[int, ...] | None:
+        """How many layers each GPU takes in turn, in that share of its memory. None if too few."""
+        layers, counts = deque(self._on_gpu(placement)), []
+        for free in self.memory.each_free or [self.memory.gpu_free or 0]:
+            room, before = free * share - self._working(placement), len(layers)
+            while layers and layers[0] <= room:
+                room -= layers.popleft()
+            counts.append(before - len(layers))
+        return None if layers else tuple(counts)
+
+    def _with_split(self, placement: Placement) -> Placement:
+        """llama.cpp would deal the layers out by their number, whatever they weigh."""
+        if len(self.memory.each_free) < 2 or not placement.gpu_layers:
+            return placement
+        deals = (self._dealt(placement, percent / 100) for percent in range(1, 101))
+        return replace(placement, split=next(filter(None, deals), ()))
+
+    def _fits_gpus(self, placement: Placement, share: float = 1) -> bool:
+        return self.memory.gpu_free is None or self._dealt(placement, share) is not None
 
     def _fits(self, placement: Placement, share: float = 1) -> bool:
-        free = self.memory.gpu_free
-        on_gpu = free is None or self.gpu_bytes(placement) <= free * share
-        return on_gpu and self._split(placement)[1] <= self.memory.cpu_free
+        in_ram = self._ram_bytes(placement) <= self.memory.cpu_free
+        return in_ram and self._fits_gpus(placement, share)
 
     def _context(self, wanted: int) -> int:
         return self._source.ctx or min(wanted, self._trained)
 
     def choose(self) -> Placement:
-        """The context gives way first, down to 8,192 tokens; then experts, and then layers."""
+        """Lanes give way first; then the context, down to 8,192 tokens; experts; and layers."""
+        return self._with_split(self._best())
+
+    def _best(self) -> Placement:
         layers = self._wanted if self.memory.gpus else 0
         if layers == self._total and self.memory.gpu_free:
             for context in (_LARGEST_CONTEXT, _LARGEST_CONTEXT // 2, _USUAL_CONTEXT):
-                generous = Placement(self._context(context), layers, batch=_LARGE_BATCH)
+                generous = Placement(self._context(context), layers, batch=LARGE_BATCH)
                 if self._fits(generous, share=0.6):  # Other programs want the GPU too.
                     return generous
-        usual = Placement(self._context(_USUAL_CONTEXT), layers)
-        if self._fits(usual):
-            return usual
+        for lanes in (None, *range(self._lanes - 1, self._fewest_lanes - 1, -1)):
+            if self._fits(usual := Placement(self._context(_USUAL_CONTEXT), layers, lanes=lanes)):
+                return usual
         small = replace(usual, context=self._context(_SMALL_CONTEXT))
-        if self._source.gpu_layers is not None or not (free := self.memory.gpu_free):
+        free = self.memory.gpu_free
+        if self._source.gpu_layers is not None or not free or self._fits_gpus(small):
             return small
-        return next(
-            lighter for lighter in self._lighter(small, 1) if self.gpu_bytes(lighter) <= free
-        )
+        # Each step of a prompt uploads the weights that are left on the CPU, so large ones pay.
+        large = replace(small, batch=LARGE_BATCH)
+        cheap = self.gpu_bytes(large) - self.gpu_bytes(small) <= free * _SHARE_FOR_BATCHES
+        start = large if cheap and not self.memory.unified else small
+        return next(filter(self._fits_gpus, self._lighter(start, 1)))
 
     def _lighter(self, placement: Placement, step: int) -> Iterator[Placement]:
         """This placement, and then ever less on the GPU, down to nothing."""
@@ -119,15 +158,19 @@ class Fit:
                 yield replace(placement, cpu_experts=experts)
         for layers in range(placement.gpu_layers, 0, -step):
             yield replace(placement, gpu_layers=layers, cpu_experts=self._expert_layers)
-        yield Placement(placement.context)
+        yield Placement(placement.context, lanes=placement.lanes)
 
-    def attempts(self) -> Iterator[Placement]:
-        """The choice; then, in case that the estimate was wrong, an eighth less at a time."""
-        chosen = self.choose()
-        if chosen.batch != USUAL_BATCH:
-            yield chosen
-            chosen = Placement(self._context(_USUAL_CONTEXT), chosen.gpu_layers)
-        yield from self._lighter(chosen, max(1, self._total // 8))
+    def attempts(self, too_much: int | None = None) -> Iterator[Placement]:
+        """The choice; then, in case that the estimate was wrong, an eighth less at a time.
+
+        All take less of the GPU than `too_much` bytes.
+        """
+        chosen = self._best()
+        usual = min(chosen.context, self._context(_USUAL_CONTEXT))
+        modest = replace(chosen, context=usual, batch=USUAL_BATCH)
+        for placement in dict.fromkeys([chosen, *self._lighter(modest, max(1, self._total // 8))]):
+            if too_much is None or self.gpu_bytes(placement) < too_much:
+                yield self._with_split(placement)
 
     def place(self, placement: Placement) -> str:
         """The device, for the status line."""
@@ -152,11 +195,13 @@ class Fit:
                 f"Memory is short, so the context is {placement.context:,} tokens. "
                 "--kv-cache q8_0 halves what a token takes, and --ctx sets the size."
             )
-        if self._source.gpu_layers and not self.memory.gpus:
+        if self.memory.fault and self._source.gpu_layers != 0:
+            yield f"The engine cannot use the GPU, so it runs on the CPU ({self.memory.fault})."
+        elif self._source.gpu_layers and not self.memory.gpus:
             yield "This build of the engine sees no GPU; `thinkchat doctor` says why."
 
     def lacking_bytes(self) -> float:
-        return max(0, self._split(self.choose())[1] - self.memory.cpu_free)
+        return max(0, self._ram_bytes(self.choose()) - self.memory.cpu_free)
 
     def verdict(self) -> str:
         """A few words, for a list of models."""
@@ -167,7 +212,7 @@ class Fit:
             return "fits in memory"
         if self.memory.gpu_free is None:
             return "the GPU's free memory is unknown"
-        if self.gpu_bytes(chosen) > self.memory.gpu_free:
+        if not self._fits_gpus(chosen):
             return "too large for the GPU"
         if chosen.gpu_layers < self._total:
             return f"{chosen.gpu_layers}/{self._total} layers fit on the GPU"
@@ -175,8 +220,8 @@ class Fit:
 
     def explanation(self) -> str:
         chosen, memory = self.choose(), self.memory
-        needs = [f"{size_label(self._split(chosen)[1])} of {size_label(memory.cpu_free)} free"]
-        if chosen.gpu_layers and memory.gpu_free is not None:
+        needs = [f"{size_label(self._ram_bytes(chosen))} of {size_label(memory.cpu_free)} free"]
+        if chosen.gpu_layers and memory.gpu_free is not None and not memory.unified:
             on_gpu = f"{size_label(self.gpu_bytes(chosen))} of {size_label(memory.gpu_free)} free"
             needs = [f"{on_gpu} on the GPU", f"{needs[0]} beside it"]
         return f"{self.verdict()}, with {chosen.context:,} tokens: about {' and '.join(needs)}"

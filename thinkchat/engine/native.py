@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from thinkchat.core.settings import CacheType
 from thinkchat.engine.devices import cores, default_threads
-from thinkchat.engine.fit import GPU_OUTPUTS, USUAL_BATCH, default_lanes
+from thinkchat.engine.fit import GPU_OUTPUTS, LARGE_BATCH, USUAL_BATCH, default_lanes
 from thinkchat.models.header import EXPERTS
 from thinkchat.support.errors import ThinkchatError
 
@@ -38,10 +38,15 @@ _log_callback = api.llama_log_callback(_log)
 api.llama_log_set(_log_callback, None)
 
 
-def _failure(action: str) -> ThinkchatError:
-    reason = _errors[0][:300] if _errors else "no reason given"
+def take_error() -> str:
+    """The first error that llama.cpp has logged since this was last asked, if any."""
+    reason = _errors[0][:300] if _errors else ""
     _errors.clear()
-    return ThinkchatError(f"The engine could not {action} ({reason}).")
+    return reason
+
+
+def _failure(action: str) -> ThinkchatError:
+    return ThinkchatError(f"The engine could not {action} ({take_error() or 'no reason given'}).")
 
 
 class _Override(ctypes.Structure):
@@ -61,6 +66,7 @@ class Model:
     """A loaded model with one cache, whose cells the lanes (llama.cpp's sequences) share.
 
     `lane_bytes` is what a lane takes even while it is empty: a recurrent state, or a window.
+    A model that `uploads` has weights on the CPU, which go to the GPU for each batch of a prompt.
     """
 
     def __init__(
@@ -73,6 +79,7 @@ class Model:
         *,
         cpu_experts: int = 0,
         batch: int = USUAL_BATCH,
+        split: Sequence[int] = (),
         kv_cache: CacheType | None = None,
         plain_kernels: bool = False,
     ) -> None:
@@ -82,11 +89,18 @@ class Model:
         if cpu_experts:
             self._overrides = _experts_on_cpu(cpu_experts)
             options.tensor_buft_overrides = ctypes.addressof(self._overrides)
+        if split:
+            self._split = (ctypes.c_float * api.llama_max_devices())(*split)
+            options.tensor_split = self._split
         self._model = api.llama_model_load_from_file(os.fsencode(path), options)
         if not self._model:
             raise _failure(f"load {path}")
         self._threads, self.on_gpu = threads or default_threads(), gpu_layers > 0
         self.takes_all_cores = not self.on_gpu and self._threads >= cores()
+        partial = cpu_experts > 0 or gpu_layers <= api.llama_model_n_layer(self._model)
+        self.uploads, self._micro_batch = self.on_gpu and partial, batch
+        if split and not self.uploads:  # The GPUs then work on several micro-batches at once.
+            batch, self._micro_batch = LARGE_BATCH, USUAL_BATCH
         self._batch = api.llama_batch_init(batch, 0, 1)
         self.context, self._batch_limit, self._kv_cache = context, batch, kv_cache or "f16"
         self.vocab = api.llama_model_get_vocab(self._model)
@@ -101,16 +115,36 @@ class Model:
         self.lane_bytes = self._weigh_lane() if self.recurrent or self.window else 0
         self.lanes = lanes or default_lanes(api.llama_model_size(self._model), self.lane_bytes)
         self._make_cache(context, self.lanes)
-        # Page the weights in, and meet a lack of GPU memory or a broken kernel now, not in the
-        # first reply. It takes two tokens to reach the kernels for batches.
-        self.decode([(0, 0, 0), (0, 1, 0)], outputs=[1])
+        self._try_out()
+
+    def _try_out(self) -> None:
+        """Page the weights in, and meet a lack of memory or a broken kernel before any reply.
+
+        A GPU has other kernels for full batches, and Metal tells of a failure a step late.
+        """
+        size = min(self.max_batch, max(self.context, 256) - 1) if self.on_gpu else 2
+        self.decode([(0, position, 0) for position in range(size)], outputs=[size - 1])
+        if self.on_gpu:
+            self.decode([(0, size, 0)], outputs=[0])
         self.remove(0)
+
+    @property
+    def is_stretched(self) -> bool:
+        """Whether the context is longer than the first one trained for. That can change RoPE."""
+        architecture = self._metadata("general.architecture")
+        trained = self._metadata(f"{architecture}.rope.scaling.original_context_length")
+        return trained.isdigit() and api.llama_n_ctx(self.handle) > int(trained)
+
+    def _metadata(self, key: str) -> str:
+        value = ctypes.create_string_buffer(256)
+        api.llama_model_meta_val_str(self._model, key.encode(), value, len(value))
+        return value.value.decode(errors="replace")
 
     def _make_cache(self, context: int, lanes: int) -> None:
         settings = api.llama_context_default_params()
         settings.n_ctx = max(context, 256)
         self.max_batch = min(self._batch_limit, settings.n_ctx)
-        settings.n_batch = settings.n_ubatch = self.max_batch
+        settings.n_batch, settings.n_ubatch = self.max_batch, min(self.max_batch, self._micro_batch)
         # Room for the logits of a whole batch would take up to 2 GB of a GPU.
         outputs = max(lanes, GPU_OUTPUTS) if self.on_gpu else self.max_batch
         settings.n_outputs_max = self.max_outputs = outputs
@@ -132,7 +166,7 @@ class Model:
         sizes = []
         for position in range(2):
             self.decode([(0, position, 0)], outputs=[0])
-            sizes.append(int(api.llama_state_seq_get_size_ext(self.handle, 0, 1)))
+            sizes.append(self.state_size(0, partial=True))
         api.llama_free(self.handle)
         return sizes[0] + (sizes[1] - sizes[0]) * min(self.window, self.context)
 
@@ -147,11 +181,12 @@ class Model:
             counts[row], lanes[row][0] = 1, lane
         for row in outputs:
             wanted[row] = True
+        _errors.clear()
         status = api.llama_decode(self.handle, batch)
         api.llama_synchronize(self.handle)
         if status == 1:
             raise NoRoom
-        if status:
+        if status or (self.on_gpu and _errors):  # Metal only logs its failures.
             raise _failure("evaluate the prompt")
 
     def logits(self, row: int = -1) -> NDArray[np.float32]:
@@ -173,9 +208,19 @@ class Model:
         self.remove(target)
         api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
+    def copy_window(self, lane: int) -> bool:
+        """Give a fork its own window, as expired cells are reused only if one lane holds them.
+
+        If there is no room for that, the lane must be emptied.
+        """
+        return not self.window or self.restore(lane, self.save(lane, partial=True), partial=True)
+
+    def state_size(self, lane: int, *, partial: bool) -> int:
+        return int(api.llama_state_seq_get_size_ext(self.handle, lane, int(partial)))
+
     def save(self, lane: int, *, partial: bool) -> bytearray:
         """A lane's state. `partial`: only the recurrent or windowed part, which cannot be cut."""
-        size = api.llama_state_seq_get_size_ext(self.handle, lane, int(partial))
+        size = self.state_size(lane, partial=partial)
         state = bytearray(size)
         buffer = (ctypes.c_uint8 * size).from_buffer(state)
         api.llama_state_seq_get_data_ext(self.handle, buffer, size, lane, int(partial))

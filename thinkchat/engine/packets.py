@@ -27,7 +27,8 @@ class Load(Packet, frozen=True):
     kv_cache: CacheType | None
     threads: int | None
     lanes: int | None
-    checkpoint_bytes: int
+    checkpoint_bytes: int | None
+    parked_bytes: int | None
     snapshot_bytes: int
     plain_kernels: bool
 

@@ -25,7 +25,7 @@ class Scheduler:
         self.cache, self.model = cache, cache.model
         self.sequences: list[Sequence] = []
         self._report = report
-        self._batch_size = _ROWS
+        self._batch_size = self.model.max_batch if self.model.uploads else _ROWS
         self._may_admit = False  # Something has changed for those that wait.
         self._cramped = False  # One was put back to wait, and none has ended since.
 
@@ -170,6 +170,8 @@ class Scheduler:
 
     def _adjust_batch(self, size: int, seconds: float) -> None:
         self.cache.space_checkpoints(size / seconds)
+        if self.model.uploads:  # A step costs about the same whatever its size.
+            return
         if size >= self._batch_size // 2 or seconds > _BATCH_SECONDS:
             fits = max(1, min(int(size * _BATCH_SECONDS / seconds), size * 4))
             # Rounded up: most of a small batch's time is fixed, and it would never get to grow.

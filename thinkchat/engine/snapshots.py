@@ -9,6 +9,7 @@ may still hold that text, and writes no snapshot of what it read before then.
 import contextlib
 import hashlib
 import json
+import math
 import os
 import time
 import zlib
@@ -100,10 +101,13 @@ def keep_only(conversations: Callable[[], Iterable[str]]) -> None:
 
 
 class Snapshots:
-    """One engine's files. `key` names all that a state depends on: model, engine and settings."""
+    """One engine's files. `key` names all that a state depends on: model, engine and settings.
 
-    def __init__(self, key: str, limit_bytes: int) -> None:
-        self._key = key
+    A file with more than `most_tokens` was written under a larger context, and is passed over.
+    """
+
+    def __init__(self, key: str, limit_bytes: int, most_tokens: float = math.inf) -> None:
+        self._key, self._most_tokens = key, most_tokens
         self.limit_bytes = limit_bytes
 
     def _path(self, conversation: str) -> Path:
@@ -140,7 +144,7 @@ class Snapshots:
         """The snapshot that holds most of `wanted`, if that beats the `held` tokens."""
         offers = []
         for path in snapshot_folder().glob(f"*-{_digest(self._key)}{_SUFFIX}"):
-            if header := self._header(path):
+            if (header := self._header(path)) and len(header.tokens) <= self._most_tokens:
                 shared = common_prefix(header.tokens, wanted)
                 if not cuts_anywhere and shared < len(header.tokens):
                     shared = max((at for at in header.positions if at <= shared), default=0)

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from thinkchat.engine import devices, native, packets
-from thinkchat.engine.cache import Cache
+from thinkchat.engine.cache import Cache, default_budgets
 from thinkchat.engine.scheduler import Scheduler
 from thinkchat.engine.sequence import Sequence
 from thinkchat.engine.snapshots import Snapshots
@@ -33,13 +33,21 @@ class _Worker:
             load.lanes,
             cpu_experts=place.cpu_experts,
             batch=place.batch,
+            split=place.split,
             kv_cache=load.kv_cache,
             plain_kernels=load.plain_kernels,
         )
         stat = Path(load.path).stat()
         identity = load.path, stat.st_size, stat.st_mtime_ns, native.api.__version__
-        key = repr((*identity, place.context, bool(place.gpu_layers), load.kv_cache or "f16"))
-        cache = Cache(self.model, Snapshots(key, load.snapshot_bytes), load.checkpoint_bytes)
+        settings = self.model.is_stretched, bool(place.gpu_layers), load.kv_cache or "f16"
+        snapshots = Snapshots(repr((*identity, *settings)), load.snapshot_bytes, place.context)
+        checkpoints, parked = default_budgets(self.model, devices.measure_memory().cpu_free)
+        cache = Cache(
+            self.model,
+            snapshots,
+            checkpoints if load.checkpoint_bytes is None else load.checkpoint_bytes,
+            parked if load.parked_bytes is None else load.parked_bytes,
+        )
         self.scheduler = Scheduler(cache, report)
         self.tokenizer = Tokenizer(self.model)
         self._report = report
@@ -82,7 +90,8 @@ class _Worker:
                 case packets.Measure(prompt):
                     self._report(call, packets.Size(len(self.tokenizer.tokenize(prompt).ids)))
                 case packets.Count(text):
-                    self._report(call, packets.Size(len(self.tokenizer.encode(text))))
+                    ids = self.tokenizer.encode(text)
+                    self._report(call, packets.Size(len(ids), *ids[:1]))
                 case packets.GenerateRequest():
                     self._tasks.put(partial(self._submit, Sequence(call, packet, self.tokenizer)))
 
@@ -120,7 +129,9 @@ def main() -> None:
             parent.send(records.dump(packets.ToParent(call, packet)))
 
     received = (records.load(packets.ToEngine, data) for data in parent)
-    report(next(received).call, packets.Devices(devices.measure_memory()))
+    memory = devices.measure_memory()
+    fault = native.take_error()
+    report(next(received).call, packets.Devices(memory.replace(fault="" if memory.gpus else fault)))
     first = next(received)
     assert isinstance(first.packet, packets.Load)
     try:

@@ -19,6 +19,7 @@ _LAUNCH = (
     "import importlib, sys; sys.path.append(sys.argv[1]); "
     "importlib.import_module(sys.argv[2]).main()"
 )
+_LAST_LINES = 5
 _QUICK_JOB_S = 0.1  # About what it takes to start another child.
 
 
@@ -68,8 +69,12 @@ class Child:
 
     def cause_of_death(self) -> str:
         status = self._process.wait()
+        self._logger.join(1)
         how = (signal.strsignal(-status) or "").lower() if status < 0 else f"exit status {status}"
-        return f"{how}: {self._log[-1]}" if self._log and status != -signal.SIGKILL else how
+        if not self._log or status == -signal.SIGKILL:
+            return how
+        *before, last = list(self._log)[-_LAST_LINES:]  # A GPU's library gives its reason first.
+        return f"{how}: {'; '.join([*(line for line in before if ' error' in line), last])}"
 
     def _write(self) -> None:
         assert self._process.stdin
@@ -93,7 +98,6 @@ class Child:
                     receive(json.loads(line))
         self._process.wait()
         self._outbox.put(None)
-        self._logger.join(1)
         receive(None)
 
 

@@ -167,6 +167,8 @@ class Installer:
                     self._report(PullProgress("Building the engine", done, total, "steps"))
                 elif not cause and _CAUSE.match(line):
                     cause = one_line(line, 200)
+                elif cause.startswith("CMake Error") and cause.endswith(":"):  # The reason follows.
+                    cause = one_line(f"{cause} {line}", 400)
         self._check_stopped()
         if status := self._process.returncode:
             raise PipError(cause or f"pip ended with status {status}")
@@ -193,6 +195,7 @@ def _require_tools(chosen: Variant) -> None:
         missing.append(f"a C++ compiler ({how})")
     if chosen.turns_on("CUDA") and "CMAKE_CUDA_COMPILER" not in chosen.flags:
         missing += [] if variants.nvcc() else ["the CUDA toolkit's nvcc"]
+        missing += ["the CUDA toolkit's cuBLAS"] if _lacks_cublas() else []
     if chosen.turns_on("VULKAN") and not (os.environ.get("VULKAN_SDK") or _runs("glslc")):
         missing.append("the Vulkan SDK's glslc")
     if missing:
@@ -201,6 +204,15 @@ def _require_tools(chosen: Variant) -> None:
             f"Building the engine needs {' and '.join(missing)}. Install what is missing, "
             f"{'' if os.environ.get(PREBUILT_VARIABLE) else wheel}or use a server with --url."
         )
+
+
+def _lacks_cublas() -> bool:
+    """Whether nvcc's toolkit has the runtime's headers and not cuBLAS, as a minimal one does."""
+    if not (nvcc := variants.nvcc()):
+        return False
+    headers = {path.name for path in Path(nvcc).resolve().parents[1].glob("include/*")}
+    in_toolkit = "cublas_v2.h" in headers or "cuda_runtime.h" not in headers
+    return not (in_toolkit or ctypes.util.find_library("cublas"))
 
 
 def _runs(command: str) -> bool:
