@@ -174,9 +174,10 @@ async def held_out(backend: Backend, problems: list[Case]) -> None:
         question, preset = problems[row].prompt, PresetLibrary().get("auto").replace(budget=LIMIT)
         so_far = auto = await write(backend, question, preset, LIMIT + ANSWER_LIMIT)
         trail, tokens, seconds = auto.trail, 0, 0.0
-        if auto.reply.reasoning_end == "sure":
+        end, thought = auto.reply.reasoning_end, auto.message.thought
+        if end == "sure" or (end == "model" and thought.text_by("thinkchat")):
             tokens, _, seconds = trail[-1]
-            start = Prefill(auto.message.thought.text_by("model"))
+            start = Prefill(thought.text_by("model"), closed=end == "model")
             rest = Preset(prefill=start, budget=LIMIT - tokens)
             so_far = await write(backend, question, rest, LIMIT - tokens + ANSWER_LIMIT, seed=2)
             trail = trail + [(n + tokens, at, s + seconds) for n, at, s in so_far.trail]

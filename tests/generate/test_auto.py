@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.early_exit import OPEN_PROMPTS
 from tests.backends.remote.support import request
 from tests.generate.test_leanings import answers, scripted_fold
 from tests.support.chatting import leaning_model, sampled
@@ -30,7 +29,10 @@ CHOICES = {
 }
 NAMES = "Who wrote Emma?", "What is the capital of Peru?", "Which planet is the largest?"
 NO_SHORT_ANSWER = [
-    *OPEN_PROMPTS,
+    "Write a haiku about the first snow.",
+    "Explain how a hash table works.",
+    "Prove that the square root of 2 is irrational.",
+    "Should I learn Rust or Go first? I write web services.",
     "Write a function that: A) sorts a list B) removes repeats. Which library would you use?",
     "Please write a function that returns true or false for a leap year.",
     "Answer both. a) What is TCP? b) What is UDP?",

@@ -131,6 +131,7 @@ def test_rules_are_saved_and_read_again_and_keep_their_comments():
     ("last", "line", "problem"),
     [
         ('[[rules]]\nwhen = "(Wait"', 6, "when is not a regular expression"),
+        ('[[rules]]\nwhen = "\\bWait"', 6, "use single quotes"),
         ("[[rules]]\nwhen = 'x*'", 6, "matches everywhere"),
         ("[[rules]]\nwhen = '((a{999}){999}){999}'", 6, "too large"),
         ("[[rules]]\nwhen = 'b'\ntimes = 0", 7, "times must be from 1 to 1000"),

@@ -6,11 +6,14 @@ import re
 import pytest
 
 from tests.backends.remote.support import CHAT, RAW, request
+from tests.backends.remote.test_real_others import GO_TEMPLATE
 from tests.generate.test_calls import TOOLS, call
 from tests.generate.test_run import COUNTING, reply_to
 from tests.support.chatting import as_json, embedded, sampled, scripted_model, until
 from tests.support.scripted_server import HANG, ScriptedServer, chat_stream, model_list
+from tests.support.servers import llama_cpp_python_server, ollama_server
 from tests.support.serving import TOOLS_TEMPLATE
+from tests.support.templates import THINKING
 from thinkchat.backends import events
 from thinkchat.backends.pool import Pool
 from thinkchat.core.config import Config
@@ -342,3 +345,39 @@ async def test_a_paused_thought_waits_and_leaves_its_lane_to_others(smollm2, the
     thought = paused.so_far.message.reasoning
     assert thought.startswith(held)
     assert (thought == held, WRAP_UP in thought) == (then == "stop", then == "answer_now")
+
+
+@pytest.mark.parametrize(("by", "bias"), [(None, -100), (3, -3)])
+@pytest.mark.parametrize("thought", ["One.", ""])
+async def test_a_servers_bias_is_for_the_thought_alone(by, bias, thought):
+    def model(prompt):
+        return ["Wait" if END in prompt else f"{thought}{END}Biased"] if thought else ["Wait"]
+
+    ids = {" Wait": 1, "Wait": 2, " wait": 3, "wait": 4}
+    with scripted_model(model) as server:
+        server.routes["/tokenize"] = lambda got: {
+            "tokens": [ids[text]] if (text := got.body["content"]) in ids else [0, 0]
+        }
+        preset = Preset(avoid=("Wait",), avoid_by=by)
+        if not thought:  # The model is free to answer at once.
+            template = THINKING.read_text().replace("assistant\\n<think>\\n", "assistant\\n")
+            server.routes["/props"]["chat_template"] = template
+        so_far = await reply_to(Source(url=server.url), request(), preset=preset)
+        sent = [body.get("logit_bias") for body in server.bodies(RAW)]
+    assert sent == [dict.fromkeys("123", bias), None]
+    assert (so_far.message.reasoning, so_far.message.content) == (thought, "Wait")
+
+
+@pytest.mark.parametrize("server", ["ollama", "llama-cpp-python"])
+async def test_other_real_servers_avoid_words_and_follow_rules(smollm2, server):
+    asked = request(COUNTING, "Count to 200.", temperature=0, repeat_penalty=1, max_tokens=40)
+    preset = Preset(rules=(Rule("9", times=1, write="100, 101, 102"),), avoid=("104",))
+    is_ollama = server == "ollama"
+    running = (
+        ollama_server(smollm2, smol=GO_TEMPLATE) if is_ollama else llama_cpp_python_server(smollm2)
+    )
+    with running as url:
+        so_far = await reply_to(Source(url=url, template=str(THINKING)), asked, preset=preset)
+    assert "8, 100, 101, 102, 103," in so_far.message.reasoning
+    assert not re.search(r"\b104\b", so_far.message.reasoning)
+    assert [firing.kind for firing in so_far.reply.fired[:2]] == ["rule", "avoid"]

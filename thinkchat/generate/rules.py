@@ -86,6 +86,8 @@ def check_rules(preset: Preset) -> None:
 def _fault(pattern: str) -> str | None:
     import regex
 
+    if "\b" in pattern:
+        return "holds a backspace, which is what \\b means in double quotes: use single quotes"
     counts = re.findall(r"[^\\]\{\s*(\d{1,12})", pattern)
     if math.prod(max(1, int(count)) for count in counts) > _MOST_REPEATS:
         return "has counted repeats that are too large"

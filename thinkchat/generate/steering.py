@@ -72,8 +72,10 @@ class Steering(Filter):
             return
         if capabilities.no_prefill:
             raise CannotPrefill(capabilities.no_prefill)
-        for spelling in _spellings(preset.avoid):
-            if (token := await backend.token_to_bias(spelling)) is not None:
+        spellings = _spellings(preset.avoid)
+        tokens = await asyncio.gather(*map(backend.token_to_bias, spellings))
+        for spelling, token in zip(spellings, tokens, strict=True):
+            if token is not None:
                 self._bias[token] = BAN if preset.avoid_by is None else -preset.avoid_by
                 self._biased.add(spelling.strip())
 
@@ -285,7 +287,8 @@ class Steering(Filter):
         capabilities, top = await backend.open(), tuple[Candidate, ...]()
         if capabilities.no_probes:
             return top
-        request = side_request(self._request, thought, thought.reasoning, 1, MOST_ALTERNATIVES)
+        start = thought.reasoning or "\n"  # Or the next token might be the opening marker.
+        request = side_request(self._request, thought, start, 1, MOST_ALTERNATIVES)
         with suppress(ThinkchatError):  # Another draw may still do.
             async with aclosing(backend.generate(request, asyncio.Event())) as stream:
                 async for event in stream:
