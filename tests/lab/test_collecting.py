@@ -7,7 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.lab.test_sets import cases_in
-from thinkchat.core.messages import Message
+from tests.support.chatting import new_workspace
+from thinkchat.core.messages import Message, ToolCall, ToolResult
+from thinkchat.core.node import Node
+from thinkchat.core.reply import Reply
+from thinkchat.core.settings import Source
 from thinkchat.judge.checks import Case
 from thinkchat.lab.cases import read_cases, saved_folder
 from thinkchat.lab.collecting import CaseDraft, concluded, last_set
@@ -97,6 +101,7 @@ def test_turns_that_cannot_be_read_are_refused(tmp_path, row, cause):
         ("This ticket is a **bug**, since version 2 crashes.", "bug"),
         ("No, 91 is 7 times 13.", "No"),
         ("Answer: B", "B"),
+        ("Italy is a country located in Western Europe. The capital of Italy is Rome.", "Rome"),
         ("The date is 2025-04-12.", "2025-04-12"),
         ("The address is `ann2@example.org`.", "ann2@example.org"),
         ('Here:\n```json\n{\n "port": 80\n}\n```', '{"port": 80}'),
@@ -217,3 +222,27 @@ def test_cases_that_are_saved_at_once_are_all_kept():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda prompt: draft(prompt).save("shared"), prompts))
     assert sorted(case.prompt for case in read_cases("shared")) == prompts
+
+
+@pytest.mark.parametrize("dropped", [0, 4])
+@pytest.mark.parametrize("chosen", [4, 5], ids=["message", "reply"])
+def test_a_turn_is_saved_as_the_model_was_given_it(dropped, chosen):
+    earlier = (
+        Message.user("Hi"),
+        Message("assistant", (ToolCall("c1", "look", '{"at": 1}'),)),
+        Message("tool", (ToolResult("c1", "Seen."),)),
+        Message.plain("assistant", "Hello", "A greeting."),
+    )
+    session, nodes = new_workspace(Source("m")).current, []
+    session.store.create(session.conversation)
+    for message in (*earlier, Message.user("Q?"), Message.plain("assistant", "It is 7."), *EARLIER):
+        reply = Reply("stop", dropped=dropped) if message.role == "assistant" else None
+        parent = nodes[-1].id if nodes else None
+        nodes.append(session.store.add(session.id, Node.of(message, reply, parent)))
+    session.change(leaf=nodes[-1].id)
+    turn = CaseDraft.of(session, nodes[chosen])
+    with pytest.raises(ThinkchatError, match="ends in a message of yours"):
+        CaseDraft.of(session, nodes[3])
+    session.store.close()
+    turn.save("mine", turn.offer())
+    assert read_cases("mine") == [Case("Q?", answer="7", history=earlier[dropped:])]

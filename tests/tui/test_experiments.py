@@ -3,6 +3,7 @@
 import threading
 
 import pytest
+from textual.events import Key
 
 from tests.lab.support import case_file, prompts, sums, thinker
 from tests.lab.test_lock_in import gullible, problems
@@ -177,11 +178,11 @@ async def test_verdicts_are_overruled_and_the_figures_follow(tmp_path):
         await ui.press("u")
         await ui.see("budget 0 · not judged (unread)", "Wanted: 2025-04-12")
         assert "fail" not in ui.text.partition("unread)")[2].partition("^y")[0]
-        await ui.press("ctrl+y")
-        await ui.see("budget 0 · pass (overruled)")
+        for key in ("down", "up", "ctrl+y", "down", "ctrl+n", "up"):  # As if they came together.
+            ui.app.post_message(Key(key, None))
+        await ui.see("budget 0 · pass (overruled)", "no budget · fail (overruled)")
         await ui.press("down", "enter")
         await ui.see("Case 2 · no budget")
-        await ui.press("ctrl+n")
         await ui.see("Fail: overruled")
         await ui.press("ctrl+r")
         await ui.see("Not judged")

@@ -19,7 +19,7 @@ from thinkchat.core.messages import Message
 from thinkchat.core.node import Node
 from thinkchat.core.openai import write_messages
 from thinkchat.judge.checks import Case, check_text
-from thinkchat.judge.prose import stated_phrase
+from thinkchat.judge.prose import sentences_of, stated_phrase
 from thinkchat.judge.quantities import conclusion
 from thinkchat.judge.running import parsed
 from thinkchat.judge.values import boxed
@@ -33,7 +33,7 @@ from thinkchat.support.text import counted, one_line, size_label
 DEFAULT_SET = "mine"
 _SUFFIXES = (*case_files.JSON_SUFFIXES, *case_files.CSV_SUFFIXES)
 _ASKED_FOR = "answer", "tests"
-_LONGEST_OFFER = 6  # Words.
+_LONGEST_OFFER = 4  # Words.
 _Row = dict[str, Any]
 
 
@@ -54,21 +54,24 @@ def last_set() -> str:
 
 
 def concluded(reply: str, prompt: str) -> str:
-    """What to offer as the right answer: a value for which the judge passes this reply."""
+    """What to offer as the right answer: a value for which the judge does not fail this reply."""
     block = re.search(r"(?s)```\w*\n(.*?)\n```", reply)
     with suppress(ValueError, RecursionError):
         if isinstance(data := json.loads(block[1] if block else reply), dict | list):
             return json.dumps(data, ensure_ascii=False)
     if block and not boxed(reply):  # Code is judged by tests.
         return stated_phrase(reply[block.end() :], labelled_only=True) or ""
-    phrase = re.sub(r"^(?:[Aa]n?|[Tt]he) ", "", stated_phrase(reply) or "").strip("`")
+    phrase, closing = (
+        re.sub(r"^(?:[Aa]n?|[Tt]he) ", "", stated_phrase(text) or "").strip("`")
+        for text in (reply, "".join(sentences_of(reply)[-1:]))
+    )
     opening = re.match(r"(?i)\W*(yes|no|true|false)\W*[.,!]", reply)
     is_amount = " " in phrase and re.search(r"\d", phrase)
     offers = boxed(reply), opening and opening[1], None if is_amount else phrase
-    for offer in filter(None, [*offers, conclusion(reply, prompt), phrase]):
+    for offer in filter(None, [*offers, conclusion(reply, prompt), phrase, closing]):
         if (
             len(offer.split()) <= _LONGEST_OFFER
-            and check_text(Case(prompt, answer=offer), reply).passed
+            and check_text(Case(prompt, answer=offer), reply).passed is not False
         ):
             return offer
     return ""

@@ -206,7 +206,10 @@ class RunList(Picker[Key]):
     """Replies with their verdicts. One that was just overruled stays, whatever the filter."""
 
     PLACEHOLDER = "Type to filter, such as fail, unread or an arm's name"
-    BINDINGS = _OVERRULING
+    # Moves have priority too, or a verdict that arrives with one would go to the row before.
+    BINDINGS = _OVERRULING + bindings(
+        {key: f"move('cursor_{key}')" for key in ("up", "down")}, True
+    )
 
     def __init__(
         self,
