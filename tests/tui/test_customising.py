@@ -139,7 +139,15 @@ def test_the_shipped_themes_are_legible():
     schemes, problems = load_themes()
     assert (len(schemes), problems) == (5, [])
     for name, palette in schemes.items():
-        for key in ("foreground", "muted", "prefill", "reasoning", "cached", "evaluated"):
+        for key in (
+            "foreground",
+            "muted",
+            "prefill",
+            "reasoning",
+            "cached",
+            "evaluated",
+            "warning",
+        ):
             low, high = sorted(
                 luminance(each) for each in (getattr(palette, key), palette.background)
             )

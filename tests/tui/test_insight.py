@@ -1,4 +1,4 @@
-"""Leanings and token probabilities on screen."""
+"""Probes and token probabilities on screen."""
 
 import pytest
 
@@ -25,12 +25,12 @@ async def probed_turn(ui):
 async def test_marks_stand_beside_the_paragraphs_and_one_key_answers_from_there():
     async with scripted(leaning_model(["7", "7", "8", "8"]), **TALL) as ui:
         await probed_turn(ui)
-        await ui.see("Leaned to 7 → 8 · 99% sure", "in probes", "◆ 8")
+        await ui.see("Probes on the way: 7 → 8 [list]", "in probes", "◆ 8")
         marked = [row for row in ui.rows if "99%" in row and "so " in row]
         assert [("◆" in row, "so 7." in row) for row in marked[:3]] == [(1, 1), (0, 1), (1, 0)]
         first = ui.path[-1]
         await ui.click_on("◆ 7")
-        await ui.see("Leanings", "token   250")
+        await ui.see("Probes: what", "token   250")
         await ui.press("a")
         await ui.see("wrapped up", "2/2")
         await ui.settle()
@@ -58,7 +58,7 @@ async def test_the_other_key_opens_the_thought_up_to_the_last_change_in_an_edito
         assert ui.app.screen.reasoning.value.endswith("so 7.\n\n")
 
 
-async def test_a_live_thought_shows_its_leaning_and_can_be_answered_from_a_mark():
+async def test_a_live_thought_shows_its_probes_and_can_be_answered_from_a_mark():
     model = leaning_model(["7"])
 
     def drags_on(prompt):
@@ -70,9 +70,9 @@ async def test_a_live_thought_shows_its_leaning_and_can_be_answered_from_a_mark(
         configure(ui.workspace, probes=True)
         await ui.type("Go")
         await ui.press("enter")
-        await ui.see("Leaning to 7 · 99% sure")
+        await ui.see("Probes so far: 7 · 99%")
         await ui.press("f5")
-        await ui.see("Leanings")
+        await ui.see("Probes: what")
         await ui.press("a")
         await ui.see("Answer.")
 
@@ -86,7 +86,7 @@ async def test_a_finished_thought_is_probed_on_request_and_that_is_stored():
         await ui.press("f5")
         await ui.see("◆ 7", "◆ 8")
         await ui.press("escape")
-        await ui.see("Leaned to 7 → 8")
+        await ui.see("Probes on the way: 7 → 8")
         assert [each.answer for each in ui.path[-1].reply.probes] == ["7", "8"]
         assert ui.path[-1].message == before.message and ui.path[-1].reply.usage.probed
 
@@ -106,8 +106,9 @@ async def test_tokens_are_tinted_and_another_can_be_picked(how):
         await ui.keys("/logprobs")
         await ui.press("enter")
         await ui.send("Go")
-        grounds = [ui.style_of(word).bgcolor for word in ("Sure", "maybe", "Paris")]
-        assert len(set(grounds)) == 3 and ui.style_of("Paris").underline
+        sure, likely, unlikely = map(ui.style_of, ("Sure", "maybe", "Paris"))
+        assert sure.bgcolor == likely.bgcolor == unlikely.bgcolor
+        assert sure.color == likely.color != unlikely.color and unlikely.underline
         if how == "keys":
             await ui.press("up", "o", "n")
             await ui.see("·Paris  10.0%, in the answer")

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import TypeVar
 
 from thinkchat.core.logprobs import TokenSpan, unpacked
-from thinkchat.core.messages import Message, Reasoning, Text, ToolCall
+from thinkchat.core.messages import Message, Reasoning, Text, ToolCall, Written
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import BASELINE, Prefill, Preset
 from thinkchat.core.reply import ReasoningEnd, Reply
@@ -17,7 +17,7 @@ THINK_MORE = "\n\nWait. Before I answer, I should go over that again:"
 THINK_AFRESH = "Okay, let me think this through."
 _ANSWER_ROOM = 512  # Tokens; in a small context, a quarter of it.
 _SHORTEST_MATCH = 12  # Characters. A shorter match inside an edit is taken for chance.
-_Part = TypeVar("_Part", Text, Reasoning)
+_Part = TypeVar("_Part", bound=Written)
 
 
 class Start(Record, frozen=True):
@@ -128,12 +128,12 @@ def reopened(node: Node) -> Start:
 
 def edited(node: Node, whole: Prefill, kept: Prefill) -> Start:
     """Go on from the start, `kept`, of the reply as the user has changed it, `whole`."""
-    thought = _revised(node.thought, whole.reasoning).between(0, len(kept.reasoning))
-    answer = _revised(node.body, whole.answer).between(0, len(kept.answer))
+    thought = revised(node.thought, whole.reasoning).between(0, len(kept.reasoning))
+    answer = revised(node.body, whole.answer).between(0, len(kept.answer))
     return Start(node, thought, answer, kept.closed, calls=node.calls)
 
 
-def _revised(old: _Part, text: str) -> _Part:
+def revised(old: _Part, text: str) -> _Part:
     """What stayed keeps its author, and what is new is the user's."""
     head = common_prefix(old.text, text)
     tail = common_prefix(old.text[head:][::-1], text[head:][::-1])

@@ -68,6 +68,8 @@ class Draft(Record, frozen=True):
     sticky: bool = False
     queue: tuple[Outgoing, ...] = ()
     budget: int | None = None  # For every reply whose preset sets none.
+    fields: tuple[tuple[str, str], ...] = ()  # The values of the preset's {{fields}}.
+    line: str = ""  # For a thought, which it has not joined yet.
 
     def joined_with(self, later: "Draft") -> "Draft":
         """All that was written in two windows, under the later one's choices."""
@@ -82,6 +84,7 @@ class Draft(Record, frozen=True):
             prefill=Prefill(reasoning, old.closed or new.closed, answer),
             preset=later.preset or self.preset,
             queue=self.queue + later.queue,
+            line="\n".join(dict.fromkeys(filter(None, (self.line, later.line)))),
         )
 
 

@@ -21,7 +21,7 @@ from thinkchat.chat.workspace import (
     Switched,
     Workspace,
 )
-from thinkchat.core.prefill import Preset
+from thinkchat.core.prefill import BASELINE, Preset
 from thinkchat.core.reply import Reply
 from thinkchat.store.conversations import Draft
 from thinkchat.support.errors import ThinkchatError
@@ -116,7 +116,10 @@ class ChatScreen(Keyed, Screen[None]):
     def on_mount(self) -> None:
         self.workspace.listener = self._hear
         self.sidebar.display = self.app.size.width >= _SIDEBAR_FROM
-        host(self).attempt(partial(self._restore_draft, self._first_preset, override=True))
+        host(self).attempt(self._take_default)
+        chosen = self._first_preset not in (BASELINE, self.composer.default)
+        first = self._first_preset if chosen else None
+        host(self).attempt(partial(self._restore_draft, first, override=True))
         self.post_message(WorkspaceChanged(Switched()))
         self.call_after_refresh(self.set_timer, _FIRST_PAINT_S, self._start)
 
@@ -136,7 +139,7 @@ class ChatScreen(Keyed, Screen[None]):
             # At once: keys that are already on their way belong to the new conversation.
             self._draft_owner.set_draft(self.composer.draft)
             host(self).attempt(self._draft_owner.keep_draft)
-            kept = self.composer.preset if self.composer.sticky.value else Preset()
+            kept = self.composer.preset if self.composer.sticky.value else None
             host(self).attempt(partial(self._restore_draft, kept))
             if not (self.sidebar.list.has_focus or change.showing):
                 self._back_to_editor()
@@ -188,8 +191,13 @@ class ChatScreen(Keyed, Screen[None]):
 
     def _draw_status(self) -> None:
         if self.is_attached:
-            focus = "sidebar" if self.sidebar.list.has_focus else "editor"
-            self.status.draw("message" if self.messages.has_focus else focus)
+            places: dict[object, str] = {
+                self.sidebar.list: "sidebar",
+                self.messages: "message",
+                self.composer.editor: "editor",
+                None: "editor",
+            }
+            self.status.draw(places.get(self.focused, "prefill"))
 
     def _list_conversations(self) -> None:
         sidebar, workspace = self.sidebar, self.workspace
@@ -199,15 +207,23 @@ class ChatScreen(Keyed, Screen[None]):
 
     # Drafts
 
-    def _restore_draft(self, kept: Preset, override: bool = False) -> None:
+    def _take_default(self) -> None:
+        if name := self.workspace.config.preset:
+            self.composer.default = self.library.get(name)
+
+    def _restore_draft(self, kept: Preset | None, override: bool = False) -> None:
         """`kept` is a prefill that stays on, unless the conversation has a draft of its own."""
         self._draft_owner = session = self.workspace.current
-        draft = session.draft
-        chosen = self.library.presets.get(draft.preset, Preset()) if draft.preset else Preset()
-        self.composer.restore(draft, chosen)
-        if kept.primes and (override or self.composer.draft == Draft()):
-            self.composer.preset, self.composer.sticky.value = kept, True
-        session.set_draft(self.composer.draft)
+        draft, composer = session.draft, self.composer
+        before, fields = composer.preset, composer.fields
+        chosen = self.library.presets.get(draft.preset, BASELINE) if draft.preset else BASELINE
+        composer.restore(draft, chosen)
+        if kept and kept != composer.default and (override or composer.draft == Draft()):
+            composer.preset, composer.sticky.value = kept, True
+        if composer.preset == before and not composer.fields:
+            composer.fields = fields
+            composer.relabel()
+        session.set_draft(composer.draft)
 
     def on_composer_edited(self) -> None:
         if not self.messages.has_focus:

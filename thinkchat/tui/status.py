@@ -15,7 +15,13 @@ _MOST_QUEUED = 3
 _LOOK_EVERY_S = 0.5
 _KEYS = {
     "busy": [("stop", "stop"), ("answer_now", "answer now"), ("fold", "fold")],
-    "editor": [("send", "send"), ("cycle_preset", "preset"), ("compare", "compare")],
+    "editor": [("send", "send"), ("prefill", "prefill"), ("cycle_preset", "preset")],
+    "prefill": [
+        ("send", "send"),
+        ("toggle_sticky", "keep"),
+        ("cycle_preset", "preset"),
+        ("compare", "compare"),
+    ],
     "message": [
         ("edit", "edit"),
         ("resume", "continue"),

@@ -8,6 +8,7 @@ from textual.content import Content
 
 from thinkchat.chat.attachments import MENTION, Attaching, attached
 from thinkchat.chat.workspace import Workspace
+from thinkchat.core.config import remember
 from thinkchat.core.prefill import BASELINE
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.models import catalogue
@@ -96,6 +97,7 @@ class Drafting:
         self._composer, self._editor, self._hint = composer, composer.editor, hint
         self.commands: Commands = {
             "newline": composer.new_line,
+            "prefill": composer.next_field,
             "attachments": self.review,
             "detach": self.detach,
             "unfold_pastes": composer.editor.unfold,
@@ -171,6 +173,7 @@ class Prefilling:
             "toggle_sticky": composer.sticky.toggle,
             "clear_prefill": self.clear,
             "save_prefill": self.save,
+            "default_preset": self.make_default,
             "budget": self.set_budget,
         }
 
@@ -214,12 +217,28 @@ class Prefilling:
         capabilities = self._workspace.capabilities
         builder = capabilities.builder if capabilities else None
         screen = PresetScreen(self._library, builder, self._composer.chosen.name)
-        if preset := await self._app.push_screen_wait(screen):
-            self._composer.preset = preset
-        self._composer.editor.focus()
+        preset, composer = await self._app.push_screen_wait(screen), self._composer
+        if default := composer.default.name:  # It may have been edited, or deleted.
+            in_use = composer.preset == composer.default
+            composer.default = self._library.presets.get(default, BASELINE)
+            if in_use and not preset and composer.preset != composer.default:
+                preset = composer.default
+        if preset:
+            composer.preset = preset
+        composer.editor.focus()
 
     def clear(self) -> None:
         self._composer.preset = BASELINE
+
+    def make_default(self) -> None:
+        preset, workspace = self._composer.preset, self._workspace
+        if preset != self._library.presets.get(preset.name, BASELINE):
+            raise ThinkchatError("Save this prefill as a preset first.")
+        remember(preset=preset.name or None)
+        workspace.config = workspace.config.replace(preset=preset.name)
+        self._composer.default = preset
+        workspace.typed(self._composer.draft)
+        self._app.notify(f"The default prefill is now {preset.name or 'none'}.")
 
     async def save(self) -> None:
         from thinkchat.tui.screens.presets import save_as_preset

@@ -58,7 +58,7 @@ class Viewing:
             "inspect": self.inspect,
             "toggle_probes": self.toggle_probes,
             "logprobs": self.set_logprobs,
-            "leanings": self.leanings,
+            "leanings": self.list_probes,
             "tokens": self.tokens,
             "save_case": lambda name="": self._experimenting.save_case(messages.chosen.node, name),
             "experiments": lambda: self._experimenting.browse(),
@@ -180,8 +180,8 @@ class Viewing:
         await session.settle()
         return session.shown([session.store.message(node.id)])[0].node
 
-    async def leanings(self, index: str = "") -> None:
-        from thinkchat.tui.screens.insight import LeaningScreen
+    async def list_probes(self, index: str = "") -> None:
+        from thinkchat.tui.screens.insight import ProbeScreen
 
         node, workspace = self._messages.chosen_reply, self._workspace
         if not node.reasoning.strip():
@@ -190,7 +190,7 @@ class Viewing:
         async def probing(report: Callable[[Node], None]) -> None:
             await workspace.probe(node.id, report)
 
-        screen = LeaningScreen(node, int(index) if index.isdecimal() else None, probing)
+        screen = ProbeScreen(node, int(index) if index.isdecimal() else None, probing)
         if not (chosen := await self._app.push_screen_wait(screen)):
             return
         start = resuming.cut_at(await self._stopped(node), chosen.offset)

@@ -45,17 +45,19 @@ class Writing:
 
     def _with_preset(self, use: Callable[[Preset], object]) -> Awaitable[None] | None:
         """At once, before any key that follows, unless the preset has {{fields}} to ask for."""
-        preset = self._composer.preset
+        composer = self._composer
 
         async def ask_first() -> None:
-            from thinkchat.tui.screens.presets import fill_blanks
+            from thinkchat.tui.screens.presets import ask_fields
 
-            if filled := await fill_blanks(self._app, preset):
-                use(filled)
+            preset = composer.preset
+            if fields := await ask_fields(self._app, preset):
+                composer.fields = fields
+                use(preset.filled(fields))
 
-        if self._composer.chosen.blanks and preset.blanks:
+        if not (filled := composer.filled):
             return ask_first()
-        use(preset)
+        use(filled)
         return None
 
     def _outgoing(self, preset: Preset) -> Outgoing:
@@ -85,7 +87,7 @@ class Writing:
         elif session.draft.queue:
             self._workspace.submit()
             session.keep_draft()
-        elif composer.preset.prefill and not composer.sticky.value:
+        elif composer.draft.prefill and not composer.sticky.value:
             key = self._app.keymap.actions["regenerate"].label
             again = f", or redo the last reply with {key}" if session.leaf else ""
             self._app.notify(f"A prefill goes with a message: write one{again}.")
@@ -168,7 +170,8 @@ class Writing:
         from thinkchat.tui.screens.edit import EditReply
         from thinkchat.tui.screens.presets import save_as_preset
 
-        if edit := await self._app.push_screen_wait(EditReply(offered)):
+        question = "".join(asked.visible for asked in self._workspace.store.path(node.parent, 1))
+        if edit := await self._app.push_screen_wait(EditReply(offered, question)):
             if edit.action == "preset":
                 await save_as_preset(self._app, self._library, Preset(prefill=edit.kept))
             elif edit.action == "continue":
@@ -192,7 +195,7 @@ class Writing:
         if self._composer.editor.value.strip():
             return self._with_preset(send)
         if not self._workspace.current.leaf:
-            raise ThinkchatError("Write a message first: it is sent as baseline and as primed.")
+            raise ThinkchatError("Write a message first: it is sent with and without the prefill.")
         return self.compare_turn()
 
     def compare_turn(self) -> Awaitable[None] | None:

@@ -17,6 +17,7 @@ from rich.theme import Theme
 from textual.strip import Strip
 
 from thinkchat.core.logprobs import Logprobs, Side
+from thinkchat.core.messages import Written
 from thinkchat.support.text import visible
 from thinkchat.tui.render.blocks import (
     Block,
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from thinkchat.tui.render.writer import Writer
 
 _PREFIX = "token:"
-BELOW = (0.8, 0.5, 0.2)  # The probabilities under which the levels 1, 2 and 3 begin.
+BELOW = (0.5, 0.2)  # The probabilities under which a token is doubtful, and very doubtful.
 Tint = tuple[int, int, str]
 # From, to and the name of a theme colour, "found" for the words of a search, or a token's.
 SHOWN_WHITESPACE = str.maketrans(" \t\n", "·→↵")
@@ -46,6 +47,7 @@ _WITHOUT_COLOUR = {
     "error": "strike",
     "success": "underline",
 }
+_AUTHORS = {"user": "prefill", "thinkchat": "accent"}
 _TOKEN_COLOURS = {
     "Comment": "muted",
     "Keyword": "primary",
@@ -67,6 +69,13 @@ def span_under(style: Style | None) -> int | None:
     """The index of the span that is drawn in this style."""
     index: int | None = style.meta.get("span") if style else None
     return index
+
+
+def author_tints(written: Written) -> tuple[Tint, ...]:
+    """For the text that the model did not write."""
+    return tuple(
+        (low, high, _AUTHORS[who]) for low, high, who in written.ranges() if who != "model"
+    )
 
 
 class TokenTints:
@@ -115,11 +124,8 @@ class Painter:
     def __init__(self, colours: Colours) -> None:
         self.colours = colours
         self._tint_styles: dict[str, Style] = {}
-        # One hue that grows stronger, so that no two levels differ by colour alone.
-        doubts = [f"on {colours.ground('warning', share)}" for share in (0.16, 0.32, 0.5)]
-        doubts[-1] += f" underline {colours.foreground}"
-        doubts = ["italic", "underline", "bold underline"] if os.environ.get("NO_COLOR") else doubts
-        self._doubts = [Style(), *map(Style.parse, doubts)]
+        doubtful = Style.parse("bold" if os.environ.get("NO_COLOR") else colours.warning)
+        self._doubts = [Style(), doubtful, doubtful + Style(underline=True)]
         styles = {
             **{f"markdown.h{level}": f"bold {colours.primary}" for level in range(1, 7)},
             "markdown.code": f"{colours.accent} on {colours.surface}",
@@ -135,7 +141,7 @@ class Painter:
         }
         self._console = Console(theme=Theme(styles), width=80, height=25, legacy_windows=False)
 
-    def _style(self, name: str) -> Style:
+    def style(self, name: str) -> Style:
         if name == "found":
             return Style.parse(f"bold reverse {self.colours.warning}")
         if name.startswith(_PREFIX):
@@ -148,7 +154,7 @@ class Painter:
 
     def _tinted(self, text: Text, tints: Iterable[Tint]) -> Text:
         for start, end, name in tints:
-            text.stylize(self._style(name), start, end)
+            text.stylize(self.style(name), start, end)
         return text
 
     def _rows(self, drawing: RenderableType, width: int) -> list[Strip]:
@@ -206,7 +212,7 @@ class Painter:
     def _writer(self, source: str, tints: tuple[Tint, ...]) -> "Writer":
         from thinkchat.tui.render.writer import Writer
 
-        styled = [(low, high, self._style(name)) for low, high, name in tints]
+        styled = [(low, high, self.style(name)) for low, high, name in tints]
         return Writer(visible(source), styled)
 
 

@@ -3,17 +3,26 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from rich.text import Text
 from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
+from textual.geometry import Region
+from textual.strip import Strip
 from textual.widgets import Label
 
-from thinkchat.chat.resuming import continued
+from thinkchat.chat.resuming import continued, revised
+from thinkchat.core.messages import Written
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import Prefill
+from thinkchat.support.text import one_line
+from thinkchat.tui.host import host, safe
+from thinkchat.tui.render.painter import author_tints
 from thinkchat.tui.screens.dialog import Dialog, button
 from thinkchat.tui.widgets.editors import ExactArea, HoldingArea, Tick
+
+_QUESTION_CHARS = 600
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,26 @@ class Edit:
     action: Literal["continue", "save", "preset"]
     whole: Prefill
     kept: Prefill
+
+
+class _TintedArea(ExactArea):
+    """Tints what the model did not write, which includes all that is typed here."""
+
+    def __init__(self, written: Written) -> None:
+        super().__init__(written.text, compact=True)
+        self._written = written.replace(text=self.text)
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        if (text := self.text) != self._written.text:
+            self._written = revised(self._written, text)
+        return super().render_lines(crop)
+
+    def get_line(self, line_index: int) -> Text:
+        line = super().get_line(line_index)
+        start = sum(map(len, self.document.lines[:line_index])) + line_index
+        for low, high, name in author_tints(self._written.between(start, start + len(line))):
+            line.stylize(host(self).painter.style(name), low, high)
+        return line
 
 
 class EditQuestion(Dialog[str]):
@@ -49,14 +78,16 @@ class EditReply(Dialog[Edit]):
         Binding("ctrl+t", "preset", show=False),
     ]
 
-    def __init__(self, message: Node) -> None:
+    def __init__(self, message: Node, question: str) -> None:
         super().__init__("Edit the reply: the result is a new branch", "wide edit")
-        self.reasoning = ExactArea(message.reasoning, compact=True)
-        self.answer = ExactArea(message.content, compact=True)
+        self._question = one_line(question, _QUESTION_CHARS)
+        self.reasoning, self.answer = _TintedArea(message.thought), _TintedArea(message.body)
         self.closed = Tick("reasoning closed", continued(message).closed)
-        self._active = self.reasoning
+        self._active: ExactArea = self.reasoning
 
     def body(self) -> ComposeResult:
+        if self._question:
+            yield Label(safe(self._question), classes="question")
         yield from (Label("Reasoning"), self.reasoning)
         yield Horizontal(Label("Answer"), self.closed, classes="between")
         yield self.answer

@@ -144,14 +144,14 @@ def _row(mark: Mark) -> Content:
     )
 
 
-class LeaningScreen(Dialog[FromMark]):
+class ProbeScreen(Dialog[FromMark]):
     """A thought's probes. `probing` makes new ones, at once if there are none."""
 
     AUTO_FOCUS = "OptionList"
     BINDINGS = bindings({"a": "leave('answer')", "e": "leave('edit')", "r": "probe"})
 
     def __init__(self, node: Node, index: int | None, probing: Probing) -> None:
-        super().__init__("Leanings: what the model would have answered", "wide leanings")
+        super().__init__("Probes: what the model would have answered", "wide probe-list")
         self._node, self._first, self._probing = node, index, probing
         self._marks: list[Mark] = []
         self.list, self._state = OptionList(compact=True), Line("note")
@@ -237,7 +237,7 @@ class TokenScreen(Dialog[Pick]):
     BINDINGS += bindings({str(at + 1): f"pick({at})" for at in range(9)})
 
     def __init__(self, node: Node, logprobs: Logprobs, cursor: int) -> None:
-        super().__init__("Tokens: the stronger the tint, the less likely", "wide tokens")
+        super().__init__("Tokens: coloured under 50%, underlined under 20%", "wide tokens")
         self._logprobs, self.text = logprobs, TokenText()
         lead = node.reasoning + _DIVIDER if node.reasoning else ""
         self._starts = {"reasoning": 0, "answer": len(lead)}
@@ -305,7 +305,7 @@ class TokenScreen(Dialog[Pick]):
     def action_doubt(self, by: int) -> None:
         logprobs, cursor = self._logprobs, self.text.cursor
         ahead = range(cursor + by, len(logprobs.spans) if by > 0 else -1, by)
-        unsure = (at for at in ahead if logprobs.probability(logprobs.spans[at]) < BELOW[1])
+        unsure = (at for at in ahead if logprobs.probability(logprobs.spans[at]) < BELOW[0])
         self._move_to(next(unsure, cursor))
 
     def action_to_list(self) -> None:

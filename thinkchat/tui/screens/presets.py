@@ -36,9 +36,11 @@ def _preset_form(
         Field("json", "The answer is", "JSON" if preset.json else "free", choices=("free", "JSON")),
         Field("budget", "Budget", shown(preset.budget), "reasoning tokens; none"),
         Field("wrap_up", "Wrap-up line", preset.wrap_up, kind="text"),
-        Field("exit_when_sure", "Exit when sure", shown(preset.exit_when_sure), "0 to 1; never"),
-        Field("agree", "Probes that must agree", shown(preset.agree), "1"),
-        Field("settle", "Or exit after", shown(preset.settle), "equal leanings in a row; never"),
+        Field("exit_when_sure", "Auto: confidence", shown(preset.exit_when_sure), "0 to 1; never"),
+        Field("agree", "Auto: probes that agree", shown(preset.agree), "1"),
+        Field(
+            "settle", "Auto: or at the latest", shown(preset.settle), "equal probes in a row; never"
+        ),
         Field("cue", "Cue of a probe", preset.cue, kind="text"),
         *sampling_fields(preset.sampling),
     ]
@@ -68,11 +70,15 @@ async def save_as_preset(app: Host, library: PresetLibrary, preset: Preset) -> P
     return saved
 
 
-async def fill_blanks(app: Host, preset: Preset) -> Preset | None:
-    if not preset.blanks:
-        return preset
+async def ask_fields(app: Host, preset: Preset) -> dict[str, str] | None:
     fields = [Field(name, name) for name in preset.blanks]
-    return await app.push_screen_wait(Form(f"Fill in {preset.label}", fields, preset.filled, "Use"))
+    form: Form[dict[str, str]] = Form(f"Fill in {preset.label}", fields, dict, "Use")
+    return await app.push_screen_wait(form)
+
+
+async def fill_blanks(app: Host, preset: Preset) -> Preset | None:
+    values = await ask_fields(app, preset) if preset.blanks else {}
+    return None if values is None else preset.filled(values)
 
 
 class PresetScreen(Keyed, Picker[Preset]):

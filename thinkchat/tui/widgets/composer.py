@@ -1,5 +1,6 @@
 """The message editor, and beside it the prefill editor."""
 
+from textual import events
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 from textual.message import Message
@@ -9,7 +10,7 @@ from thinkchat.core.prefill import BASELINE, Prefill, Preset
 from thinkchat.prompt.dialect import read_tags
 from thinkchat.store.conversations import Draft, Outgoing, Typed
 from thinkchat.support.text import one_line
-from thinkchat.tui.host import safe
+from thinkchat.tui.host import host, safe
 from thinkchat.tui.widgets.editors import ChatEditor, MessageEditor, Tick
 
 
@@ -25,7 +26,16 @@ class _PrefillPanel(Vertical):
         self._beside.styles.min_height = None if stacked else self.outer_size.height
 
 
+class _Switch(Tick):
+    def on_key(self, event: events.Key) -> None:
+        """Enter sends, as it does in the editors. Space switches."""
+        if host(self).keymap.find(event.key, "editor") == "send":
+            host(self).dispatch_action_key(event, ("editor",))
+
+
 class Composer(Horizontal):
+    """`default` is the preset that it returns to after a message, unless another is kept."""
+
     class Edited(Message):
         """The message, the prefill or one of its switches has changed."""
 
@@ -34,12 +44,13 @@ class Composer(Horizontal):
         self.editor = MessageEditor()
         self.reasoning = ChatEditor(id="reasoning", placeholder="Start of the reasoning")
         self.answer = ChatEditor(id="answer", placeholder="Start of the answer")
-        self.closed = Tick("closed", tooltip="The model answers at once")
-        self.sticky = Tick("keep", tooltip="Use this prefill for every message")
-        self._picker = Button("", compact=True, action="app.do('presets')")
+        self.closed = _Switch("closed", tooltip="The model answers at once")
+        self.sticky = _Switch("keep", tooltip="Use this prefill for every message")
+        self._picker = Button("presets ▾", compact=True, action="app.do('presets')")
         self._panel = _PrefillPanel(self.editor)
-        self._labels = "", ""
-        self.chosen = Preset()
+        self._title = ""
+        self.chosen = self.default = BASELINE
+        self.fields: dict[str, str] = {}  # The values of the chosen preset's {{fields}}.
         self._budget: int | None = None
 
     def compose(self) -> ComposeResult:
@@ -62,7 +73,7 @@ class Composer(Horizontal):
 
     @preset.setter
     def preset(self, preset: Preset) -> None:
-        self.chosen = preset
+        self.chosen, self.fields = preset, {}
         self.reasoning.value, self.answer.value = preset.prefill.reasoning, preset.prefill.answer
         self.closed.value = preset.prefill.closed
         self.relabel()
@@ -78,8 +89,13 @@ class Composer(Horizontal):
 
     @property
     def draft(self) -> Draft:
-        name = self.chosen.name or None
-        return Draft(self.editor.typed, self._typed, name, self.sticky.value, budget=self._budget)
+        """The default is left out, so that a draft does not outlast a change of it."""
+        draft = Draft(self.editor.typed, sticky=self.sticky.value, budget=self._budget)
+        draft = draft.replace(fields=tuple(self.fields.items()))
+        if self.preset == self.default:
+            return draft
+        name = self.chosen.name or ("" if self.default.name else None)
+        return draft.replace(prefill=self._typed, preset=name)
 
     def detach(self, files: tuple[str, ...]) -> None:
         self.editor.detached = files
@@ -87,24 +103,44 @@ class Composer(Horizontal):
 
     def restore(self, draft: Draft, chosen: Preset) -> None:
         self.editor.typed, self.sticky.value, self._budget = draft.typed, draft.sticky, draft.budget
-        self.preset = chosen.replace(prefill=draft.prefill)
-        self.chosen = chosen
+        if draft.preset is None and not draft.prefill:
+            self.preset = self.default
+        else:
+            self.preset = chosen.replace(prefill=draft.prefill)
+            self.chosen = chosen
+        self.fields = dict(draft.fields)
         self.relabel()
 
     def spend(self, message: bool) -> None:
-        """Empty the prefill unless it is kept, and with `message` the message too."""
+        """Go back to the default unless the prefill is kept. With `message`, empty that too."""
         if message:
             self.editor.typed = Typed()
-        if not self.sticky.value:
-            self.preset = BASELINE
+        if not self.sticky.value and self.preset != self.default:
+            self.preset = self.default
+        self.relabel()
         self.editor.focus()
 
     def take_back(self, sent: Outgoing) -> None:
         """Put a message back, before whatever has been typed since."""
         self.editor.typed = sent.typed.followed_by(self.editor.typed)
-        if sent.preset.primes:
+        untouched = self.preset == self.default
+        if sent.preset != self.filled and (sent.preset.primes or untouched):
             self.preset = sent.preset
         self.editor.focus()
+
+    @property
+    def filled(self) -> Preset | None:
+        """The preset with its {{fields}} filled in; None if there is one to ask for."""
+        preset = self.preset
+        if not (self.chosen.blanks and preset.blanks):
+            return preset
+        return preset.filled(self.fields) if self.fields.keys() >= set(preset.blanks) else None
+
+    def next_field(self) -> None:
+        if self.has_focus_within:
+            self.screen.focus_next()
+        else:
+            self.reasoning.focus()
 
     def new_line(self) -> None:
         focused = self.screen.focused
@@ -118,14 +154,22 @@ class Composer(Horizontal):
 
     def relabel(self) -> None:
         preset = self.preset
-        tokens = self._budget if preset.budget is None else preset.budget
-        budget = "" if tokens is None else f" · budget {tokens}"
-        budget += "" if preset.exit_when_sure is None else " · stop when sure"
-        budget += " · JSON" if preset.json else ""
-        labels = f"Prefill: {preset.prefill.kind}{budget}", one_line(preset.name, 12) or "presets"
-        if labels != self._labels:  # This runs at every key.
-            self._labels = labels
-            self._panel.border_title, self._picker.label = safe(labels[0]), safe(f"{labels[1]} ▾")
-            self._picker.refresh(layout=True)
-            self._panel.set_class(bool(preset.prefill or budget), "primed")
-            self._panel.set_class(bool(preset.prefill), "filled")
+        facts = [one_line(preset.name, 20)] if preset.name else _facts(preset)
+        if (tokens := self._budget if preset.budget is None else preset.budget) is not None:
+            facts.append(f"budget {tokens}")
+        facts += [one_line(value, 20) for value in self.fields.values()]
+        title = f"Prefill: {' · '.join(facts)}" if facts else "Prefill"
+        if title != self._title:  # This runs at every key.
+            self._title, self._panel.border_title = title, safe(title)
+            self._panel.set_class(bool(facts), "primed")
+        self._panel.set_class(bool(preset.prefill), "filled")
+
+
+def _facts(preset: Preset) -> list[str]:
+    """What a preset that has no name does."""
+    does = {
+        preset.prefill.kind: bool(preset.prefill),
+        "auto": preset.exit_when_sure is not None,
+        "JSON": preset.json,
+    }
+    return [fact for fact, holds in does.items() if holds]

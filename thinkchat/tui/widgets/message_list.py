@@ -26,8 +26,9 @@ _COLUMN = 104
 _COLLECT_AFTER_S = 0.5  # What replaces the dropped messages is drawn first.
 _INTRODUCTION = [
     ("send", "send a message"),
+    ("prefill", "write a prefill, or a line into a running thought"),
     ("cycle_preset", "cycle presets: skip the reasoning, or steer it"),
-    ("compare", "compare baseline and primed, side by side"),
+    ("compare", "compare the reply with and without the prefill"),
     ("inspect", "see the exact prompt, and what was cached"),
     ("help", "all the keys"),
 ]
@@ -69,7 +70,7 @@ class MessageList(Keyed, VerticalScroll):
         actions = host(self).keymap.actions
         lines = [
             safe("thinkchat", "bold $primary"),
-            safe("You write the start of the thought.\n", "$muted"),
+            safe("You write into the model's thought.\n", "$muted"),
         ]
         lines += [
             safe(f"{actions[name].label:>6}  ", "$accent") + text for name, text in _INTRODUCTION

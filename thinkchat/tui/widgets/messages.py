@@ -9,19 +9,17 @@ from textual.widgets import Static
 from thinkchat.core import figures
 from thinkchat.core.figures import Mark, marks_of
 from thinkchat.core.logprobs import unpacked
-from thinkchat.core.messages import ToolCall, ToolResult, Written
+from thinkchat.core.messages import ToolCall, ToolResult
 from thinkchat.core.node import MessageState, Node
 from thinkchat.core.reply import Reply
 from thinkchat.support.text import one_line
 from thinkchat.tui.host import host, link, safe
-from thinkchat.tui.render.painter import Tint, TokenTints, span_under
+from thinkchat.tui.render.painter import Tint, TokenTints, author_tints, span_under
 from thinkchat.tui.widgets.text_view import TextView, ThoughtView
 
 _FOLD_ABOVE_CHARS, _FOLD_ABOVE_LINES = 1200, 14
 _LONGEST_SHOWN = 200_000
-_TINTS = {"user": "prefill", "thinkchat": "accent"}
-_ENDINGS = {"turn": "closed by thinkchat", "sure": "stopped when sure"}
-_LEANINGS_SHOWN = 4
+_PROBES_SHOWN = 4
 
 
 def _is_long(text: str) -> bool:
@@ -44,10 +42,6 @@ def _show_plain(view: TextView, text: str, folded: bool | None, query: str) -> l
     view.show(shown, _marks(shown, query))
     hidden = len(text) - len(shown)
     return [link(safe(f"… {hidden:,} more characters"), "fold")] if hidden else []
-
-
-def _tints(written: Written) -> tuple[Tint, ...]:
-    return tuple((start, end, _TINTS[who]) for start, end, who in written.ranges() if who in _TINTS)
 
 
 class Line(Static):
@@ -194,11 +188,11 @@ class ReplyView(MessageView):
         self._bare = bare
         self._heading, self._notes = Line("heading"), Line("notes")
         self.reasoning, self.answer = ThoughtView(), TextView("markdown", "answer")
-        self._leaning, self._token_tints = Line("leaning"), TokenTints()
+        self._probes, self._token_tints = Line("probes"), TokenTints()
 
     def compose(self) -> ComposeResult:
         self.redraw()
-        yield from (self._heading, self.reasoning, self._leaning)
+        yield from (self._heading, self.reasoning, self._probes)
         yield from (self.answer, *self._tools, self._notes, self._footer)
 
     def on_click(self, event: events.Click) -> None:
@@ -224,15 +218,15 @@ class ReplyView(MessageView):
         self.reasoning.display = bool(message.reasoning.strip()) and not folded
         self.reasoning.draw_as("plain" if self.as_source else "thought")
         self.answer.draw_as("plain" if self.as_source else "markdown")
-        thought_tints = _tints(message.thought) + self._marks(message.reasoning)
-        answer_tints = _tints(message.body) + self._marks(message.content)
+        thought_tints = author_tints(message.thought) + self._marks(message.reasoning)
+        answer_tints = author_tints(message.body) + self._marks(message.content)
         if (logprobs := self.shown.logprobs or unpacked(reply.logprobs)).spans:
             thought_tints += self._token_tints.of(logprobs, "reasoning")
             answer_tints += self._token_tints.of(logprobs, "answer")
         self.reasoning.show(message.reasoning, thought_tints)
         marks, thinking = marks_of(reply), self.shown.live and not reply.closed
         self.reasoning.show_marks(marks if marks or (thinking and reply.is_probed) else None)
-        self._leaning.show(self._leaning_text(marks, thinking) if marks else Content())
+        self._probes.show(self._probes_text(marks, thinking) if marks else Content())
         self.answer.display = bool(message.content)
         self.answer.show(message.content, answer_tints)
         self._notes.show(Content("\n").join(self._note_lines(reply)))
@@ -250,23 +244,26 @@ class ReplyView(MessageView):
         parts = [safe(f"{'▸' if folded else '▾'} {name}")]
         if reply.usage.reasoning:
             parts.append(safe(figures.tokens(figures.count(reply.usage, "reasoning"))))
-        if reply.prefill or reply.preset.name:
-            parts.append(safe(reply.preset.name or reply.prefill.kind, "$prefill"))
+        label = reply.preset.name or (reply.prefill.kind if reply.prefill else "")
+        if label and (name, label) != ("Reasoning skipped", "skip"):
+            parts.append(safe(label, "$prefill"))
         if self.node.wrapped_up or reply.reasoning_end == "turn":
-            parts.append(safe(_ENDINGS.get(reply.reasoning_end or "", "wrapped up"), "$accent"))
+            ending = "closed by thinkchat" if reply.reasoning_end == "turn" else "wrapped up"
+            parts.append(safe(ending, "$accent"))
         return Content(" · ").join(parts)
 
-    def _leaning_text(self, marks: list[Mark], thinking: bool) -> Content:
+    def _probes_text(self, marks: list[Mark], thinking: bool) -> Content:
+        """Once the thought is over, its answer may differ, so no value is put forward."""
         last, changes = marks[-1], [mark.answer for mark in marks if mark.changed]
+        values = ["…", *changes[-_PROBES_SHOWN:]] if len(changes) > _PROBES_SHOWN else changes
         if not last.probe.answer:
             said = safe(f"The probes found no short answer{' so far' if thinking else ''}")
+        elif thinking:
+            said = safe("Probes so far: " + "".join(f"{value} → " for value in values[:-1]))
+            said += safe(last.answer, "bold $accent") + f" · {last.confidence}"
         else:
-            before = "".join(f"{answer} → " for answer in changes[-_LEANINGS_SHOWN:-1])
-            if len(changes) > _LEANINGS_SHOWN:
-                before = f"… → {before}"
-            said = safe(f"{'Leaning to' if thinking else 'Leaned to'} {before}")
-            said += safe(last.answer, "bold $accent") + f" · {last.confidence} sure"
-        return said + self._offers(("probes", "leanings"))
+            said = safe(f"Probes on the way: {' → '.join(values)}")
+        return said + self._offers(("list", "leanings"))
 
     def _offers(self, *offers: tuple[str, str], gap: str = " ") -> Content:
         links = [link(safe(f"[{label}]", "$primary"), action) for label, action in offers]
