@@ -73,7 +73,10 @@ class LiveReply:
 
     @property
     def shown(self) -> MessageState:
-        return MessageState(self.node, live=not self.so_far.done, logprobs=self.so_far.logprobs)
+        so_far = self.so_far
+        return MessageState(
+            self.node, live=not so_far.done, logprobs=so_far.logprobs, paused=so_far.paused
+        )
 
     def stop(self) -> None:
         """What was written is kept."""

@@ -2,16 +2,18 @@
 
 import re
 from difflib import SequenceMatcher
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
+from thinkchat.core.figures import Range
 from thinkchat.core.logprobs import TokenSpan, unpacked
 from thinkchat.core.messages import Message, Reasoning, Text, ToolCall, Written
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import BASELINE, Prefill, Preset
 from thinkchat.core.reply import ReasoningEnd, Reply
+from thinkchat.generate.rules import sentence_ends, spaced
 from thinkchat.support.records import Record
-from thinkchat.support.text import common_prefix
+from thinkchat.support.text import common_prefix, well_formed
 
 THINK_MORE = "\n\nWait. Before I answer, I should go over that again:"
 THINK_AFRESH = "Okay, let me think this through."
@@ -53,6 +55,7 @@ class Start(Record, frozen=True):
         answer = common_prefix(self.answer.text, self.origin.content) if same_thought else 0
         return Reply(
             probes=tuple(probe for probe in old.probes if probe.offset <= thought),
+            fired=tuple(one for one in old.fired if one.offset + one.length <= thought),
             logprobs=unpacked(old.logprobs).before(*self._before_pick(thought, answer)).packed(),
             prefill=own,
             preset=old.preset,
@@ -101,6 +104,23 @@ def for_answer_now(node: Node) -> Start:
 def cut_at(node: Node, offset: int) -> Start:
     """Go on from there, with the thought left open."""
     return Start(node, node.thought.between(0, offset), Text(), closed=False)
+
+
+def places(node: Node) -> list[Range]:
+    """Where the user can take over: each sentence of the thought, and last of all its end."""
+    text = unwrapped(node).thought.text
+    bounds = pairwise([0, *sentence_ends(text), len(text)])
+    return [
+        *((low, high) for low, high in bounds if text[low:high].strip()),
+        (len(text), len(text)),
+    ]
+
+
+def redirected(node: Node, offset: int, words: str) -> Start:
+    """Go on from there with the user's words."""
+    kept = node.thought.between(0, offset)
+    line = Reasoning.by("user", spaced(kept.text, well_formed(words)))
+    return Start(node, kept + line, Text(), closed=False)
 
 
 def branched(node: Node, span: TokenSpan, token: str, closes: bool) -> Start:

@@ -14,7 +14,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from thinkchat.chat.window import for_prompt, nearest_cut, windowed
-from thinkchat.core.messages import Message
+from thinkchat.core.messages import Message, Reasoning
 from thinkchat.core.node import MessageState, Node
 from thinkchat.core.prefill import Preset
 from thinkchat.core.reply import Reply, SentPrompt
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from thinkchat.chat.live import LiveReply
     from thinkchat.chat.resuming import Start
     from thinkchat.generate.misses import PreviousPrompt
+
+_RECENT = 40  # Messages.
 
 
 class Busy(ThinkchatError):
@@ -97,7 +99,7 @@ class Session:
         ]
         if (draft := vars(self).get("draft", self._kept_draft)) != self._kept_draft:
             texts += [message.typed.text for message in draft.queue]
-            texts += [draft.typed.text, draft.prefill.reasoning, draft.prefill.answer]
+            texts += [draft.typed.text, draft.prefill.reasoning, draft.prefill.answer, draft.line]
         return list(filter(None, texts))
 
     @property
@@ -108,6 +110,13 @@ class Session:
     def busy(self) -> bool:
         """A reply is being written, here or by another process."""
         return bool(self.live) or self.store.written_elsewhere(self.conversation.leaf)
+
+    @property
+    def thinking(self) -> "LiveReply | None":
+        """The reply whose thought is being written, unless two are compared."""
+        if len(self.live) == 1 and not (self.live[0].so_far.closed or self.live[0].so_far.done):
+            return self.live[0]
+        return None
 
     def require_idle(self) -> None:
         if self.live:
@@ -180,6 +189,11 @@ class Session:
         if around is None or any(node.id == around for node in tail):
             return tail
         return self.store.path(around, size // 2) + self.following(around, size // 2)
+
+    def last_thought(self) -> Reasoning:
+        """The latest on this branch of which the model wrote any."""
+        thoughts = (shown.node.thought for shown in self.shown(self.page(_RECENT))[::-1])
+        return next((thought for thought in thoughts if thought.text_by("model")), Reasoning())
 
     def following(self, message: int, size: int) -> list[Node]:
         """What comes after a message on the current branch."""

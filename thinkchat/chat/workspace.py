@@ -51,6 +51,13 @@ class Returned(Record, frozen=True):
     message: Outgoing
 
 
+class LineReturned(Record, frozen=True):
+    """A reply ended before the user's line could join its thought, so that is in the draft."""
+
+    session: Session
+    line: str
+
+
 class ListChanged(Record, frozen=True):
     """A title, the order of the conversations, or which of them are writing."""
 
@@ -64,7 +71,7 @@ class Problem(Record, frozen=True):
     grave: bool = False
 
 
-Change = Switched | BranchChanged | Returned | ListChanged | StatusChanged | Problem
+Change = Switched | BranchChanged | Returned | LineReturned | ListChanged | StatusChanged | Problem
 
 
 def erase(store: Store, closing: bool = False) -> None:
@@ -334,7 +341,11 @@ class Workspace:
         session.unsaved += [reply for reply in replies if reply.unsaved]
         for problem in {reply.unsaved for reply in replies if reply.unsaved}:
             self._tell(Problem(problem, grave=True))
-        last = replies[-1].node
+        last, line = replies[-1].node, "\n".join(replies[-1].generation.pending)
+        if line:
+            draft = session.draft
+            session.draft = draft.replace(line="\n".join(filter(None, [line, draft.line])))
+            self._tell(LineReturned(session, line))
         if last.failed_at_once:
             if session is self.current:
                 self.warmup.give_up(session.settings.source)

@@ -59,3 +59,4 @@ class MessageState:
     live: bool = False
     logprobs: Logprobs | None = None  # The node holds them only once the reply is over.
     answers: tuple[ToolCall, ...] = ()
+    paused: bool = False

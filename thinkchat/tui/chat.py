@@ -15,6 +15,7 @@ from textual.timer import Timer
 from thinkchat.chat.workspace import (
     BranchChanged,
     Change,
+    LineReturned,
     ListChanged,
     Problem,
     Returned,
@@ -35,6 +36,7 @@ from thinkchat.tui.widgets.sidebar import Sidebar
 if TYPE_CHECKING:
     from thinkchat.generate.presets import PresetLibrary
     from thinkchat.tui.commands.drafting import Drafting
+    from thinkchat.tui.commands.steering import Intervening
 
 _SIDEBAR_FROM, _SIDEBAR_STAYS_FROM = 150, 120
 _DRAFT_SAVE_S = 0.4
@@ -79,9 +81,11 @@ class ChatScreen(Keyed, Screen[None]):
             **drafting.commands,
             **writer.commands,
             **viewer.commands,
+            **self.intervening.commands,
             **conversations.Conversations(app, workspace, self.sidebar).commands,
             **Prefilling(app, workspace, composer, self.library).commands,
             **models.Models(app, workspace).commands,
+            "send": lambda: self.intervening.submit() if composer.line.has_focus else writer.send(),
             "stop": self._stop_or_go_back,
             "select": self._select,
             "previous_message": partial(self._step, -1),
@@ -96,6 +100,12 @@ class ChatScreen(Keyed, Screen[None]):
         from thinkchat.tui.commands.drafting import Drafting
 
         return Drafting(host(self), self.workspace, self.composer, self.hint, self.library)
+
+    @cached_property
+    def intervening(self) -> "Intervening":
+        from thinkchat.tui.commands.steering import Intervening
+
+        return Intervening(host(self), self.workspace, self.composer, self.messages)
 
     @cached_property
     def library(self) -> "PresetLibrary":
@@ -137,12 +147,17 @@ class ChatScreen(Keyed, Screen[None]):
     def _hear(self, change: Change) -> None:
         if isinstance(change, Switched):
             # At once: keys that are already on their way belong to the new conversation.
+            self.messages.point(None)
             self._draft_owner.set_draft(self.composer.draft)
             host(self).attempt(self._draft_owner.keep_draft)
             kept = self.composer.preset if self.composer.sticky.value else None
             host(self).attempt(partial(self._restore_draft, kept))
             if not (self.sidebar.list.has_focus or change.showing):
                 self._back_to_editor()
+        elif isinstance(change, LineReturned) and change.session is self._draft_owner:
+            line = self.composer.line
+            line.value = "\n".join(filter(None, [change.line, line.value]))
+        self._aim()  # At once too: a Tab that follows Enter is meant for the thought.
         self.post_message(WorkspaceChanged(change))
 
     async def on_workspace_changed(self, message: WorkspaceChanged) -> None:
@@ -157,6 +172,12 @@ class ChatScreen(Keyed, Screen[None]):
                 case Returned(session, sent) if session is current:
                     if not self.composer.editor.value:
                         self.composer.take_back(sent)
+                case LineReturned(session) if not self.messages.pointed:
+                    where = "" if session is current else f" of “{session.conversation.title}”"
+                    told = (
+                        f"The reply ended before your line joined it. It is in the editor{where}."
+                    )
+                    self.app.notify(told, severity="warning")
                 case ListChanged():
                     self._list_conversations()
                 case Problem(text, grave):
@@ -189,12 +210,24 @@ class ChatScreen(Keyed, Screen[None]):
             self.messages.follow(reply.shown)
             self._draw_status()
 
+    def _aim(self) -> None:
+        session, view = self.workspace.current, self.messages.pointed
+        target = "thought" if session.thinking else ""
+        if point := view and view.reasoning.point:
+            target = "sentence" if point[0] < point[1] else "end"
+        self.composer.aim(target, bool(session.live))
+
+    def on_message_list_pointed(self) -> None:
+        self._draw_status()
+
     def _draw_status(self) -> None:
         if self.is_attached:
+            self._aim()
             places: dict[object, str] = {
                 self.sidebar.list: "sidebar",
                 self.messages: "message",
                 self.composer.editor: "editor",
+                self.composer.line: "sentence" if self.messages.pointed else "line",
                 None: "editor",
             }
             self.status.draw(places.get(self.focused, "prefill"))
@@ -274,6 +307,8 @@ class ChatScreen(Keyed, Screen[None]):
     def on_descendant_focus(self, event: events.DescendantFocus) -> None:
         if event.widget is not self.messages and not self.messages.has_focus:
             self.messages.select(None)
+        if self.focused is not self.composer.line:
+            self.messages.point(None)
         self._draw_status()
 
     # Commands that only move the focus or the view
@@ -285,7 +320,9 @@ class ChatScreen(Keyed, Screen[None]):
         self.set_focus(self.composer.editor)
 
     def _stop_or_go_back(self) -> None:
-        if self.workspace.current.live and not self.sidebar.has_focus_within:
+        if self.messages.pointed:
+            self.messages.point(None)
+        elif self.workspace.current.live and not self.sidebar.has_focus_within:
             self.workspace.stop()
         else:
             self._back_to_editor()

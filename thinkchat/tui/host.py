@@ -25,6 +25,7 @@ from thinkchat.tui.render.painter import Painter
 
 if TYPE_CHECKING:
     from thinkchat.chat.live import LiveReply
+    from thinkchat.chat.workspace import Workspace
 
 Command = Callable[..., Any]  # Some take an argument, as text.
 Commands = Mapping[str, Command]
@@ -52,6 +53,7 @@ def bindings(actions: Mapping[str, str], priority: bool = False) -> list[Binding
 class Host(PlainApp):
     """Runs commands, which it looks up in the table of the screen, and then in its own."""
 
+    workspace: "Workspace"
     keymap: Keymap
     painter: Painter
     commands: Commands

@@ -13,6 +13,7 @@ from thinkchat.tui.internals import character_to_key
 
 _COMMAND = re.compile(r"(/[A-Za-z]*)(?:\s+(.*))?", re.DOTALL)
 _SHORT = {"ctrl+": "^", "escape": "esc", "left": "←", "right": "→"}
+_ARROWS = {"up": "↑", "down": "↓"}
 
 
 class Action(Record, frozen=True):
@@ -34,12 +35,13 @@ class Action(Record, frozen=True):
 
     @property
     def label(self) -> str:
-        key = self.keys[0] if self.keys else ""
+        key = _ARROWS.get(self.keys[0], self.keys[0]) if self.keys else ""
         return re.sub("|".join(map(re.escape, _SHORT)), lambda name: _SHORT[name[0]], key)
 
 
 SCOPES = {
     "editor": "In the editors",
+    "line": "While you steer a thought",
     "chat": "Anywhere in the chat",
     "message": "On a selected message",
     "sidebar": "In the list of conversations",
@@ -53,11 +55,16 @@ _ACTIONS: dict[str, list[tuple[str, ...]]] = {
         ("newline", "ctrl+j,shift+enter", "Start a new line"),
         ("prefill", "tab", "Move to the prefill editor, and on through its fields"),
     ],
+    "line": [
+        ("previous_sentence", "up", "Pick the previous sentence, to go on from there"),
+        ("next_sentence", "down", "Pick the next sentence"),
+    ],
     "chat": [
         ("stop", "escape", "Stop the reply, keeping what was written"),
         ("cycle_preset", "ctrl+t", "Next preset"),
         ("presets", "f2", "Presets: pick, search and edit", "/preset [NAME]"),
         ("toggle_sticky", "ctrl+k", "Keep the prefill for every message, or use it once", "/keep"),
+        ("pause", "ctrl+space,f10", "Pause the thought, or let it go on", "/pause"),
         ("answer_now", "ctrl+g", "Answer now: wrap the reasoning up"),
         ("let_go_on", "", "Let a reply that repeats itself go on", "/proceed"),
         ("compare", "ctrl+s", "Compare: send with and without the prefill, side by side"),
@@ -102,6 +109,7 @@ _ACTIONS: dict[str, list[tuple[str, ...]]] = {
         ("previous_branch", "left", "Previous branch"),
         ("next_branch", "right", "Next branch"),
         ("edit", "e,enter", "Edit the message or the thought, as a new branch"),
+        ("pick_sentence", "g", "Go on from a sentence of the thought, in your words", "/steer"),
         ("resume", "c", "Continue the reply", "/continue"),
         ("think_more", "m", "Think more: reopen the reasoning"),
         ("compare_turn", "v", "Compare this turn", "/compare"),
@@ -144,7 +152,8 @@ _ACTIONS: dict[str, list[tuple[str, ...]]] = {
     ],
 }
 # Scopes whose keys are live at the same time must not share one.
-_BESIDE = [{"chat", scope} for scope in ("editor", "message", "sidebar")]
+_BESIDE = [{"chat", scope} for scope in ("editor", "line", "message", "sidebar")]
+_BESIDE.append({"editor", "line"})
 _KEY = re.compile(r"((?:(?:ctrl|alt|shift|super)\+)*)(.+)")
 _NAMED = {key.value for key in Keys}
 
@@ -181,6 +190,7 @@ class Keymap:
             self.actions[other.name] = other.replace(keys=kept)
 
     def find(self, key: str, *scopes: str) -> str | None:
+        key = "ctrl+space" if key == "ctrl+@" else key  # As a terminal without kitty's keys has it.
         live = (action for action in self.actions.values() if action.scope in scopes)
         return next((action.name for action in live if key in action.keys), None)
 

@@ -13,8 +13,18 @@ from thinkchat.tui.widgets.messages import Line
 
 _MOST_QUEUED = 3
 _LOOK_EVERY_S = 0.5
+_PAUSE, _PICK = ("pause", "pause"), ("previous_sentence", "pick a sentence")
 _KEYS = {
     "busy": [("stop", "stop"), ("answer_now", "answer now"), ("fold", "fold")],
+    "thinking": [("stop", "stop"), ("prefill", "steer"), _PAUSE, ("answer_now", "answer now")],
+    "line": [("send", "add the line"), _PICK, _PAUSE, ("stop", "stop")],
+    "late line": [("send", "reopen the thought"), _PICK],
+    "sentence": [
+        ("send", "go on from here"),
+        ("previous_sentence", "earlier"),
+        ("next_sentence", "later"),
+        ("stop", "back"),
+    ],
     "editor": [("send", "send"), ("prefill", "prefill"), ("cycle_preset", "preset")],
     "prefill": [
         ("send", "send"),
@@ -54,9 +64,18 @@ class Status:
         )
         failure, choose = workspace.warmup.failure, safe("\n[choose a model]", "$primary")
         self.failure.show(safe(failure) + link(choose, "model") if failure else Content())
-        self.queue.show(self._queued())
-        state = "busy" if session.live and focus != "sidebar" else focus
-        self.keys.offer(*[*_KEYS[state], ("palette", "commands")][:4], ("help", "help"))
+        self.queue.show(Content("\n").join([*self._pending(), *self._queued()]))
+        self.keys.offer(*[*self._offers(focus), ("palette", "commands")][:4], ("help", "help"))
+
+    def _offers(self, focus: str) -> list[tuple[str, str]]:
+        session = self._workspace.current
+        if focus in ("sidebar", "sentence"):
+            return _KEYS[focus]
+        if live := session.thinking:
+            pause = ("pause", "go on") if live.so_far.paused else _PAUSE
+            offers = _KEYS["line" if focus == "line" else "thinking"]
+            return [pause if offer == _PAUSE else offer for offer in offers]
+        return _KEYS["late line" if focus == "line" else "busy" if session.live else focus]
 
     def _draw_header(self, model: str | None) -> None:
         session = self._workspace.current
@@ -97,13 +116,19 @@ class Status:
             return bars.progress_bar(stage, Progress(progress.done, progress.total))
         return safe(f"{stage}…", "$evaluated")
 
-    def _queued(self) -> Content:
+    def _pending(self) -> list[Content]:
+        lines = [line for live in self._workspace.current.live for line in live.generation.pending]
+        if not lines:
+            return []
+        return [safe("After this sentence: ") + safe(one_line(" ".join(lines), 200), "$prefill")]
+
+    def _queued(self) -> list[Content]:
         session = self._workspace.current
         if not (queue := session.draft.queue):
-            return Content()
+            return []
         send = host(self.keys).keymap.actions["send"].label
         when = "sent when the reply ends" if session.busy else f"{send} sends"
         take_back = link(safe("[↑ take back]", "$primary"), "take_back")
         lines = [safe(f"{len(queue)} queued", "bold $accent") + f" · {when} · " + take_back]
         lines += [safe(f"  {one_line(sent.typed.text, 200)}") for sent in queue[-_MOST_QUEUED:]]
-        return Content("\n").join(lines)
+        return lines

@@ -31,7 +31,6 @@ class Writing:
         self._app, self._workspace, self._library = app, workspace, library
         self._composer, self._messages = composer, messages
         self.commands: Commands = {
-            "send": self.send,
             "take_back": self.take_back,
             "answer_now": self.answer_now,
             "let_go_on": self.let_go_on,

@@ -71,6 +71,11 @@ def span_under(style: Style | None) -> int | None:
     return index
 
 
+def span_tint(start: int, end: int, index: int, level: int = 0) -> Tint:
+    """Makes a range known by its index. `level` is how doubtful it is."""
+    return start, end, f"{_PREFIX}{level}:{index}"
+
+
 def author_tints(written: Written) -> tuple[Tint, ...]:
     """For the text that the model did not write."""
     return tuple(
@@ -92,8 +97,7 @@ class TokenTints:
         for index, span in enumerate(logprobs.spans[done:], done):
             probability = logprobs.probability(span)
             level = sum(probability < bound for bound in BELOW)
-            name = f"{_PREFIX}{level}:{index}"
-            self._tints[span.side].append((span.start, span.end, name))
+            self._tints[span.side].append(span_tint(span.start, span.end, index, level))
         return tuple(self._tints[side])
 
 
@@ -144,6 +148,10 @@ class Painter:
     def style(self, name: str) -> Style:
         if name == "found":
             return Style.parse(f"bold reverse {self.colours.warning}")
+        if name == "picked":
+            return Style.parse(f"reverse {self.colours.primary}")
+        if name == "dropped":
+            return Style(color=self.colours.ground("muted", 0.55), bgcolor=self.colours.background)
         if name.startswith(_PREFIX):
             _, level, span = name.split(":")
             return _with_span(self._doubts[int(level)], int(span))
@@ -257,7 +265,7 @@ class Layout:
         self.painter, self._mode, self.width, self._tints = painter, mode, width, _Tints(tints)
         self._cursor = BlockPosition()
         self._settled_rows = 0
-        self._blocks: list[tuple[int, int, int]] = []  # The offset, first row and end row of each.
+        self._blocks: list[tuple[Block, int, int]] = []  # With the first row and end row of each.
 
     def retint(self, tints: tuple[Tint, ...]) -> None:
         """For the text to come: the rows that are settled stay as they are."""
@@ -265,8 +273,22 @@ class Layout:
 
     def rows_around(self, offset: int) -> range:
         """Those of the block that holds this character."""
-        index = bisect_right(self._blocks, offset, key=lambda block: block[0])
+        index = bisect_right(self._blocks, offset, key=lambda placed: placed[0].start)
         return range(*self._blocks[index - 1][1:]) if index else range(0)
+
+    def offsets_in(self, rows: range) -> range:
+        """Those of the blocks that these rows show."""
+        first = bisect_right(self._blocks, rows.start, key=lambda placed: placed[2])
+        blocks = self._blocks[first : bisect_left(self._blocks, rows.stop, key=lambda one: one[1])]
+        return range(blocks[0][0].start, blocks[-1][0].after.offset) if blocks else range(0)
+
+    def repainted(self, text: str, offset: int, over: tuple[Tint, ...]) -> dict[int, Strip]:
+        """The rows of the block that holds this character, with more tints. The layout stays."""
+        index = bisect_right(self._blocks, offset, key=lambda placed: placed[0].start)
+        if not index:
+            return {}
+        block, first, _ = self._blocks[index - 1]
+        return dict(enumerate(self._paint(text, block, _Tints(over)), first))
 
     def row_before(self, paragraph: int) -> int:
         """The last row of text before the blank line that ends at this offset."""
@@ -282,7 +304,7 @@ class Layout:
         for block in blocks(text, self._cursor):
             if rows := self._paint(text, block):
                 self.rows += [Strip([]), *rows] if block.gap else rows
-                self._blocks.append((block.start, len(self.rows) - len(rows), len(self.rows)))
+                self._blocks.append((block, len(self.rows) - len(rows), len(self.rows)))
             settled &= block.settled
             if settled:
                 self._cursor, self._settled_rows = block.after, len(self.rows)
@@ -290,11 +312,11 @@ class Layout:
                     return False
         return True
 
-    def _paint(self, text: str, block: Block) -> list[Strip]:
+    def _paint(self, text: str, block: Block, over: _Tints | None = None) -> list[Strip]:
         with_newline = self._mode in ("raw", "tokens")
         start, end = block.start, block.after.offset if with_newline else block.end
         source, painter = text[start:end], self.painter
-        tints = self._tints.within(start, end)
+        tints = self._tints.within(start, end) + (over.within(start, end) if over else ())
         if self._mode == "thought" and not block.fence:
             return painter.thought(source, self.width, tints)
         if self._mode == "tokens":

@@ -1,6 +1,6 @@
 """The frame that all dialogs share, and the dialog of labelled fields."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Literal, TypeVar
 
@@ -88,23 +88,31 @@ class Form(Dialog[T]):
         super().__init__(title, "form")
         self._fields, self._accept, self._verb = fields, accept, verb
         self.inputs = {field.key: _input(field) for field in fields}
-        self._error = Line("failure")
+        self.error = Line("failure")
 
     def body(self) -> ComposeResult:
         with VerticalScroll(can_focus=False):
-            for field in self._fields:
-                yield Horizontal(Label(safe(field.label)), self.inputs[field.key], classes="field")
-        yield self._error
+            yield from (row for _, row in self.rows())
+        yield self.error
         yield Horizontal(button(f"^s {self._verb}", "screen.submit", True), classes="buttons")
+
+    def rows(self) -> Iterator[tuple[str, Horizontal]]:
+        for field in self._fields:
+            label, box = Label(safe(field.label)), self.inputs[field.key]
+            yield field.key, Horizontal(label, box, classes="field")
+
+    @property
+    def values(self) -> dict[str, str]:
+        return {key: str(box.value) for key, box in self.inputs.items()}
 
     def on_input_submitted(self) -> None:
         self.action_submit()
 
     def action_submit(self) -> None:
         try:
-            self.finish(self._accept({key: str(box.value) for key, box in self.inputs.items()}))
+            self.finish(self._accept(self.values))
         except ThinkchatError as error:
-            self._error.show(safe(str(error)))
+            self.error.show(safe(str(error)))
 
 
 def _input(field: Field) -> LineInput | ExactArea | Select[str]:

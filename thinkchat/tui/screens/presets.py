@@ -5,67 +5,37 @@ from functools import cached_property
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical, VerticalScroll
 
-from thinkchat.core.prefill import BASELINE, Prefill, Preset
+from thinkchat.core.prefill import BASELINE, Preset, Rule
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.prompt.builder import PromptBuilder
-from thinkchat.prompt.dialect import THINK_TAGS, read_tags
-from thinkchat.support import records
+from thinkchat.prompt.dialect import THINK_TAGS
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import common_prefix
-from thinkchat.tui.host import Commands, Host, Keyed, safe
-from thinkchat.tui.screens.dialog import Field, Form, number, shown
+from thinkchat.tui.host import Commands, Host, Keyed, host, safe
+from thinkchat.tui.screens.dialog import Field, Form
 from thinkchat.tui.screens.picker import Choice, Picker
-from thinkchat.tui.screens.settings import sampling_data, sampling_fields
+from thinkchat.tui.screens.preset_editor import PresetEditor
 from thinkchat.tui.widgets.bars import KeyBar
 from thinkchat.tui.widgets.messages import Line
 from thinkchat.tui.widgets.text_view import TextView
 
 
-def _preset_form(
-    library: PresetLibrary, preset: Preset, replaces: str | None = None
-) -> Form[Preset]:
-    prefill = preset.prefill
-    name = preset.name if replaces or preset.name not in library.presets else ""
-    block = "closed" if prefill.closed else "open"
-    fields = [
-        Field("name", "Name", name),
-        Field("description", "Description", preset.description),
-        Field("reasoning", "Reasoning", prefill.reasoning, "{{name}} is asked for on use", "text"),
-        Field("block", "Then it is", block, choices=("open", "closed")),
-        Field("answer", "Answer start", prefill.answer, "closes the reasoning", "text"),
-        Field("json", "The answer is", "JSON" if preset.json else "free", choices=("free", "JSON")),
-        Field("budget", "Budget", shown(preset.budget), "reasoning tokens; none"),
-        Field("wrap_up", "Wrap-up line", preset.wrap_up, kind="text"),
-        Field("exit_when_sure", "Auto: confidence", shown(preset.exit_when_sure), "0 to 1; never"),
-        Field("agree", "Auto: probes that agree", shown(preset.agree), "1"),
-        Field(
-            "settle", "Auto: or at the latest", shown(preset.settle), "equal probes in a row; never"
-        ),
-        Field("cue", "Cue of a probe", preset.cue, kind="text"),
-        *sampling_fields(preset.sampling),
-    ]
+async def _edited(
+    app: Host, library: PresetLibrary, preset: Preset, replaces: str | None = None
+) -> Preset | None:
+    thought = app.workspace.current.last_thought()
+    return await app.push_screen_wait(PresetEditor(library, preset, thought, replaces))
 
-    def accept(values: dict[str, str]) -> Preset:
-        numbers = "budget", "exit_when_sure", "agree", "settle"
-        data = {
-            # A key that has no field here keeps its value.
-            **{key: value for key, value in records.dump(preset).items() if key not in numbers},
-            "name": values["name"].strip(),
-            **{key: values[key] for key in ("description", "cue", "wrap_up")},
-            **{key: number(values[key]) for key in numbers if values[key].strip()},
-            "json": values["json"] == "JSON",
-            "sampling": sampling_data(values),
-        }
-        typed = Prefill(values["reasoning"], values["block"] == "closed", values["answer"])
-        edited = records.load(Preset, data)
-        library.save(edited.replace(prefill=read_tags(typed)), replaces)
-        return library.get(edited.name)
 
-    return Form("Edit the preset" if replaces else "New preset", fields, accept)
+def _described(rule: Rule) -> str:
+    when = f"At {rule.when}" if rule.when else "At a sentence's end"
+    if rule.after:
+        when += f" {'after' if rule.when else 'every'} {rule.after} tokens"
+    return f"{when}: “{rule.write}”{', and the thought ends' if rule.close else ''}"
 
 
 async def save_as_preset(app: Host, library: PresetLibrary, preset: Preset) -> Preset | None:
-    if saved := await app.push_screen_wait(_preset_form(library, preset)):
+    if saved := await _edited(app, library, preset):
         app.notify(f"Saved the preset {saved.name}.")
     return saved
 
@@ -128,6 +98,11 @@ class PresetScreen(Keyed, Picker[Preset]):
         lines = [preset.description or ("" if preset.name else "The model thinks as it likes")]
         if preset.budget is not None:
             lines.append(f"After {preset.budget} reasoning tokens: “{preset.wrap_up}”")
+        lines += map(_described, preset.rules)
+        lists = {"Avoids": preset.avoid, "Form": preset.form}
+        lines += [f"{name}: {' / '.join(texts)}" for name, texts in lists.items() if texts]
+        if preset.answer_after:
+            lines.append(f"The answer starts with “{preset.answer_after}”")
         where = "As this model will see it:"
         if not self._builder:
             where = "In think tags (the model's own are not known):"
@@ -146,7 +121,7 @@ class PresetScreen(Keyed, Picker[Preset]):
         return self.highlighted
 
     async def _edit(self, preset: Preset, replaces: str | None = None) -> None:
-        if saved := await self.app.push_screen_wait(_preset_form(self._library, preset, replaces)):
+        if saved := await _edited(host(self), self._library, preset, replaces):
             with self.filter.prevent(self.filter.Changed):
                 self.filter.value = ""
             self.refill(saved)

@@ -11,7 +11,15 @@ from thinkchat.prompt.dialect import read_tags
 from thinkchat.store.conversations import Draft, Outgoing, Typed
 from thinkchat.support.text import one_line
 from thinkchat.tui.host import host, safe
-from thinkchat.tui.widgets.editors import ChatEditor, MessageEditor, Tick
+from thinkchat.tui.widgets.editors import ChatEditor, LineEditor, MessageEditor, Tick
+
+# Where the line would go: the panel's title, and what its editor says while it is empty.
+_TARGETS = {
+    "thought": ("Steer the thought", "A line to join the thought"),
+    "sentence": ("In place of this sentence", "Your words, or none to try again"),
+    "end": ("At the end of the thought", "Your words"),
+    "": ("The thought is over", "A line to reopen it with"),
+}
 
 
 class _PrefillPanel(Vertical):
@@ -34,7 +42,10 @@ class _Switch(Tick):
 
 
 class Composer(Horizontal):
-    """`default` is the preset that it returns to after a message, unless another is kept."""
+    """`default` is the preset that it returns to after a message, unless another is kept.
+
+    The editor of a `line` takes the prefill's place while there is a thought to write into.
+    """
 
     class Edited(Message):
         """The message, the prefill or one of its switches has changed."""
@@ -42,13 +53,15 @@ class Composer(Horizontal):
     def __init__(self) -> None:
         super().__init__()
         self.editor = MessageEditor()
+        self.line = LineEditor(id="line")
+        self.line.display = False
         self.reasoning = ChatEditor(id="reasoning", placeholder="Start of the reasoning")
         self.answer = ChatEditor(id="answer", placeholder="Start of the answer")
         self.closed = _Switch("closed", tooltip="The model answers at once")
         self.sticky = _Switch("keep", tooltip="Use this prefill for every message")
         self._picker = Button("presets ▾", compact=True, action="app.do('presets')")
         self._panel = _PrefillPanel(self.editor)
-        self._title = ""
+        self._title, self._target, self._replying = "", "", False
         self.chosen = self.default = BASELINE
         self.fields: dict[str, str] = {}  # The values of the chosen preset's {{fields}}.
         self._budget: int | None = None
@@ -57,7 +70,7 @@ class Composer(Horizontal):
         self.editor.border_title = "Message"
         yield self.editor
         with self._panel:
-            yield from (self.reasoning, self.answer)
+            yield from (self.line, self.reasoning, self.answer)
             yield Horizontal(self.closed, self.sticky, self._picker)
 
     @property
@@ -91,7 +104,7 @@ class Composer(Horizontal):
     def draft(self) -> Draft:
         """The default is left out, so that a draft does not outlast a change of it."""
         draft = Draft(self.editor.typed, sticky=self.sticky.value, budget=self._budget)
-        draft = draft.replace(fields=tuple(self.fields.items()))
+        draft = draft.replace(fields=tuple(self.fields.items()), line=self.line.value)
         if self.preset == self.default:
             return draft
         name = self.chosen.name or ("" if self.default.name else None)
@@ -103,6 +116,7 @@ class Composer(Horizontal):
 
     def restore(self, draft: Draft, chosen: Preset) -> None:
         self.editor.typed, self.sticky.value, self._budget = draft.typed, draft.sticky, draft.budget
+        self.line.value = draft.line
         if draft.preset is None and not draft.prefill:
             self.preset = self.default
         else:
@@ -140,7 +154,33 @@ class Composer(Horizontal):
         if self.has_focus_within:
             self.screen.focus_next()
         else:
-            self.reasoning.focus()
+            (self.line if self.line.display else self.reasoning).focus()
+
+    def aim(self, target: str, replying: bool) -> None:
+        """Say where a line would go, if anywhere, and whether a reply is being written."""
+        if (target, replying) != (self._target, self._replying):
+            self._target, self._replying = target, replying
+            self.relabel()
+
+    def steer(self) -> None:
+        self.line.display = True
+        self.screen.set_focus(self.line)
+
+    def _arrange(self) -> None:
+        """No editor is taken from under the user's hands, and none that holds a line."""
+        line, focused = self.line, self.screen.focused
+        steering = bool(self._target or line.text or (focused is line and self._replying))
+        if focused is line and not steering:
+            self.screen.set_focus(self.editor)
+        # A message that is to be queued may need a prefill too.
+        prefilling = (
+            not self._target or self.editor.text or focused in (self.reasoning, self.answer)
+        )
+        if steering != line.display or bool(prefilling) != self.reasoning.display:
+            line.display = steering
+            self.reasoning.display = self.answer.display = bool(prefilling)
+        self._panel.set_class(steering, "steering")
+        self._panel.set_class(steering and bool(prefilling), "both")
 
     def new_line(self) -> None:
         focused = self.screen.focused
@@ -153,15 +193,18 @@ class Composer(Horizontal):
     on_checkbox_changed = on_text_area_changed
 
     def relabel(self) -> None:
+        self._arrange()
         preset = self.preset
         facts = [one_line(preset.name, 20)] if preset.name else _facts(preset)
         if (tokens := self._budget if preset.budget is None else preset.budget) is not None:
             facts.append(f"budget {tokens}")
         facts += [one_line(value, 20) for value in self.fields.values()]
         title = f"Prefill: {' · '.join(facts)}" if facts else "Prefill"
+        if self.line.display:
+            title, self.line.placeholder = _TARGETS[self._target]
         if title != self._title:  # This runs at every key.
             self._title, self._panel.border_title = title, safe(title)
-            self._panel.set_class(bool(facts), "primed")
+        self._panel.set_class(bool(facts), "primed")
         self._panel.set_class(bool(preset.prefill), "filled")
 
 
@@ -169,6 +212,7 @@ def _facts(preset: Preset) -> list[str]:
     """What a preset that has no name does."""
     does = {
         preset.prefill.kind: bool(preset.prefill),
+        "rules": preset.steers,
         "auto": preset.exit_when_sure is not None,
         "JSON": preset.json,
     }

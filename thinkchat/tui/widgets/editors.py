@@ -194,6 +194,17 @@ class ChatEditor(HoldingArea):
         host(self).dispatch_action_key(event, ("editor", "chat", "app"))
 
 
+class LineEditor(ChatEditor):
+    """For words that go into a thought. Up and Down pick a sentence where they have no row left."""
+
+    def on_key(self, event: events.Key) -> None:
+        navigator, cursor = self.navigator, self.cursor_location
+        if event.key == "up" and not navigator.is_first_wrapped_line(cursor):
+            return
+        if event.key != "down" or navigator.is_last_wrapped_line(cursor):
+            host(self).dispatch_action_key(event, ("line",))
+
+
 class MessageEditor(ChatEditor):
     """Where Tab completes an @path, or one of the slash commands that `offer` gives for a text."""
 

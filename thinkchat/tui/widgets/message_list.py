@@ -9,6 +9,7 @@ from typing import cast
 from textual import events
 from textual.containers import VerticalScroll
 from textual.content import Content
+from textual.geometry import Region
 from textual.message import Message
 from textual.widget import Widget
 from textual.widgets import Static
@@ -45,9 +46,13 @@ class MessageList(Keyed, VerticalScroll):
             super().__init__()
             self.edge, self.older = edge, older
 
+    class Pointed(Message):
+        """Another sentence is picked, or none any more."""
+
     def __init__(self) -> None:
         super().__init__()
         self.selected: MessageView | None = None
+        self.pointed: ReplyView | None = None  # The reply in which a sentence is picked.
 
     @property
     def views(self) -> list[MessageView]:
@@ -115,6 +120,8 @@ class MessageList(Keyed, VerticalScroll):
                 view.show(replace(shown, branch=view.shown.branch))
 
     async def _drop(self, views: Sequence[Widget]) -> None:
+        if self.pointed in views:
+            self.point(None)
         await self.remove_children(views)
         forget_drawn_rows()
         # Widgets are circles, and dozens would pile up before Python looked for them.
@@ -129,6 +136,26 @@ class MessageList(Keyed, VerticalScroll):
             view.add_class("selected")
             if scroll:
                 self.scroll_to_widget(view, animate=False)
+
+    def point(self, view: ReplyView | None, place: tuple[int, int] | None = None) -> None:
+        """Pick this range of a reply's thought, and keep it in view."""
+        before, self.pointed = self.pointed, view
+        if before and before is not view:
+            before.reasoning.point_at(None)
+        if view:
+            view.point_at(place)
+            self.release_anchor()
+            self.call_after_refresh(self._scroll_to_point)
+        elif before and before.shown.live:
+            self.anchor()
+        if before or view:
+            self.post_message(self.Pointed())
+
+    def _scroll_to_point(self) -> None:
+        if (view := self.pointed) and view.is_attached:
+            rows = view.reasoning.rows_of_point()
+            top = view.virtual_region.y + view.reasoning.virtual_region.y + rows.start
+            self.scroll_to_region(Region(0, max(0, top - 1), 1, len(rows) + 2), animate=False)
 
     def _scroll_to_selected(self) -> None:
         """To the first word that a search has found in it, if there is one."""

@@ -3,6 +3,7 @@
 from textual import events
 from textual.app import ComposeResult
 from textual.content import Content
+from textual.geometry import Offset
 from textual.widget import Widget
 from textual.widgets import Static
 
@@ -202,8 +203,21 @@ class ReplyView(MessageView):
             return
         elif (mark := event.style.meta.get("mark")) is not None:
             host(self).do("leanings", str(mark))
-        elif (span := span_under(event.style)) is not None:
+        elif (span := span_under(event.style)) is not None and not self.reasoning.point:
             host(self).do("tokens", str(span))
+        elif event.widget is self.reasoning:
+            self._pick_sentence(event.screen_offset - self.reasoning.content_region.offset)
+
+    def _pick_sentence(self, cell: Offset) -> None:
+        from thinkchat.chat.resuming import places
+
+        if (offset := self.reasoning.start_under(cell, places(self.node))) is not None:
+            host(self).do("pick_sentence", str(self.node.id), str(offset))
+
+    def point_at(self, place: tuple[int, int] | None) -> None:
+        self.folded = False
+        self.reasoning.point_at(place)
+        self.redraw()
 
     def _is_folded(self) -> bool:
         if self.folded is None:
@@ -225,7 +239,9 @@ class ReplyView(MessageView):
             answer_tints += self._token_tints.of(logprobs, "answer")
         self.reasoning.show(message.reasoning, thought_tints)
         marks, thinking = marks_of(reply), self.shown.live and not reply.closed
-        self.reasoning.show_marks(marks if marks or (thinking and reply.is_probed) else None)
+        preset = reply.preset
+        expected = thinking and bool(reply.is_probed or preset.rules or preset.avoid or preset.form)
+        self.reasoning.show_marks(marks, reply.fired, expected)
         self._probes.show(self._probes_text(marks, thinking) if marks else Content())
         self.answer.display = bool(message.content)
         self.answer.show(message.content, answer_tints)
@@ -236,7 +252,7 @@ class ReplyView(MessageView):
         thinking = self.shown.live and not reply.closed
         if not (self.node.reasoning or reply.prefill or thinking):
             return Content()
-        name = "Thinking…" if thinking else "Reasoning"
+        name = "Paused" if self.shown.paused else "Thinking…" if thinking else "Reasoning"
         if reply.prefill.closed and self.node.reasoning == reply.prefill.reasoning:
             name = (
                 "Reasoning prefilled" if len(reply.prefill.reasoning) > 80 else "Reasoning skipped"
@@ -247,6 +263,8 @@ class ReplyView(MessageView):
         label = reply.preset.name or (reply.prefill.kind if reply.prefill else "")
         if label and (name, label) != ("Reasoning skipped", "skip"):
             parts.append(safe(label, "$prefill"))
+        if fired := sum(firing.kind != "form" for firing in reply.fired):
+            parts.append(safe(f"rules fired {fired}×", "$accent"))
         if self.node.wrapped_up or reply.reasoning_end == "turn":
             ending = "closed by thinkchat" if reply.reasoning_end == "turn" else "wrapped up"
             parts.append(safe(ending, "$accent"))
