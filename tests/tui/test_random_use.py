@@ -15,7 +15,7 @@ from textual.geometry import Size
 
 from tests.support.chatting import configure, sampled
 from tests.tui.driver import scripted
-from thinkchat.core.prefill import CUE
+from thinkchat.core.prefill import CUE, Preset, Rule
 from thinkchat.tui.keys import Keymap
 
 SEEDS = int(os.environ.get("THINKCHAT_RANDOM_SEEDS", "3"))
@@ -23,6 +23,7 @@ STEPS = int(os.environ.get("THINKCHAT_RANDOM_STEPS", "250"))
 ACTIONS = Keymap({}).actions.values()
 KEYS = [key for each in ACTIONS for key in each.keys] + ["enter", "escape", "up"] * 8
 KEYS += ["tab", "shift+tab", "backspace", "home", "end", "ctrl+z", "ctrl+w", "ctrl+c", "@", "/"]
+KEYS += ["ctrl+@", "ctrl+space", "tab", "tab", "g", "down"]
 PASTES = ["Hello", "a\nb", "界 \x1b[31m [bold] \u202e", "@notes.txt", "x " * 15_000, "17*23", "200"]
 COMMANDS = [each.slash for each in ACTIONS if each.slash]
 PIECES = [
@@ -68,6 +69,10 @@ def act(app, chance):
     elif roll < 0.86 and app.chat.composer.editor.has_focus and app.screen is app.chat:
         app.chat.composer.editor.value = chance.choice([*COMMANDS, *["Hello"] * 20])
         post(app, events.Key("enter", "\r"))
+    elif roll < 0.88 and app.chat.composer.line.display and app.screen is app.chat:
+        app.chat.composer.steer()
+        app.chat.composer.line.value = chance.choice(PASTES)
+        post(app, events.Key("enter", "\r"))
     elif roll < 0.94:
         x, y = chance.randrange(app.size.width), chance.randrange(1, max(2, app.size.height))
         for kind in (events.MouseDown, events.MouseUp):
@@ -93,6 +98,10 @@ async def test_random_use_crashes_nothing(seed, tmp_path, monkeypatch):
             monkeypatch.setattr("thinkchat.generate.probes._GAP", 1)
             monkeypatch.setattr("thinkchat.generate.probes.SHARE_WHEN_WATCHING", 100)
             configure(driver.workspace, probes=True, logprobs=2)
+        if seed % 3 == 2:
+            rules = Rule("word word", write="other"), Rule(after=9, times=2, write="So")
+            driver.composer.preset = Preset(rules=rules, avoid=("item",))
+            await driver.press("ctrl+k")
         await driver.send("Hello")
         for _ in range(STEPS):
             act(app, chance)
