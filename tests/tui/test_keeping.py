@@ -2,7 +2,13 @@
 
 import pytest
 
-from tests.support.chatting import configure, leaning_model, thinks_then_answers
+from tests.support.chatting import (
+    as_json,
+    configure,
+    leaning_model,
+    scripted_model,
+    thinks_then_answers,
+)
 from tests.tui.driver import scripted
 from thinkchat.core.config import config_path, load_config
 from thinkchat.core.prefill import Prefill
@@ -40,6 +46,18 @@ async def test_a_draft_is_not_replaced_by_the_default(typed):
         await ui.type(typed)
     async with scripted() as ui:
         assert ui.composer.preset.prefill == Prefill(typed)
+
+
+def test_ask_takes_the_default_preset_unless_it_is_given_another_prefill():
+    write_text(config_path(), 'preset = "skip"')
+    with scripted_model(thinks_then_answers("Hm.", "Ok")) as server:
+        for options, preset, closed in [
+            (["--budget", "50"], "skip", True),
+            (["--preset", "off"], None, False),
+            (["--think", "So"], None, False),
+        ]:
+            reply = as_json("ask", "Hi", "--url", server.url, *options)
+            assert (reply["preset"], reply["prefill"]["closed"]) == (preset, closed)
 
 
 async def test_a_preset_is_made_the_default_from_the_chat():

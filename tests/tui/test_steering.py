@@ -197,7 +197,7 @@ async def test_a_click_finds_its_sentence_in_wrapped_text_and_maths_and_the_keys
         y, row = next((y, row) for y, row in enumerate(ui.rows) if "x⁷" in row)
         column = row.index("x⁷")
         await ui.click(offset=(column + 2 * row[:column].count("漢"), y))
-        await ui.until(lambda: picked(ui).startswith("Step 7"))
+        await ui.until(lambda: "x⁷" in picked(ui))
         await ui.press("enter")
         await ui.settle()
         assert ui.path[-1].reasoning == " ".join([*sentences[:7], "Right."])

@@ -108,7 +108,7 @@ def cut_at(node: Node, offset: int) -> Start:
 
 def places(node: Node) -> list[Range]:
     """Where the user can take over: each sentence of the thought, and last of all its end."""
-    text = unwrapped(node).thought.text
+    text = (unwrapped(node) if continued(node).closed else continued(node)).thought.text
     bounds = pairwise([0, *sentence_ends(text), len(text)])
     return [
         *((low, high) for low, high in bounds if text[low:high].strip()),

@@ -394,7 +394,7 @@ class Workspace:
                 self._tell(Problem(notice))
 
     async def _watch(self) -> None:
-        seen = looked_at = read = None
+        seen = read = None
         while True:
             with contextlib.suppress(ThinkchatError):  # Whatever the user does next will say it.
                 for session in list(self._sessions.values()):
@@ -411,11 +411,10 @@ class Workspace:
                 for session in list(self._behind_others):
                     session.catch_up()
                     self._go_on_with_queue(session)
-                # A conversation that stays open is read now, so that Enter need not wait for that.
-                if (current := self.current) is looked_at and current is not read:
+                # Once the user types, the branch is read, so that Enter need not wait for that.
+                if (current := self.current) is not read and current.draft.typed.text:
                     read = current
                     await asyncio.to_thread(current.history, current.leaf)
-                looked_at = current
             await asyncio.sleep(_LOOK_EVERY_S)
 
     def _start_afresh_if_erased(self, session: Session) -> None:

@@ -23,7 +23,7 @@ _INTERRUPTED = 130
 
 
 def _open_chat(choices: options.Choices) -> None:
-    preset, workspace = choices.preset(fill=False), choices.workspace()
+    preset, workspace = choices.preset(fill=False, default=True), choices.workspace()
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise ThinkchatError("The chat needs a terminal. In a script, use `thinkchat ask`.")
     gc.disable()  # Launching makes hardly any garbage. The app turns it on at its first frame.

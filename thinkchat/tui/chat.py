@@ -85,7 +85,9 @@ class ChatScreen(Keyed, Screen[None]):
             **conversations.Conversations(app, workspace, self.sidebar).commands,
             **Prefilling(app, workspace, composer, self.library).commands,
             **models.Models(app, workspace).commands,
-            "send": lambda: self.intervening.submit() if composer.line.has_focus else writer.send(),
+            "send": lambda: (
+                self.intervening.submit if self.focused is composer.line else writer.send
+            )(),
             "stop": self._stop_or_go_back,
             "select": self._select,
             "previous_message": partial(self._step, -1),
@@ -172,7 +174,7 @@ class ChatScreen(Keyed, Screen[None]):
                 case Returned(session, sent) if session is current:
                     if not self.composer.editor.value:
                         self.composer.take_back(sent)
-                case LineReturned(session) if not self.messages.pointed:
+                case LineReturned(session):
                     where = "" if session is current else f" of “{session.conversation.title}”"
                     told = (
                         f"The reply ended before your line joined it. It is in the editor{where}."
@@ -212,10 +214,8 @@ class ChatScreen(Keyed, Screen[None]):
 
     def _aim(self) -> None:
         session, view = self.workspace.current, self.messages.pointed
-        target = "thought" if session.thinking else ""
-        if point := view and view.reasoning.point:
-            target = "sentence" if point[0] < point[1] else "end"
-        self.composer.aim(target, bool(session.live))
+        point = view.reasoning.point if view else None
+        self.composer.aim(point, bool(session.thinking), bool(session.live))
 
     def on_message_list_pointed(self) -> None:
         self._draw_status()
@@ -241,8 +241,8 @@ class ChatScreen(Keyed, Screen[None]):
     # Drafts
 
     def _take_default(self) -> None:
-        if name := self.workspace.config.preset:
-            self.composer.default = self.library.get(name)
+        if self.workspace.config.preset:  # The library is slow to read at launch.
+            self.composer.default = self.library.default(self.workspace.config)
 
     def _restore_draft(self, kept: Preset | None, override: bool = False) -> None:
         """`kept` is a prefill that stays on, unless the conversation has a draft of its own."""

@@ -6,6 +6,7 @@ from functools import partial
 
 from thinkchat.chat import resuming
 from thinkchat.chat.workspace import Workspace
+from thinkchat.core.figures import Range
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.tui.host import Commands, Host
 from thinkchat.tui.widgets.composer import Composer
@@ -64,6 +65,7 @@ class Intervening:
         assert view.reasoning.point
         session, line = self._workspace.current, self._composer.line
         offset, words = view.reasoning.point[0], line.value
+        self._app.clear_notifications()
         self._workspace.stop()
         await session.settle()
         if session is self._workspace.current:
@@ -72,7 +74,6 @@ class Intervening:
             before, _, after = line.value.rpartition(words) if words else (line.value, "", "")
             line.value = (before + after).strip("\n")
             self._messages.point(None)
-            self._app.clear_notifications()
 
     def pick(self, message: str = "", offset: str = "") -> None:
         """The sentence at that offset of that reply, or else the last of the chosen reply."""
@@ -97,6 +98,6 @@ class Intervening:
         else:
             self._point(view, places[max(0, min(index, len(places) - 1))])
 
-    def _point(self, view: ReplyView, place: tuple[int, int]) -> None:
+    def _point(self, view: ReplyView, place: Range) -> None:
         self._messages.point(view, place)
-        self._composer.steer()
+        self._composer.steer(place)

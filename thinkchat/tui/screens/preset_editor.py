@@ -5,6 +5,7 @@ from typing import Any
 
 from textual.app import ComposeResult
 from textual.containers import Container, Horizontal, Vertical, VerticalScroll
+from textual.content import Content
 from textual.widgets import Button, Label
 
 from thinkchat.core.messages import Reasoning
@@ -61,7 +62,7 @@ class _RuleFields(Vertical):
         self.write = ExactArea(rule.write, placeholder="in its place; nothing", compact=True)
         self.after = LineInput(shown(rule.after or None), placeholder="tokens", compact=True)
         self.times = LineInput(shown(rule.times), placeholder="any number of times", compact=True)
-        self.close = Tick("close the thought", rule.close)
+        self.close = Tick("close", rule.close)
 
     def compose(self) -> ComposeResult:
         remove = Button("✕ remove", compact=True)
@@ -136,6 +137,7 @@ class PresetEditor(Form[Preset]):
                 self._changed()
 
     def _changed(self) -> None:
+        self.error.show(Content())
         for count, rule in enumerate(self.rules, 1):
             rule.label.update(f"Rule {count}: when")
         self.run_worker(self._show_preview, exclusive=True)  # type: ignore[arg-type]

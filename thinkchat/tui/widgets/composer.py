@@ -6,6 +6,7 @@ from textual.containers import Horizontal, Vertical
 from textual.message import Message
 from textual.widgets import Button
 
+from thinkchat.core.figures import Range
 from thinkchat.core.prefill import BASELINE, Prefill, Preset
 from thinkchat.prompt.dialect import read_tags
 from thinkchat.store.conversations import Draft, Outgoing, Typed
@@ -156,14 +157,18 @@ class Composer(Horizontal):
         else:
             (self.line if self.line.display else self.reasoning).focus()
 
-    def aim(self, target: str, replying: bool) -> None:
-        """Say where a line would go, if anywhere, and whether a reply is being written."""
+    def aim(self, point: Range | None, thinking: bool, replying: bool) -> None:
+        """Say where a line would go: to a picked place, or else into a running thought."""
+        target = "thought" if thinking else ""
+        if point:
+            target = "sentence" if point[0] < point[1] else "end"
         if (target, replying) != (self._target, self._replying):
             self._target, self._replying = target, replying
             self.relabel()
 
-    def steer(self) -> None:
-        self.line.display = True
+    def steer(self, point: Range) -> None:
+        """Move to the line, which is for that place in a thought."""
+        self.aim(point, False, self._replying)
         self.screen.set_focus(self.line)
 
     def _arrange(self) -> None:

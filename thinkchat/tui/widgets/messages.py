@@ -205,7 +205,7 @@ class ReplyView(MessageView):
             host(self).do("leanings", str(mark))
         elif (span := span_under(event.style)) is not None and not self.reasoning.point:
             host(self).do("tokens", str(span))
-        elif event.widget is self.reasoning:
+        elif self.reasoning.region.contains_point(event.screen_offset):
             self._pick_sentence(event.screen_offset - self.reasoning.content_region.offset)
 
     def _pick_sentence(self, cell: Offset) -> None:

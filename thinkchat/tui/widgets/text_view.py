@@ -22,7 +22,7 @@ from thinkchat.tui.render.painter import Layout, Mode, Tint, restyled, span_tint
 # A long text is laid out in slices, with pauses in which keys are answered.
 _FIRST_SLICE_S, _SLICE_S, _PAUSE_S = 0.015, 0.006, 0.004
 _DRAW_WHILE_BEHIND_S = 0.2
-_WIDE, _NARROW, _WIDE_FROM = 18, 2, 56
+_WIDE, _NARROW, _WIDE_FROM = 18, 2, 48
 _SOUGHT = -1  # The index of a span that is no token. Further ones count down from it.
 _CURSOR = Style(reverse=True, bold=True)
 
