@@ -37,7 +37,7 @@ async def test_deleting_a_message_or_a_branch_can_be_undone():
         await app.see("Deleted 3 messages")
         assert "Cherry" not in app.text
         await app.press("up", "x")
-        await app.see("You write the start of the thought")
+        await app.see("You write into the model's thought")
         for _ in range(3):
             await app.press("escape")
             await app.send("/undo")
