@@ -1,6 +1,7 @@
 """Finding a prefill, keeping it, and having one by default."""
 
 import pytest
+from textual.events import Key
 
 from tests.support.chatting import (
     as_json,
@@ -104,6 +105,15 @@ async def test_a_kept_preset_remembers_its_field_until_it_is_picked_again():
         await ui.send("/preset audience")
         await ui.send("Four")
         await ui.see("Fill in audience")
+
+
+async def test_keys_that_arrive_together_pick_the_row_that_they_lead_to():
+    async with scripted() as ui:
+        await ui.press("f2")
+        for key in [*"skip", "down", "enter"]:
+            ui.app.post_message(Key(key, key if len(key) == 1 else None))
+        await ui.until(lambda: ui.composer.preset.name)
+        assert ui.composer.preset.name == "skip-empty"
 
 
 async def test_tab_is_on_the_welcome_screen_and_in_the_footer():

@@ -26,6 +26,7 @@ def as_json(message: Node, conversation: str | None) -> dict[str, Any]:
         "reasoning_end": reply.reasoning_end,
         "prefill": records.dump(reply.prefill) | {"route": reply.route, "applied": reply.applied},
         "probes": probes_json(reply),
+        "fired": records.dump(reply.fired),
         "tokens": _tokens_json(unpacked(reply.logprobs).tokens) if reply.logprobs else None,
         "usage": records.dump(reply.usage),
         "timing": records.dump(reply.timing),

@@ -5,11 +5,11 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import ClassVar, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from rich.cells import cell_len
+from textual import events
 from textual.app import ComposeResult
-from textual.binding import BindingType
 from textual.content import Content
 from textual.widgets import Label, OptionList
 from textual.widgets.option_list import Option
@@ -50,7 +50,6 @@ class Picker(Dialog[T]):
     AUTO_FOCUS = "LineInput"
     PLACEHOLDER = "Type to filter"
     LABEL_COLUMN = 56  # Details line up after the labels that are no wider than this.
-    BINDINGS = bindings({key: f"move('{action}')" for key, action in _MOVES.items()})
 
     def __init__(
         self,
@@ -69,12 +68,19 @@ class Picker(Dialog[T]):
         self.list = OptionList(compact=True)
         self.list.can_focus = False
         self._shown: list[Choice[T]] = []
-        self._note = note
+        self._note, self._filtered_by = note, query
 
     def body(self) -> ComposeResult:
         yield from (self.filter, self.list)
         if self._note:
             yield Label(safe(f"\n{self._note}"), classes="note")
+
+    def on_key(self, event: events.Key) -> None:
+        """As a binding, a move would come after an Enter that arrives with it."""
+        if event.key in _MOVES:
+            event.stop()
+            self.on_input_changed()
+            getattr(self.list, f"action_{_MOVES[event.key]}")()
 
     def on_mount(self) -> None:
         self.refill(self._current)
@@ -98,6 +104,7 @@ class Picker(Dialog[T]):
         return [row for row in self.choices if all(word in row.label.casefold() for word in words)]
 
     def refill(self, highlight: T | None = None) -> None:
+        self._filtered_by = self.filter.value
         self._shown = self.matching(self.filter.value)
         beside = [cell_len(choice.label) for choice in self._shown if _fits_beside(choice)]
         column = max((width for width in beside if width <= self.LABEL_COLUMN), default=0)
@@ -108,12 +115,10 @@ class Picker(Dialog[T]):
         if values:
             self.list.highlighted = values.index(highlight) if highlight in values else 0
 
-    def action_move(self, action: str) -> None:
-        getattr(self.list, f"action_{action}")()
-
     def on_input_changed(self) -> None:
-        self._entered_early = False
-        self.refill()
+        if self.filter.value != self._filtered_by:  # A move may have seen to it already.
+            self._entered_early = False
+            self.refill()
 
     def on_input_submitted(self) -> None:
         if (value := self.highlighted) is not None:
@@ -165,7 +170,7 @@ async def pick_gguf(app: Host) -> Path | None:
 
 class SearchScreen(Dialog[Hit]):
     AUTO_FOCUS = "LineInput"
-    BINDINGS: ClassVar[list[BindingType]] = Picker.BINDINGS
+    BINDINGS = bindings({key: f"move('{action}')" for key, action in _MOVES.items()}, True)
 
     def __init__(self, store: Store, query: str) -> None:
         super().__init__("Search", "wide search")

@@ -288,7 +288,10 @@ class ReplyView(MessageView):
         return Content() if self._bare else Content(gap) + Content(" ").join(links)
 
     def _note_lines(self, reply: Reply) -> list[Content]:
-        lines = [safe(notice, "$warning") for notice in reply.notices]
+        lines = [
+            safe(text, "$muted" if text.startswith("auto ") else "$warning")
+            for text in reply.notices
+        ]
         if self.as_source:
             lines.append(safe("Shown as its source.", "$muted") + self._offers(("back", "source")))
         hurry = [] if reply.closed else [("answer now", "answer_now")]
