@@ -79,8 +79,7 @@ class Picker(Dialog[T]):
         """As a binding, a move would come after an Enter that arrives with it."""
         if event.key in _MOVES:
             event.stop()
-            self.on_input_changed()
-            getattr(self.list, f"action_{_MOVES[event.key]}")()
+            self.action_move(_MOVES[event.key])
 
     def on_mount(self) -> None:
         self.refill(self._current)
@@ -115,8 +114,15 @@ class Picker(Dialog[T]):
         if values:
             self.list.highlighted = values.index(highlight) if highlight in values else 0
 
+    def action_move(self, action: str) -> None:
+        self._apply_filter()  # News of what was typed may still be on its way.
+        getattr(self.list, f"action_{action}")()
+
     def on_input_changed(self) -> None:
-        if self.filter.value != self._filtered_by:  # A move may have seen to it already.
+        self._apply_filter()
+
+    def _apply_filter(self) -> None:
+        if self.filter.value != self._filtered_by:
             self._entered_early = False
             self.refill()
 

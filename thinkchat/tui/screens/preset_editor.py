@@ -147,7 +147,7 @@ class PresetEditor(Form[Preset]):
     def _edited(self, values: dict[str, str]) -> Preset:
         """Raises an error that names a rule as the screen does."""
         old, rules = self._preset, [rule for rule in self.rules if rule.data]
-        data = {
+        data: dict[str, Any] = {
             # A key that has no field here keeps its value.
             **{key: value for key, value in records.dump(old).items() if key not in _NUMBERS},
             "name": values["name"].strip(),
@@ -164,9 +164,9 @@ class PresetEditor(Form[Preset]):
             check_rules(edited := records.load(Preset, data))
         except records.RecordError as error:
             match error.keys:
-                case ["rules", index, *key]:
+                case ["rules", index, *keys]:
                     name = f"Rule {self.rules.index(rules[int(index)]) + 1}:"
-                    raise ThinkchatError(" ".join([name, *key, error.problem])) from None
+                    raise ThinkchatError(" ".join([name, *keys, error.problem])) from None
             raise
         typed = Prefill(values["reasoning"], values["block"] == "closed", values["answer"])
         return edited.replace(prefill=read_tags(typed))
@@ -189,7 +189,7 @@ class PresetEditor(Form[Preset]):
         self.preview.show(thought.text, (*author_tints(thought), *matches))
         self.preview.show_marks((), fired, expected=False)
         if fired:
-            self.call_after_refresh(self._scroll_to, fired[0].offset)
+            self.call_after_refresh(self._reveal, fired[0].offset)
 
     def _summary(self, preset: Preset, firings: int) -> str:
         if not self._thought.text:
@@ -199,5 +199,5 @@ class PresetEditor(Form[Preset]):
             return f"Rules and avoided words are previewed on {where}:"
         return f"They would fire {counted(firings, 'time')} in {where}:"
 
-    def _scroll_to(self, offset: int) -> None:
+    def _reveal(self, offset: int) -> None:
         self._scroller.scroll_to(y=self.preview.row_of(offset) - 1, animate=False)
