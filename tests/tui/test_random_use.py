@@ -69,7 +69,7 @@ def act(app, chance):
     elif roll < 0.86 and app.chat.composer.editor.has_focus and app.screen is app.chat:
         app.chat.composer.editor.value = chance.choice([*COMMANDS, *["Hello"] * 20])
         post(app, events.Key("enter", "\r"))
-    elif roll < 0.88 and app.chat.composer.line.display and app.screen is app.chat:
+    elif roll < 0.88 and app.chat.composer.is_steering and app.screen is app.chat:
         app.chat.set_focus(app.chat.composer.line)
         app.chat.composer.line.value = chance.choice(PASTES)
         post(app, events.Key("enter", "\r"))

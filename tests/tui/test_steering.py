@@ -3,6 +3,7 @@
 import threading
 
 import pytest
+from textual.events import Key
 
 from tests.support.chatting import configure, embedded, sampled
 from tests.support.scripted_server import HANG, ScriptedServer, chat_stream, delta, model_list
@@ -45,9 +46,8 @@ async def test_a_line_joins_a_running_thought_at_the_end_of_its_sentence(size):
     model = starting_with("I will use", typed, " a list.", " Then", " more.", HANG)
     async with scripted(model, size=size) as ui:
         await ask(ui, "I will use", "Steer the thought", "tab steer")
-        await ui.press("tab")
-        await ui.keys("No, a set.")
-        await ui.press("enter")
+        for key in ["tab", *"No, a set.", "enter"]:  # All at once, as over a slow link.
+            ui.app.post_message(Key(key, key if len(key) == 1 else None))
         await ui.see("After this sentence: No, a set.")
         typed.set()
         await ui.see("Done.")

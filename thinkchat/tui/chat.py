@@ -29,6 +29,7 @@ from thinkchat.support.errors import ThinkchatError
 from thinkchat.tui.host import Commands, Keyed, draw_while_live, host
 from thinkchat.tui.status import Status
 from thinkchat.tui.widgets.composer import Composer
+from thinkchat.tui.widgets.editors import LineEditor
 from thinkchat.tui.widgets.message_list import PAGE, MessageList
 from thinkchat.tui.widgets.messages import Line
 from thinkchat.tui.widgets.sidebar import Sidebar
@@ -85,9 +86,7 @@ class ChatScreen(Keyed, Screen[None]):
             **conversations.Conversations(app, workspace, self.sidebar).commands,
             **Prefilling(app, workspace, composer, self.library).commands,
             **models.Models(app, workspace).commands,
-            "send": lambda: (
-                self.intervening.submit if self.focused is composer.line else writer.send
-            )(),
+            "send": lambda: (self.intervening.submit if self._in_line else writer.send)(),
             "stop": self._stop_or_go_back,
             "select": self._select,
             "previous_message": partial(self._step, -1),
@@ -227,10 +226,14 @@ class ChatScreen(Keyed, Screen[None]):
                 self.sidebar.list: "sidebar",
                 self.messages: "message",
                 self.composer.editor: "editor",
-                self.composer.line: "sentence" if self.messages.pointed else "line",
                 None: "editor",
             }
-            self.status.draw(places.get(self.focused, "prefill"))
+            line = "sentence" if self.messages.pointed else "line"
+            self.status.draw(places.get(self.focused, line if self._in_line else "prefill"))
+
+    @property
+    def _in_line(self) -> bool:
+        return isinstance(self.focused, LineEditor)
 
     def _list_conversations(self) -> None:
         sidebar, workspace = self.sidebar, self.workspace
@@ -307,7 +310,7 @@ class ChatScreen(Keyed, Screen[None]):
     def on_descendant_focus(self, event: events.DescendantFocus) -> None:
         if event.widget is not self.messages and not self.messages.has_focus:
             self.messages.select(None)
-        if self.focused is not self.composer.line:
+        if not self._in_line:
             self.messages.point(None)
         self._draw_status()
 

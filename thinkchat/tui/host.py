@@ -32,6 +32,7 @@ Commands = Mapping[str, Command]
 _WITH_NEWS_S, _WITHOUT_NEWS_S = 0.05, 0.5  # The second is for the time that is shown.
 _WHEN_BUSY_S, _BUSY_SHARE = 0.2, 0.6  # Fewer frames leave time for keys, and for the engine.
 _SHARE_BESIDE_ENGINE = 0.02  # All of its threads wait for the one whose core is drawing.
+_FOCUS_WAIT_S = 1.0  # A widget that is being removed never answers.
 
 
 def safe(text: str, style: str = "") -> Content:
@@ -98,6 +99,20 @@ class Host(PlainApp):
             if inspect.iscoroutine(result := step()):
                 self._under_way.add(name)
                 self.run_worker(finish(result))
+
+    async def on_event(self, event: events.Event) -> None:
+        """Keys that arrive with the one for the prefill wait until it has moved the focus."""
+        moves = (
+            isinstance(event, events.Key)
+            and not event.is_forwarded
+            and event.key in self.keymap.actions["prefill"].keys
+        )
+        await super().on_event(event)
+        if moves and (focused := self.focused):
+            handled = asyncio.Event()
+            if focused.call_later(handled.set):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(handled.wait(), _FOCUS_WAIT_S)
 
     def dispatch_action_key(self, event: events.Key, scopes: Iterable[str]) -> None:
         """Run a key's command at once: a binding would run after keys that were typed later."""

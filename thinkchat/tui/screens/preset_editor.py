@@ -87,6 +87,21 @@ class _RuleFields(Vertical):
 class PresetEditor(Form[Preset]):
     """Saves a new preset, or the one that it `replaces`."""
 
+    CSS = """
+    .panes { layout: horizontal; height: 1fr; }
+    .panes > *, .panes VerticalScroll { width: 1fr; height: 1fr; max-height: 100%; }
+    .preview { border-left: solid $panel; padding-left: 1; margin-left: 1; color: $reasoning; }
+    TextView { min-height: 100%; }
+    .panes .field ExactArea { min-height: 1; }
+    .panes .rules, _RuleFields { height: auto; }
+    _RuleFields { margin: 1 0; }
+    _RuleFields .field Checkbox { width: 1fr; padding: 0 1; }
+    _RuleFields Button { min-width: 0; }
+    PresetEditor.stacked .panes { layout: vertical; }
+    PresetEditor.stacked .panes > .preview {
+        height: 35%; border-left: none; border-top: solid $panel; padding: 0; margin: 0;
+    }
+    """
     HORIZONTAL_BREAKPOINTS = [(0, "stacked"), (110, "beside")]  # noqa: RUF012
     BINDINGS = bindings({"ctrl+n": "add_rule", "pageup": "turn(-1)", "pagedown": "turn(1)"}, True)
 
@@ -96,7 +111,7 @@ class PresetEditor(Form[Preset]):
         taken = not replaces and preset.name in library.presets
         fields = _fields(preset.replace(name="") if taken else preset)
         super().__init__("Edit the preset" if replaces else "New preset", fields, self._save)
-        self.frame.add_class("wide", "preset-editor")
+        self.frame.add_class("wide")
         self._library, self._preset, self._replaces = library, preset, replaces
         self._thought = thought.between(0, _LONGEST_PREVIEW)
         self._is_cut = self._thought != thought

@@ -54,8 +54,7 @@ class Composer(Horizontal):
     def __init__(self) -> None:
         super().__init__()
         self.editor = MessageEditor()
-        self.line = LineEditor(id="line")
-        self.line.display = False
+        self._line: LineEditor | None = None
         self.reasoning = ChatEditor(id="reasoning", placeholder="Start of the reasoning")
         self.answer = ChatEditor(id="answer", placeholder="Start of the answer")
         self.closed = _Switch("closed", tooltip="The model answers at once")
@@ -71,8 +70,21 @@ class Composer(Horizontal):
         self.editor.border_title = "Message"
         yield self.editor
         with self._panel:
-            yield from (self.line, self.reasoning, self.answer)
+            yield from (self.reasoning, self.answer)
             yield Horizontal(self.closed, self.sticky, self._picker)
+
+    @property
+    def line(self) -> LineEditor:
+        """Mounted when it is first wanted, to keep the launch quick."""
+        if self._line is None:
+            self._line = LineEditor(id="line")
+            self._line.display = False
+            self._panel.mount(self._line, before=0)
+        return self._line
+
+    @property
+    def is_steering(self) -> bool:
+        return self._line is not None and self._line.display
 
     @property
     def _typed(self) -> Prefill:
@@ -105,7 +117,8 @@ class Composer(Horizontal):
     def draft(self) -> Draft:
         """The default is left out, so that a draft does not outlast a change of it."""
         draft = Draft(self.editor.typed, sticky=self.sticky.value, budget=self._budget)
-        draft = draft.replace(fields=tuple(self.fields.items()), line=self.line.value)
+        line = self._line.value if self._line else ""
+        draft = draft.replace(fields=tuple(self.fields.items()), line=line)
         if self.preset == self.default:
             return draft
         name = self.chosen.name or ("" if self.default.name else None)
@@ -117,7 +130,8 @@ class Composer(Horizontal):
 
     def restore(self, draft: Draft, chosen: Preset) -> None:
         self.editor.typed, self.sticky.value, self._budget = draft.typed, draft.sticky, draft.budget
-        self.line.value = draft.line
+        if self._line or draft.line:
+            self.line.value = draft.line
         if draft.preset is None and not draft.prefill:
             self.preset = self.default
         else:
@@ -133,7 +147,7 @@ class Composer(Horizontal):
         if not self.sticky.value and self.preset != self.default:
             self.preset = self.default
         self.relabel()
-        self.editor.focus()
+        self.screen.set_focus(self.editor)
 
     def take_back(self, sent: Outgoing) -> None:
         """Put a message back, before whatever has been typed since."""
@@ -155,7 +169,7 @@ class Composer(Horizontal):
         if self.has_focus_within:
             self.screen.focus_next()
         else:
-            (self.line if self.line.display else self.reasoning).focus()
+            (self.line if self.is_steering else self.reasoning).focus()
 
     def aim(self, point: Range | None, thinking: bool, replying: bool) -> None:
         """Say where a line would go: to a picked place, or else into a running thought."""
@@ -173,6 +187,8 @@ class Composer(Horizontal):
 
     def _arrange(self) -> None:
         """No editor is taken from under the user's hands, and none that holds a line."""
+        if not (self._line or self._target):
+            return
         line, focused = self.line, self.screen.focused
         steering = bool(self._target or line.text or (focused is line and self._replying))
         if focused is line and not steering:
@@ -205,7 +221,7 @@ class Composer(Horizontal):
             facts.append(f"budget {tokens}")
         facts += [one_line(value, 20) for value in self.fields.values()]
         title = f"Prefill: {' · '.join(facts)}" if facts else "Prefill"
-        if self.line.display:
+        if self.is_steering:
             title, self.line.placeholder = _TARGETS[self._target]
         if title != self._title:  # This runs at every key.
             self._title, self._panel.border_title = title, safe(title)
