@@ -21,6 +21,7 @@ from scripts import screenshots
 from thinkchat.chat.workspace import Workspace
 from thinkchat.core.config import Config
 from thinkchat.core.settings import Sampling, Settings, Source
+from thinkchat.models import catalogue
 from thinkchat.store.conversations import Store
 from thinkchat.tui.app import ThinkchatApp
 
@@ -91,8 +92,6 @@ async def record(source: Source) -> list[tuple[str, int]]:
 def main(model: str, threads: str = "") -> None:
     os.environ.pop("NO_COLOR", None)
     with tempfile.TemporaryDirectory() as scratch:
-        from thinkchat.models import catalogue
-
         path = catalogue.resolve(model)
         os.environ["THINKCHAT_HOME"] = scratch
         frames = asyncio.run(record(Source(str(path), ctx=4096, threads=int(threads or 0) or None)))
@@ -101,7 +100,7 @@ def main(model: str, threads: str = "") -> None:
             for number, (svg, hundredths) in enumerate(frames):
                 screenshots.save(str(number), svg)
                 timed += ["-delay", str(hundredths), Path(scratch) / f"{number}.png"]
-        shrunk = "-background #0f111a -alpha remove +dither -colors 64 -layers Optimize"
+        shrunk = "-background #0f111a -alpha remove +dither -colors 32 +remap -layers Optimize"
         target = screenshots.FOLDER / "steering.gif"
         subprocess.run(["convert", *timed, *shrunk.split(), target], check=True)
 
