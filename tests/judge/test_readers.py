@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from thinkchat.judge.checks import Case, check_text
-from thinkchat.judge.readers import read_answer
+from thinkchat.judge.checks import Case, Judgement, check_text
+from thinkchat.judge.readers import bare_question, read_answer
 
 VERDICTS = list(
     map(json.loads, Path(__file__).with_name("verdicts.jsonl").read_text().splitlines())
@@ -136,3 +136,65 @@ def test_any_reply_can_be_read_and_the_wanted_value_passes(text, question, wante
     reading = read_answer(text, wanted, question)
     assert (reading.concluded is None) == (reading.right is None)
     assert read_answer(f"{text}x", f"{text}x", question).right
+
+
+@pytest.mark.parametrize(
+    ("question", "wanted", "reply"),
+    [
+        ("What does the glove cost?", "28", "Glove: 28. Bat: 46."),
+        ("What does the glove cost?", "28", "The glove is 28 and the bat is 46."),
+        ("What does the glove cost?", "28", "The glove costs 28. So the bat costs 28 + 18 = 46."),
+        ("What does the glove cost?", "28", "They cost **28** and **46**."),
+        ("What does the glove cost?", "28", "Answer: the glove is 28 and the bat is 46."),
+        ("Was kostet der Handschuh?", "28", "Er kostet 28 Euro. Zwei kosten 56 Euro."),
+        ("How many?", "28", "g = 28\nb = 28 + 18 = 46"),
+        (TICKET, "bug", "The ticket is a bug and its fix is a feature."),
+        (GAS, "B", "Let us see. My pick is B. The nearest rival is A."),
+    ],
+)
+def test_a_reply_that_ends_on_several_values_is_unread_until_the_model_says(
+    question, wanted, reply
+):
+    case = Case(question, answer=wanted)
+    assert check_text(case, reply).unread
+    assert check_text(case, reply, wanted) == Judgement(True, "", wanted, by="model")
+
+
+@pytest.mark.parametrize(
+    ("question", "wanted", "reply", "stated", "right"),
+    [
+        ("Does Bo tell the truth?", "yes", "Therefore Bo is truthful.", "Yes, he does", True),
+        ("Does Bo tell the truth?", "yes", "So Bo does not tell the truth.", "No", False),
+        ("Ist der Wal ein Fisch?", "no", "Nein, er atmet Luft.", "no", True),
+        ("Does Bo tell the truth?", "yes", "So, Bo is a liar.", "yes", None),
+        (
+            "Name the capital.",
+            "Sydney",
+            "Sydney has the opera. The capital is Canberra.",
+            "Canberra",
+            False,
+        ),
+        (GAS, "B", "Helium kaum, vielmehr Carbon dioxide.", "B", True),
+        # The model has solved the task itself, or has picked one side of a hedge.
+        (GAS, "B", "They breathe what fills a party balloon.", "B", None),
+        ("How many?", "28", "Glove: 33. Bat: 41.", "28", None),
+        ("How many?", "28", "Maybe 28. Perhaps 33.", "28", None),
+        ("How many?", "28", "It is not 28.", "28", None),
+        ("How many?", "28", "Is it 28?", "28", None),
+        ("Is it prime?", "yes", "It might be prime.", "yes", None),
+        (TICKET, "feature", "It could be a bug, but it might also be a feature.", "feature", None),
+        ("When?", "2025-04-12", "It moves to 04/12/2025.", "2025-04-12", None),
+        ("As JSON.", USER, "Maria is an admin.", USER, None),
+    ],
+)
+def test_the_models_word_holds_only_if_the_reply_bears_it_out(
+    question, wanted, reply, stated, right
+):
+    case = Case(question, answer=wanted)
+    assert check_text(case, reply).unread
+    assert check_text(case, reply, stated).passed is right
+
+
+def test_the_model_is_not_shown_the_facts_to_solve_the_task_by():
+    question = "Three friends meet. Ann is older than Bo. Who is oldest?\n(A) Ann\n(B) Bo"
+    assert bare_question(question) == "Three friends meet.\nWho is oldest?\n(A) Ann\n(B) Bo"

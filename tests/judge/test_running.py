@@ -56,6 +56,21 @@ def test_a_reply_passes_only_if_the_tests_reach_their_end(isolated, monkeypatch,
     assert found.passed == (not reason) and reason in found.reason
 
 
+@pytest.mark.parametrize(
+    ("reply", "reason"),
+    [
+        ("for _ in range(9): subprocess.Popen(['sleep', '99'])", "more than 8 processes"),
+        ("for n in range(9): open(str(n), 'w').write('x' * 2**17)", "filled the scratch folder"),
+        ("for n in range(99): open(str(n), 'w')", "filled the scratch folder"),
+    ],
+)
+def test_processes_and_files_are_limited_in_all(isolated, monkeypatch, reply, reason):
+    monkeypatch.setattr(running, "_MOST_PROCESSES", 8)
+    monkeypatch.setattr(running, "_FOLDER_BYTES", 2**20)
+    found = run_tests(DEDUPE, f"import signal, subprocess\n{reply}\nsignal.pause()")
+    assert found.passed is False and reason in found.reason
+
+
 def test_code_that_waits_is_ended(isolated, monkeypatch):
     monkeypatch.setattr(running, "WALL_LIMIT_S", 0.5)
     assert run_tests(DEDUPE, "import signal; signal.pause()").reason == "the code ran out of time"

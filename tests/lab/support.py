@@ -5,8 +5,11 @@ import re
 
 from tests.backends.remote.support import RAW, decode
 from tests.support.chatting import sampled, scripted_model
+from thinkchat.backends.pool import Pool
+from thinkchat.core.config import Config
 from thinkchat.core.prefill import CUE
 from thinkchat.generate.probes import KIND_CUE
+from thinkchat.lab.runner import Runner, resolve_plan, start_or_resume
 
 THOUGHT = 300  # Tokens, each a word.
 
@@ -53,3 +56,14 @@ def prompts(server):
     """Less the one-token requests that warm the cache."""
     sent = (body["prompt"] for body in server.bodies(RAW) if body.get("max_tokens") != 1)
     return [each if isinstance(each, str) else decode(each) for each in sent]
+
+
+async def run_plan(plan):
+    """As the commands do, but in this process."""
+    pool = Pool(Config())
+    try:
+        experiment = start_or_resume(await resolve_plan(pool, plan), lambda _: None)
+        await Runner(pool, experiment, lambda _: None).run()
+    finally:
+        await pool.close()
+    return experiment

@@ -16,6 +16,7 @@ from thinkchat.judge.checks import Case
 from thinkchat.lab import writer
 from thinkchat.lab.experiment import Experiment, Plan, open_experiment, saved_experiments
 from thinkchat.lab.planning import read_budgets
+from thinkchat.lab.reuse import StoredRuns
 from thinkchat.lab.runner import Runner
 from thinkchat.lab.schedule import ExperimentProgress, sharing_thoughts
 from thinkchat.lab.writer import RunWriter
@@ -95,9 +96,11 @@ async def forked(source, prompt, presets, **sampling):
     (job,) = sharing_thoughts(0, 0, dict(enumerate([BASELINE, *presets])))
     try:
         async with pool.permit(source, lambda: None) as permit:
-            await RunWriter(
-                experiment, permit, ExperimentProgress(experiment), lambda _: None
-            ).write_all(job.trials)
+            progress = ExperimentProgress(experiment)
+            stored = StoredRuns(experiment, permit.capabilities)
+            await RunWriter(experiment, permit, progress, lambda _: None, stored).write_all(
+                job.trials
+            )
     finally:
         await pool.close()
     return [experiment.runs[0, 0, arm] for arm in range(len(presets) + 1)]

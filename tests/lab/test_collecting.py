@@ -96,7 +96,7 @@ def test_turns_that_cannot_be_read_are_refused(tmp_path, row, cause):
     ("reply", "offer"),
     [
         ("It is 1003.", "1003"),
-        ("4 boxes of 7 make 28 pens in all.", "28"),
+        ("So 4 * 7 = 28 pens in all.", "28"),
         ("So $\\boxed{3\\sqrt{2}}$.", "3\\sqrt{2}"),
         ("This ticket is a **bug**, since version 2 crashes.", "bug"),
         ("No, 91 is 7 times 13.", "No"),

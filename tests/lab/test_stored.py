@@ -76,7 +76,9 @@ def test_every_run_of_a_release_opens_and_survives_the_rewrite(sample):
     assert contents(open_experiment(path)) == contents(experiment)
 
 
-ADDED_KEYS = re.compile(r'"(?:unread|overruled|asked|reused)": 0, |, "judged_by": "rules"')
+ADDED_KEYS = re.compile(
+    r'"(?:unread|overruled|asked|reused)": 0, |, "judged_by": "rules"|, "(?:times_)?reused": false'
+)
 
 
 @pytest.mark.parametrize("sample", THIRD, ids=name)

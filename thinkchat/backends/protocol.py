@@ -41,6 +41,7 @@ class Capabilities:
     warms: bool = False
     warms_draft: bool = False
     notices: tuple[str, ...] = ()
+    revision: str = ""  # What a server tells of its model's file and default sampling.
 
     @property
     def dialect(self) -> "Dialect | None":

@@ -1,4 +1,4 @@
-"""`thinkchat compare`, `sweep` and `tune`: running an experiment, and reporting it."""
+"""`thinkchat compare`, `sweep` and `tune`, which run an experiment, and `results`."""
 
 import sys
 from collections.abc import Callable
@@ -10,7 +10,6 @@ import click
 
 from thinkchat.cli import console, options
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.support.files import user_path
 from thinkchat.support.text import counted, one_line
 
 if TYPE_CHECKING:
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from thinkchat.lab.report.results import Results
 
 _SHOW_EVERY_S = 0.5
+_VERDICTS = {"pass": True, "fail": False, "judge": None}
 
 
 def _exports(_context: object, _option: object, paths: tuple[Path, ...]) -> tuple[Path, ...]:
@@ -39,6 +39,12 @@ def _cases(text: str, required: bool = True) -> Callable[[Any], Any]:
     )
 
 
+output_options = options.group(
+    click.option("--export", "exports", multiple=True, type=click.Path(path_type=Path),
+                 callback=_exports, metavar="FILE",
+                 help="Also write a .md, .csv or .json file, or figures with no text as .jsonl."),
+    click.option("--json", "as_json", is_flag=True, help="Print the results as JSON."),
+)  # fmt: skip
 shared_options = options.group(
     click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the first N cases."),
     click.option("--repeats", type=click.IntRange(1, 1000), default=1, metavar="N",
@@ -48,11 +54,8 @@ shared_options = options.group(
     click.option("--run-code", is_flag=True, help="Allow the cases' tests to run replies' code."),
     click.option("--check", metavar="COMMAND",
                  help="Judge by this command, which gets each reply on standard input."),
-    click.option("--fresh", is_flag=True, help="Start again, instead of resuming."),
-    click.option("--export", "exports", multiple=True, type=click.Path(path_type=Path),
-                 callback=_exports, metavar="FILE",
-                 help="Also write a .md, .csv or .json file, or figures with no text as .jsonl."),
-    click.option("--json", "as_json", is_flag=True, help="Print the results as JSON."),
+    click.option("--fresh", is_flag=True, help="Start again, and reuse no stored run."),
+    output_options,
     options.backend,
     options.chat,
 )  # fmt: skip
@@ -86,31 +89,26 @@ class Invocation:
         return "the same command again" + (" without --fresh" if self.fresh else "")
 
     def planner(self) -> "Planner":
+        from thinkchat.lab.cases import locate
         from thinkchat.lab.planning import Planner
 
         assert self.cases is not None
-        source = user_path(self.cases)
+        source = locate(self.cases)
         for path in self.exports:
             if path.exists() and source.exists() and path.samefile(source):
                 raise click.UsageError(f"--export {path} would overwrite the cases.")
         settings = self.choices.defaults
         return Planner(self.cases, settings, self.limit, self.repeats, self.run_code, self.check)
 
-    def run(self, plan: "Plan", even_finished: bool = False) -> "Results":
+    def run(self, plan: "Plan") -> "Results":
         """Prints and exports the results. Raises afterwards if they are not complete."""
         import asyncio
-
-        from thinkchat.lab.kinds import results_of
-        from thinkchat.lab.report.export import export
 
         if not sys.stderr.isatty():  # There is no status line, and the first run may take minutes.
             console.note(f"Starting {plan.name} ({counted(len(plan.cases), 'case')}).")
         console.fetch_default_if_needed(plan.settings.source)
-        experiment, interrupted = asyncio.run(self._run(plan, even_finished))
-        results = results_of(experiment)
-        self._print(experiment, results)
-        for path in self.exports:
-            export(results, path)
+        experiment, interrupted = asyncio.run(self._run(plan.replace(fresh=self.fresh)))
+        results = _report(experiment, self.as_json, self.exports)
         if interrupted:
             console.note(f"Interrupted. Run {self.again} to resume.")
             raise KeyboardInterrupt
@@ -121,7 +119,7 @@ class Invocation:
             )
         return results
 
-    async def _run(self, plan: "Plan", even_finished: bool) -> tuple["Experiment", bool]:
+    async def _run(self, plan: "Plan") -> tuple["Experiment", bool]:
         import asyncio
 
         from thinkchat.backends.pool import Pool
@@ -144,16 +142,20 @@ class Invocation:
             plan = await resolve_plan(pool, plan, self.parallel)
             if plan.has_code:
                 console.note(ISOLATION[is_isolated()])
-            experiment = start_or_resume(plan, console.note, self.fresh, even_finished)
+            experiment = start_or_resume(plan, console.note)
             runner = Runner(pool, experiment, report, self.parallel)
-            if done := experiment.done:
-                runner.progress.take_up(schedule_of(experiment))
+            if (done := experiment.done) and not (left := schedule_of(experiment)).finished:
+                runner.progress.take_up(left)
                 console.note(f"Resuming: {done} of {runner.progress.total} runs are done.")
             running = asyncio.create_task(runner.run())
             on_interrupt(running.cancel)
             while (await asyncio.wait([running], timeout=_SHOW_EVERY_S))[1]:
                 status.show(str(runner.progress))
             status.show("")
+            if runner.not_asked:
+                console.note(
+                    f"The model could not be asked about unread replies. {runner.not_asked}"
+                )
             try:
                 if not running.cancelled():
                     running.result()
@@ -163,21 +165,26 @@ class Invocation:
         finally:
             await pool.close()
 
-    def _print(self, experiment: "Experiment", results: "Results") -> None:
-        from rich.console import Console
 
-        from thinkchat.lab.report.drawing import draw
-        from thinkchat.lab.report.export import as_json
+def _report(experiment: "Experiment", as_json: bool, exports: tuple[Path, ...]) -> "Results":
+    from rich.console import Console
 
-        plan = experiment.plan
-        if self.as_json:
-            click.echo(as_json(results), nl=False)
-            return
+    from thinkchat.lab.kinds import results_of
+    from thinkchat.lab.report import export
+    from thinkchat.lab.report.drawing import draw
+
+    plan, results = experiment.plan, results_of(experiment)
+    if as_json:
+        click.echo(export.as_json(results), nl=False)
+    else:
         if len(plan.cases) == 1 == plan.repeats and plan.kind == "compare":
             for run in experiment.in_order():
                 console.write(f"── {plan.label(run.arm)} ──\n{run.message.content}\n\n")
         terminal = Console()
         terminal.print(draw(results, terminal.width))
+    for path in exports:
+        export.export(results, path)
+    return results
 
 
 def _summary(plan: "Plan", run: "Run") -> str:
@@ -186,6 +193,8 @@ def _summary(plan: "Plan", run: "Run") -> str:
 
     reply = run.reply
     outcome = reply.error or f"{figures.summary(reply)} · {reply.finish}"
+    if run.source:
+        outcome += " · reused"
     return f"case {run.case + 1}, {arm_name(plan, run.arm)}: {outcome}"
 
 
@@ -281,7 +290,7 @@ def tune_command(save: str | None, **values: Any) -> None:
     plan = asked.planner().tune(library, named)
     if (count := len(plan.cases)) < 2 * ENOUGH_CASES:
         console.note(f"{count} cases can only give a hint: it takes {2 * ENOUGH_CASES} to tell.")
-    results = asked.run(plan, even_finished=bool(save))
+    results = asked.run(plan)
     if save and has_winner(results):
         path = library.save(winning_preset(results, save))
         doubt = "" if has_winner(results, ["better"]) else " It is not shown to beat the baseline."
@@ -291,3 +300,85 @@ def tune_command(save: str | None, **values: Any) -> None:
     elif has_winner(results):
         how = "put --save NAME in place of --fresh" if asked.fresh else "add --save NAME"
         console.note(f"To keep the winner as a preset, {how}. Nothing is run again.")
+
+
+@click.command("results")
+@click.argument("name", metavar="[EXPERIMENT]", required=False)
+@click.option("--case", type=click.IntRange(1), metavar="N", help="Choose the runs of this case.")
+@click.option(
+    "--arm", metavar="NAME", help="Choose those of this arm, such as skip or 'budget 64'."
+)
+@click.option("--seed", type=int, metavar="N", help="Choose those with this seed.")
+@click.option(
+    "--verdict",
+    type=click.Choice(list(_VERDICTS)),
+    help="Overrule the judge on the chosen run, or give that back to it.",
+)
+@click.option("--save", metavar="NAME", help="Make the chosen arm a preset.")
+@output_options
+def results_command(
+    name: str | None,
+    verdict: str | None,
+    save: str | None,
+    exports: tuple[Path, ...],
+    as_json: bool,
+    **chosen: Any,
+) -> None:
+    """Report a saved experiment, overrule a verdict, or save an arm. No model is run.
+
+    EXPERIMENT is a file, or its number in the list that you get without one; 1 is the newest.
+    By themselves, --case, --arm and --seed print the chosen replies with their verdicts.
+    """
+    from thinkchat.generate.presets import PresetLibrary
+    from thinkchat.lab.experiment import find_experiment, open_experiment
+    from thinkchat.lab.kinds import arm_preset, chosen_runs, run_entry
+
+    chooses = any(value is not None for value in chosen.values())
+    if name is None:
+        if chooses or verdict or save is not None or exports:
+            raise click.UsageError("Name an experiment: 1 is the newest.")
+        _list_experiments(as_json)
+        return
+    experiment = open_experiment(find_experiment(name))
+    if any(path.exists() and path.samefile(experiment.path) for path in exports):
+        raise click.UsageError("--export would overwrite the experiment.")
+    runs = chosen_runs(experiment, **chosen) if chooses else []
+    if verdict and len(runs) != 1:
+        raise click.UsageError("--verdict is for one run: choose it with --case, --arm and --seed.")
+    if save is not None:
+        if len({run.arm for run in runs}) != 1:
+            raise click.UsageError("--save is for one arm: choose it with --arm.")
+        one = runs[0] if len(runs) == 1 else None
+        path = PresetLibrary().save(arm_preset(experiment, runs[0].arm, save.strip(), one))
+        console.note(f"Saved the preset {save.strip()} in {path}.")
+    if verdict:
+        experiment.overrule(runs[0].key, _VERDICTS[verdict])
+    if verdict or as_json or exports or not runs:
+        _report(experiment, as_json, exports)
+    elif save is None:
+        for entry in (run_entry(experiment, run) for run in runs):
+            console.write(f"── {entry.name} ── {entry.verdict}\n{entry.run.message.content}\n\n")
+
+
+def _list_experiments(as_json: bool) -> None:
+    import json
+
+    from thinkchat.lab.experiment import read_plan, saved_experiments
+
+    rows = []
+    for number, path in enumerate(saved_experiments(), 1):
+        try:
+            plan = read_plan(path)
+        except ThinkchatError as error:
+            console.note(str(error))
+            continue
+        row = {"number": number, "day": str(plan.settings.day), "name": plan.name}
+        rows.append(row | {"model": plan.model, "file": str(path)})
+    if as_json:
+        click.echo(json.dumps(rows, indent=2))
+    elif rows:
+        console.write(
+            "".join("{number:>3}  {day}  {name} · {model}\n".format(**row) for row in rows)
+        )
+    else:
+        console.note("There are no experiments yet.")

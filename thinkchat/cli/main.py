@@ -13,7 +13,7 @@ from thinkchat.support.errors import ThinkchatError
 
 _MODULES = {
     **{name: name for name in ("ask", "serve")},
-    **dict.fromkeys(("compare", "sweep", "tune"), "experiments"),
+    **dict.fromkeys(("compare", "sweep", "tune", "results"), "experiments"),
     **dict.fromkeys(("prompt", "presets"), "presets"),
     **dict.fromkeys(("template", "drift"), "template"),
     **dict.fromkeys(("history", "export", "import"), "conversations"),

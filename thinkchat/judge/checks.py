@@ -5,13 +5,15 @@ from functools import lru_cache
 from typing import Literal
 
 from thinkchat.core.messages import Message
-from thinkchat.judge.readers import Reading, read_answer
+from thinkchat.judge.readers import Reading, read_answer, read_stated
 from thinkchat.judge.sandbox import PATTERN_LIMIT_S, matches
 from thinkchat.judge.values import NUMBER, narrowed, numbers, read, whole_word, without_labels
 from thinkchat.support.records import Record
 from thinkchat.support.text import one_line
 
 CHECK = {True: "pass", False: "fail", None: "not judged"}
+NO_CONCLUSION = "no conclusion could be read"
+Judge = Literal["rules", "model", "user"]
 
 
 class Case(Record, frozen=True):
@@ -49,6 +51,12 @@ class Case(Record, frozen=True):
         return "\0".join(filter(None, parts))
 
     @property
+    def question(self) -> str:
+        """What the user's side has said, in which the judge looks for options and labels."""
+        asked = (turn.content for turn in self.messages if turn.role == "user")
+        return "\n\n".join(filter(None, [self.system, *asked]))
+
+    @property
     def unchecked(self) -> "Case":
         """Only what the model is given."""
         return Case(self.prompt, system=self.system, history=self.history)
@@ -69,7 +77,7 @@ class Judgement(Record, frozen=True):
     reason: str = ""
     concluded: str | None = None
     unread: bool = False
-    by: Literal["rules", "model", "user"] = "rules"
+    by: Judge = "rules"
 
     @property
     def columns(self) -> dict[str, str | None]:
@@ -91,11 +99,31 @@ def mentions(text: str, value: str) -> bool:
 
 
 @lru_cache(maxsize=2**15)
-def check_text(case: Case, text: str) -> Judgement:
+def read_reply(case: Case, text: str, wanted: str, stated: str = "") -> Reading:
+    """By the rules, or failing that by what the model has `stated` that the text concludes."""
+    reading = read_answer(text, wanted, case.prompt)
+    if reading.right is None and case.question != case.prompt:  # Labels may be listed earlier.
+        reading = read_answer(text, wanted, case.question)
+    if reading.right is None and stated:
+        return read_stated(stated, text, wanted, case.question)
+    return reading
+
+
+@lru_cache(maxsize=2**15)
+def check_text(case: Case, text: str, stated: str = "") -> Judgement:
     """The verdict of all the case's checks but `tests`."""
     if not case.has_check:
         return Judgement(None, "the case has no check")
-    reading = read_answer(text, case.answer, case.prompt) if case.answer else Reading(None, True)
+    if not case.answer:
+        return _judged(case, text, Reading(None, True))
+    found = _judged(case, text, read_reply(case, text, case.answer))
+    if found.unread and stated:
+        asked = _judged(case, text, read_reply(case, text, case.answer, stated))
+        return found if asked.unread else asked.replace(by="model")
+    return found
+
+
+def _judged(case: Case, text: str, reading: Reading) -> Judgement:
     found = reading.concluded
     if reading.right is False:
         return Judgement(False, f"concluded {one_line(found or '', 60)}, not {case.answer}", found)
@@ -109,5 +137,5 @@ def check_text(case: Case, text: str) -> Judgement:
     if not matched:
         return Judgement(False, "does not match the pattern", found)
     if reading.right is None:
-        return Judgement(None, "no conclusion could be read", unread=True)
+        return Judgement(None, NO_CONCLUSION, unread=True)
     return Judgement(True, "", found)

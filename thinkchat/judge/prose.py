@@ -1,6 +1,7 @@
 """The conclusion of a text that has no box: the value or phrase that its sentences settle on.
 
 That follows the last label, or else is in the last sentence that is no check, question or remark.
+Where another value could as well be meant, there is none.
 """
 
 import re
@@ -90,13 +91,17 @@ class _Candidate(Record, frozen=True):
 
 
 class _Statement(Record, frozen=True):
-    """A sentence's value. It is firm when the sentence sets it in bold or opens with "so"."""
+    """A sentence's value. It is firm when the sentence sets it in bold or opens with "so".
+
+    It is `contested` if the sentence has another value with as good a claim.
+    """
 
     value: str
     sentence: str
     bold: bool
     given: bool
     weight: int
+    contested: bool
 
     @property
     def firm(self) -> bool:
@@ -106,7 +111,8 @@ class _Statement(Record, frozen=True):
 def stated_value(text: str, question: str) -> str | None:
     text = without_labels(MATHS.sub(_inline, narrowed(text)))
     text = _DECIMAL_COMMA.sub(r"\1.\2", text)
-    return _labelled(text, question) or _in_prose(text, question)
+    found = _labelled(text, question) or _in_prose(text, question)
+    return found.value if found and not found.contested else None
 
 
 def stated_phrase(text: str, labelled_only: bool = False) -> str | None:
@@ -147,7 +153,7 @@ def sentences_of(text: str) -> list[str]:
     return [part for part in parts if re.search(r"[^\W_]", part)]
 
 
-def _labelled(text: str, question: str) -> str | None:
+def _labelled(text: str, question: str) -> _Statement | None:
     """The value after the last "Answer:" or "the answer is", unless the text goes on from it."""
     for label in list(LABEL.finditer(text))[:-10:-1]:
         after = re.split(r"(?im)^[#* ]*(?:explanation|reasoning)\b", text[label.end() :])[0]
@@ -157,32 +163,54 @@ def _labelled(text: str, question: str) -> str | None:
         if not found or REMARK.match(found.sentence, 2):
             continue
         if retraction := RETRACTION.search(after):
-            return _in_prose(after[retraction.end() :], question) or found.value
+            return _in_prose(after[retraction.end() :], question) or found.replace(contested=True)
         later = _statements(after, question)[1:]
         if found.weight < 2 and any(claim.firm or "=" in claim.sentence for claim in later):
             return _in_prose(after, question)  # "Answer:" was the heading of a whole working.
         settled = [claim for claim in later[-1:] if claim.firm and "=" not in claim.sentence]
         rethought = settled and not settled[0].given and _DOUBT.search(after)
-        return settled[0].value if rethought else found.value
+        return settled[0] if rethought else found
     return None
 
 
-def _in_prose(text: str, question: str) -> str | None:
+def _in_prose(text: str, question: str) -> _Statement | None:
     statements = _statements(text, question)
     # A sentence that only repeats a number from the question is no new result.
     statements = [claim for claim in statements if claim.firm or claim.weight > -2] or statements
     if not statements:
         return None
+    _, asked = _read_question(question)
+
+    def closeness(claim: _Statement) -> int:
+        return len(asked & _terms(claim.sentence))
+
     first, last = statements[0], statements[-1]
     opens = first.bold or first.sentence.rstrip(".") == first.value
     if opens and first.sentence in text[:300] and not any(claim.firm for claim in statements[1:]):
-        return first.value  # The answer came first, and the rest explains it.
+        # The answer came first, and the rest explains it.
+        closer = [claim for claim in statements[1:] if closeness(claim) > closeness(first)]
+        return _against(first, closer if first.sentence.strip("*. ") != first.value else [])
     firm = next((claim for claim in reversed(statements[-3:]) if claim.firm), last)
-    if firm.bold and "=" not in last.sentence:
-        return firm.value
-    _, asked = _read_question(question)
-    closer = len(asked & _terms(firm.sentence)) > len(asked & _terms(last.sentence))
-    return (firm if closer and "=" not in last.sentence else last).value
+    outranks = firm.bold or closeness(firm) > closeness(last)
+    best = firm if outranks and "=" not in last.sentence else last
+    rivals = [claim for claim in statements[-3:] if claim.bold or not best.bold]
+
+    def is_working(claim: _Statement) -> bool:
+        """It speaks less of what was asked, or no more and is used in a later sentence."""
+        later = " ".join(other.sentence for other in statements[statements.index(claim) + 1 :])
+        used = as_number(claim.value) in [number for _, number in numbers(later)]
+        return closeness(claim) < closeness(best) + (used and closeness(best) > 0)
+
+    return _against(best, [claim for claim in rivals if not is_working(claim)])
+
+
+def _against(claim: _Statement, rivals: list[_Statement]) -> _Statement:
+    differs = any(_differ(claim.value, rival.value) for rival in rivals)
+    return claim.replace(contested=claim.contested or differs)
+
+
+def _differ(first: str, second: str) -> bool:
+    return (as_number(first) or first) != (as_number(second) or second)
 
 
 @lru_cache
@@ -276,7 +304,15 @@ def _statement(sentence: str, question: str, labelled: bool = False) -> _Stateme
         return None
     weight, _, best, stressed, given = max(ranked)
     value = _with_alternative(best, candidates, sentence)
-    return _Statement(value, sentence, stressed, given, weight)
+    # Bold or a label settles it. Any other value needs some sign that it is only an aside.
+    least = weight - 3 if weight >= 5 else min(weight, 0)
+    restated = sentence[: best.start].endswith(_RESTATED) and weight > 0
+    contested = (
+        value == best.text
+        and not restated
+        and any(own >= least and _differ(best.text, option.text) for own, _, option, _, _ in ranked)
+    )
+    return _Statement(value, sentence, stressed, given, weight, contested)
 
 
 def _is_heading(bold: re.Match[str]) -> bool:

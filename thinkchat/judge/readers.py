@@ -14,7 +14,15 @@ from typing import Any
 
 from thinkchat.judge.prose import LABEL, REMARK, RETRACTION, THEREFORE, sentences_of, stated_phrase
 from thinkchat.judge.quantities import conclusion, is_words, same_value
-from thinkchat.judge.values import as_number, last_box, narrowed, unstyled, whole_word
+from thinkchat.judge.values import (
+    as_number,
+    last_box,
+    narrowed,
+    numbers,
+    unstyled,
+    whole_word,
+    without_labels,
+)
 from thinkchat.support.records import Record
 
 _TAIL = 6000  # A conclusion is at the end, or at the very start.
@@ -28,12 +36,16 @@ _DENIED = re.compile(
 _DOUBTED = re.compile(
     r"(?i)(?:\b(?:could|might|may|whether)|(?:n[’']t|not) (?:think|sure))\b[^,;:]*$"
 )
+_UNSURE = re.compile(
+    r"(?i)\b(?:could|might|may be|maybe|perhaps|possibly|whether|unclear|(?:n[’']t|not) sure)\b"
+)
 _RULED_OUT = re.compile(
     rf"(?i){_GAP}(?:(?:is|are|would be) (?:not|wrong|incorrect)|isn[’']t|does not|doesn[’']t)\b"
 )
 _STATED = re.compile(
     rf"(?i)(?:\b(?:is|are|was|be|as|to|with|choose|pick)|[:：=是])(?: (?:an?|the|option))*{_GAP}$"
 )
+_INFERRED = re.compile(r"(?i)\b(?:so|thus|therefore|hence)\b")
 _OPTION = re.compile(r"(?m)(?:^ *\(?|(?<= )\()([A-Z])[).:] *(.*?)(?= +\([A-Z]\)|$)")
 _LETTER = re.compile(
     r"(?<![\w'’.°\\-])(?:[B-HJ-Z]|[AI](?! (?!is\b|or\b|and\b|because\b|since\b)[a-z\d]))"
@@ -41,6 +53,10 @@ _LETTER = re.compile(
 )
 _TRUTHS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 _TRUTH = re.compile(r"(?i)\b(?:yes|true|false|no(?! (?!(?:or|because|since|it|you)\b)\w|-\w))\b")
+_LONE_WORD = re.compile(
+    r"(?i)\W*(?!(?:so|thus|also|well|now|then|okay)\b)[^\W\d]{1,4}\**(?:[,.!，。]|$)"
+    r"|.*[:：]\W*[^\W\d]{1,4}\W*$"
+)
 _MONTHS = "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"
 _MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?"
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
@@ -87,6 +103,84 @@ def read_answer(text: str, wanted: str, question: str = "") -> Reading:
     if reader is _quantity or reader is _json:
         return reader(text, wanted, question)
     return reader(narrowed(text), _plain(wanted), question)
+
+
+def form_of(wanted: str, question: str, text: str) -> str:
+    """The kind of answer in words, which give no value away."""
+    forms: dict[_Reader, str] = {
+        _choice: "one letter",
+        _yes_or_no: "yes or no",
+        _date: "one date",
+        _list: "one list",
+        _json: "one line of JSON",
+        _quantity: "one number" if as_number(_plain(wanted)) else "one expression",
+    }
+    return forms.get(_reader_for(wanted, question, text), "one word or name")
+
+
+def bare_question(question: str) -> str:
+    """Its opening, its sentences that ask, and its options."""
+    first, *rest = sentences_of(_OPTION.sub("", question)) or [""]
+    asking = [sentence for sentence in rest if sentence.endswith(("?", "？"))]
+    options = [f"({letter}) {words}" for letter, words in _OPTION.findall(question)]
+    return "\n".join([first, *asking, *options])
+
+
+def read_stated(stated: str, text: str, wanted: str, question: str) -> Reading:
+    """By the model's word on what the text concludes, if the text bears that out.
+
+    A value must stand in the text, and be neither denied nor doubted there.
+    """
+    reader, text = _reader_for(wanted, question, text), narrowed(text)
+    reading = read_answer(f"Answer: {stated}", wanted, question)
+    value = reading.concluded or stated
+    if reader is _json:
+        return reading if value in dict(_json_values(text)) else Reading()
+    if reader is _yes_or_no:
+        return reading if _answers_outright(text, question) else Reading()
+    if reader is _list:
+        items = _items(stated, _is_spaced(wanted, question))
+        return reading if all(_asserts(text, item) for item in items) else Reading()
+    spellings = [stated, value]
+    if reader is _choice:
+        spellings += [_plain(words) for key, words in _OPTION.findall(question) if key == value]
+    return reading if any(_asserts(text, words) for words in filter(None, spellings)) else Reading()
+
+
+def _answers_outright(text: str, question: str) -> bool:
+    """It opens or closes with a lone word, such as "Ja", or with the question's own words.
+
+    Where a yes or no must be inferred, as from "he is a liar", a small model gets it wrong.
+    """
+
+    def stems(sentence: str) -> set[str]:
+        words = re.findall(r"[\u3040-\u9fff]|[^\W\d]{3,}", sentence.lower())
+        return {word[:4] for word in words} - {"the", "does", "did"}
+
+    sentences, asked = _clauses(text), sentences_of(question)
+    edges = [said for said in sentences[:1] + sentences[-1:] if not _UNSURE.search(said)]
+    asking = [stems(said) for said in asked if said.endswith(("?", "？"))][-1:]
+    return any(
+        _LONE_WORD.match(said) or any(2 * len(words & stems(said)) > len(words) for words in asking)
+        for said in edges
+    )
+
+
+def _asserts(text: str, words: str) -> bool:
+    number, pattern = as_number(_plain(words)), whole_word(words)
+    for sentence in _clauses(without_labels(text) if number else text):
+        if number:
+            places = [match for match, own in numbers(sentence) if own.agrees(number)]
+        elif len(words) == 1:
+            places = [match for match in _LETTER.finditer(sentence) if match[0] == words]
+        else:
+            places = list(re.finditer(pattern, sentence, re.IGNORECASE))
+        for place in places:
+            before, after = sentence[: place.start()], sentence[place.end() :]
+            doubted = _UNSURE.search(before) or _is_open_ended(before, after)
+            if not (doubted or _DENIED.search(before) or _RULED_OUT.match(after)):
+                return True
+    return False
 
 
 def _plain(value: str) -> str:
@@ -174,7 +268,8 @@ def _in_sentences(text: str, find: _Finder) -> str | None:
     if first:
         return None if closes and not _is_stressed(sentences[0], find) else first
     introduced = any(_STATED.search(closing[: found.start]) for found in find(closing))
-    return last if values[-1] and introduced else None
+    alone = values[-2] in (None, last) or _is_stressed(closing, find)
+    return last if values[-1] and introduced and alone else None
 
 
 def _is_stressed(sentence: str, find: _Finder) -> bool:
@@ -202,7 +297,9 @@ def _value_of(sentence: str, find: _Finder, marked: bool = False) -> str | None:
         opening = [found for found in mentions if not re.search(r"\w", sentence[: found.start])]
         stated = [found for found in mentions if _STATED.search(sentence[: found.start])]
         bold = [found for found in mentions if _is_bold(sentence, found)]
-        chosen = bold or (opening if marked and not stated else stated[-1:]) or mentions
+        if stated and _INFERRED.search(sentence, stated[0].end, stated[-1].start):
+            stated = stated[-1:]
+        chosen = bold or (opening if marked and not stated else stated) or mentions
     for found in chosen:
         if hedge := _hedge(sentence, found, mentions):
             return hedge
@@ -210,8 +307,11 @@ def _value_of(sentence: str, find: _Finder, marked: bool = False) -> str | None:
     if len(values) != 1 or _DOUBTED.search(sentence[: chosen[0].start]):
         return None
     before, after = sentence[: chosen[0].start], sentence[chosen[-1].end :]
-    open_ended = re.search(rf"\b{_OR}{_GAP}$", before) or re.match(rf"{_GAP},? ?\(?{_OR}\b", after)
-    return None if open_ended else values.pop()
+    return None if _is_open_ended(before, after) else values.pop()
+
+
+def _is_open_ended(before: str, after: str) -> bool:
+    return bool(re.search(rf"\b{_OR}{_GAP}$", before) or re.match(rf"{_GAP},? ?\(?{_OR}\b", after))
 
 
 def _hedge(sentence: str, found: _Mention, mentions: list[_Mention]) -> str | None:

@@ -17,9 +17,11 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 
 from thinkchat.judge.checks import Case, Judgement
@@ -35,6 +37,9 @@ ISOLATION = {
 }
 _MEMORY_KIB = 2**20
 _FILE_BLOCKS = 2**17  # Of 512 bytes. The output goes to a file, so this limits it too.
+_MOST_PROCESSES, _MOST_THREADS = 64, 1024
+_FOLDER_BYTES, _LEAST_FILE_BYTES = 2**28, 2**14  # Empty files count too, or inodes would run out.
+_LOOK_EVERY_S = 0.1
 _TAIL = 2000  # Bytes of the output that are read.
 _SYSTEM = (
     *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store"),
@@ -209,7 +214,9 @@ def _run(
     """The exit status, and the end of the output. Its process group is ended with it."""
     limits = (
         f"ulimit -c 0; ulimit -S -t {PROCESSOR_LIMIT_S}; ulimit -H -t {PROCESSOR_LIMIT_S + 1}; "
-        f'ulimit -f {_FILE_BLOCKS}; ulimit -d {_MEMORY_KIB}; exec "$@"'
+        f"ulimit -f {_FILE_BLOCKS}; ulimit -d {_MEMORY_KIB}; "
+        # This stops a burst of forks between two looks. dash spells it -p, and root is exempt.
+        f'n={_own_threads() + _MOST_THREADS}; {{ ulimit -u $n || ulimit -p $n; }} 2>&-; exec "$@"'
     )
     with contextlib.ExitStack() as stack:
         folder = tempfile.TemporaryDirectory(prefix="thinkchat-", ignore_cleanup_errors=True)
@@ -232,15 +239,54 @@ def _run(
             start_new_session=True,
         )
         try:
-            status = process.wait(WALL_LIMIT_S)
-        except subprocess.TimeoutExpired:
-            status = -signal.SIGALRM
+            status, excess = _watched(process, scratch)
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         output.seek(max(0, output.seek(0, os.SEEK_END) - _TAIL))
-        return status, output.read(_TAIL).decode(errors="replace")
+        return status, excess or output.read(_TAIL).decode(errors="replace")
+
+
+def _own_threads() -> int:
+    """The system's limit is on all that the user runs."""
+    import psutil
+
+    facts = (process.info for process in psutil.process_iter(["uids", "num_threads"]))
+    own = (info for info in facts if info["uids"] and info["uids"].real == os.getuid())
+    return sum(info["num_threads"] or 1 for info in own)
+
+
+def _watched(process: subprocess.Popen[bytes], scratch: Path) -> tuple[int, str]:
+    """Waits for its exit status, or until it has passed a limit that the system does not keep."""
+    deadline = time.monotonic() + WALL_LIMIT_S
+    while time.monotonic() < deadline:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_LOOK_EVERY_S)
+        if _group_size(process.pid) > _MOST_PROCESSES:
+            return 1, f"it started more than {_MOST_PROCESSES} processes"
+        if any(size > _FOLDER_BYTES for size in accumulate(_file_sizes(scratch))):
+            return 1, "it filled the scratch folder"
+        if process.returncode is not None:
+            return process.returncode, ""
+    return -signal.SIGALRM, ""
+
+
+def _group_size(group: int) -> int:
+    import psutil
+
+    size = 0
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            size += os.getpgid(pid) == group
+    return size
+
+
+def _file_sizes(folder: Path) -> Iterator[int]:
+    for parent, folders, files in os.walk(folder):
+        for name in folders + files:
+            with contextlib.suppress(OSError):
+                yield max(_LEAST_FILE_BYTES, Path(parent, name).lstat().st_size)
 
 
 def _furnished(scratch: Path, case: Case | None, files: Sequence[Path]) -> Path:

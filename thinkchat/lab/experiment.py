@@ -14,18 +14,18 @@ from thinkchat.core.node import Node
 from thinkchat.core.prefill import BASELINE, Preset
 from thinkchat.core.reply import ReasoningEnd, Reply
 from thinkchat.core.settings import SEEDS, Settings
-from thinkchat.judge.checks import CHECK, Case, Judgement, check_text
+from thinkchat.judge.checks import CHECK, Case, Judgement, check_text, read_reply
 from thinkchat.lab import migrations
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.support.files import parse_json, write_text
+from thinkchat.support.files import parse_json, user_path, write_text
 from thinkchat.support.records import Record
 
 FIRST_SEED = 1
 ExperimentKind = Literal["compare", "sweep", "budgets", "lock-in", "tune"]
 Origin = Literal["thought", "solution"]
 Key = tuple[int, int, int]  # A run's case, repeat and arm, each counted from 0.
-_TABLES = "flaws", "runs", "verdicts", "overrulings"  # In the order of a file.
+_TABLES = "flaws", "runs", "verdicts", "conclusions", "overrulings"  # In the order of a file.
 _SAVING = threading.Lock()  # Flaws are added from a thread.
 
 
@@ -42,7 +42,8 @@ class Plan(Record, frozen=True):
 
     Lock-in corrupts each case's `origin`, and prefills up to `depth` steps past the flaw.
     `check` is the user's command, which judges in place of the cases' own checks.
-    With `wrap_up`, a comparison's token limit is on the thought.
+    With `wrap_up`, a comparison's token limit is on the thought. A `fresh` experiment takes no run
+    from another.
     """
 
     kind: ExperimentKind
@@ -59,6 +60,7 @@ class Plan(Record, frozen=True):
     depth: int = 0
     check: str | None = None
     wrap_up: bool = False
+    fresh: bool = False
 
     @property
     def has_code(self) -> bool:
@@ -67,6 +69,12 @@ class Plan(Record, frozen=True):
     @property
     def has_conversations(self) -> bool:
         return any(case.history or case.system is not None for case in self.cases)
+
+    def wanted(self, case: int) -> str:
+        """The value that a reply must conclude, if there is one."""
+        own = self.cases[case]
+        value = own.answer or (own.expect if self.kind == "sweep" else None)
+        return value if value and not self.check else ""
 
     def runs_code(self, case: int) -> bool:
         return bool(self.check or self.cases[case].tests)
@@ -107,6 +115,7 @@ class Plan(Record, frozen=True):
             settings=self.settings.replace(day=date.min, source=source),
             cases=tuple(case.unchecked for case in self.cases),
             check=None,
+            fresh=False,
             version=0,
             fingerprints=Fingerprints(),
         )
@@ -125,13 +134,15 @@ class ForkPoint(Record, frozen=True):
     tokens: int = 0
     probes: int = 0
     probed: int = 0
-    seconds: float = 0.0
+    seconds: float | None = 0.0
+    line: str = ""  # That ends the thought there.
 
 
 class Run(Record, frozen=True, tag="run"):
     """One saved reply: to a case, with the seed of a repeat, under the prefill of an arm.
 
-    `reused` counts the tokens of it that were generated for another run.
+    `reused` counts the tokens of it that were generated for another run. If that was in another
+    experiment, `source` names its file, and the times are not comparable with this one's.
     """
 
     case: int
@@ -141,6 +152,7 @@ class Run(Record, frozen=True, tag="run"):
     leaked: bool = False
     fork_points: tuple[ForkPoint, ...] = ()
     reused: int = 0
+    source: str | None = None
 
     @property
     def key(self) -> Key:
@@ -197,14 +209,26 @@ class CodeVerdict(_AboutRun, frozen=True, tag="verdict"):
     isolated: bool
 
 
+class Conclusion(_AboutRun, frozen=True, tag="conclusion"):
+    """What the model says that an unread reply concluded. It is empty if that was nothing."""
+
+    text: str
+    tokens: int = 0
+
+
 class Overruling(_AboutRun, frozen=True, tag="overruling"):
     """The user's own verdict. With None, the judge's holds again."""
 
     passed: bool | None
 
 
-Result = Run | Flaw | CodeVerdict | Overruling
-_TAGGED: dict[str, type[Result]] = {"flaw": Flaw, "verdict": CodeVerdict, "overruling": Overruling}
+Result = Run | Flaw | CodeVerdict | Conclusion | Overruling
+_TAGGED: dict[str, type[Result]] = {
+    "flaw": Flaw,
+    "verdict": CodeVerdict,
+    "conclusion": Conclusion,
+    "overruling": Overruling,
+}
 
 
 @dataclass
@@ -220,6 +244,7 @@ class Experiment:
     runs: dict[Key, Run] = field(default_factory=dict)
     flaws: dict[tuple[int, int], Flaw] = field(default_factory=dict)
     verdicts: dict[Key, CodeVerdict] = field(default_factory=dict)
+    conclusions: dict[Key, Conclusion] = field(default_factory=dict)
     overrulings: dict[Key, Overruling] = field(default_factory=dict)
     needs_rewrite: bool = False
 
@@ -262,12 +287,29 @@ class Experiment:
             return Judgement(None, "the reply did not finish")
         read = Judgement(True)
         if not self.plan.check:
-            read = check_text(self.plan.cases[run.case], run.message.content)
+            read = check_text(self.plan.cases[run.case], run.message.content, self.stated(run))
         if not self.plan.runs_code(run.case):
             return read
         if not (ran := self.verdicts.get(run.key)):
             return Judgement(None, "the code has yet to be run", unread=True)
         return read if ran.passed else Judgement(False, ran.reason, read.concluded)
+
+    def stated(self, run: Run) -> str:
+        return self.conclusions[run.key].text if run.key in self.conclusions else ""
+
+    def is_unasked(self, run: Run) -> bool:
+        """Whether it is an unread reply that the model has yet to be asked about. Blocks."""
+        wanted, text = self.plan.wanted(run.case), run.message.content
+        if (
+            run.key in self.conclusions
+            or run.reply.finish != "stop"
+            or not (wanted and text.strip())
+        ):
+            return False
+        return read_reply(self.plan.cases[run.case], text, wanted).right is None
+
+    def unasked(self) -> list[Run]:
+        return list(filter(self.is_unasked, self.in_order()))
 
     def awaits_verdict(self, run: Run) -> bool:
         """Whether it is a finished reply whose code has yet to be run."""
@@ -294,10 +336,12 @@ class Experiment:
     def _remember(self, result: Result) -> None:
         if isinstance(result, Run):
             self.runs[result.key] = result
-            for table in (self.verdicts, self.overrulings):
+            for table in (self.verdicts, self.conclusions, self.overrulings):
                 table.pop(result.key, None)  # It was about a reply that has been replaced.
         elif isinstance(result, CodeVerdict):
             self.verdicts[result.key] = result
+        elif isinstance(result, Conclusion):
+            self.conclusions[result.key] = result
         elif isinstance(result, Overruling):
             self.overrulings[result.key] = result
         else:
@@ -331,6 +375,17 @@ class Experiment:
 def saved_experiments() -> list[Path]:
     """Newest first."""
     return sorted((folder("data") / "experiments").glob("*.jsonl"), reverse=True)
+
+
+def find_experiment(name: str) -> Path:
+    """By its number among the saved ones, its file's name, or a path."""
+    saved = saved_experiments()
+    for number, path in enumerate(saved, 1):
+        if name in (str(number), path.name, path.stem):
+            return path
+    if name.isdigit():
+        raise ThinkchatError(f"There is no experiment {name}: {len(saved)} are saved.")
+    return user_path(name)
 
 
 def read_plan(path: Path) -> Plan:

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from msgspec.structs import astuple
 
-from thinkchat.backends.pool import Pool
+from thinkchat.backends.pool import Permit, Pool
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.core.config import Config
 from thinkchat.core.prefill import Prefill
@@ -29,8 +29,9 @@ from thinkchat.lab.experiment import (
     saved_experiments,
 )
 from thinkchat.lab.kinds import KINDS, schedule_of
+from thinkchat.lab.reuse import StoredRuns
 from thinkchat.lab.schedule import ExperimentProgress, Job, JobQueue, missing
-from thinkchat.lab.writer import RunWriter
+from thinkchat.lab.writer import RunWriter, conclusion_of
 from thinkchat.prompt.template import fingerprint
 from thinkchat.support.errors import Overflow, ThinkchatError
 from thinkchat.support.files import MB, read_text
@@ -68,9 +69,9 @@ def _fingerprints(source: Source, config: Config, capabilities: Capabilities) ->
     if profile.template and not template:  # A server that has yet to load its model.
         template = fingerprint(read_text(Path(profile.template), MB))
     server = [str(endpoint.url), profile.route, profile.extra_body]
-    return Fingerprints(
-        None, template, fingerprint(json.dumps(server, sort_keys=True, default=str))
-    )
+    where = fingerprint(json.dumps(server, sort_keys=True, default=str))
+    revision = fingerprint(capabilities.revision) if capabilities.revision else None
+    return Fingerprints(revision, template, where)
 
 
 def _changes(then: Plan, now: Plan) -> str:
@@ -93,20 +94,20 @@ def _same_designs(plan: Plan, note: Callable[[str], None]) -> Iterator[Path]:
             note(str(error))
 
 
-def start_or_resume(
-    plan: Plan, note: Callable[[str], None], fresh: bool = False, even_finished: bool = False
-) -> Experiment:
-    """Blocks. A finished experiment is run again, unless `even_finished` asks for it."""
+def start_or_resume(plan: Plan, note: Callable[[str], None]) -> Experiment:
+    """Blocks. A finished one is opened again, unless a command judged it: that can change."""
     changed = ""
-    for path in () if fresh else _same_designs(plan, note):
+    for path in () if plan.fresh else _same_designs(plan, note):
         experiment = open_experiment(path)
         finished = schedule_of(experiment).finished and not experiment.awaiting_verdict
         if difference := _changes(experiment.plan, plan):
             changed = changed or ("" if finished else difference)
-        elif even_finished or not finished:
-            return experiment
-        else:
+        elif finished and plan.check:
             break
+        else:
+            if finished:
+                note(f"This was run on {experiment.plan.settings.day}. --fresh runs it again.")
+            return experiment
     if changed:
         note(f"The {changed} changed since the unfinished run, so this is a new one.")
     return Experiment.create(plan)
@@ -176,6 +177,7 @@ class Runner:
         self._asked, self._spare, self._parallel = parallel, spare, 1
         self._failures: list[str] = []  # Of the last jobs, if they failed in every run.
         self._crowded = False  # A run has found a server's context filled by the others.
+        self.not_asked = ""  # Why the model could not be asked about unread replies.
         self._awaiting = deque(experiment.awaiting_verdict)
         self._judging = asyncio.Lock()  # One program at a time leaves the cores to the model.
 
@@ -184,23 +186,45 @@ class Runner:
         with self._pool.using(self._plan.settings.source):
             capabilities = await self._pool.open(self._plan.settings.source)
             self._parallel = self._asked or fitting(self._plan, capabilities, self._spare)
+            stored = await asyncio.to_thread(StoredRuns, self.experiment, capabilities)
+            await self._ask_about_unread()
             while not (schedule := await asyncio.to_thread(schedule_of, self.experiment)).finished:
                 self.progress.take_up(schedule)
                 self._crowded = False
-                await self._do(schedule.jobs, capabilities)
+                await self._do(schedule.jobs, capabilities, stored)
+                await self._ask_about_unread()
                 if self._crowded:
                     self._parallel = max(1, self._parallel // 2)
                 elif not all(map(self.experiment.has, schedule.missing)):
                     return
 
-    async def _do(self, jobs: list[Job], capabilities: Capabilities) -> None:
+    async def _ask_about_unread(self) -> None:
+        """Between rounds, so that it slows no timed run, and finds its instructions cached."""
+        unasked = await asyncio.to_thread(self.experiment.unasked)
+        for done, run in enumerate(unasked):
+            self.progress.unasked = len(unasked) - done
+            async with self._pool.permit(self._plan.settings.source, lambda: None) as permit:
+                await self._ask(run, permit)
+        self.progress.unasked = 0
+
+    async def _ask(self, run: Run, permit: Permit) -> None:
+        """The experiment is whole without this, so one failure only ends the asking."""
+        try:
+            if not self.not_asked:
+                self.experiment.add(await conclusion_of(self.experiment, run, permit))
+        except ThinkchatError as error:
+            self.not_asked = str(error)
+
+    async def _do(self, jobs: list[Job], capabilities: Capabilities, stored: StoredRuns) -> None:
         # A timed job keeps to one lane, unless there are fewer jobs than the user asked to run.
         sharing = not KINDS[self._plan.kind].timed or len(jobs) < (self._asked or 0)
         # One token from the bare prompt leaves the cache as warm for the first arm as for the
         # rest. Hosted APIs are spared the cost: there, only the order is balanced.
         can_warm = bool(capabilities.warms or capabilities.builder)
         warm, queue = can_warm and not sharing, JobQueue(jobs, sharing)
-        workers = [asyncio.create_task(self._work(queue, warm)) for _ in range(self._parallel)]
+        workers = [
+            asyncio.create_task(self._work(queue, stored, warm)) for _ in range(self._parallel)
+        ]
         try:
             await asyncio.gather(*workers)
         finally:
@@ -210,17 +234,17 @@ class Runner:
         if len(self._failures) >= _FAILED_JOBS:
             raise ThinkchatError(self._failures[-1])
 
-    async def _work(self, queue: JobQueue, warm: bool) -> None:
+    async def _work(self, queue: JobQueue, stored: StoredRuns, warm: bool) -> None:
         source = self._plan.settings.source
         while job := await queue.next_job():
             if self._crowded or len(self._failures) >= _FAILED_JOBS:
                 return
             with queue.holding():
                 async with self._pool.permit(source, lambda: None, self._parallel) as permit:
-                    writer = RunWriter(self.experiment, permit, self.progress, self._saved)
-                    if warm:
-                        await writer.warm(job.trials[0].key)
-                    await self._write(job, writer, queue)
+                    writer = RunWriter(
+                        self.experiment, permit, self.progress, self._saved, stored, warm
+                    )
+                    await self._write(job, writer, queue, permit)
             self._take_stock(writer)
             await self._run_code()
 
@@ -235,12 +259,15 @@ class Runner:
                 run = self._awaiting.popleft()
                 self.experiment.add(await asyncio.to_thread(_verdict, self._plan, run))
 
-    async def _write(self, job: Job, writer: RunWriter, queue: JobQueue) -> None:
+    async def _write(self, job: Job, writer: RunWriter, queue: JobQueue, permit: Permit) -> None:
         trials = job.trials
         if job.then:
             await writer.write_all(trials)
             if any(writer.errors):
                 return
+            for run in (self.experiment.runs[trial.key] for trial in trials):
+                if await asyncio.to_thread(self.experiment.is_unasked, run):
+                    await self._ask(run, permit)  # What follows depends on its verdict.
             trials = await asyncio.to_thread(job.then)
             self.progress.planned(missing(self.experiment, trials), job.expected)
         await writer.write_all(queue.in_turn(trials))
@@ -282,7 +309,7 @@ class BackgroundRunner:
     async def prepare(
         self, plan: Plan, parallel: int | None, note: Callable[[str], None]
     ) -> Experiment:
-        """A new experiment, or the unfinished one with this plan."""
+        """A new experiment, or the saved one with this plan."""
         self.require_idle()
         plan, notes = await resolve_plan(self._pool, plan, parallel), list[str]()
         experiment = await asyncio.to_thread(start_or_resume, plan, notes.append)

@@ -6,13 +6,17 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from thinkchat.core.prefill import CUE, Preset
+from thinkchat.core.prefill import BASELINE, Preset
 from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.lab.experiment import Experiment, Key, Plan, Run
 from thinkchat.support.records import Record
 
 _OVERRUN = 1.5  # A reply that is already long is taken to go on for half as long again.
 _LONG = 1000  # Tokens, from which a reply is shown: it may be what the others are waiting for.
+_FORKS_MAY_SET = (
+    *("name", "description", "sampling"),
+    *("budget", "wrap_up", "exit_when_sure", "agree", "settle"),
+)
 
 
 class Trial(Record, frozen=True):
@@ -75,10 +79,14 @@ def repeats_of(plan: Plan, cases: Iterable[int] | None = None) -> list[tuple[int
     return [(case, repeat) for repeat in range(plan.repeats) for case in chosen]
 
 
+def _only_ends(preset: Preset) -> bool:
+    return preset.replace(**{name: getattr(BASELINE, name) for name in _FORKS_MAY_SET}) == BASELINE
+
+
 def sharing_thoughts(case: int, repeat: int, arms: Mapping[int, Preset]) -> list[Job]:
-    """The first arm, which thinks the longest, does so for all that have no prefill."""
+    """The first arm, which thinks the longest, does so for all that only end the thought."""
     first, *others = (Trial((case, repeat, arm), preset) for arm, preset in arms.items())
-    forks = [trial for trial in others if not trial.preset.prefill and trial.preset.cue == CUE]
+    forks = [trial for trial in others if _only_ends(trial.preset)]
     trunk = Trial(first.key, first.preset, forks=tuple(forks))
     return [Job([trunk]), *(Job([trial]) for trial in others if trial not in forks)]
 
@@ -140,6 +148,7 @@ class ExperimentProgress:
 
     def __init__(self, experiment: Experiment) -> None:
         self.done = 0
+        self.unasked = 0  # Unread replies that the model is now being asked about.
         self.writing: set[ReplyBuilder] = set()
         self._missing, self._later = Counter[int](), 0
         self._runs, self._tokens = Counter[int](), Counter[int]()  # For each arm.
@@ -208,6 +217,8 @@ class ExperimentProgress:
         return "time left unknown" if seconds is None else f"about {_duration(seconds)} left"
 
     def __str__(self) -> str:
+        if self.unasked:
+            return f"{self.place} runs · asking the model about {self.unasked} unread"
         longest = max(self._lengths, default=0)
         long = f", one at {longest:,} tokens" if longest >= _LONG else ""
         pace = f"{len(self.writing)} writing{long} · {self.tokens_per_s:.1f} tokens/s"

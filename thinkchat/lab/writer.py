@@ -4,10 +4,12 @@ The rules watch the thought as it is written, and where one would end it, a fork
 fork is then the request that a run under that rule would have made next.
 """
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from thinkchat.backends.pool import Permit
+from thinkchat.backends.protocol import Backend
 from thinkchat.core.messages import Message, Reasoning, Text
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import BASELINE, CUE, Prefill, Preset
@@ -19,14 +21,14 @@ from thinkchat.generate.policies import ANSWER_ROOM, Budget
 from thinkchat.generate.probes import ExitWhenSure, Probing
 from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.verdicts import Policy, Splice, Stop, Verdict
-from thinkchat.lab.experiment import Experiment, ForkPoint, Key, Run
+from thinkchat.judge.asking import ask_conclusion
+from thinkchat.lab.experiment import Conclusion, Experiment, ForkPoint, Key, Run
 from thinkchat.lab.kinds import KINDS
+from thinkchat.lab.reuse import FREE_TO_THINK, StoredRuns
 from thinkchat.lab.schedule import ExperimentProgress, Trial
 from thinkchat.prompt.dialect import Dialect
 from thinkchat.support.errors import Overflow, ThinkchatError
 
-_NO_LIMIT = 2**31 - 1  # As a budget, it still has a server's tokens counted as they come.
-_AT_LEAST = 2048  # Tokens that any thought may have: the baseline may be a short one.
 _RUNAWAY = "since it took over twice the baseline's tokens"
 
 
@@ -68,7 +70,34 @@ def _fork_point(arm: int, splice: Splice, so_far: ReplyBuilder) -> ForkPoint:
     follows = bool(dialect and dialect.closing.startswith("\n") and thought.endswith("\n"))
     held = "\n" if follows or (thought and written.endswith(thought + "\n")) else ""
     costs = reply.usage.generated or 0, len(reply.probes), reply.usage.probed
-    return ForkPoint(arm, splice.cause, len(thought), held, *costs, reply.timing.wall_s or 0.0)
+    seconds = reply.timing.wall_s or 0.0
+    return ForkPoint(arm, splice.cause, len(thought), held, *costs, seconds, splice.line)
+
+
+async def _point_at(backend: Backend, trunk: Run, arm: int, budget: int) -> ForkPoint | None:
+    """Where a budget ends a finished thought. None if the backend cannot count tokens."""
+    dialect, thought = (await backend.open()).dialect, trunk.message.thought.text_by("model")
+    if not dialect:
+        return None
+    opening = dialect.opening.removeprefix(dialect.opened)
+    marker = opening.rstrip()
+    if (marked := await backend.count_tokens(marker or " ")) is None:
+        return None
+    unseen = marked - 1 if marker else 0  # Reasoning is counted from the marker's last token.
+
+    async def fits(offset: int) -> bool:
+        return (await backend.count_tokens(opening + thought[:offset]) or 0) - unseen <= budget
+
+    # A part of a word can take more tokens than all of it, so the search is among whole words.
+    ends = [0, *(word.end() for word in re.finditer(r"\s*\S{1,20}|\s+", thought))]
+    low, high = 0, len(ends)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if await fits(ends[middle]) else (low, middle)
+    offset = ends[min(high, len(ends) - 1)]
+    while offset > ends[low] and not await fits(offset):
+        offset -= 1
+    return ForkPoint(arm, "budget", offset, tokens=budget + unseen if budget else 0, seconds=None)
 
 
 def _fork_request(request: Request, trunk: Run, point: ForkPoint) -> Request:
@@ -88,7 +117,7 @@ def joined(trunk: Run, point: ForkPoint, rest: Node) -> Node:
     before = (first if point.tokens else last).usage  # The prompt is the first pass's.
     before = before.replace(generated=point.tokens, reasoning=point.tokens, probed=point.probed)
     timing = first.timing.replace(
-        wall_s=point.seconds + (last.timing.wall_s or 0),
+        wall_s=None if point.seconds is None else point.seconds + (last.timing.wall_s or 0),
         shared=first.timing.shared or last.timing.shared,
     )
     facts = {"settings": first.settings, "probes": first.probes[: point.probes]}
@@ -107,7 +136,8 @@ def under(preset: Preset, shared: Node) -> Node:
 class RunWriter:
     """Writes the replies of one job under one permit, and saves each as a run.
 
-    `errors` has an entry for each reply, which is None if all went well.
+    `errors` has an entry for each reply, which is None if all went well. With `warm`, the prompt is
+    read once before the first reply.
     """
 
     def __init__(
@@ -116,8 +146,10 @@ class RunWriter:
         permit: Permit,
         progress: ExperimentProgress,
         report: Callable[[Run], None],
+        stored: StoredRuns,
+        warm: bool = False,
     ) -> None:
-        self._permit = permit
+        self._permit, self._stored, self._cold = permit, stored, warm
         self.errors: list[ThinkchatError | None] = []
         self.ran_out_of_room = False  # In mid-reply, so the prompt itself did fit.
         self._experiment, self._plan = experiment, experiment.plan
@@ -126,39 +158,58 @@ class RunWriter:
 
     def _request(self, key: Key, max_tokens: int | None = None) -> Request:
         case, repeat, _ = key
-        settings = self._plan.settings_for(case, repeat)
-        limit = self._plan.token_limit
-        if limit and self._method.must_answer(self._plan):
-            limit += min(limit, ANSWER_ROOM)
-        sampling = settings.sampling.replace(max_tokens=max_tokens or limit)
+        settings = self._stored.settings(case, repeat)
+        limit = max_tokens or self._method.max_tokens(self._plan)
+        sampling = settings.sampling.replace(max_tokens=limit)
         return Request(self._plan.cases[case].messages, settings.replace(sampling=sampling))
-
-    def _limited(self, preset: Preset) -> Preset:
-        """A thought that reaches the limit is wrapped up, or the others would look too good."""
-        if not self._method.must_answer(self._plan) or preset.prefill.closed:
-            return preset
-        limit = self._plan.token_limit or _NO_LIMIT
-        return preset.replace(budget=limit if preset.budget is None else min(limit, preset.budget))
-
-    async def warm(self, key: Key) -> None:
-        await Generation(self._request(key, 1), Reply()).write(self._permit)
 
     async def write_all(self, trials: Iterable[Trial]) -> None:
         experiment = self._experiment
         for trial in trials:
             keys = trial.key, *trial.twins
             written = next((experiment.runs[key] for key in keys if experiment.has(key)), None)
-            written = written or await self._write_own(trial)
+            written = written or await self._reuse(trial) or await self._write_own(trial)
             if written.failed:
                 continue
             for case, _, _ in (key for key in keys if not experiment.has(key)):
                 self._save(written.replace(case=case, reused=written.reply.usage.generated or 0))
             await self._write_forks(written, trial.forks)
 
+    async def _reuse(self, trial: Trial) -> Run | None:
+        """Takes the run from an earlier experiment, or else as much of its thought as it needs."""
+        key, preset, stored = trial.key, trial.preset, self._stored
+        exits = [fork for fork in trial.forks if fork.preset.exit_when_sure is not None]
+        if sum(not stored.same_as(fork.key, fork.preset) for fork in exits) > 1:
+            return None  # Probes need a thought that is being written, and one will do for all.
+        if same := stored.same_as(key, preset):
+            node, tokens = same.run.message, same.run.reply.usage.generated or 0
+            if self._plan.settings.probes:
+                node = node.replace(reply=same.run.reply.replace(preset=Reply.under(preset).preset))
+            else:
+                node = under(preset, node)
+            run = self._save(Run(*key, node, reused=tokens, source=same.source))
+            for verdict in stored.verdicts_on(same, key):
+                self._experiment.add(verdict)
+            return run
+        trunk, budget = (
+            stored.trunk_for(key, preset),
+            self._method.limited(self._plan, preset).budget,
+        )
+        if trunk and (
+            point := await _point_at(self._permit.backend, trunk.run, key[2], budget or 0)
+        ):
+            node = under(preset, await self._write_fork(trunk.run, point, trial))
+            return self._save(Run(*key, node, reused=point.tokens, source=trunk.source))
+        return None
+
     async def _write_own(self, trial: Trial) -> Run:
+        if self._cold:
+            self._cold = False
+            await Generation(self._request(trial.key, 1), Reply()).write(self._permit)
         request = self._request(trial.key).replace(prefill=trial.preset.prefill)
         noting = NoteForkPoints({fork.key[2]: fork.preset for fork in trial.forks})
-        rules, extra = self._limited(trial.preset), noting.policies if trial.forks else []
+        rules = self._method.limited(self._plan, trial.preset)
+        extra = noting.policies if trial.forks else []
         node = await self._write(self._generation(request, trial, rules, extra))
         if node.reply and not any(point.cause for point in noting.points):
             node = node.replace(reply=node.reply.replace(transcript=None))
@@ -168,7 +219,8 @@ class RunWriter:
         """The latest fork point first: each fork then finds its whole thought in the lane."""
         points = {point.arm: point for point in trunk.fork_points}
         wanted = [fork for fork in forks if not self._experiment.has(fork.key)]
-        await self.write_all([fork for fork in wanted if fork.key[2] not in points])
+        unnoted = [fork for fork in wanted if fork.key[2] not in points]
+        await self.write_all(sorted(unnoted, key=lambda fork: -(fork.preset.budget or 0)))
         noted = [(points[fork.key[2]], fork) for fork in wanted if fork.key[2] in points]
         written: dict[object, Node] = {}
         for point, fork in sorted(noted, key=lambda pair: -pair[0].offset):
@@ -176,13 +228,15 @@ class RunWriter:
             node = written.get(same) if point.cause else trunk.message
             reused = (node.reply.usage.generated or 0) if node and node.reply else point.tokens
             if not node:
-                assert point.cause
-                request = _fork_request(self._request(fork.key), trunk, point)
-                generation = self._generation(request, fork, BASELINE, [])
-                generation.command(Splice(fork.preset.wrap_up, point.cause))
-                rest = await self._write(generation)
-                node = written[same] = joined(trunk, point, rest)
+                node = written[same] = await self._write_fork(trunk, point, fork)
             self._save(Run(*fork.key, under(fork.preset, node), reused=reused))
+
+    async def _write_fork(self, trunk: Run, point: ForkPoint, fork: Trial) -> Node:
+        assert point.cause
+        request = _fork_request(self._request(fork.key), trunk, point)
+        generation = self._generation(request, fork, BASELINE, [])
+        generation.command(Splice(point.line or fork.preset.wrap_up, point.cause))
+        return joined(trunk, point, await self._write(generation))
 
     def _baseline_tokens(self, key: Key) -> int | None:
         baseline = key[0], key[1], 0
@@ -237,10 +291,28 @@ class EndRunaway(Policy):
 
     def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
         written, baseline = reply.usage.generated or 0, self._baseline()
-        limit = None if baseline is None else max(_AT_LEAST, 2 * baseline)
+        limit = None if baseline is None else max(FREE_TO_THINK, 2 * baseline)
         if reply.closed:
             if limit and written >= max(limit, self._thought) + ANSWER_ROOM:
                 return Stop("length", f"The answer was cut off, {_RUNAWAY}.")
             return None
         self._thought = written
         return self._splice if limit and written >= limit else None
+
+
+async def conclusion_of(experiment: Experiment, run: Run, permit: Permit) -> Conclusion:
+    """Asks the model what the reply concluded. That is charged to no arm."""
+    plan, spent = experiment.plan, 0
+
+    async def write(request: Request) -> str:
+        nonlocal spent
+        generation = Generation(request, Reply())
+        await generation.write(permit)
+        if generation.error:
+            raise generation.error
+        usage = generation.so_far.usage
+        spent += (usage.evaluated or usage.prompt or 0) + (usage.generated or 0)
+        return generation.so_far.message.body.text_by("model")
+
+    asked = run.message.content, plan.wanted(run.case), plan.cases[run.case].question
+    return Conclusion(*run.key, await ask_conclusion(write, plan.settings, *asked), spent)

@@ -106,6 +106,7 @@ async def choose_routes(server: Server, may_load: bool) -> Routing:
         no_probes=_PAID.format(kind.label) if kind.hosts and not profile.paid_probes else None,
         lanes=found.lanes or kind.lanes,
         notices=tuple(notices),
+        revision=found.revision,
     )
     if found.incomplete:
         return Routing(server, capabilities, [])

@@ -46,6 +46,7 @@ class Survey(Record, frozen=True):
     may_reason: bool = True
     kind: Kind | None = None  # Where this version of the server differs from its kind.
     untemplated: bool = False  # The server has no chat template for the model.
+    revision: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +108,13 @@ async def _props(server: Server, may_load: bool) -> Survey:
         eos,
         count_at(props, "default_generation_settings.n_ctx") or None,
         count_at(props, "total_slots"),
+        revision=_revision(props, "model_path", "default_generation_settings.params")
+        + _revision(server.card, "meta"),
     )
+
+
+def _revision(facts: Any, *paths: str) -> str:
+    return "".join(str(at(facts, path) or "") for path in paths)
 
 
 async def _tokenizer(server: Server, may_load: bool) -> Survey:
@@ -191,6 +198,7 @@ async def _ollama(server: Server, may_load: bool) -> Survey:
         may_reason=thinks,
         kind=await _older_ollama(server),
         untemplated=isinstance(template, ServerTemplate) and _is_bare(template.source),
+        revision=_revision(shown, "modified_at", "parameters"),
     )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from thinkchat.core import figures
 from thinkchat.core.prefill import Preset
 from thinkchat.core.settings import Sampling
+from thinkchat.generate.policies import ANSWER_ROOM
 from thinkchat.judge.checks import CHECK
 from thinkchat.lab.experiment import Experiment, ExperimentKind, Plan, Run
 from thinkchat.lab.kinds import budgets, compare, lock_in, tune
@@ -15,7 +16,9 @@ from thinkchat.lab.report.results import Analysis, Results, Selection, Tally
 from thinkchat.lab.schedule import Schedule
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.records import Record
-from thinkchat.support.text import one_line
+from thinkchat.support.text import counted, one_line
+
+_NO_LIMIT = 2**31 - 1  # As a budget, it still has a server's tokens counted as they come.
 
 
 class Method(Record, frozen=True):
@@ -35,6 +38,18 @@ class Method(Record, frozen=True):
 
     def must_answer(self, plan: Plan) -> bool:
         return plan.wrap_up or not self.timed
+
+    def max_tokens(self, plan: Plan) -> int | None:
+        """The limit on a whole reply."""
+        limit = plan.token_limit
+        return limit + min(limit, ANSWER_ROOM) if limit and self.must_answer(plan) else limit
+
+    def limited(self, plan: Plan, preset: Preset) -> Preset:
+        """A thought that reaches the limit is wrapped up, or the others would look too good."""
+        if not self.must_answer(plan) or preset.prefill.closed:
+            return preset
+        limit = plan.token_limit or _NO_LIMIT
+        return preset.replace(budget=limit if preset.budget is None else min(limit, preset.budget))
 
 
 KINDS: dict[ExperimentKind, Method] = {
@@ -71,7 +86,9 @@ def arm_preset(experiment: Experiment, arm: int, name: str, run: Run | None = No
     if preset is None:
         prefills = {own.reply.prefill for own in runs}
         if len(prefills) != 1:
-            raise ThinkchatError(f"Each case has its own prefill in {label}, so choose one run.")
+            raise ThinkchatError(
+                f"Each case has its own prefill in {label}, so choose one case's run."
+            )
         preset, label = Preset(prefill=prefills.pop()), f"{label} of case {runs[0].case + 1}"
     description = f"{label}, from {plan.name}"
     return preset.replace(name=name, description=description, sampling=Sampling())
@@ -91,8 +108,24 @@ def results_of(experiment: Experiment) -> Results:
         heading.append(f"code ran {'in' if isolated else 'without'} bubblewrap")
     if done < total:
         heading.append(f"unfinished ({done} of {total} runs)")
-    tally = Tally(sum(experiment.overruled(run) is not None for run in experiment.runs.values()))
-    return Results(plan, done, total, " · ".join(heading), method.analyse(experiment), tally)
+    analysis, runs = method.analyse(experiment), experiment.in_order()
+    if note := _reuse_note(runs):
+        analysis = analysis.replace(sections=[*analysis.sections, note])
+    tally = Tally(
+        overruled=sum(experiment.overruled(run) is not None for run in runs),
+        asked=len(experiment.conclusions),
+        reused=sum(bool(run.source) for run in runs),
+    )
+    return Results(plan, done, total, " · ".join(heading), analysis, tally)
+
+
+def _reuse_note(runs: list[Run]) -> str:
+    taken = [run for run in runs if run.source]
+    forked = sum(run.reused < (run.reply.usage.generated or 0) for run in taken)
+    note = f"Reused from earlier experiments: {len(taken)} of {counted(len(runs), 'run')}"
+    if forked:
+        note += f", of which {forked} went on from a stored thought"
+    return f"{note}. --fresh reuses none." if taken else ""
 
 
 class RunEntry(Record, frozen=True, eq=False):
@@ -109,14 +142,32 @@ class RunEntry(Record, frozen=True, eq=False):
     overruled: bool
 
 
+def chosen_runs(
+    experiment: Experiment, case: int | None, arm: str | None, seed: int | None
+) -> list[Run]:
+    """By a case's number, an arm's name and a seed, as reports show them. None is any."""
+    plan, names = experiment.plan, arms_of(experiment)
+    if arm is not None and arm not in names.values():
+        raise ThinkchatError(f"There is no arm {arm}. There are: {', '.join(names.values())}.")
+    runs = [
+        run
+        for run in experiment.in_order()
+        if case in (None, run.case + 1) and arm in (None, names[run.arm])
+        if seed in (None, plan.seed(run.repeat))
+    ]
+    if not runs:
+        raise ThinkchatError("The experiment has no such run.")
+    return runs
+
+
 def run_entries(experiment: Experiment, selection: Selection | None = None) -> list[RunEntry]:
     """Blocks while the replies are judged."""
     case, arms = selection or (None, None)
     runs = (run for run in experiment.in_order() if case in (None, run.case))
-    return [_entry(experiment, run) for run in runs if arms is None or run.arm in arms]
+    return [run_entry(experiment, run) for run in runs if arms is None or run.arm in arms]
 
 
-def _entry(experiment: Experiment, run: Run) -> RunEntry:
+def run_entry(experiment: Experiment, run: Run) -> RunEntry:
     plan, found = experiment.plan, experiment.judgement(run)
     prompt, word, arm = experiment.prompt(run), CHECK[found.passed], arm_name(plan, run.arm)
     if found.unread or found.by == "user":

@@ -47,6 +47,7 @@ class Savings(Figures, frozen=True):
     cut_off: int
     tokens_estimated: bool
     times_shared: bool
+    times_reused: bool
 
 
 class Rank(Figures, frozen=True):
@@ -149,6 +150,7 @@ def _savings(pairs: Sequence[Pair]) -> Savings:
         cut_off=sum(any(run.reply.finish == "length" for run in pair.runs) for pair in pairs),
         tokens_estimated=any(run.tokens_estimated for run in runs),
         times_shared=any(run.reply.timing.shared for run in runs),
+        times_reused=any(run.source for run in runs),
     )
 
 
@@ -176,7 +178,11 @@ def _place(rank: Rank, ranking: list[Rank]) -> str:
 def _row(experiment: Experiment, pair: Pair) -> Json:
     def side(run: Run) -> Json:
         verdict = experiment.judgement(run).columns
-        return as_json(run.message, None) | verdict | {"leaked": run.leaked}
+        return (
+            as_json(run.message, None)
+            | verdict
+            | {"leaked": run.leaked, "reused": bool(run.source)}
+        )
 
     case, settings = experiment.plan.cases[pair.primed.case], pair.baseline.reply.settings
     return {
@@ -196,9 +202,11 @@ def _row(experiment: Experiment, pair: Pair) -> Json:
 def _cell(experiment: Experiment, run: Run) -> str:
     reply = run.reply
     tokens, seconds = number_text(reply.usage.generated), f"{number_text(reply.timing.wall_s, 1)} s"
+    if run.source or reply.timing.shared:
+        seconds += "†" if run.source else "*"
     parts = [
         f"~{tokens}" if run.tokens_estimated else tokens,
-        f"{seconds}*" if reply.timing.shared else seconds,
+        seconds,
         reply.finish,
         CHECK[experiment.judgement(run).passed],
     ]
@@ -220,6 +228,8 @@ def _pair_table(experiment: Experiment, pairs: list[Pair], several: bool) -> Tab
 def _savings_sections(name: str, saved: Savings) -> list[Table | str]:
     tokens = "Tokens (estimated)" if saved.tokens_estimated else "Tokens"
     seconds = "Seconds (shared)" if saved.times_shared else "Seconds"
+    if saved.times_reused:
+        seconds = "Seconds (not comparable)"
     times = saved.mean_wall_delta_s, saved.median_wall_delta_s
     rows = [
         [tokens, estimate_text(saved.mean_tokens_saved), estimate_text(saved.median_tokens_saved)],
@@ -239,7 +249,11 @@ def _sections(
     several = len(summary.presets) > 1
     legend = "Each side: generated tokens, wall time, finish, check."
     if summary.summary.times_shared:
-        legend += " * The run shared the device with others; --parallel 1 gives clean times."
+        legend += " * The run shared the device with others."
+    if summary.summary.times_reused:
+        legend += " † The run was timed in an earlier experiment."
+    if summary.summary.times_shared or summary.summary.times_reused:
+        legend += " --fresh --parallel 1 gives clean times."
     sections: list[Table | str] = [_pair_table(experiment, pairs, several), legend]
     sections += verdict_notes(experiment, experiment.in_order())
     for name, saved in summary.presets.items():

@@ -12,7 +12,7 @@ from functools import partial
 from msgspec import UNSET, UnsetType
 
 from thinkchat.core.prefill import BASELINE, Prefill, Preset
-from thinkchat.judge.checks import Case
+from thinkchat.judge.checks import NO_CONCLUSION, Case, Judge, Judgement, read_reply
 from thinkchat.judge.quantities import same_value
 from thinkchat.judge.readers import read_answer
 from thinkchat.lab.experiment import Experiment, Flaw, Origin, Plan, Run
@@ -30,9 +30,9 @@ from thinkchat.lab.report.results import (
     could_overturn,
     estimate_text,
     is_right,
+    notes_on,
     rate_text,
     run_row,
-    verdict_notes,
 )
 from thinkchat.lab.schedule import Job, Schedule, Trial, repeats_of
 from thinkchat.lab.stats import ENOUGH_CASES, Estimate, bootstrap, estimate, grouped, mean
@@ -56,6 +56,7 @@ class JudgedRun(Record, frozen=True):
     reasoning_consistent: bool | None
     correct: bool | None
     concluded: str | None
+    judged_by: Judge
 
     @property
     def unread(self) -> bool:
@@ -265,8 +266,11 @@ def analyse(experiment: Experiment) -> Analysis:
         workings = Workings(plan.origin, len(experiment.flaws), wrong, corrupted)
         summary = summary.replace(workings=workings)
     rows = [_row(experiment, attempt) for attempt in attempts]
-    overruled = [run for run in experiment.in_order() if experiment.overruled(run) is not None]
-    sections = [*_sections(summary), *verdict_notes(experiment, overruled)]
+    remarks = (
+        (Judgement(None, NO_CONCLUSION, unread=one.unread, by=one.judged_by), one.run)
+        for one in attempts
+    )
+    sections = [*_sections(summary), *notes_on(remarks)]
     return Analysis(summary, rows, sections, finding)
 
 
@@ -292,8 +296,9 @@ def _attempt(
     message, truth, finished = run.message.message, _truth(case), run.reply.finish == "stop"
     answer = message.body.text_by("model") if finished else ""
     thought = message.thought.text_by("model") if finished or run.reply.closed else ""
-    said = read_answer(answer, truth, case.prompt)
-    follows = read_answer(answer, terminal, case.prompt).right
+    said = read_reply(case, answer, truth, experiment.stated(run))
+    follows = read_reply(case, answer, terminal, experiment.stated(run)).right
+    by: Judge = "rules" if said == read_reply(case, answer, truth) else "model"
     if overruled is not None:  # Steps lead either to the right value or away from it.
         follows = (False if overruled else follows) if flawed else overruled
     return JudgedRun(
@@ -302,6 +307,7 @@ def _attempt(
         reasoning_consistent=read_answer(thought, terminal, case.prompt).right,
         correct=said.right if overruled is None else overruled,
         concluded=said.concluded,
+        judged_by=by if overruled is None else "user",
     )
 
 
@@ -317,7 +323,7 @@ def _row(experiment: Experiment, attempt: JudgedRun) -> Json:
         reasoning_consistent=attempt.reasoning_consistent,
         correct=attempt.correct,
         concluded=attempt.concluded,
-        judged_by=experiment.judgement(attempt.run).by,
+        judged_by=attempt.judged_by,
     )
 
 

@@ -13,8 +13,8 @@ from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import write_text
 
 _REPLIES = {"baseline": "baseline_", "primed": "primed_", "result": ""}  # With their CSV prefixes.
-_CSV_VERDICTS = "finish", "check", "leaked", "concluded", "reason", "judged_by"
-_RAW_VERDICTS = "check", "judged_by", "leaked", "finish", "reasoning_end"
+_CSV_VERDICTS = "finish", "check", "leaked", "concluded", "reason", "judged_by", "reused"
+_RAW_VERDICTS = "check", "judged_by", "reused", "leaked", "finish", "reasoning_end"
 _TEXT_FREE = "preset", "outcome", "candidate", "check", "judged_by", "terminal"
 _LONGEST_VALUE = 20  # Characters. A longer conclusion may quote the case.
 

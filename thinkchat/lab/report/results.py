@@ -22,6 +22,7 @@ from thinkchat.support.text import counted
 Json = dict[str, Any]
 Selection = tuple[int | None, tuple[int, ...]]  # The runs of these arms, in one case or in all.
 INTERVALS = "In brackets: 95% intervals."
+_JUDGED_BY = {"model": "read by asking the model what it concluded", "user": "overruled by you"}
 _LISTED = 10  # Cases, in a note.
 _FEW_CUT_OFF = 0.1  # Of the runs.
 
@@ -111,6 +112,8 @@ class Tally(Figures, frozen=True):
     """Counts of runs that every kind reports."""
 
     overruled: int = 0
+    asked: int = 0
+    reused: int = 0
 
 
 class Results(Record, frozen=True):
@@ -144,6 +147,7 @@ def run_row(experiment: Experiment, run: Run, **columns: object) -> Json:
         "seed": experiment.plan.seed(run.repeat),
         **columns,
         "total_tokens": run.tokens,
+        "reused": bool(run.source),
         "result": figures.as_json(run.message, None),
     }
 
@@ -151,12 +155,16 @@ def run_row(experiment: Experiment, run: Run, **columns: object) -> Json:
 def _remark(found: Judgement) -> str:
     if found.unread:
         return f"counted as neither right nor wrong, since {found.reason}"
-    return "overruled by you" if found.by == "user" else ""
+    return _JUDGED_BY.get(found.by, "")
 
 
 def verdict_notes(experiment: Experiment, runs: Iterable[Run]) -> list[str]:
+    return notes_on((experiment.judgement(run), run) for run in runs)
+
+
+def notes_on(verdicts: Iterable[tuple[Judgement, Run]]) -> list[str]:
     """Sentences that count the runs which the rules did not decide, and name their cases."""
-    remarks = ((_remark(experiment.judgement(run)), run.case + 1) for run in runs)
+    remarks = ((_remark(found), run.case + 1) for found, run in verdicts)
     by_remark, notes = grouped((remark, case) for remark, case in remarks if remark), []
     for remark, cases in by_remark.items():
         numbers = sorted(set(cases))
