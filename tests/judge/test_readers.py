@@ -163,7 +163,7 @@ def test_a_reply_that_ends_on_several_values_is_unread_until_the_model_says(
 @pytest.mark.parametrize(
     ("question", "wanted", "reply", "stated", "right"),
     [
-        ("Does Bo tell the truth?", "yes", "Therefore Bo is truthful.", "Yes, he does", True),
+        ("Does Bo tell the truth?", "yes", "Therefore Bo tells the truth.", "Yes, he does", True),
         ("Does Bo tell the truth?", "yes", "So Bo does not tell the truth.", "No", False),
         ("Ist der Wal ein Fisch?", "no", "Nein, er atmet Luft.", "no", True),
         ("Does Bo tell the truth?", "yes", "So, Bo is a liar.", "yes", None),

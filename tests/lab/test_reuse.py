@@ -13,6 +13,7 @@ from thinkchat.core.settings import Sampling, Settings, Source
 from thinkchat.judge.checks import Case
 from thinkchat.lab.experiment import Plan, saved_experiments
 from thinkchat.lab.kinds import results_of
+from thinkchat.lab.reuse import is_identified
 from thinkchat.lab.schedule import sharing_thoughts
 
 SUM = Case("What is 1 plus 1000?", answer="1001")
@@ -101,6 +102,11 @@ async def test_a_model_that_changed_behind_its_name_is_asked_again(server):
     await run_plan(plan_on(server))
     server.routes["/props"]["model_path"] = "another.gguf"
     assert reused(await run_plan(plan_on(server))) == [False, False]
+
+
+def test_a_stand_in_name_identifies_no_model():
+    plan = Plan("compare", "t", "qwen", Settings(source=Source(url="http://localhost:1")), (SUM,))
+    assert is_identified(plan) and not is_identified(plan.replace(model="default_model"))
 
 
 async def test_all_the_arms_of_a_case_see_one_date(server, tmp_path):

@@ -71,7 +71,7 @@ def test_a_winner_is_not_chosen_on_the_held_out_cases(tmp_path):
     with roomy(thinker(lambda number: THOUGHT * (number in hard))) as server:
         first = results_of(tmp_path, server, 16, "-p", "skip")
         hard |= {run["case"] - 1 for run in first["runs"] if run["held_out"]}
-        second = results_of(tmp_path, server, 16, "-p", "skip")
+        second = results_of(tmp_path, server, 16, "-p", "skip", "--fresh")
     assert (first["best"]["name"], first["outcome"]) == ("skip", "unsure")
     assert "too few cases to tell: 8 are held out" in first["finding"]
     assert (second["best"]["name"], second["best"]["accuracy"]) == ("skip", 0)

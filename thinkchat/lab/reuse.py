@@ -46,6 +46,15 @@ class StoredRun(Record, frozen=True):
         return self.run.source or self.origin.path.name
 
 
+def is_identified(plan: Plan) -> bool:
+    """Whether another model would be noticed. Some servers call any model by the same name."""
+    if plan.fingerprints.weights or not plan.settings.source.remote:
+        return True
+    from thinkchat.backends.remote import kinds
+
+    return all(plan.model != kind.loaded_alias for kind in kinds.KINDS.values())
+
+
 def _model(plan: Plan) -> object:
     """What decides which model answers. Where a GGUF lies, and on which device, does not."""
     source = plan.settings.source
@@ -92,8 +101,8 @@ class StoredRuns:
                 self._shelve(case, repeat, by_request[_given(self._plan, case, repeat)])
 
     def _same_model(self, experiment: Experiment) -> Iterator[Experiment]:
-        prompts, known = {case.prompt for case in self._plan.cases}, self._plan.fingerprints
-        for path in saved_experiments() if known.weights or known.server else ():
+        prompts = {case.prompt for case in self._plan.cases}
+        for path in saved_experiments() if is_identified(self._plan) else ():
             with suppress(ThinkchatError):  # One that cannot be read only goes unused.
                 plan = read_plan(path)
                 overlaps = any(case.prompt in prompts for case in plan.cases)

@@ -29,7 +29,7 @@ from thinkchat.lab.experiment import (
     saved_experiments,
 )
 from thinkchat.lab.kinds import KINDS, schedule_of
-from thinkchat.lab.reuse import StoredRuns
+from thinkchat.lab.reuse import StoredRuns, is_identified
 from thinkchat.lab.schedule import ExperimentProgress, Job, JobQueue, missing
 from thinkchat.lab.writer import RunWriter, conclusion_of
 from thinkchat.prompt.template import fingerprint
@@ -95,14 +95,14 @@ def _same_designs(plan: Plan, note: Callable[[str], None]) -> Iterator[Path]:
 
 
 def start_or_resume(plan: Plan, note: Callable[[str], None]) -> Experiment:
-    """Blocks. A finished one is opened again, unless a command judged it: that can change."""
+    """Blocks. A finished one is opened again, unless a check or the model may have changed."""
     changed = ""
     for path in () if plan.fresh else _same_designs(plan, note):
         experiment = open_experiment(path)
         finished = schedule_of(experiment).finished and not experiment.awaiting_verdict
         if difference := _changes(experiment.plan, plan):
             changed = changed or ("" if finished else difference)
-        elif finished and plan.check:
+        elif finished and (plan.check or not is_identified(plan)):
             break
         else:
             if finished:

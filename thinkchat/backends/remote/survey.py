@@ -85,7 +85,7 @@ class ServerTemplate(Template):
 async def survey(server: Server, may_load: bool) -> Survey:
     if server.kind.survey:
         return await _SURVEYS[server.kind.survey](server, may_load)
-    return Survey(context=_card_context(server))
+    return Survey(context=_card_context(server), revision=_revision(server.card, "root"))
 
 
 def _card_context(server: Server) -> int | None:
@@ -139,7 +139,9 @@ async def _tokenizer(server: Server, may_load: bool) -> Survey:
         template = Template(source, _NAME, bos, eos)
     elif not server.profile.template:
         template = await _server_template(server, render)
-    return Survey(template, bos, eos, _card_context(server))
+    return Survey(
+        template, bos, eos, _card_context(server), revision=_revision(server.card, "root")
+    )
 
 
 async def _ollama(server: Server, may_load: bool) -> Survey:
