@@ -7,9 +7,12 @@ import pytest
 
 from tests.backends.remote.support import request
 from tests.generate.test_leanings import answers, scripted_fold
+from tests.lab.support import roomy
+from tests.lab.test_budgets import forked
 from tests.support.chatting import leaning_model, sampled
 from tests.support.scripted_server import HANG
 from thinkchat.core.prefill import CUE, WRAP_UP, Preset
+from thinkchat.core.settings import Source
 from thinkchat.generate.probes import BRIEFLY, KIND_CUE
 from thinkchat.generate.questions import Question, read_question
 
@@ -189,3 +192,21 @@ async def test_an_answer_that_is_no_option_does_not_stop_it():
     so_far = await scripted_fold(script, AUTO, request(text=IMMUTABLE), slots=1)
     assert (so_far.reply.reasoning_end, {*answers(so_far)}) == ("model", {None})
     assert "no probe gave an answer of the kind" in so_far.reply.notices[0]
+
+
+async def test_in_the_lab_a_fork_ends_as_a_run_of_its_own_does():
+    presets = [AUTO, Preset(exit_when_sure=1)]
+    script = leaning_model(["the answer is 12"] * 3)
+
+    def model(prompt):
+        written = script(prompt)
+        return [sampled("12", 0.99), sampled("}", 0.99)] if prompt.endswith(CUE) else written
+
+    with roomy(model) as server:
+        server.routes["/tokenize"] = lambda got: {"tokens": [1] * len(got.body["content"].split())}
+        runs = await forked(Source(url=server.url), APPLES, presets)
+    ends = [
+        (run.reply.reasoning_end, run.message.thought.text_by("thinkchat").strip()) for run in runs
+    ]
+    assert ends == [("model", ""), ("sure", BRIEFLY), ("model", BRIEFLY)]
+    assert runs[0].reply.notices == ()
