@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import judging
 from tests.lab.support import case_file, prompts, roomy, run_plan, sums, thinker, turn_of
 from tests.support.chatting import as_json, thinkchat
+from thinkchat.backends.pool import Pool
+from thinkchat.core.config import Config
 from thinkchat.core.messages import Message
 from thinkchat.core.prefill import Prefill
 from thinkchat.core.settings import Settings, Source
@@ -76,6 +79,16 @@ async def test_opening_a_finished_experiment_again_asks_what_it_lacks():
         rows = results_of(await run_plan(plan)).analysis.rows
         assert all("<text>" in prompt for prompt in prompts(server))
     assert [(row["correct"], row["consistent"]) for row in rows] == [(True, False)] * 2
+
+
+async def test_the_benchmark_sets_the_rules_against_asking():
+    with roomy(reporter(SEVERAL)) as server:
+        experiment = await run_plan(planned(server, "budgets", GLOVE, budgets=(None,)))
+        experiment.conclusions.clear()
+        pool = Pool(Config())
+        counts = await judging.measure(pool, experiment, audit=1, show=True)
+        await pool.close()
+    assert (counts["rules: unread"], counts["rules and asking: pass"]) == (1, 1)
 
 
 def test_a_verdict_is_overruled_and_an_arm_saved_with_no_model(tmp_path):

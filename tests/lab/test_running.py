@@ -148,7 +148,7 @@ def test_the_engine_gets_the_lanes_and_each_run_its_own_seed(dense, tmp_path):
     write_text(config_path(), "lanes = 1")
     arguments = "compare", "--cases", sums(tmp_path, 4), *flags(dense), "--max-tokens", 8
     alone, together = (
-        as_json(*arguments, "--repeats", 2, "--parallel", n)["pairs"] for n in (1, 8)
+        as_json(*arguments, "--repeats", 2, "--fresh", "--parallel", n)["pairs"] for n in (1, 8)
     )
 
     def replies(pairs, key):

@@ -6,6 +6,7 @@ import threading
 import time
 from dataclasses import dataclass, field, replace
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -65,10 +66,6 @@ class Plan(Record, frozen=True):
     @property
     def has_code(self) -> bool:
         return any(map(self.runs_code, range(len(self.cases))))
-
-    @property
-    def has_conversations(self) -> bool:
-        return any(case.history or case.system is not None for case in self.cases)
 
     def wanted(self, case: int) -> str:
         """The value that a reply must conclude, if there is one."""
@@ -255,6 +252,10 @@ class Experiment:
     @property
     def done(self) -> int:
         return sum(not run.failed for run in self.runs.values())
+
+    @cached_property
+    def has_conversations(self) -> bool:
+        return any(case.history or case.system is not None for case in self.plan.cases)
 
     def in_order(self) -> list[Run]:
         return [run for _, run in sorted(self.runs.items())]

@@ -187,7 +187,7 @@ def _row(experiment: Experiment, pair: Pair) -> Json:
     case, settings = experiment.plan.cases[pair.primed.case], pair.baseline.reply.settings
     return {
         "case": pair.primed.case + 1,
-        **case_columns(experiment.plan, case),
+        **case_columns(experiment, case),
         "preset": pair.preset,
         "seed": settings.sampling.seed if settings else None,
         "has_check": case.has_check or bool(experiment.plan.check),

@@ -131,11 +131,11 @@ class Results(Record, frozen=True):
         return self.done >= self.total
 
 
-def case_columns(plan: Plan, case: Case) -> Json:
+def case_columns(experiment: Experiment, case: Case) -> Json:
     """The system text and the history are columns only where some case has one."""
     columns: Json = {"prompt": case.prompt}
-    if plan.has_conversations:
-        system = plan.settings.system if case.system is None else case.system
+    if experiment.has_conversations:
+        system = experiment.plan.settings.system if case.system is None else case.system
         columns |= {"system": system, "history": case.turns}
     return columns
 
@@ -143,7 +143,7 @@ def case_columns(plan: Plan, case: Case) -> Json:
 def run_row(experiment: Experiment, run: Run, **columns: object) -> Json:
     return {
         "case": run.case + 1,
-        **case_columns(experiment.plan, experiment.plan.cases[run.case]),
+        **case_columns(experiment, experiment.plan.cases[run.case]),
         "seed": experiment.plan.seed(run.repeat),
         **columns,
         "total_tokens": run.tokens,
