@@ -10,6 +10,7 @@ from tests.support.chatting import as_json, flags, thinkchat
 from tests.support.serving import serving, user
 from thinkchat.core.prefill import Prefill, Preset
 from thinkchat.generate.presets import PresetLibrary
+from thinkchat.generate.rules import check_rules
 from thinkchat.lab.experiment import saved_experiments
 from thinkchat.lab.kinds.tune import Standing, _losers, _winner, candidates
 
@@ -36,7 +37,7 @@ def test_the_shortest_budget_that_is_enough_wins_and_becomes_a_preset(tmp_path, 
     assert (best["name"], best["accuracy"], best["mean_tokens"]) == ("brief", 1, 122)
     assert (baseline["accuracy"], baseline["mean_tokens"]) == (1, THOUGHT + 3)
     assert (best["cases"], results["outcome"], results["done"]) == (24, "better", results["total"])
-    assert len(thoughts) == 48
+    assert len(thoughts) == 48 + 6 * 6  # Six candidates steer thoughts of their own, for a round.
 
     rows = {row["name"]: row for row in results["candidates"]}
     assert (rows["skip"]["dropped"], rows["skip"]["cases"]) == ("less accurate", 6)
@@ -122,6 +123,16 @@ def test_candidates_are_distinct_and_need_no_fields():
     assert len(set(names)) == len(names)
     assert {"skip", "auto", "sure at 0.8", "same", "budget 1024", "one pass"} <= set(names)
     assert not {"audience", "budget 128", "budget 2048"} & set(names)
+
+
+def test_rules_forms_and_avoided_words_are_searched_and_short_answers_where_they_fit():
+    own = candidates([], None, True, short=True)
+    for preset in own:
+        check_rules(preset)
+    assert all(any(getattr(preset, key) for preset in own) for key in ("rules", "form", "avoid"))
+    assert sum(bool(preset.answer_after) for preset in own) == 2
+    assert not any(preset.answer_after for preset in candidates([], None, True))
+    assert not any(preset.steers for preset in candidates([], None, False, short=True))
 
 
 def test_on_the_real_engine(smollm2, tmp_path):

@@ -133,5 +133,6 @@ class Planner:
                 "There are too few cases to tell: tune chooses on some and reports on the others."
             )
         limit = self._settings.sampling.max_tokens
-        presets = candidates(named or library.presets.values(), limit, worded=not named)
+        short = all(case.answer and not case.tests for case in self._cases)
+        presets = candidates(named or library.presets.values(), limit, not named, short)
         return self._scored("tune").replace(presets=presets, cases=self._without_twins())

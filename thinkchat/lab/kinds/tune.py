@@ -19,7 +19,7 @@ from typing import Literal
 from msgspec.structs import asdict
 
 from thinkchat.core.figures import percent
-from thinkchat.core.prefill import Prefill, Preset
+from thinkchat.core.prefill import Prefill, Preset, Rule
 from thinkchat.core.settings import Sampling
 from thinkchat.lab.experiment import Experiment, Plan, Run
 from thinkchat.lab.report.results import (
@@ -60,6 +60,22 @@ _WORDINGS = {
     "one pass": Prefill("Okay, this is routine. I will work it out once, and not check it again."),
     "short notes": Prefill("Okay, I will think in short notes, a few words for each step.\n-"),
 }
+_HEDGES = "Wait", "Hmm", "Alternatively", "double-check"
+_DOUBT = r"(?<=^|[.!?] )(?:Wait|But wait|Hmm|Alternatively|Let me (?:double-check|check|verify))\b"
+_AT_A_DOUBT = Preset(
+    "stop at a doubt", rules=(Rule(_DOUBT, 256, write="That will do.", close=True),)
+)
+_STEERING = (
+    _AT_A_DOUBT,
+    Preset("reminders", rules=(Rule(after=128, write="I must keep this short."),)),
+    Preset("no doubts", avoid=_HEDGES),
+    Preset("fewer doubts", avoid=(*_HEDGES, "But", "However", "Maybe"), avoid_by=2),
+    Preset("form", form=("Goal:", "Approach:", "Edge cases:")),
+)
+_SHORT_ANSWERS = (
+    Preset("short answer", answer_after="The answer is **"),
+    _AT_A_DOUBT.replace(name="stop at a doubt, short answer", answer_after="The answer is **"),
+)
 
 
 class Standing(Record, frozen=True):
@@ -258,10 +274,12 @@ class TuneSummary(Summary, frozen=True):
         ]
 
 
-def candidates(library: Iterable[Preset], limit: int | None, worded: bool) -> tuple[Preset, ...]:
-    """Budgets that suit the limit, early exits, the presets, and with `worded` wordings too.
+def candidates(
+    library: Iterable[Preset], limit: int | None, worded: bool, short: bool = False
+) -> tuple[Preset, ...]:
+    """Budgets that suit the limit, early exits, the presets, and with `worded` its own ones too.
 
-    All get the same sampling, and no two do the same.
+    `short`: every case has a short answer. All get the same sampling, and no two do the same.
     """
     suitable = range(limit // 32, limit) if limit else _USUAL_BUDGETS
     found = [preset.replace(sampling=Sampling()) for preset in library if not preset.blanks]
@@ -269,6 +287,7 @@ def candidates(library: Iterable[Preset], limit: int | None, worded: bool) -> tu
     found += _EXITS
     if worded:
         found += [Preset(name, prefill=prefill) for name, prefill in _WORDINGS.items()]
+        found += (*_STEERING, *_SHORT_ANSWERS) if short else _STEERING
     distinct, names = dict[Preset, Preset](), {"baseline"}
     for preset in found:
         effect = preset.replace(name="", description="")
