@@ -198,3 +198,23 @@ def test_the_models_word_holds_only_if_the_reply_bears_it_out(
 def test_the_model_is_not_shown_the_facts_to_solve_the_task_by():
     question = "Three friends meet. Ann is older than Bo. Who is oldest?\n(A) Ann\n(B) Bo"
     assert bare_question(question) == "Three friends meet.\nWho is oldest?\n(A) Ann\n(B) Bo"
+
+
+@pytest.mark.parametrize(
+    ("reply", "right"),
+    [
+        ("The correct answer would be (B). However, there is no correct answer.", False),
+        ("(B) fits. But the correct option is not listed. There may be a typo.", False),
+        ("It is plum, so B. Still, none of the given options is right.", False),
+        ("None of the options is exact. The answer is (B).", True),
+        ("The answer is (B). None of the other options is a fruit.", True),
+    ],
+)
+def test_a_choice_is_taken_back_by_rejecting_every_option(reply, right):
+    question = "Which is a fruit?\n(A) leek\n(B) plum\n(C) kale"
+    assert read_answer(reply, "B", question).right is right
+
+
+def test_none_of_the_options_can_be_the_wanted_option():
+    question = "Which is a fruit?\n(A) leek\n(B) None of the options"
+    assert read_answer("(B). None of the options is a fruit.", "B", question).right

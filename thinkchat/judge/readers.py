@@ -6,7 +6,7 @@ the reply ends on. Where that is not plain, the reply is unread: a guess would p
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import date
 from functools import partial
@@ -50,6 +50,11 @@ _OPTION = re.compile(r"(?m)(?:^ *\(?|(?<= )\()([A-Z])[).:] *(.*?)(?= +\([A-Z]\)|
 _LETTER = re.compile(
     r"(?<![\w'’.°\\-])(?:[B-HJ-Z]|[AI](?! (?!is\b|or\b|and\b|because\b|since\b)[a-z\d]))"
     r"(?![\w'’+#-]|\.\w)"
+)
+_NO_OPTION = re.compile(
+    r"(?i)\bno (?:correct|valid|right) (?:answer|option|choice)"
+    r"|\bnone of the (?:given |provided |listed )?(?:options|choices)\b"
+    r"|\bcorrect (?:answer|option)\b.{0,60}\bnot (?:be )?(?:among|listed|present|provided)"
 )
 _TRUTHS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 _TRUTH = re.compile(r"(?i)\b(?:yes|true|false|no(?! (?!(?:or|because|since|it|you)\b)\w|-\w))\b")
@@ -373,12 +378,26 @@ def _choice(text: str, wanted: str, question: str) -> Reading:
     wanted = wanted.strip("()")
     if wanted not in options:
         options = dict.fromkeys([*"ABCDE", wanted], "")
+    if _rejects_every_option(text, options.values()):
+        return Reading("none of the options", False)
     letters = _matches(_LETTER, lambda letter: letter if letter in options else None)
     texts = list(options.values())
     named = _phrases({words: key for key, words in options.items() if texts.count(words) == 1})
     text = re.sub(r"(?m)(?:^|(?<=: ))[a-z]\.?$", lambda lone: lone[0].upper(), text)
     found = _settled(text, lambda sentence: letters(sentence) or named(sentence))
     return _against(found, wanted) if any(texts) else _or_another(text, found, wanted, letters)
+
+
+def _rejects_every_option(text: str, options: Iterable[str]) -> bool:
+    """Whether its last word on the options is that none is right, which takes any choice back."""
+    if any(re.match(r"(?i)no(?:ne|t)\b|neither", option) for option in options):
+        return False
+    for sentence in reversed(_clauses(text)[-3:]):
+        if _LETTER.search(sentence) or LABEL.search(sentence):
+            return False
+        if _NO_OPTION.search(sentence):
+            return True
+    return False
 
 
 def _yes_or_no(text: str, wanted: str, _question: str) -> Reading:

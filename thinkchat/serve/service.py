@@ -288,10 +288,10 @@ class Service:
         if pieces > context:  # Each takes a token at least.
             raise Overflow(f"It has {pieces:,} messages and calls, for {context:,} tokens.")
         if len(text) > _MANY_CHARACTERS_A_TOKEN * context:
-            builder = capabilities.builder  # Each marker is tokenised apart, which is slow.
-            markers = builder.markers if builder else None
-            if markers and await asyncio.to_thread(markers.exceed, text, context):
-                raise Overflow(f"It quotes more markers than the context's {context:,} tokens.")
+            if builder := capabilities.builder:  # Each marker is tokenised apart, which is slow.
+                crowded = await asyncio.to_thread(builder.markers.exceed, text, context)
+                if crowded:
+                    raise Overflow(f"It quotes more markers than the context's {context:,} tokens.")
             tokens = await self.pool.backend(self._source).measure(request)
             if tokens and tokens > context:
                 raise Overflow(f"The prompt has {tokens:,} tokens, for a context of {context:,}.")
