@@ -29,6 +29,7 @@ EMPTY (it states no result).
 Given a question too, report the answer that the text gives, above all when that is wrong.
 "Is 9 even?" "Nine has two equal halves." Put as yes or no, the text's author answers "yes"
 "Is snow white?" "Snow has the colour of coal." Put as yes or no, the text's author answers "no"
+"Höflich oder grob?" "Er ist grob." Put as one word or name, the text's author answers "grob"
 "Wie viele Beine hat sie?" "Beine: 5. Ohren: 2." Put as one number, the text's author answers "5"\
 """
 _HEAD, _TAIL = 400, 1200  # Characters. A question and a conclusion stand at one end or the other.
