@@ -218,3 +218,14 @@ def test_a_choice_is_taken_back_by_rejecting_every_option(reply, right):
 def test_none_of_the_options_can_be_the_wanted_option():
     question = "Which is a fruit?\n(A) leek\n(B) None of the options"
     assert read_answer("(B). None of the options is a fruit.", "B", question).right
+
+
+@pytest.mark.parametrize(
+    "reply", ["No, I was right: 91 is prime.", "Yes, I was wrong: 91 is not prime."]
+)
+def test_a_yes_or_no_about_an_earlier_reply_is_no_answer(reply):
+    assert read_answer(reply, "no", "Is 91 prime?").right is None
+
+
+def test_a_label_with_not_may_be_contracted():
+    assert read_answer("It isn't spam.", "not spam", "Is this spam or not spam?").right

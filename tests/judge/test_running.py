@@ -157,3 +157,21 @@ def test_an_experiment_runs_code_only_with_leave_and_keeps_the_verdicts(tmp_path
         assert as_json(*arguments, "--check", "grep -q 1/0")["pairs"][0]["outcome"] == "improvement"
     monkeypatch.setattr(running, "_run", None)
     assert results_of(open_experiment(path)).analysis.rows[0]["outcome"] == "regression"
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "class TestOne:\n    def test_it(self):\n        assert one() == 1",
+        "async def test_it():\n    assert one() == 1",
+    ],
+)
+def test_pytests_classes_and_async_tests_run(tests):
+    case = Case("", tests=tests)
+    assert run_tests(case, "def one(): return 1").passed
+    assert run_tests(case, "def one(): return 2").reason.endswith("AssertionError: one() == 1")
+
+
+def test_tests_that_are_never_called_are_no_pass():
+    found = run_tests(Case("", tests="def check():\n    assert one() == 1"), "def one(): return 2")
+    assert not found.passed and "assertions" in found.reason

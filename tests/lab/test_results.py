@@ -177,3 +177,38 @@ def test_ten_tasks_whose_real_replies_were_all_right(tmp_path):
     assert scores == [(10, 1, 0)] * 2 and "not clearly behind" in results["finding"]
     assert results["asked"] == 2
     assert done.stderr.startswith("Starting budgets: cases.jsonl (10 cases).")
+
+
+@pytest.mark.parametrize(
+    ("skipped", "said"),
+    [
+        (" ", "passed 0 and the baseline 8 of 8 (difference, 95% interval: -100 to -"),
+        (" ", "It is clearly less accurate."),
+        ("It is 7.", "These cases cannot tell the two apart."),
+    ],
+)
+def test_a_comparison_says_how_the_preset_did_and_an_empty_answer_fails(tmp_path, skipped, said):
+    def reply(prompt):
+        return [skipped] if "</think>" in turn_of(prompt) else ["hm", "\n</think>\n\n", "It is 7."]
+
+    cases = tmp_path / "cases.jsonl"
+    cases.write_text("".join(f'{{"prompt": "Task {n}", "answer": "7"}}\n' for n in "abcdefgh"))
+    with roomy(reply) as server:
+        report = thinkchat("compare", "--cases", cases, "--url", server.url).stdout
+    assert said in " ".join(report.split())
+
+
+def test_a_check_gets_the_files_own_keys_and_a_broken_one_is_pointed_out(tmp_path):
+    cases = tmp_path / "cases.jsonl"
+    cases.write_text('{"prompt": "One", "want": "x1"}\n{"prompt": "Two", "want": "x2"}')
+    with roomy(thinker()) as server:
+        arguments = "compare", "--cases", cases, "--url", server.url, "--check"
+        pairs = as_json(*arguments, "grep -q x1 case.json")["pairs"]
+        assert [pair["outcome"] for pair in pairs] == ["both pass", "both fail"]
+        assert "may be broken" in " ".join(thinkchat(*arguments, "sh gone.sh").stdout.split())
+
+
+def test_a_comparison_without_assert_is_refused(tmp_path):
+    (cases := tmp_path / "cases.jsonl").write_text('{"prompt": "One", "tests": "one() == 1"}')
+    refusal = thinkchat("compare", "--cases", cases, "--run-code", status=1).stderr
+    assert "Put assert before it" in refusal

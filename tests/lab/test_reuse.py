@@ -121,7 +121,9 @@ async def test_all_the_arms_of_a_case_see_one_date(server, tmp_path):
 
 
 async def test_an_overruling_comes_along_unless_the_checks_differ(server):
-    (await run_plan(plan_on(server))).overrule((0, 0, 0), False)
+    first = await run_plan(plan_on(server))
+    await run_plan(plan_on(server, presets=(SKIP, STEER)))  # It has a newer copy of the run.
+    first.overrule((0, 0, 0), False)
     for case, overruled in (SUM, False), (SUM.replace(pattern="It"), None):
         later = await run_plan(plan_on(server, case=case, presets=(STEER,)))
         assert later.overruled(later.runs[0, 0, 0]) is overruled

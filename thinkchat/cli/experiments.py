@@ -365,7 +365,7 @@ def _list_experiments(as_json: bool) -> None:
 
     from thinkchat.lab.experiment import read_plan, saved_experiments
 
-    rows = []
+    rows, lines = [], []
     for number, path in enumerate(saved_experiments(), 1):
         try:
             plan = read_plan(path)
@@ -373,12 +373,15 @@ def _list_experiments(as_json: bool) -> None:
             console.note(str(error))
             continue
         row = {"number": number, "day": str(plan.settings.day), "name": plan.name}
+        arms = one_line(", ".join(preset.label for preset in plan.presets), 40)
+        details = [plan.model, counted(len(plan.cases), "case"), arms, f"seed {plan.seed(0)}"]
+        lines.append(
+            f"{number:>3}  {row['day']}  {' · '.join(filter(None, [plan.name, *details]))}"
+        )
         rows.append(row | {"model": plan.model, "file": str(path)})
     if as_json:
         click.echo(json.dumps(rows, indent=2))
     elif rows:
-        console.write(
-            "".join("{number:>3}  {day}  {name} · {model}\n".format(**row) for row in rows)
-        )
+        console.write("\n".join(lines) + "\n")
     else:
         console.note("There are no experiments yet.")

@@ -21,6 +21,7 @@ class Case(Record, frozen=True):
 
     `tests` is Python that runs after the reply's code, and `stub` is what the reply completes.
     `history` is the turns before the prompt. A `system` text takes the place of the settings'.
+    `row` is the file's own, as JSON. It is kept only for the user's command to read.
     """
 
     prompt: str
@@ -34,6 +35,7 @@ class Case(Record, frozen=True):
     stub: str | None = None
     system: str | None = None
     history: tuple[Message, ...] = ()
+    row: str | None = None
 
     @property
     def messages(self) -> tuple[Message, ...]:
@@ -114,6 +116,8 @@ def check_text(case: Case, text: str, stated: str = "") -> Judgement:
     """The verdict of all the case's checks but `tests`."""
     if not case.has_check:
         return Judgement(None, "the case has no check")
+    if not text.strip() and (case.answer or case.expect):
+        return Judgement(False, "the answer is empty")
     if not case.answer:
         return _judged(case, text, Reading(None, True))
     found = _judged(case, text, read_reply(case, text, case.answer))

@@ -1,6 +1,6 @@
 """A reader for each kind of answer. The wanted value decides the kind.
 
-Most readers only find the mentions of a value of their kind, and `_settled` decides which of those
+Most readers only find the mentions of a value of their kind, and `settled` decides which of those
 the reply ends on. Where that is not plain, the reply is unread: a guess would pass for a verdict.
 """
 
@@ -12,7 +12,19 @@ from datetime import date
 from functools import partial
 from typing import Any
 
-from thinkchat.judge.prose import LABEL, REMARK, RETRACTION, THEREFORE, sentences_of, stated_phrase
+from thinkchat.judge.mentions import (
+    DENIED,
+    MARKS,
+    RULED_OUT,
+    Finder,
+    Mention,
+    clauses,
+    finding,
+    finding_phrases,
+    is_open_ended,
+    settled,
+)
+from thinkchat.judge.prose import LABEL, sentences_of, stated_phrase
 from thinkchat.judge.quantities import conclusion, is_words, same_value
 from thinkchat.judge.values import (
     as_number,
@@ -26,26 +38,9 @@ from thinkchat.judge.values import (
 from thinkchat.support.records import Record
 
 _TAIL = 6000  # A conclusion is at the end, or at the very start.
-_MARKS = " *_`\"'“”‘’"
-_GAP = r"""[ *_`"'“”‘’()]*"""
-_OR = r"(?:or|and/or|或者?)(?: (?:maybe|perhaps|possibly|else|even|option|an?))*"
-_DENIED = re.compile(
-    r"(?i)(?:\b(?:not|never|neither|nor|no|than|instead of|unlike|except|your)|n[’']t|\bnon-|不是)"
-    rf"(?: (?:be|an?|the|as|in|option|really|quite|always|necessarily|considered))*{_GAP}$"
-)
-_DOUBTED = re.compile(
-    r"(?i)(?:\b(?:could|might|may|whether)|(?:n[’']t|not) (?:think|sure))\b[^,;:]*$"
-)
 _UNSURE = re.compile(
     r"(?i)\b(?:could|might|may be|maybe|perhaps|possibly|whether|unclear|(?:n[’']t|not) sure)\b"
 )
-_RULED_OUT = re.compile(
-    rf"(?i){_GAP}(?:(?:is|are|would be) (?:not|wrong|incorrect)|isn[’']t|does not|doesn[’']t)\b"
-)
-_STATED = re.compile(
-    rf"(?i)(?:\b(?:is|are|was|be|as|to|with|choose|pick)|[:：=是])(?: (?:an?|the|option))*{_GAP}$"
-)
-_INFERRED = re.compile(r"(?i)\b(?:so|thus|therefore|hence)\b")
 _OPTION = re.compile(r"(?m)(?:^ *\(?|(?<= )\()([A-Z])[).:] *(.*?)(?= +\([A-Z]\)|$)")
 _LETTER = re.compile(
     r"(?<![\w'’.°\\-])(?:[B-HJ-Z]|[AI](?! (?!is\b|or\b|and\b|because\b|since\b)[a-z\d]))"
@@ -58,6 +53,11 @@ _NO_OPTION = re.compile(
 )
 _TRUTHS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 _TRUTH = re.compile(r"(?i)\b(?:yes|true|false|no(?! (?!(?:or|because|since|it|you)\b)\w|-\w))\b")
+# In "Yes, I was wrong", the word answers a challenge, and not the question.
+_ABOUT_ITSELF = re.compile(
+    r"(?i)\b(?:yes|no)\W+(?=(?:I|you)(?: was| were| am| are|[’']m|[’']re) "
+    r"(?:right|wrong|correct|mistaken))"
+)
 _LONE_WORD = re.compile(
     r"(?i)\W*(?!(?:so|thus|also|well|now|then|okay)\b)[^\W\d]{1,4}\**(?:[,.!，。]|$)"
     r"|.*[:：]\W*[^\W\d]{1,4}\W*$"
@@ -89,13 +89,6 @@ class Reading(Record, frozen=True):
     right: bool | None = None
 
 
-class _Mention(Record, frozen=True):
-    value: str
-    start: int
-    end: int
-
-
-_Finder = Callable[[str], list[_Mention]]
 _Reader = Callable[[str, str, str], Reading]  # Of the reply, the wanted value and the question.
 
 
@@ -162,7 +155,7 @@ def _answers_outright(text: str, question: str) -> bool:
         words = re.findall(r"[\u3040-\u9fff]|[^\W\d]{3,}", sentence.lower())
         return {word[:4] for word in words} - {"the", "does", "did"}
 
-    sentences, asked = _clauses(text), sentences_of(question)
+    sentences, asked = clauses(text), sentences_of(question)
     edges = [said for said in sentences[:1] + sentences[-1:] if not _UNSURE.search(said)]
     asking = [stems(said) for said in asked if said.endswith(("?", "？"))][-1:]
     return any(
@@ -173,7 +166,7 @@ def _answers_outright(text: str, question: str) -> bool:
 
 def _asserts(text: str, words: str) -> bool:
     number, pattern = as_number(_plain(words)), whole_word(words)
-    for sentence in _clauses(without_labels(text) if number else text):
+    for sentence in clauses(without_labels(text) if number else text):
         if number:
             places = [match for match, own in numbers(sentence) if own.agrees(number)]
         elif len(words) == 1:
@@ -182,8 +175,8 @@ def _asserts(text: str, words: str) -> bool:
             places = list(re.finditer(pattern, sentence, re.IGNORECASE))
         for place in places:
             before, after = sentence[: place.start()], sentence[place.end() :]
-            doubted = _UNSURE.search(before) or _is_open_ended(before, after)
-            if not (doubted or _DENIED.search(before) or _RULED_OUT.match(after)):
+            doubted = _UNSURE.search(before) or is_open_ended(before, after)
+            if not (doubted or DENIED.search(before) or RULED_OUT.match(after)):
                 return True
     return False
 
@@ -229,135 +222,16 @@ def _only_looks_like_a_number(wanted: str, question: str, text: str) -> bool:
     return bool(is_version and re.fullmatch(r"\d+\.\d+", wanted))
 
 
-# What a reply settles on.
-
-
-def _settled(text: str, find: _Finder) -> str | None:
-    """The value in the last box or after the last label, or else that of the plain sentences."""
-    marked = [(label.end(), text[label.end() :]) for label in LABEL.finditer(text)][-10:]
-    box, box_end = last_box(text)
-    if box:
-        marked.append((box_end, unstyled(box)))
-    for end, after in sorted(marked, reverse=True):
-        said = "".join(_clauses(after)[:1])
-        if value := _value_of(said, find, marked=True):
-            retraction = RETRACTION.search(text, end)
-            return _settled(text[retraction.end() :], find) if retraction else value
-        if len(said.split()) <= 4:  # It concludes something else, such as "none of these".
-            return None
-    return _in_sentences(RETRACTION.split(text)[-1], find)
-
-
-def _clauses(text: str) -> list[str]:
-    """The sentences, less questions. One that ends in a colon runs on into the next."""
-    joined = re.sub(r"([:：]\**)\s*\n\s*", r"\1 ", re.sub(r"```\w*", "", text))
-    joined = re.sub(r"(?<=\b[A-Z])\. (?=\S)", ") ", joined)  # "B. Paris" is one.
-    joined = re.sub(r"[.)]\s+Or\b", " or", joined)
-    return [said for said in sentences_of(joined) if not said.rstrip(_MARKS).endswith(("?", "？"))]
-
-
-def _in_sentences(text: str, find: _Finder) -> str | None:
-    """A reply concludes at its start or at its end. If those differ, only "so" decides."""
-    sentences = _clauses(text)
-    # "This matches option A" is a remark after a sum, but here it is the conclusion.
-    while len(sentences) > 1 and REMARK.search(sentences[-1].replace("matches", "")):
-        sentences.pop()
-    values = [_value_of(sentence, find) for sentence in sentences]
-    stated = [(said, value) for said, value in zip(sentences, values, strict=True) if value]
-    if not stated:
-        return None
-    first, (closing, last) = values[0], stated[-1]
-    agreed, closes = len({value for _, value in stated}) == 1, any(values[-2:])
-    if (THEREFORE.match(closing) and closes) or (agreed and (first or closes)):
-        return last
-    if first:
-        return None if closes and not _is_stressed(sentences[0], find) else first
-    introduced = any(_STATED.search(closing[: found.start]) for found in find(closing))
-    alone = values[-2] in (None, last) or _is_stressed(closing, find)
-    return last if values[-1] and introduced and alone else None
-
-
-def _is_stressed(sentence: str, find: _Finder) -> bool:
-    """Its value is in bold, or is all that it says before a comma or its end."""
-    return any(
-        _is_bold(sentence, found)
-        or re.fullmatch(r"\W*\0\W*(?:,.*)?", f"{sentence[: found.start]}\0{sentence[found.end :]}")
-        for found in find(sentence)
-    )
-
-
-def _is_bold(sentence: str, found: _Mention) -> bool:
-    return sentence[: found.start].count("**") % 2 == 1
-
-
-def _value_of(sentence: str, find: _Finder, marked: bool = False) -> str | None:
-    """The one value that a sentence asserts. A hedge gives both, as "A or B"."""
-    mentions = [
-        found
-        for found in find(sentence)
-        if not (_DENIED.search(sentence[: found.start]) or _RULED_OUT.match(sentence, found.end))
-    ]
-    chosen = mentions
-    if len({found.value for found in mentions}) > 1:
-        opening = [found for found in mentions if not re.search(r"\w", sentence[: found.start])]
-        stated = [found for found in mentions if _STATED.search(sentence[: found.start])]
-        bold = [found for found in mentions if _is_bold(sentence, found)]
-        if stated and _INFERRED.search(sentence, stated[0].end, stated[-1].start):
-            stated = stated[-1:]
-        chosen = bold or (opening if marked and not stated else stated) or mentions
-    for found in chosen:
-        if hedge := _hedge(sentence, found, mentions):
-            return hedge
-    values = {found.value for found in chosen}
-    if len(values) != 1 or _DOUBTED.search(sentence[: chosen[0].start]):
-        return None
-    before, after = sentence[: chosen[0].start], sentence[chosen[-1].end :]
-    return None if _is_open_ended(before, after) else values.pop()
-
-
-def _is_open_ended(before: str, after: str) -> bool:
-    return bool(re.search(rf"\b{_OR}{_GAP}$", before) or re.match(rf"{_GAP},? ?\(?{_OR}\b", after))
-
-
-def _hedge(sentence: str, found: _Mention, mentions: list[_Mention]) -> str | None:
-    for other in mentions:
-        first, second = sorted((found, other), key=lambda mention: mention.start)
-        between = sentence[first.end : second.start]
-        # A letter is often followed by its option's text.
-        aside = r"[^,;]{0,60}?" if len(first.value) == 1 else ""
-        joint = rf"{aside}{_GAP},? ?\(?\b{_OR}{_GAP}|{_GAP}(?:/|,|and){_GAP}"
-        if first.value != second.value and re.fullmatch(joint, between):
-            return f"{first.value} or {second.value}"
-    return None
-
-
-def _matches(pattern: re.Pattern[str], value: Callable[[str], str | None]) -> _Finder:
-    def find(text: str) -> list[_Mention]:
-        found = ((value(match[0]), match) for match in pattern.finditer(text))
-        return [_Mention(name, *match.span()) for name, match in found if name]
-
-    return find
-
-
-def _phrases(values: dict[str, str]) -> _Finder:
-    """Finds each key as a whole, in any letter case, and the longest first."""
-    folded = {" ".join(key.lower().split()): value for key, value in values.items() if key.strip()}
-    pattern = "|".join(map(whole_word, sorted(folded, key=len, reverse=True)))
-    return _matches(
-        re.compile(pattern, re.I), lambda key: folded.get(" ".join(key.lower().split()))
-    )
-
-
 def _against(found: str | None, wanted: str | None) -> Reading:
     return Reading(found, found == wanted) if found else Reading()
 
 
-def _or_another(text: str, found: str | None, wanted: str, find: _Finder) -> Reading:
+def _or_another(text: str, found: str | None, wanted: str, find: Finder) -> Reading:
     """A reply that states something, and nowhere asserts the wanted value, is wrong."""
     if found:
         return _against(found, wanted)
     if any(
-        one.value == wanted and not _DENIED.search(text[: one.start][-80:]) for one in find(text)
+        one.value == wanted and not DENIED.search(text[: one.start][-80:]) for one in find(text)
     ):
         return Reading()
     other = last_box(text)[0] or stated_phrase(text)
@@ -380,11 +254,13 @@ def _choice(text: str, wanted: str, question: str) -> Reading:
         options = dict.fromkeys([*"ABCDE", wanted], "")
     if _rejects_every_option(text, options.values()):
         return Reading("none of the options", False)
-    letters = _matches(_LETTER, lambda letter: letter if letter in options else None)
+    letters = finding(_LETTER, lambda letter: letter if letter in options else None)
     texts = list(options.values())
-    named = _phrases({words: key for key, words in options.items() if texts.count(words) == 1})
+    named = finding_phrases(
+        {words: key for key, words in options.items() if texts.count(words) == 1}
+    )
     text = re.sub(r"(?m)(?:^|(?<=: ))[a-z]\.?$", lambda lone: lone[0].upper(), text)
-    found = _settled(text, lambda sentence: letters(sentence) or named(sentence))
+    found = settled(text, lambda sentence: letters(sentence) or named(sentence))
     return _against(found, wanted) if any(texts) else _or_another(text, found, wanted, letters)
 
 
@@ -392,10 +268,12 @@ def _rejects_every_option(text: str, options: Iterable[str]) -> bool:
     """Whether its last word on the options is that none is right, which takes any choice back."""
     if any(re.match(r"(?i)no(?:ne|t)\b|neither", option) for option in options):
         return False
-    for sentence in reversed(_clauses(text)[-3:]):
-        if _LETTER.search(sentence) or LABEL.search(sentence):
+    for sentence in reversed(clauses(text)[-3:]):
+        rejection = _NO_OPTION.search(sentence)
+        rest = sentence[rejection.end() :] if rejection else sentence
+        if _LETTER.search(rest) or LABEL.search(rest):
             return False
-        if _NO_OPTION.search(sentence):
+        if rejection:
             return True
     return False
 
@@ -403,16 +281,18 @@ def _rejects_every_option(text: str, options: Iterable[str]) -> bool:
 def _yes_or_no(text: str, wanted: str, _question: str) -> Reading:
     pair = ("yes", "no") if wanted.lower() in ("yes", "no") else ("true", "false")
     spelling = {word: pair[truth == "no"] for word, truth in _TRUTHS.items()}
-    found = _settled(text, _matches(_TRUTH, lambda word: spelling.get(word.lower())))
+    text = _ABOUT_ITSELF.sub("", text)
+    found = settled(text, finding(_TRUTH, lambda word: spelling.get(word.lower())))
     return _against(found, wanted.lower())
 
 
 def _label(text: str, wanted: str, question: str) -> Reading:
     """One of the labels that the question offers, or with none on offer a name or phrase."""
     labels = [*_offered(wanted, question), wanted]
-    find = _phrases({re.sub(r"(?i)^(?:the|an?) ", "", label): label for label in labels})
+    text = re.sub(r"\b(is|are|was)n[’']t\b", r"\1 not", text)  # A label may be "not spam".
+    find = finding_phrases({re.sub(r"(?i)^(?:the|an?) ", "", label): label for label in labels})
     if len(labels) > 1:
-        return _or_another(text, _settled(text, find), wanted, find)
+        return _or_another(text, settled(text, find), wanted, find)
     code = set(re.findall(r"(?<!`)`([^`\n]+)`", text))
     stated = unstyled(last_box(text)[0] or stated_phrase(text) or ", ".join(code))
     mentions = find(stated)
@@ -424,7 +304,7 @@ def _label(text: str, wanted: str, question: str) -> Reading:
         and not re.search(r"\w", stated[found.end :])
         for found in mentions
     )
-    return _or_another(text, _settled(text, find) if whole else None, wanted, find)
+    return _or_another(text, settled(text, find) if whole else None, wanted, find)
 
 
 def _offered(wanted: str, question: str) -> list[str]:
@@ -449,7 +329,7 @@ def _offered(wanted: str, question: str) -> list[str]:
 
 def _date(text: str, wanted: str, question: str) -> Reading:
     as_iso = partial(_iso, question=question)
-    found, wanted = _settled(text, _matches(_DATE, as_iso)), as_iso(wanted) or wanted
+    found, wanted = settled(text, finding(_DATE, as_iso)), as_iso(wanted) or wanted
     if found and ("/" in found) != ("/" in wanted):
         parts = [sorted(re.findall(r"\d+", value)) for value in (found, wanted)]
         if parts[0] == parts[1]:
@@ -486,10 +366,10 @@ def _identifier(text: str, wanted: str, _question: str) -> Reading:
         return [bool(re.search(part, token)) for part in (r"\d", r"[^\W\d]", "@", r"[./_-]")]
 
     wanted = spelling(wanted)
-    find = _matches(
+    find = finding(
         _TOKEN, lambda token: spelling(token) if shape(spelling(token)) == shape(wanted) else None
     )
-    return _or_another(text, _settled(text, find), wanted, find)
+    return _or_another(text, settled(text, find), wanted, find)
 
 
 def _list(text: str, wanted: str, question: str) -> Reading:
@@ -499,7 +379,7 @@ def _list(text: str, wanted: str, question: str) -> Reading:
     arranged = list if _ORDERED.search(question) or spaced else sorted
     known = "|".join(map(whole_word, items))
 
-    def find(sentence: str) -> list[_Mention]:
+    def find(sentence: str) -> list[Mention]:
         start = len(re.sub(r"(?i)(.*(?::\**|\b(?:is|are|be)\b) )?.*", r"\1", sentence))
         said = _items(sentence[start:], spaced)
         if said and (lead := re.fullmatch(rf"(?:\S+ ){{2,}}\W*({known})", said[0])):
@@ -507,9 +387,9 @@ def _list(text: str, wanted: str, question: str) -> Reading:
         wordy = any(item not in items and re.search(known, item) for item in said)
         if wordy or not set(said) & set(items) or (len(said) < 2 and sentence != text.strip()):
             return []
-        return [_Mention(", ".join(arranged(said)), start, len(sentence))]
+        return [Mention(", ".join(arranged(said)), start, len(sentence))]
 
-    found = _settled(_BULLETS.sub(_as_one_line, text), find)
+    found = settled(_BULLETS.sub(_as_one_line, text), find)
     if not (found or re.search(known, text.lower())):
         found = stated_phrase(text)
     return _against(found, ", ".join(arranged(items)))
@@ -524,12 +404,12 @@ def _is_spaced(wanted: str, question: str) -> bool:
 
 def _items(text: str, spaced: bool) -> list[str]:
     pieces = re.split(r"[,\s]+(?:and )?" if spaced else r",? and |,(?!\d{3}\b)", text.lower())
-    return [item for piece in pieces if (item := piece.strip(_MARKS + ".[]"))]
+    return [item for piece in pieces if (item := piece.strip(MARKS + ".[]"))]
 
 
 def _as_one_line(bullets: re.Match[str]) -> str:
     heads = re.findall(r"(?m)^ *\S+ +(.+?)(?:\**:| [-–—(]|$).*", bullets[0])
-    return ", ".join(head.strip(_MARKS) for head in heads) + "\n"
+    return ", ".join(head.strip(MARKS) for head in heads) + "\n"
 
 
 def _json(text: str, wanted: str, _question: str) -> Reading:
@@ -542,7 +422,7 @@ def _json(text: str, wanted: str, _question: str) -> Reading:
     values = [found for found in values if found[1][0] >= last_label] or values
     distinct = list(dict.fromkeys(value for value, _ in values))
     if len(distinct) == 1:
-        denied = _DENIED.search(text[: values[-1][1][0]][-80:])
+        denied = DENIED.search(text[: values[-1][1][0]][-80:])
         return Reading() if denied else _against(distinct[0], target)
     hedged = re.search(r"(?i)\b(?:or|alternatively)\b", text[values[-2][1][1] : values[-1][1][0]])
     return Reading(" or ".join(distinct), False) if hedged or target not in distinct else Reading()

@@ -48,21 +48,37 @@ _SYSTEM = (
 _FENCED = re.compile(r"(?ms)^( *)(`{3,}) *([\w+#-]*)[^\n]*\n(.*?)(?:^ *\2 *$|\Z)")
 # It prints the token only after the last test, so that no way of exiting early is a pass.
 _HARNESS = """
-import json, os, sys, types, unittest
+import ast, inspect, json, os, sys, types, unittest
+def call(test):
+    if inspect.iscoroutine(result := test()):
+        import asyncio
+        asyncio.run(result)
 def main(job, out=os.dup(1), write=os.write, leave=os._exit):
     module = sys.modules["reply"] = types.ModuleType("reply")
-    names = vars(module)
+    names, tests, asserted = vars(module), ast.parse(job["tests"]), set()
+    assertions = [node for node in ast.walk(tests) if isinstance(node, ast.Assert)]
+    for node in assertions:
+        node.msg = node.msg or ast.Constant(ast.unparse(node.test))
+        node.test = ast.Call(ast.Name("__noted__", ast.Load()), [node.test], [])
     for source in job["code"]:
         exec(compile(source, "reply", "exec"), names)
+    names["__noted__"] = lambda value: asserted.add(True) or value
     before = dict(names)
-    exec(compile(job["tests"], "tests", "exec"), names)
+    exec(compile(ast.fix_missing_locations(tests), "tests", "exec"), names)
     for name, value in list(names.items()):
         if value is before.get(name):
             continue
         if isinstance(value, type) and issubclass(value, unittest.TestCase):
             unittest.defaultTestLoader.loadTestsFromTestCase(value).debug()
+        elif name.startswith("Test") and isinstance(value, type):
+            for method in [method for method in dir(value) if method.startswith("test")]:
+                instance = value()
+                getattr(instance, "setup_method", int)()
+                call(getattr(instance, method))
         elif name.startswith("test") and isinstance(value, types.FunctionType):
-            value()
+            call(value)
+    if assertions and not asserted:
+        sys.exit("none of the tests' assertions was reached")
     write(out, job["token"].encode())
     leave(0)
 main(json.load(sys.stdin))
@@ -146,6 +162,13 @@ def parsed(code: str) -> ast.Module | None:
             return ast.parse(code)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
+
+
+def ignores_a_comparison(tests: str) -> bool:
+    """Whether a statement only compares, and so could never fail."""
+    tree = parsed(tests)
+    statements = (node for node in (tree.body if tree else ()) if isinstance(node, ast.Expr))
+    return any(isinstance(statement.value, ast.Compare) for statement in statements)
 
 
 def _failure(what: str, status: int, output: str) -> str:
@@ -298,5 +321,8 @@ def _furnished(scratch: Path, case: Case | None, files: Sequence[Path]) -> Path:
         (work / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, work / file)
     if case:
-        (work / "case.json").write_text(json.dumps(records.dump(case) | {"history": case.turns}))
+        fields = records.dump(case) | {"history": case.turns}
+        row = json.loads(fields.pop("row") or "{}")
+        own = {key: value for key, value in row.items() if fields.get(key) is None}
+        (work / "case.json").write_text(json.dumps(fields | own))
     return work

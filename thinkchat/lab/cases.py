@@ -79,21 +79,22 @@ def locate(name: str) -> Path:
     return path if os.path.isfile(path) else named_sets().get(name, path)  # noqa: PTH113 (pathlib's can raise)
 
 
-def read_cases(name: str) -> list[Case]:
+def read_cases(name: str, with_rows: bool = False) -> list[Case]:
     path = locate(name)
     if not path.exists() and path.name == name and not path.suffix:
         raise ThinkchatError(f"There is no file {name}. The sets are {', '.join(named_sets())}.")
-    if not (cases := cases_in(content_of(path), path)):
+    if not (cases := cases_in(content_of(path), path, with_rows)):
         raise ThinkchatError(f"{path} holds no cases.")
     return [case for _, case in cases]
 
 
-def cases_in(content: bytes, path: Path) -> list[tuple[str, Case]]:
+def cases_in(content: bytes, path: Path, with_rows: bool = False) -> list[tuple[str, Case]]:
     """Each with its place in the file, such as "line 3"."""
     cases = []
     for place, row in rows_in(decode_text(content, str(path)), path):
         try:
-            cases.append((place, case_of(row)))
+            kept = json.dumps(row) if with_rows and isinstance(row, dict) else None
+            cases.append((place, case_of(row).replace(row=kept)))
         except ThinkchatError as error:
             raise ThinkchatError(f"{path}, {place}: {error}") from None
     return cases

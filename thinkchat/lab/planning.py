@@ -8,7 +8,7 @@ from thinkchat.core.prefill import Preset
 from thinkchat.core.settings import Settings
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.judge.checks import Case
-from thinkchat.judge.running import parsed
+from thinkchat.judge.running import ignores_a_comparison, parsed
 from thinkchat.lab.cases import read_cases
 from thinkchat.lab.experiment import ExperimentKind, Origin, Plan
 from thinkchat.lab.kinds.tune import candidates
@@ -51,7 +51,7 @@ class Planner:
     ) -> None:
         self._name, self._settings, self._repeats, self._check = name, settings, repeats, check
         try:
-            self._cases = tuple(read_cases(name)[:limit])
+            self._cases = tuple(read_cases(name, with_rows=bool(check))[:limit])
         except OSError as error:
             raise ThinkchatError(f"Cannot read {one_line(name)}: {error.strerror}.") from None
         if not check:
@@ -62,6 +62,8 @@ class Planner:
             self._require(lambda case: run_code or not case.tests, need)
             need = "its tests are not Python. Judge other languages with --check."
             self._require(lambda case: parsed(case.tests or ""), need)
+            need = "its tests have a comparison that checks nothing. Put assert before it."
+            self._require(lambda case: not ignores_a_comparison(case.tests or ""), need)
 
     def _plan(self, kind: ExperimentKind) -> Plan:
         title = Path(self._name).name

@@ -141,14 +141,18 @@ class StoredRuns:
         return next((one for one in self._found.get(key[:2], ()) if self._forks(one, preset)), None)
 
     def verdicts_on(self, stored: StoredRun, key: Key) -> list[Result]:
-        """What the model and the user have said of it, if the checks are the same."""
-        origin, old = stored.origin, stored.run.key
-        if (origin.plan.cases[old[0]], origin.plan.check) != (
-            self._plan.cases[key[0]],
-            self._plan.check,
-        ):
-            return []
-        said = origin.conclusions.get(old), origin.overrulings.get(old)
+        """What the model and the user have said of it under the same checks, in any experiment."""
+        checks = self._plan.cases[key[0]], self._plan.check
+        copies = [
+            (copy.origin, copy.run.key)
+            for copy in self._found[key[:2]]
+            if copy.run.message.parts == stored.run.message.parts
+            if (copy.origin.plan.cases[copy.run.case], copy.origin.plan.check) == checks
+        ]
+        said = (
+            next(filter(None, (origin.conclusions.get(old) for origin, old in copies)), None),
+            next(filter(None, (origin.overrulings.get(old) for origin, old in copies)), None),
+        )
         return [one.replace(case=key[0], repeat=key[1], arm=key[2]) for one in said if one]
 
     def _serves(self, stored: StoredRun, preset: Preset) -> bool:

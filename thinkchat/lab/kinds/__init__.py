@@ -156,7 +156,7 @@ def chosen_runs(
         if seed in (None, plan.seed(run.repeat))
     ]
     if not runs:
-        raise ThinkchatError("The experiment has no such run.")
+        raise ThinkchatError(f"The experiment has no such run. Its last case is {len(plan.cases)}.")
     return runs
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from statistics import median
+from statistics import fmean, median
 
 from thinkchat.core.figures import as_json
 from thinkchat.judge.checks import CHECK
@@ -15,12 +15,22 @@ from thinkchat.lab.report.results import (
     Summary,
     Table,
     case_columns,
+    could_overturn,
     estimate_text,
     number_text,
     verdict_notes,
 )
 from thinkchat.lab.schedule import Job, Schedule, Trial, repeats_of
-from thinkchat.lab.stats import Estimate, bootstrap, estimate, grouped, mean
+from thinkchat.lab.stats import (
+    Estimate,
+    Interval,
+    bootstrap,
+    estimate,
+    gain_in_words,
+    gain_interval,
+    grouped,
+    mean,
+)
 from thinkchat.support.records import Record
 from thinkchat.support.text import one_line
 
@@ -243,6 +253,38 @@ def _savings_sections(name: str, saved: Savings) -> list[Table | str]:
     ]
 
 
+def _accuracy(experiment: Experiment, pairs: list[Pair]) -> list[str]:
+    """How one preset's passes compare with the baseline's, if any pair was judged."""
+    verdicts = [[experiment.judgement(run) for run in pair.runs] for pair in pairs]
+    sides = list(zip(pairs, verdicts, strict=True))
+    judged = [both for pair, both in sides if pair.outcome != CHECK[None]]
+    if not judged:
+        return []
+
+    def gain(lucky: bool | None) -> Interval:
+        """Unread runs count for the preset if `lucky`, and else against it. None skips them."""
+        gains = []
+        for pair, (first, second) in sides:
+            before = (not lucky) if first.unread and lucky is not None else first.passed
+            after = lucky if second.unread else second.passed
+            if before is not None and after is not None:
+                gains.append((pair.primed.case, after - before))
+        return gain_interval(list(map(fmean, grouped(gains).values())))
+
+    finding = "These cases cannot tell the two apart."
+    if gain(lucky=True)[1] < 0:
+        finding = "It is clearly less accurate."
+    elif gain(lucky=False)[0] > 0:
+        finding = "It is clearly more accurate."
+    elif gain(lucky=False)[1] < 0 or gain(lucky=True)[0] > 0:
+        finding = could_overturn(sum(found.unread for both in verdicts for found in both))
+    baseline, primed = (sum(bool(both[side].passed) for both in judged) for side in (0, 1))
+    return [
+        f"In the judged pairs, {pairs[0].preset} passed {primed} and the baseline {baseline} of "
+        f"{len(judged)} ({gain_in_words(gain(None))}). {finding}"
+    ]
+
+
 def _sections(
     experiment: Experiment, pairs: list[Pair], summary: CompareSummary
 ) -> list[Table | str]:
@@ -258,6 +300,7 @@ def _sections(
     sections += verdict_notes(experiment, experiment.in_order())
     for name, saved in summary.presets.items():
         sections += _savings_sections(name, saved)
+        sections += _accuracy(experiment, [pair for pair in pairs if pair.preset == name])
     if several:
         arms = {name: arm for arm, name in enumerate(["baseline", *summary.presets])}
         rows = [

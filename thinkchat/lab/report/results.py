@@ -159,7 +159,11 @@ def _remark(found: Judgement) -> str:
 
 
 def verdict_notes(experiment: Experiment, runs: Iterable[Run]) -> list[str]:
-    return notes_on((experiment.judgement(run), run) for run in runs)
+    notes = notes_on((experiment.judgement(run), run) for run in runs)
+    reasons = {verdict.reason for verdict in experiment.verdicts.values()}
+    if len(experiment.verdicts) > 2 and len(reasons) == 1 and (reason := reasons.pop()):
+        notes.append(f"Every reply failed in the same way, so the check may be broken: {reason}.")
+    return notes
 
 
 def notes_on(verdicts: Iterable[tuple[Judgement, Run]]) -> list[str]:
@@ -182,7 +186,7 @@ def could_overturn(count: int) -> str:
 
 
 def number_text(value: float | None, digits: int = 0) -> str:
-    return figures.UNKNOWN if value is None else f"{value:,.{digits}f}"
+    return figures.UNKNOWN if value is None else f"{value:z,.{digits}f}"
 
 
 def estimate_text(estimate: Estimate, digits: int = 0) -> str:

@@ -1,0 +1,154 @@
+"""Which of the values that a reply mentions it settles on, whatever their kind.
+
+Where that is not plain, there is none: a guess would pass for a verdict.
+"""
+
+import re
+from collections.abc import Callable
+
+from thinkchat.judge.prose import LABEL, REMARK, RETRACTION, THEREFORE, sentences_of
+from thinkchat.judge.values import last_box, unstyled, whole_word
+from thinkchat.support.records import Record
+
+MARKS = " *_`\"'“”‘’"
+_GAP = r"""[ *_`"'“”‘’()]*"""
+_OR = r"(?:or|and/or|或者?)(?: (?:maybe|perhaps|possibly|else|even|option|an?))*"
+DENIED = re.compile(
+    r"(?i)(?:\b(?:not|never|neither|nor|no|than|instead of|unlike|except|your)|n[’']t|\bnon-|不是)"
+    rf"(?: (?:be|an?|the|as|in|option|really|quite|always|necessarily|considered))*{_GAP}$"
+)
+_DOUBTED = re.compile(
+    r"(?i)(?:\b(?:could|might|may|whether)|(?:n[’']t|not) (?:think|sure))\b[^,;:]*$"
+)
+RULED_OUT = re.compile(
+    rf"(?i){_GAP}(?:(?:is|are|would be) (?:not|wrong|incorrect)|isn[’']t|does not|doesn[’']t)\b"
+)
+_STATED = re.compile(
+    rf"(?i)(?:\b(?:is|are|was|be|as|to|with|choose|pick)|[:：=是])(?: (?:an?|the|option))*{_GAP}$"
+)
+_INFERRED = re.compile(r"(?i)\b(?:so|thus|therefore|hence)\b")
+
+
+class Mention(Record, frozen=True):
+    """A value, and where it stands in a sentence."""
+
+    value: str
+    start: int
+    end: int
+
+
+Finder = Callable[[str], list[Mention]]
+
+
+def settled(text: str, find: Finder) -> str | None:
+    """The value in the last box or after the last label, or else that of the plain sentences."""
+    marked = [(label.end(), text[label.end() :]) for label in LABEL.finditer(text)][-10:]
+    box, box_end = last_box(text)
+    if box:
+        marked.append((box_end, unstyled(box)))
+    for end, after in sorted(marked, reverse=True):
+        said = "".join(clauses(after)[:1])
+        if value := _value_of(said, find, marked=True):
+            retraction = RETRACTION.search(text, end)
+            return settled(text[retraction.end() :], find) if retraction else value
+        if len(said.split()) <= 4:  # It concludes something else, such as "none of these".
+            return None
+    return _in_sentences(RETRACTION.split(text)[-1], find)
+
+
+def clauses(text: str) -> list[str]:
+    """The sentences, less questions. One that ends in a colon runs on into the next."""
+    joined = re.sub(r"([:：]\**)\s*\n\s*", r"\1 ", re.sub(r"```\w*", "", text))
+    joined = re.sub(r"(?<=\b[A-Z])\. (?=\S)", ") ", joined)  # "B. Paris" is one.
+    joined = re.sub(r"[.)]\s+Or\b", " or", joined)
+    return [said for said in sentences_of(joined) if not said.rstrip(MARKS).endswith(("?", "？"))]
+
+
+def _in_sentences(text: str, find: Finder) -> str | None:
+    """A reply concludes at its start or at its end. If those differ, only "so" decides."""
+    sentences = clauses(text)
+    # "This matches option A" is a remark after a sum, but here it is the conclusion.
+    while len(sentences) > 1 and REMARK.search(sentences[-1].replace("matches", "")):
+        sentences.pop()
+    values = [_value_of(sentence, find) for sentence in sentences]
+    stated = [(said, value) for said, value in zip(sentences, values, strict=True) if value]
+    if not stated:
+        return None
+    first, (closing, last) = values[0], stated[-1]
+    agreed, closes = len({value for _, value in stated}) == 1, any(values[-2:])
+    if (THEREFORE.match(closing) and closes) or (agreed and (first or closes)):
+        return last
+    if first:
+        return None if closes and not _is_stressed(sentences[0], find) else first
+    introduced = any(_STATED.search(closing[: found.start]) for found in find(closing))
+    alone = values[-2] in (None, last) or _is_stressed(closing, find)
+    return last if values[-1] and introduced and alone else None
+
+
+def _is_stressed(sentence: str, find: Finder) -> bool:
+    """Its value is in bold, or is all that it says before a comma or its end."""
+    return any(
+        _is_bold(sentence, found)
+        or re.fullmatch(r"\W*\0\W*(?:,.*)?", f"{sentence[: found.start]}\0{sentence[found.end :]}")
+        for found in find(sentence)
+    )
+
+
+def _is_bold(sentence: str, found: Mention) -> bool:
+    return sentence[: found.start].count("**") % 2 == 1
+
+
+def _value_of(sentence: str, find: Finder, marked: bool = False) -> str | None:
+    """The one value that a sentence asserts. A hedge gives both, as "A or B"."""
+    mentions = [
+        found
+        for found in find(sentence)
+        if not (DENIED.search(sentence[: found.start]) or RULED_OUT.match(sentence, found.end))
+    ]
+    chosen = mentions
+    if len({found.value for found in mentions}) > 1:
+        opening = [found for found in mentions if not re.search(r"\w", sentence[: found.start])]
+        stated = [found for found in mentions if _STATED.search(sentence[: found.start])]
+        bold = [found for found in mentions if _is_bold(sentence, found)]
+        if stated and _INFERRED.search(sentence, stated[0].end, stated[-1].start):
+            stated = stated[-1:]
+        chosen = bold or (opening if marked and not stated else stated) or mentions
+    for found in chosen:
+        if hedge := _hedge(sentence, found, mentions):
+            return hedge
+    values = {found.value for found in chosen}
+    if len(values) != 1 or _DOUBTED.search(sentence[: chosen[0].start]):
+        return None
+    before, after = sentence[: chosen[0].start], sentence[chosen[-1].end :]
+    return None if is_open_ended(before, after) else values.pop()
+
+
+def is_open_ended(before: str, after: str) -> bool:
+    return bool(re.search(rf"\b{_OR}{_GAP}$", before) or re.match(rf"{_GAP},? ?\(?{_OR}\b", after))
+
+
+def _hedge(sentence: str, found: Mention, mentions: list[Mention]) -> str | None:
+    for other in mentions:
+        first, second = sorted((found, other), key=lambda mention: mention.start)
+        between = sentence[first.end : second.start]
+        # A letter is often followed by its option's text.
+        aside = r"[^,;]{0,60}?" if len(first.value) == 1 else ""
+        joint = rf"{aside}{_GAP},? ?\(?\b{_OR}{_GAP}|{_GAP}(?:/|,|and){_GAP}"
+        if first.value != second.value and re.fullmatch(joint, between):
+            return f"{first.value} or {second.value}"
+    return None
+
+
+def finding(pattern: re.Pattern[str], value: Callable[[str], str | None]) -> Finder:
+    def find(text: str) -> list[Mention]:
+        found = ((value(match[0]), match) for match in pattern.finditer(text))
+        return [Mention(name, *match.span()) for name, match in found if name]
+
+    return find
+
+
+def finding_phrases(values: dict[str, str]) -> Finder:
+    """Finds each key as a whole, in any letter case, and the longest first."""
+    folded = {" ".join(key.lower().split()): value for key, value in values.items() if key.strip()}
+    pattern = "|".join(map(whole_word, sorted(folded, key=len, reverse=True)))
+    return finding(re.compile(pattern, re.I), lambda key: folded.get(" ".join(key.lower().split())))
