@@ -50,7 +50,7 @@ class RigBackend(EmbeddedBackend):
 
     def __init__(self, rig):
         super().__init__(Source(), Config())
-        self.rig, self.process, self.stop = rig, self, None
+        self.rig, self._loader.process, self.stop = rig, self, None
 
     async def open(self):
         return Capabilities("m", "rig", "embedded", builder=self.rig.builder, waits=True)

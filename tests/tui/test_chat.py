@@ -127,7 +127,7 @@ async def test_settings_belong_to_the_conversation():
         body = [each.body for each in ui.server.received if "temperature" in (each.body or {})][-1]
         assert (body["temperature"], "Be brief." in str(body["prompt"])) == (0.25, True)
         assert ui.session.store.find().settings.system == "Be brief."
-        await ui.command("the default")
+        await ui.command("settings the default")
         assert (load_config().system, load_config().sampling.temperature) == ("Be brief.", 0.25)
 
 
