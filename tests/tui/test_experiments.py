@@ -88,7 +88,7 @@ async def test_lock_in_and_compare_start_from_the_palette(tmp_path):
                 await ui.press("p")
                 await ui.see("Save an arm")
                 await ui.press("enter")
-                await ui.see("choose one run")
+                await ui.see("choose one case's run")
                 await ui.press("down", "enter")
                 await ui.see("of case 2")
                 await ui.type("steps")

@@ -70,6 +70,8 @@ async def test_a_turn_reads_no_more_of_a_long_conversation_than_of_a_short_one(m
         ui.workspace.config = ui.workspace.config.replace(warm_up=False)
         first, *_ = nodes = opened(ui.workspace, *[QUESTION, ANSWER] * 200)
         old = {node.id for node in nodes[:-60]}
+        assert first.id not in ui.session.store._history
+        await ui.type("So: ")
         await ui.until(lambda: first.id in ui.session.store._history)
         read.clear()
         for text in "One", "Two":
