@@ -214,7 +214,9 @@ class ChatScreen(Keyed, Screen[None]):
     def _aim(self) -> None:
         session, view = self.workspace.current, self.messages.pointed
         point = view.reasoning.point if view else None
-        self.composer.aim(point, bool(session.thinking), bool(session.live))
+        thinking = session.thinking
+        begun = bool(thinking and thinking.so_far.message.reasoning)
+        self.composer.aim(point, bool(thinking), bool(session.live), begun)
 
     def on_message_list_pointed(self) -> None:
         self._draw_status()

@@ -30,6 +30,12 @@ class _PrefillPanel(Vertical):
         super().__init__(id="prefill")
         self._beside = beside
 
+    def mark(self, on: bool, name: str) -> None:
+        """Set a class that styles only the panel. Restyling its editors too would hold up keys."""
+        if self.has_class(name) != on:
+            self.set_class(on, name, update=False)
+            self.app.stylesheet.apply(self)
+
     def on_resize(self) -> None:
         stacked = self.screen.has_class("narrow")
         self._beside.styles.min_height = None if stacked else self.outer_size.height
@@ -62,6 +68,7 @@ class Composer(Horizontal):
         self._picker = Button("presets ▾", compact=True, action="app.do('presets')")
         self._panel = _PrefillPanel(self.editor)
         self._title, self._target, self._replying = "", "", False
+        self._thinking = False
         self.chosen = self.default = BASELINE
         self.fields: dict[str, str] = {}  # The values of the chosen preset's {{fields}}.
         self._budget: int | None = None
@@ -168,12 +175,19 @@ class Composer(Horizontal):
     def next_field(self) -> None:
         if self.has_focus_within:
             self.screen.focus_next()
-        else:
-            (self.line if self.is_steering else self.reasoning).focus()
+            return
+        if self._thinking and not self._target:
+            self._target = "thought"
+            self.relabel()
+        (self.line if self.is_steering else self.reasoning).focus()
 
-    def aim(self, point: Range | None, thinking: bool, replying: bool) -> None:
-        """Say where a line would go: to a picked place, or else into a running thought."""
-        target = "thought" if thinking else ""
+    def aim(self, point: Range | None, thinking: bool, replying: bool, begun: bool = True) -> None:
+        """Say where a line would go: to a picked place, or else into a running thought.
+
+        Until the thought has `begun`, only Tab brings up its editor: there may never be one.
+        """
+        self._thinking = thinking
+        target = "thought" if thinking and (begun or self._target == "thought") else ""
         if point:
             target = "sentence" if point[0] < point[1] else "end"
         if (target, replying) != (self._target, self._replying):
@@ -200,8 +214,8 @@ class Composer(Horizontal):
         if steering != line.display or bool(prefilling) != self.reasoning.display:
             line.display = steering
             self.reasoning.display = self.answer.display = bool(prefilling)
-        self._panel.set_class(steering, "steering")
-        self._panel.set_class(steering and bool(prefilling), "both")
+            self.reasoning.styles.min_height = 1 if steering else None
+            line.styles.min_height = 1 if steering and prefilling else None
 
     def new_line(self) -> None:
         focused = self.screen.focused
@@ -225,8 +239,8 @@ class Composer(Horizontal):
             title, self.line.placeholder = _TARGETS[self._target]
         if title != self._title:  # This runs at every key.
             self._title, self._panel.border_title = title, safe(title)
-        self._panel.set_class(bool(facts), "primed")
-        self._panel.set_class(bool(preset.prefill), "filled")
+        self._panel.mark(bool(facts) or self.is_steering, "primed")
+        self._panel.mark(bool(preset.prefill), "filled")
 
 
 def _facts(preset: Preset) -> list[str]:
