@@ -24,11 +24,11 @@ from thinkchat.prompt.calls.format import (
     lead,
     tags,
 )
-from thinkchat.prompt.calls.rules import KINDS, referred
 from thinkchat.prompt.calls.values import (
     CUT_OFF,
     DEEPEST,
     GAP,
+    KINDS,
     MOST_CLOSERS,
     SPACE,
     TOO_DEEP,
@@ -42,6 +42,7 @@ from thinkchat.prompt.calls.values import (
     literal,
     put,
     read_quoted,
+    referred,
     unescaped,
 )
 

@@ -13,6 +13,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from thinkchat.core.openai import Json
+from thinkchat.prompt.calls.values import KINDS, referred
 
 GAP = r"[ \t\r\n]{0,64}"  # Unbounded, a small model would fill its token limit with it.
 _MOST_PROPERTIES = 5000  # As in OpenAI's API. Compiling them takes quadratic time.
@@ -25,10 +26,6 @@ _INTEGER = r"-?(0|[1-9][0-9]{0,39})"
 _NUMBERS = {"integer": _INTEGER, "number": rf"{_INTEGER}(\.[0-9]{{1,40}})?([eE][+-]?[0-9]{{1,3}})?"}
 _LARGEST, _EXPONENTS = 10**40 - 1, range(-324, 309)  # Of the digits above, and of a float.
 _ESCAPED = "'\\"
-KINDS = {
-    str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null",
-    list: "array", dict: "object",
-}  # fmt: skip
 _RANGE = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _BOUNDS = _RANGE | {"multipleOf"}
 _TEXT_LIMITS = {"minLength", "maxLength", "pattern", "format"}
@@ -115,18 +112,6 @@ def _outer_numbers(sign: str, near: int, far: int, kind: str) -> list[str]:
         if exponents:
             ways.append(rf"/{sign}[1-9](\.[0-9]{{1,40}})?[eE](?:{'|'.join(exponents)})/")
     return ways
-
-
-def referred(reference: Any, root: Any) -> Any:
-    """What a `$ref` points to within its own schema, or None."""
-    start, *keys = str(reference).split("/")
-    schema = root if start == "#" else None
-    for key in keys:
-        if isinstance(schema, list):
-            schema = {str(index): item for index, item in enumerate(schema)}
-        key = key.replace("~1", "/").replace("~0", "~")
-        schema = schema.get(key) if isinstance(schema, dict) else None
-    return schema
 
 
 def exactly(*texts: str) -> str:

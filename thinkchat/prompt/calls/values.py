@@ -12,6 +12,10 @@ from thinkchat.core.openai import Json
 from thinkchat.prompt.calls.format import ID, KIND, atoms
 from thinkchat.support.text import held_back
 
+KINDS = {
+    str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null",
+    list: "array", dict: "object",
+}  # fmt: skip
 _Result = TypeVar("_Result")
 Step = Generator[None, None, _Result]
 
@@ -321,3 +325,15 @@ def unescaped(spelled: str, python: bool) -> str:
 def _character(escape: re.Match[str]) -> str:
     letter, digits = escape[1][0], escape[1][1:]
     return chr(int(digits, 16)) if digits else _LETTERS.get(letter, letter)
+
+
+def referred(reference: Any, root: Any) -> Any:
+    """What a `$ref` points to within its own schema, or None."""
+    start, *keys = str(reference).split("/")
+    schema = root if start == "#" else None
+    for key in keys:
+        if isinstance(schema, list):
+            schema = {str(index): item for index, item in enumerate(schema)}
+        key = key.replace("~1", "/").replace("~0", "~")
+        schema = schema.get(key) if isinstance(schema, dict) else None
+    return schema

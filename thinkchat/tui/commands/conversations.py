@@ -7,8 +7,6 @@ from pathlib import Path
 
 from thinkchat.chat.workspace import Workspace
 from thinkchat.store.conversations import Conversation, Store
-from thinkchat.store.export import EXPORTERS
-from thinkchat.store.importing import Imported, import_file
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import new_file, user_path, write_text
 from thinkchat.support.text import size_label, well_formed
@@ -76,6 +74,8 @@ class Conversations:
         return None
 
     async def export(self, name: str = "") -> None:
+        from thinkchat.store.export import EXPORTERS
+
         target = self._target
 
         def write(values: dict[str, str]) -> Path:
@@ -90,6 +90,8 @@ class Conversations:
             self._app.notify(f"Wrote {path}.")
 
     async def import_file(self, name: str | None = None) -> None:
+        from thinkchat.store.importing import Imported, import_file
+
         name = name or await ask_line(self._app, "Import", "File (.json, .jsonl or .zip)")
         if not name:
             return

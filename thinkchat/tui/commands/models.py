@@ -11,7 +11,6 @@ from thinkchat.chat.workspace import Workspace
 from thinkchat.core.config import remember
 from thinkchat.core.settings import Source
 from thinkchat.models import catalogue
-from thinkchat.models.header import read_header
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import size_label
@@ -87,6 +86,8 @@ class Models:
     async def _file(self, name: str) -> Source | None:
         if not (path := catalogue.named_file(Path.cwd(), name)):
             return None
+        from thinkchat.models.header import read_header
+
         await asyncio.to_thread(read_header, path)  # A bad file must not replace a working model.
         return self._local(str(path))
 

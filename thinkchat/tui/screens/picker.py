@@ -15,7 +15,6 @@ from textual.widgets import Label, OptionList
 from textual.widgets.option_list import Option
 
 from thinkchat.models import catalogue
-from thinkchat.models.header import read_header
 from thinkchat.store.conversations import Store
 from thinkchat.store.search import Hit, Passage, marks, passages
 from thinkchat.support.records import Record
@@ -169,6 +168,8 @@ async def pick_gguf(app: Host) -> Path | None:
             continue
         place = chosen.parent.resolve()
         with app.toasting():
+            from thinkchat.models.header import read_header
+
             await asyncio.to_thread(read_header, chosen)
             return place / chosen.name
     return None
