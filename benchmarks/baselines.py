@@ -1,0 +1,76 @@
+"""SmolLM3-3B's replies to BBH and HumanEval, kept so that later experiments can reuse them.
+
+    python -m benchmarks.baselines restore SETS   # also writes bbh.jsonl and humaneval.jsonl here
+    python -m benchmarks.baselines keep bbh EXPERIMENT
+
+SETS is a folder with the published files. The project holds no copy of those, so the kept files
+have no cases, and a line that a reply quotes from its prompt is replaced by its number.
+"""
+
+import gzip
+import json
+import re
+import sys
+from pathlib import Path
+
+from thinkchat.core.config import folder
+from thinkchat.lab.cases import read_cases
+from thinkchat.support import records
+from thinkchat.support.files import write_text
+
+RESULTS = Path(__file__).parent / "results"
+BBH_TASKS = "date_understanding", "logical_deduction_three_objects", "navigate"
+_SHORTEST_QUOTE = 16
+
+
+def rows_of(name: str, sets: Path) -> list[str]:
+    """The last 20 questions of each BBH task, or the first 40 HumanEval tasks with even numbers."""
+    if name == "humaneval":
+        return (sets / "HumanEval-even.jsonl").read_text("utf-8").splitlines()[:40]
+    tasks = (json.loads((sets / f"bbh-{task}.json").read_text("utf-8")) for task in BBH_TASKS)
+    return [json.dumps(row) for task in tasks for row in task["examples"][-20:]]
+
+
+def _quotable(case: dict) -> list[str]:
+    """The prompt's lines and sentences as JSON spells them, the longest first."""
+    pieces = (piece.strip() for piece in re.split(r"\n|(?<=[.?]) ", case["prompt"]))
+    spelled = {json.dumps(piece)[1:-1] for piece in pieces if len(piece) >= _SHORTEST_QUOTE}
+    return sorted(spelled, key=lambda piece: (-len(piece), piece))
+
+
+def keep(name: str, experiment: Path) -> None:
+    plan, *results = map(json.loads, experiment.read_text("utf-8").splitlines())
+    lines = [json.dumps(plan | {"cases": []})]
+    for result in results:
+        line = json.dumps(result)  # It is ASCII, so the brackets below are ours alone.
+        for number, piece in enumerate(_quotable(plan["cases"][result["case"]])):
+            line = line.replace(piece, f"⟦{number}⟧")
+        lines.append(line)
+    text = "\n".join(lines).replace(json.dumps(plan["settings"]["source"]["model"]), "null")
+    (RESULTS / f"{name}-replies.jsonl.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+
+
+def restore(name: str, sets: Path, cases_file: Path) -> Path:
+    """Writes the cases, and the experiment into the data folder."""
+    write_text(cases_file, "\n".join(rows_of(name, sets)) + "\n")
+    cases = records.dump(read_cases(str(cases_file)))
+    kept = gzip.decompress((RESULTS / f"{name}-replies.jsonl.gz").read_bytes()).decode()
+    first, *results = kept.split("\n")
+    lines = [json.dumps(json.loads(first) | {"cases": cases})]
+    for line in results:
+        pieces = _quotable(cases[json.loads(line)["case"]])
+        lines.append(re.sub(r"⟦(\d+)⟧", lambda mark, pieces=pieces: pieces[int(mark[1])], line))
+    path = folder("data") / "experiments" / f"00000000-{name}-compare.jsonl"
+    write_text(path, "\n".join(lines))
+    return path
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["keep", name, experiment]:
+            keep(name, Path(experiment))
+        case ["restore", sets]:
+            for name in ("bbh", "humaneval"):
+                print(restore(name, Path(sets), Path(f"{name}.jsonl")))
+        case _:
+            sys.exit(__doc__)
