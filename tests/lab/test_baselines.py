@@ -17,7 +17,7 @@ SETS = Path(__file__).parents[3] / "shared" / "sets"
 pytestmark = pytest.mark.skipif(not SETS.exists(), reason="needs ../shared/sets")
 
 
-@pytest.fixture(params=["bbh"])
+@pytest.fixture(params=["bbh", "humaneval"])
 def kept(request, tmp_path):
     path = baselines.restore(request.param, SETS, tmp_path / "cases.jsonl")
     return request.param, open_experiment(path)
