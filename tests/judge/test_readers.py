@@ -229,3 +229,17 @@ def test_a_yes_or_no_about_an_earlier_reply_is_no_answer(reply):
 
 def test_a_label_with_not_may_be_contracted():
     assert read_answer("It isn't spam.", "not spam", "Is this spam or not spam?").right
+
+
+@pytest.mark.parametrize(
+    ("question", "wanted", "reply", "right"),
+    [
+        ("Which means Not Found? A) 301 B) 403 C) 404 D) 500", "C", "404", True),
+        ("Which means Not Found? A) 301 B) 403 C) 404 D) 500", "C", "403", False),
+        ("Which version is pinned?", "4.2.11", "The answer is `Django==4.2.11`.", True),
+        ("Which function failed?", "parse_row", "The error is in a.py. parse_row raised it.", None),
+        ("Which function failed?", "parse_row", "The function is load_all.", False),
+    ],
+)
+def test_a_right_reply_is_not_failed_for_the_words_around_it(question, wanted, reply, right):
+    assert read_answer(reply, wanted, question).right is right

@@ -41,7 +41,9 @@ _TAIL = 6000  # A conclusion is at the end, or at the very start.
 _UNSURE = re.compile(
     r"(?i)\b(?:could|might|may be|maybe|perhaps|possibly|whether|unclear|(?:n[’']t|not) sure)\b"
 )
-_OPTION = re.compile(r"(?m)(?:^ *\(?|(?<= )\()([A-Z])[).:] *(.*?)(?= +\([A-Z]\)|$)")
+_OPTION = re.compile(
+    r"(?m)(?:^ *\(?|(?<= )(?:\(|(?=[A-Z]\) )))([A-Z])[).:] *(.*?)(?= +\(?[A-Z]\)|$)"
+)
 _LETTER = re.compile(
     r"(?<![\w'’.°\\-])(?:[B-HJ-Z]|[AI](?! (?!is\b|or\b|and\b|because\b|since\b)[a-z\d]))"
     r"(?![\w'’+#-]|\.\w)"
@@ -365,11 +367,18 @@ def _identifier(text: str, wanted: str, _question: str) -> Reading:
     def shape(token: str) -> list[bool]:
         return [bool(re.search(part, token)) for part in (r"\d", r"[^\W\d]", "@", r"[./_-]")]
 
+    def marks(token: str) -> set[str]:
+        return set(token) & set("./_-")
+
     wanted = spelling(wanted)
+    text = text if "==" in wanted else text.replace("==", " ")  # A pinned version.
     find = finding(
         _TOKEN, lambda token: spelling(token) if shape(spelling(token)) == shape(wanted) else None
     )
-    return _or_another(text, settled(text, find), wanted, find)
+    found = settled(text, find)
+    if found and marks(found) != marks(wanted) and _asserts(text, wanted):
+        return Reading()  # It may be another kind of thing, such as the file of a function.
+    return _or_another(text, found, wanted, find)
 
 
 def _list(text: str, wanted: str, question: str) -> Reading:
