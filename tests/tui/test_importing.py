@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.tui.driver import scripted
+from thinkchat.store import importing
 from thinkchat.store.conversations import Store
 from thinkchat.store.importing import import_file
-from thinkchat.tui.commands import conversations
 
 
 def chat(title, updated, **more):
@@ -35,7 +35,7 @@ def gate(monkeypatch):
 
         return import_file(store, path, waiting, **options)
 
-    monkeypatch.setattr(conversations, "import_file", held)
+    monkeypatch.setattr(importing, "import_file", held)
     yield gate
     gate.set()
 
