@@ -122,10 +122,13 @@ class Cache:
         ids = wanted.ids
         return any(lane.tokens[: len(ids)] == ids for lane in self._owned_by(wanted.owner))
 
-    def reusable(self, lane: Lane, wanted: Wanted) -> int:
+    def reusable(self, lane: Lane, wanted: Wanted, parked: bool = False) -> int:
         points = [point.position for point in lane.checkpoints]
         shared = wanted.shared_with(lane.tokens, lane.edges.union(points))
-        if shared == len(lane.tokens) or self.model.can_cut(lane.index, shared):
+        if shared == len(lane.tokens):
+            return shared
+        can_cut = not self.needs_checkpoints if parked else self.model.can_cut(lane.index, shared)
+        if can_cut:
             return shared
         return max((at for at in points if at <= shared), default=0)
 
@@ -165,15 +168,9 @@ class Cache:
     def _unpark(self, wanted: Wanted) -> Lane | None:
         """Bring a parked lane back, if it holds much more of what is wanted than any other."""
 
-        def reusable(parked: _Parked) -> int:
-            lane, points = parked.lane, [point.position for point in parked.lane.checkpoints]
-            shared = wanted.shared_with(lane.tokens, lane.edges.union(points))
-            if shared == len(lane.tokens) or not self.needs_checkpoints:
-                return shared
-            return max((at for at in points if at <= shared), default=0)
-
-        best = max(reversed(self._parked), key=reusable, default=None)
-        if not best or reusable(best) < self.longest(wanted)[1] + _WORTH_PARKING // 2:
+        sizes = {parked: self.reusable(parked.lane, wanted, parked=True) for parked in self._parked}
+        best = max(reversed(sizes), key=sizes.__getitem__, default=None)
+        if not best or sizes[best] < self.longest(wanted)[1] + _WORTH_PARKING // 2:
             return None
         old = best.lane
         self._parked.remove(best)

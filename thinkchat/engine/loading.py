@@ -19,7 +19,7 @@ from thinkchat.support.files import MB
 _ABOUT_MEMORY = re.compile(r"(?i)alloc|memory")
 
 
-class Started(NamedTuple):
+class LoadedEngine(NamedTuple):
     """A loaded engine, and what the user should know of how it runs."""
 
     loaded: packets.Loaded
@@ -47,7 +47,7 @@ class Loader:
         self._too_much: int | None = None  # So many have killed an engine.
         self.process: EngineProcess | None = None
 
-    async def load(self, path: Path, header: Header) -> Started:
+    async def load(self, path: Path, header: Header) -> LoadedEngine:
         """After a death in mid-run, less goes on the GPU than did before."""
         if self._on_gpu and self.process and self._lacked_memory(self.process):
             self._too_much = self._on_gpu
@@ -96,11 +96,11 @@ class Loader:
             plain_kernels=self._kernels_crashed,
         )
 
-    def _started(self, loaded: packets.Loaded, fit: Fit, placement: Placement) -> Started:
+    def _started(self, loaded: packets.Loaded, fit: Fit, placement: Placement) -> LoadedEngine:
         self._on_gpu = fit.gpu_bytes(placement)
         notices = list(fit.notices(placement))
         if self._kernels_crashed:
             notices.append(
                 _misbuilt("crashes in its fastest kernels here, so it runs without them")
             )
-        return Started(loaded, fit, placement, notices)
+        return LoadedEngine(loaded, fit, placement, notices)

@@ -271,12 +271,13 @@ def _accuracy(experiment: Experiment, pairs: list[Pair]) -> list[str]:
                 gains.append((pair.primed.case, after - before))
         return gain_interval(list(map(fmean, grouped(gains).values())))
 
+    at_best, at_worst = gain(lucky=True), gain(lucky=False)
     finding = "These cases cannot tell the two apart."
-    if gain(lucky=True)[1] < 0:
+    if at_best[1] < 0:
         finding = "It is clearly less accurate."
-    elif gain(lucky=False)[0] > 0:
+    elif at_worst[0] > 0:
         finding = "It is clearly more accurate."
-    elif gain(lucky=False)[1] < 0 or gain(lucky=True)[0] > 0:
+    elif at_worst[1] < 0 or at_best[0] > 0:
         finding = could_overturn(sum(found.unread for both in verdicts for found in both))
     baseline, primed = (sum(bool(both[side].passed) for both in judged) for side in (0, 1))
     return [
