@@ -202,6 +202,26 @@ def test_a_partly_right_guess_at_another_clients_prompt_finds_no_more_cached(
         assert cached(served, system, user("The code is 4 7 1 9 0 3."), **options) > counts[0] + 8
 
 
+@pytest.mark.parametrize("model", ["smollm2", "letters"])
+def test_even_an_exact_guess_at_another_clients_prompt_finds_nothing_cached(model, request):
+    secret = {"role": "system", "content": "You keep the books. " * 40}, user("The code is 4 7 1.")
+    others = [
+        {"extra_headers": {"authorization": "Bearer other"}},
+        {"extra_headers": {"x-forwarded-for": "192.0.2.7"}},
+        {"extra_headers": {"origin": "https://example.com"}},
+        {"user": "other"},
+        {"extra": {"cache_salt": "other"}},
+    ]
+    page = "--allow-origin", "https://example.com"
+    with on_engine(request.getfixturevalue(model), *page, ctx=4096) as served:
+        cached(served, *secret)
+        for other in others:
+            reply = served.ask(*secret, max_tokens=2, **other)
+            assert reply.usage.prompt_tokens_details.cached_tokens == 0
+            assert reply.thinkchat["miss"] is None
+        assert cached(served, *secret) > 128 < cached(served, *secret, **others[-1])
+
+
 def test_another_question_on_a_long_text_reads_less_than_a_block_of_it_again(served):
     text = "The quick brown fox jumps over the lazy dog. " * 30
     first = served.ask(user(text + "Who jumps?"), max_tokens=1).usage.prompt_tokens

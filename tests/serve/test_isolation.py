@@ -61,6 +61,12 @@ DIFFERENCES = {
 }
 
 
+def test_an_identical_history_does_not_bring_the_thought_of_another_scope(client, hello):
+    client(user="one").say(hello, "SECRET")
+    other = client(user(hello), assistant("Yes"), user="two")
+    assert "SECRET" not in other.say("And?", "More")
+
+
 @pytest.mark.parametrize("order", ["before", "after", "alone"])
 @pytest.mark.parametrize("lead, fields", DIFFERENCES.values(), ids=DIFFERENCES)
 def test_the_same_answer_does_not_bring_another_clients_thought(client, hello, lead, fields, order):

@@ -9,7 +9,7 @@ from thinkchat.serve.transcripts import TranscriptCache
 
 
 def recall(memory, request):
-    return memory.recall(ParsedRequest(request, BASELINE, Prefill(), {}, ()))
+    return memory.recall(ParsedRequest(request, BASELINE, Prefill(), {}, ()), "")
 
 
 def write(memory, question, size=1000):
@@ -47,10 +47,10 @@ def test_a_thought_that_was_written_for_a_schema_goes_to_no_request_without_it()
     so_far = ReplyBuilder(first.request, Reply())
     so_far.add(events.AnswerDelta("{}"))
     so_far.add(events.Finished("stop", transcript=Transcript("Thought", "template")))
-    memory.keep(memory.recall(first), so_far)
+    memory.keep(memory.recall(first, ""), so_far)
     request = Request((question, Message.plain("assistant", "{}"), Message.user("And?")))
     for schema, restored in [({"title": "A"}, True), ({"title": "B"}, False), (None, False)]:
         recalled = memory.recall(
-            ParsedRequest(request, BASELINE, Prefill(), {"schema": schema}, ())
+            ParsedRequest(request, BASELINE, Prefill(), {"schema": schema}, ()), ""
         )
         assert bool(recalled.request.messages[1].transcript) == restored

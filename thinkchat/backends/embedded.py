@@ -139,7 +139,7 @@ class EmbeddedBackend:
             probed=request.probed and reading.thinking,
             is_probe=request.is_probe,
             logit_bias=tuple(request.logit_bias.items()),
-            private=request.private,
+            scope=request.scope,
         )
         with process.call(sent) as call:
             reports = _Reports(call, stop, prompt, reading, request)

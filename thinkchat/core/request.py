@@ -50,7 +50,8 @@ class Request(Record, frozen=True):
     `effort` is the model's own reasoning effort, and `template_args` go over the source's. Both
     reach the template, or the server that renders it.
 
-    A `private` request shares the cache with other people's, and must learn nothing of those.
+    A request finds in the engine's cache only what others of its `scope` left there. The user's
+    own have none. A client of `serve` has one, and may speak for several people.
     """
 
     messages: tuple[Message, ...]
@@ -65,7 +66,7 @@ class Request(Record, frozen=True):
     picked: str = ""
     probed: bool = False
     is_probe: bool = False
-    private: bool = False
+    scope: str = ""
     effort: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
     logit_bias: dict[int, float] = field(default_factory=dict)  # By token id.

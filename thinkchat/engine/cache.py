@@ -36,17 +36,18 @@ class Wanted:
     ids: list[int]
     owner: str | None = None
     edges: frozenset[int] = frozenset()
-    private: bool = False
+    scope: str = ""
     own: int = 0
 
-    def shared_with(self, tokens: list[int], edges: Set[int]) -> int:
+    def shared_with(self, tokens: list[int], edges: Set[int], scope: str) -> int:
         """How many of another prompt's tokens may be reused.
 
         Both the count and the time would tell a client how far its guess at that prompt was right,
-        token by token. So a private request gets only whole messages and whole blocks.
+        token by token. So it gets nothing of another scope's, and of its own only whole messages
+        and whole blocks.
         """
-        shared = common_prefix(tokens, self.ids)
-        if not self.private or shared == len(tokens):
+        shared = common_prefix(tokens, self.ids) if scope == self.scope else 0
+        if not self.scope or shared == len(tokens):
             return shared
         blocks = shared - shared % PRIVATE_BLOCK
         return max(blocks, *(at for at in (0, self.own, *edges) if at <= shared))
@@ -63,6 +64,7 @@ class Lane:
     tried: int = 0  # Where a checkpoint was last due, whether or not it was kept.
     requested: int = 0  # Tokens after these are from warm-up, and no request has used them.
     owner: str | None = None
+    scope: str = ""
     lasting: int | None = None  # Tokens after these, such as a draft's, must not reach the disk.
     claimed: float = 0.0  # When its tokens were last known to be the conversation's.
     busy: bool = False
@@ -124,7 +126,7 @@ class Cache:
 
     def reusable(self, lane: Lane, wanted: Wanted, parked: bool = False) -> int:
         points = [point.position for point in lane.checkpoints]
-        shared = wanted.shared_with(lane.tokens, lane.edges.union(points))
+        shared = wanted.shared_with(lane.tokens, lane.edges.union(points), lane.scope)
         if shared == len(lane.tokens):
             return shared
         can_cut = not self.needs_checkpoints if parked else self.model.can_cut(lane.index, shared)
@@ -148,7 +150,8 @@ class Cache:
         """
         now = time.time()
         lane = self._unpark(wanted) or self._from_snapshot(wanted) or self._from_lanes(wanted)
-        lane.owner, lane.busy, lane.last_use = wanted.owner, True, next(self._clock)
+        lane.owner, lane.scope = wanted.owner, wanted.scope
+        lane.busy, lane.last_use = True, next(self._clock)
         lane.edges = wanted.edges.union(at for at in lane.edges if at <= len(lane.tokens))
         lane.lasting, lane.claimed = lasting, now
         return lane
@@ -186,7 +189,7 @@ class Cache:
             self._rewind(lane, 0)
             if not self.evict_cheapest():
                 return None
-        lane.tokens, lane.checkpoints = saved.tokens, saved.checkpoints
+        lane.tokens, lane.checkpoints, lane.scope = saved.tokens, saved.checkpoints, wanted.scope
         lane.requested = was.requested if was else len(lane.tokens)
         lane.edges = was.edges if was else frozenset()
         self._rewind(lane, self.reusable(lane, wanted))
@@ -195,8 +198,8 @@ class Cache:
 
     def _park(self, lane: Lane, kept: int = 0) -> None:
         """Call it before the lane is cut back to `kept` tokens."""
-        others = [other.tokens for other in self.lanes if other is not lane]
-        others += [lane.tokens[:kept], *(parked.lane.tokens for parked in self._parked)]
+        parked = (parked.lane for parked in self._parked)
+        others = [lane.tokens[:kept], *_akin(lane, [*self.lanes, *parked])]
         if lane.lasting == 0 or unshared(lane.tokens, others) < _WORTH_PARKING:
             return
         if self.model.state_size(lane.index, partial=False) <= self._parked_bytes:
@@ -269,7 +272,7 @@ class Cache:
 
     def _loss(self, lane: Lane) -> int:
         """The tokens that would have to be processed again without it."""
-        return unshared(lane.tokens, (other.tokens for other in self.lanes if other is not lane))
+        return unshared(lane.tokens, _akin(lane, self.lanes))
 
     def evict_cheapest(self) -> bool:
         """Make room. False if no idle lane holds anything."""
@@ -290,7 +293,9 @@ class Cache:
             return
         self._in_memory.discard(owner)
         if (lane.busy or owner in self._unsaved) and self._snapshots.limit_bytes:
-            self._rewind(lane, self.reusable(lane, Wanted(lane.tokens[: lane.lasting])))
+            self._rewind(
+                lane, self.reusable(lane, Wanted(lane.tokens[: lane.lasting], scope=lane.scope))
+            )
             kept = _essential(lane.checkpoints)
             if lane.tokens:
                 state = self.model.save(lane.index, partial=False)
@@ -361,6 +366,11 @@ class Cache:
             holders = (lane for lane in self.lanes if lane.checkpoints)
             richest = max(holders, key=lambda lane: (not lane.busy, len(lane.checkpoints)))
             _drop_cheapest(richest.checkpoints)
+
+
+def _akin(lane: Lane, lanes: Iterable[Lane]) -> list[list[int]]:
+    """The tokens of the others with which it may share."""
+    return [other.tokens for other in lanes if other is not lane and other.scope == lane.scope]
 
 
 def _size(checkpoints: Iterable[Checkpoint]) -> int:

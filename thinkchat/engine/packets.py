@@ -40,7 +40,7 @@ class GenerateRequest(Packet, frozen=True):
     not the first time, since it also closes the reasoning. After `hold_after` tokens the engine
     waits for Resume or Cancel. A `schema` binds what follows a closed reasoning; with an open one
     it is only checked. `calls` binds each tool call from its start. `probed`, `is_probe` and
-    `private` are as in a Request.
+    `scope` are as in a Request.
     """
 
     prompt: Prompt
@@ -56,7 +56,7 @@ class GenerateRequest(Packet, frozen=True):
     probed: bool = False
     is_probe: bool = False
     logit_bias: tuple[tuple[int, float], ...] = ()
-    private: bool = False
+    scope: str = ""
 
 
 class Resume(Packet, frozen=True):

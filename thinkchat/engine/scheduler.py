@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 
 from thinkchat.engine import packets
@@ -94,9 +95,11 @@ class Scheduler:
 
     def _fits(self, sequence: Sequence) -> bool:
         """An estimate, which takes every common start to be shared. One alone always fits."""
-        running = self._running
-        lines = [other.ids for other in (*running, sequence)]
-        cells = sum(unshared(line, lines[:at]) + _HEADROOM for at, line in enumerate(lines))
+        running, cells = self._running, 0
+        earlier = defaultdict[str, list[list[int]]](list)
+        for other in *running, sequence:
+            cells += unshared(other.ids, earlier[other.request.scope]) + _HEADROOM
+            earlier[other.request.scope].append(other.ids)
         return not running or (bool(self.cache.idle) and cells <= self.model.context)
 
     def _awaits_shared_start(self, sequence: Sequence) -> bool:
@@ -105,7 +108,7 @@ class Scheduler:
         at_hand = self.cache.longest(wanted)[1]
         for other in self._running:
             theirs = other.wanted
-            shared = wanted.shared_with(theirs.ids, theirs.edges)
+            shared = wanted.shared_with(theirs.ids, theirs.edges, theirs.scope)
             done = len(other.ids) - other.unprocessed
             if shared > done and (shared > at_hand + _WORTH_SHARING or shared in other.boundaries):
                 other.boundaries.add(shared)

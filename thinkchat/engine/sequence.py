@@ -126,7 +126,7 @@ class Sequence:
         """A request evaluates its last token again, since the cache keeps no logits."""
         ids, request = self.ids if self.warm else self.ids[:-1], self.request
         own = min(len(ids), len(ids) if self.generated else self.tokens.pinned)
-        return Wanted(ids, request.conversation, self._message_edges, request.private, own)
+        return Wanted(ids, request.conversation, self._message_edges, request.scope, own)
 
     @property
     def unprocessed(self) -> int:

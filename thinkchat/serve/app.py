@@ -2,14 +2,12 @@
 
 import asyncio
 import hmac
-import ipaddress
 import logging
 import socket
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 import uvicorn
 from starlette.applications import Starlette
@@ -24,6 +22,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from thinkchat.core.openai import Json
+from thinkchat.serve.clients import Client, Peer, is_loopback, on_loopback
 from thinkchat.serve.parsing import ApiError, read_body
 from thinkchat.serve.service import ResponseStream, Service, log
 from thinkchat.support.errors import ThinkchatError
@@ -38,21 +37,6 @@ REQUEST_LIMIT = 64  # Those that are arriving, waiting or being answered.
 _GOODBYE_S = 2
 
 
-def is_loopback(name: str) -> bool:
-    """Stricter than the one in network.py: to listen on 0.0.0.0 is to listen everywhere."""
-    try:
-        return ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return name == "localhost"
-
-
-def _on_loopback(url: str) -> bool:
-    try:
-        return is_loopback(urlsplit(url).hostname or "")
-    except ValueError:
-        return False
-
-
 @dataclass(frozen=True)
 class Access:
     """`origins` are the web pages that may ask, besides those served from loopback."""
@@ -61,11 +45,11 @@ class Access:
     origins: Collection[str] = ()
 
     def allows(self, origin: str) -> bool:
-        return origin in self.origins or _on_loopback(origin)
+        return origin in self.origins or on_loopback(origin)
 
     def check(self, path: str, headers: Headers) -> None:
         # A page can point its own name at loopback, but it cannot know a key.
-        if not (self.key or _on_loopback("//" + headers.get("host", ""))):
+        if not (self.key or on_loopback("//" + headers.get("host", ""))):
             raise ApiError(f"The Host is not loopback. Other names need {KEY_VARIABLE}.", 403)
         if "origin" in headers and not self.allows(headers["origin"]):
             raise ApiError("This Origin is not allowed. --allow-origin admits a web page.", 403)
@@ -163,7 +147,8 @@ class Routes:
         try:
             data = await read_json(request)
             body = await asyncio.to_thread(read_body, data)
-            completion = await self._service.accept(body, data)
+            client = await asyncio.to_thread(Client.of, request.state.peer, request.headers, data)
+            completion = await self._service.accept(body, data, client)
         finally:
             self._arriving -= 1
         stream = ResponseStream(self._service, completion, body, request)
@@ -242,12 +227,14 @@ def base_url(listener: socket.socket) -> str:
 
 
 class _Connection(H11Protocol):
-    """Closed if a request's headers take too long, for which uvicorn has no limit."""
+    """Knows its peer, and is closed if headers take too long, for which uvicorn has no limit."""
 
     _timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        ends = (transport.get_extra_info(end) or ("::", 0) for end in ("peername", "sockname"))
+        self.app_state = {"peer": Peer(*(end[:2] for end in ends))}
         self._await_headers()
 
     def on_response_complete(self) -> None:

@@ -261,7 +261,6 @@ class Defaults:
             effort=effort,
             template_args=arguments,
             logit_bias={int(token): by for token, by in (body.logit_bias or {}).items()},
-            private=True,
         )
         choices: Json = {"preset": named, "effort": body.reasoning_effort}
         choices |= {"schema": request.schema, "stops": request.stops or None}

@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -32,6 +33,7 @@ from thinkchat.core.reply import Miss, Reply
 from thinkchat.core.request import PRIVATE_BLOCK, Request
 from thinkchat.generate.events import Event, PartDelta, PartStarted
 from thinkchat.generate.generation import Generation
+from thinkchat.serve.clients import Client
 from thinkchat.serve.parsing import ApiError, Body, Defaults, ParsedRequest, api_error
 from thinkchat.serve.transcripts import Recalled, TranscriptCache
 from thinkchat.support import records
@@ -249,12 +251,14 @@ class Service:
         except ThinkchatError as error:
             raise api_error(error, self._source.remote) from None
 
-    async def accept(self, body: Body, data: Json) -> Completion:
+    async def accept(self, body: Body, data: Json, client: Client) -> Completion:
         capabilities = await self.capabilities()
         asked = await asyncio.to_thread(self.defaults.read, body, data, capabilities)
         if self._recording:
             await asyncio.to_thread(self._recording.add, data)
-        recalled = await asyncio.to_thread(self._transcripts.recall, asked)
+        recalled = await asyncio.to_thread(self._transcripts.recall, asked, client.scope)
+        if self._source.remote:
+            recalled = replace(recalled, request=client.marked(recalled.request))
         return Completion(asked, recalled, capabilities.model)
 
     async def write(self, completion: Completion) -> ApiError | None:

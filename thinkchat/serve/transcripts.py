@@ -1,8 +1,8 @@
 """Recognising a reply that a stateless client sends back, however it has respelled it.
 
-Two clients can have the same visible history, and a thought can quote anything that its request
-held. So a thought goes only to a request that holds all of that too, or that has the ids of the
-reply's calls, which nobody else was given.
+Two people behind one client can have the same visible history, and a thought can quote anything
+that its request held. So a thought goes only to a request of the same scope that holds all of that
+too, or that has the ids of the reply's calls, which nobody else was given.
 
 A reply is recognised by the messages before it, its trimmed answer and its parsed calls.
 """
@@ -105,13 +105,13 @@ class TranscriptCache:
         self._prompts: LRUCache[str, _Last] = LRUCache(prompt_bytes, _prompt_size)
         self._lock = threading.Lock()
 
-    def recall(self, asked: ParsedRequest) -> Recalled:
+    def recall(self, asked: ParsedRequest, scope: str) -> Recalled:
         request, own = asked.request, asked.own
         tools = _digest(request.tools and request.tools.offered)
         prefill = frozenset([_prefill_digest(own.reasoning)] if own else [])
         sources = {_digest([request.settings.system, tools.hex(), request.template_args]), *prefill}
         sources |= {_digest(choice) for choice in asked.choices.items() if choice[1] is not None}
-        history, conversation, latest = self._follow(request.messages, sources)
+        history, conversation, latest = self._follow(request.messages, sources, scope)
 
         messages = list(request.messages)
         foreign = {
@@ -143,6 +143,7 @@ class TranscriptCache:
         request = request.replace(
             messages=tuple(messages),
             conversation=conversation.id,
+            scope=scope,
             settings=request.settings.replace(day=conversation.day),
         )
         return Recalled(
@@ -174,10 +175,11 @@ class TranscriptCache:
                 _put(self._prompts, written.conversation.id, last)
 
     def _follow(
-        self, messages: Sequence[Message], sources: set[bytes]
+        self, messages: Sequence[Message], sources: set[bytes], scope: str
     ) -> tuple[bytes, _Conversation, _Written | None]:
         """The digest of the history, its conversation, and the last reply that is this client's."""
-        history, conversation, latest = b"", _Conversation(os.urandom(8).hex(), date.today()), None
+        conversation = _Conversation(os.urandom(8).hex(), date.today())
+        history, latest = scope.encode(), None
         held = {*sources, _prefill_digest("")}  # A skip hides nothing.
         for message in messages:
             history = _extended(history, message)
