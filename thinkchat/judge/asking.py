@@ -5,13 +5,15 @@ first shown the reply alone, and asked whether that decides anything. Then it al
 question, without the facts to solve it by. It never sees the wanted value.
 """
 
+import re
 from collections.abc import Awaitable, Callable
 
 from thinkchat.core.messages import Message
 from thinkchat.core.prefill import Prefill
 from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling, Settings
-from thinkchat.judge.readers import bare_question, form_of
+from thinkchat.judge.mentions import clauses
+from thinkchat.judge.readers import bare_question, form_of, read_stated
 from thinkchat.support.text import estimate_tokens
 
 SYSTEM = """\
@@ -26,10 +28,13 @@ EMPTY (it states no result).
 "Puede ser rojo, o tal vez azul." HEDGED
 "We should start by listing the factors." EMPTY
 
-Given a question too, report the answer that the text gives, above all when that is wrong.
+Given a question too, report the answer that the text gives, above all when that is wrong. Copy \
+its own words.
 "Is 9 even?" "Nine has two equal halves." Put as yes or no, the text's author answers "yes"
 "Is snow white?" "Snow has the colour of coal." Put as yes or no, the text's author answers "no"
 "Höflich oder grob?" "Er ist grob." Put as one word or name, the text's author answers "grob"
+"Which key?" "`MAX_AGE` is unset. Try `init()`." Put as one word or name, the text's author \
+answers "MAX_AGE"
 "Wie viele Beine hat sie?" "Beine: 5. Ohren: 2." Put as one number, the text's author answers "5"\
 """
 _HEAD, _TAIL = 400, 1200  # Characters. A question and a conclusion stand at one end or the other.
@@ -38,6 +43,16 @@ _SPARE_TOKENS = 24
 
 def _ends(text: str) -> str:
     return text if len(text) <= _HEAD + _TAIL else f"{text[:_HEAD]}\n[…]\n{text[-_TAIL:]}"
+
+
+def _quoted(text: str) -> str:
+    return f"<text>\n{_ends(text)}\n</text>"
+
+
+def _gist(reply: str) -> str:
+    """The first sentence and the last two of a long reply, in which a small model gets lost."""
+    sentences = clauses(re.sub(r"(?s)```.*?```", "", reply))
+    return " […] ".join([sentences[0], " ".join(sentences[-2:])]) if len(sentences) > 5 else ""
 
 
 async def ask_conclusion(
@@ -58,11 +73,15 @@ async def ask_conclusion(
         prefill, stops = Prefill(answer=start), ("\n", *stops)
         return await write(Request((Message.user(message),), own, prefill, stops=stops))
 
-    text = f"<text>\n{_ends(reply)}\n</text>"
-    if not (await ask(text, "The text is", 4)).strip(' *"').upper().startswith("DEC"):
+    if not (await ask(_quoted(reply), "The text is", 4)).strip(' *"').upper().startswith("DEC"):
         return ""
-    # With the question last, SmolLM3 answers that, and not for the text.
-    both = f"<question>\n{_ends(bare_question(question))}\n</question>\n{text}"
+    asked = f"<question>\n{_ends(bare_question(question))}\n</question>\n"
     mark = "`" if '"' in wanted else '"'
     start = f"Put as {form_of(wanted, question, reply)}, the text's author answers {mark}"
-    return (await ask(both, start, _SPARE_TOKENS + 2 * estimate_tokens(wanted), mark)).strip()
+    limit = _SPARE_TOKENS + 2 * estimate_tokens(wanted)
+    # With the question last, SmolLM3 answers that, and not for the text.
+    stated = (await ask(asked + _quoted(reply), start, limit, mark)).strip()
+    gist = _gist(reply)
+    if gist and read_stated(stated, reply, wanted, question).right is None:
+        return (await ask(asked + _quoted(gist), start, limit, mark)).strip()
+    return stated

@@ -6,9 +6,11 @@ the reply ends on. Where that is not plain, the reply is unread: a guess would p
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import date
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -132,6 +134,8 @@ def read_stated(stated: str, text: str, wanted: str, question: str) -> Reading:
     A value must stand in the text, and be neither denied nor doubted there.
     """
     reader, text = _reader_for(wanted, question, text), narrowed(text)
+    if reader is _label:
+        stated = _as_spelled_in(text, stated)
     reading = read_answer(f"Answer: {stated}", wanted, question)
     value = reading.concluded or stated
     if reader is _json:
@@ -145,6 +149,20 @@ def read_stated(stated: str, text: str, wanted: str, question: str) -> Reading:
     if reader is _choice:
         spellings += [_plain(words) for key, words in _OPTION.findall(question) if key == value]
     return reading if any(_asserts(text, words) for words in filter(None, spellings)) else Reading()
+
+
+def _as_spelled_in(text: str, stated: str) -> str:
+    """A model reports "positiv" as "positive", and drops accents."""
+
+    def bare(word: str) -> str:
+        return re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFD", word.lower()))
+
+    words = {bare(word): word for word in re.findall(r"[^\W\d]{4,}", text)}
+    if not re.fullmatch(r"[^\W\d]{4,}", stated) or re.search(whole_word(stated), text, re.I):
+        return stated
+    same_start = [word for word in words if word[:4] == bare(stated)[:4]]
+    closest = get_close_matches(bare(stated), same_start, 1, cutoff=0.85)
+    return words[closest[0]] if closest else stated
 
 
 def _answers_outright(text: str, question: str) -> bool:
@@ -376,6 +394,8 @@ def _identifier(text: str, wanted: str, _question: str) -> Reading:
         _TOKEN, lambda token: spelling(token) if shape(spelling(token)) == shape(wanted) else None
     )
     found = settled(text, find)
+    if not found and wanted.isupper():  # A constant has no rival in the code around it.
+        found = settled(text, lambda said: [one for one in find(said) if one.value.isupper()])
     if found and marks(found) != marks(wanted) and _asserts(text, wanted):
         return Reading()  # It may be another kind of thing, such as the file of a function.
     return _or_another(text, found, wanted, find)
