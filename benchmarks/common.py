@@ -14,6 +14,7 @@ from thinkchat.core.messages import Message
 from thinkchat.core.node import Node
 from thinkchat.core.reply import Reply, Usage
 from thinkchat.core.settings import Settings, Source
+from thinkchat.engine.resident import residents
 from thinkchat.store.conversations import Conversation, Store
 
 END = "THEEND"
@@ -23,8 +24,14 @@ _SYLLABLES = [first + second for first in "bdfgklmnprstvz" for second in "aeiou"
 
 @contextlib.contextmanager
 def scratch_home() -> Iterator[Path]:
+    """Its engines end with it."""
     with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, THINKCHAT_HOME=home):
-        yield Path(home)
+        try:
+            yield Path(home)
+        finally:
+            os.environ["THINKCHAT_HOME"] = home
+            for engine in residents():
+                engine.stop()
 
 
 def words(count: int, seed: int = 0) -> list[str]:

@@ -35,6 +35,9 @@ TRIALS: list[tuple[str, float, Any]] = [
     ("hybrid", 24, None),
     ("hybrid", 8, None),
     ("hybrid", 6, None),
+    ("hybrid-27b", 24, None),
+    ("gemma-4", 8, None),
+    ("gpt-oss", 4, None),
     ("experts", 8, None),
     ("experts", 4, None),
 ]

@@ -2,13 +2,12 @@
 
     python -m benchmarks.peer [WORK ...] [MODEL ...]
 
-A model is a GGUF's path, or `dense` or `hybrid`, which have real sizes and random weights.
+A model is a GGUF's path, or one of `MODELS`, which have real shapes and random weights.
 llama-server gets its best case: the raw route, no streaming, and no saving of prompts.
 """
 
 import asyncio
 import itertools
-import os
 import random
 import string
 import sys
@@ -20,7 +19,6 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest import mock
 
 import httpx
 
@@ -29,17 +27,19 @@ from benchmarks.engine import COMPARE, bare_loop, in_the_tui
 from benchmarks.same_source import FOLDER, SERVER
 from benchmarks.turns import speeds_in_turns
 from tests.support.servers import free_port, started
-from tests.support.sized_models import write_sized
+from tests.support.sized_models import KINDS, write_sized
 from thinkchat.backends.embedded import EmbeddedBackend
 from thinkchat.core.config import Config
 from thinkchat.core.messages import Message
+from thinkchat.core.prefill import Prefill
 from thinkchat.core.reply import Reply
 from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling, Settings, Source
 from thinkchat.engine import devices, native
-from thinkchat.engine.devices import favour_batches
 from thinkchat.generate.generation import Generation
+from thinkchat.models.header import read_header
 
+MODELS = "dense", "hybrid-27b", "gemma-4", "gpt-oss"
 LANES, LANES_CONTEXT = 16, 16 * 1536
 ON_GPU = bool(devices.usable_gpus())
 REPLY, PROMPT, RUNS = (512, 8000, 5) if ON_GPU else (64, 1000, 3)
@@ -100,21 +100,26 @@ class Engine:
     def __init__(self, backend: EmbeddedBackend, runner: asyncio.Runner) -> None:
         self._backend, self._runner = backend, runner
         self._builder = runner.run(backend.open()).builder
-        self.pid = backend.process.child.pid
+        self.pid = backend.process.pid
+        self.bias: dict[int, float] = {}
 
     def rendered(self, text: str) -> str:
         return self._builder.build(Request((Message.user(text),))).text
 
-    async def _reply(self, text: str, tokens: int) -> Reply:
-        request = Request((Message.user(text),), Settings(sampling=Sampling(max_tokens=tokens)))
-        generation = Generation(request, Reply())
+    async def _reply(self, text: str, tokens: int, greedy: bool = False) -> Reply:
+        sampling = Sampling(max_tokens=tokens, temperature=0 if greedy else None)
+        request = Request(
+            (Message.user(text),), Settings(sampling=sampling), Prefill(closed=greedy)
+        )
+        generation = Generation(request.replace(logit_bias=self.bias), Reply())
         await generation.write(self._backend)
         so_far = generation.so_far
         assert so_far.reply.usage.generated, so_far.reply
         return so_far.reply
 
-    def reply(self, text: str, tokens: int) -> Reply:
-        return self._runner.run(self._reply(text, tokens))
+    def reply(self, text: str, tokens: int, greedy: bool = False) -> Reply:
+        """A `greedy` one has no thought."""
+        return self._runner.run(self._reply(text, tokens, greedy))
 
     def write(self, texts: list[str], tokens: int) -> int:
         async def replies() -> list[Reply]:
@@ -124,8 +129,8 @@ class Engine:
 
 
 @contextmanager
-def engine(path: Path, **source: Any) -> Iterator[Engine]:
-    backend = EmbeddedBackend(Source(str(path), **source), Config(lanes=LANES))
+def engine(path: Path, config: Config | None = None, **source: Any) -> Iterator[Engine]:
+    backend = EmbeddedBackend(Source(str(path), **source), config or Config(lanes=LANES))
     with scratch_home(), asyncio.Runner() as runner:
         try:
             own = Engine(backend, runner)
@@ -163,17 +168,9 @@ def reading(path: Path) -> None:
     report(f"Reading {PROMPT:,} words, by the wall clock", *speeds, "tokens/s", at_least=0.95)
 
 
-@contextmanager
-def as_in_an_experiment() -> Iterator[None]:
-    with mock.patch.dict(os.environ):
-        favour_batches()
-        yield
-
-
 def lanes(path: Path) -> None:
     """Both get the same prompts, whose system text every slot has read beforehand."""
     with (
-        as_in_an_experiment(),
         TemporaryDirectory() as saved,
         engine(path, ctx=LANES_CONTEXT) as own,
         server(path, LANES, LANES_CONTEXT, "--slot-save-path", saved) as peer,
@@ -197,6 +194,42 @@ def compare_pane(path: Path) -> None:
     report("The compare pane, beside one reply", *speeds, "tokens/s", at_least=1.7 * ON_GPU)
 
 
+def checkpoints(path: Path) -> None:
+    if not any(layer.state or layer.window for layer in read_header(path).shape.layers):
+        return
+    with (
+        engine(path, Config(), ctx=4096, draft="off") as usual,
+        engine(path, Config(checkpoint_mb=0), ctx=4096, draft="off") as without,
+    ):
+        measures = (
+            lambda own=own: own.reply(prompt(LANES), 1000 if ON_GPU else 300).timing.tokens_per_s
+            for own in (usual, without)
+        )
+        speeds = medians(*measures, runs=3)
+    report("A long reply, beside one with no checkpoints", *speeds, "tokens/s", at_least=0.95)
+
+
+def drafts(path: Path) -> None:
+    """Random weights give the two extremes: no draft of their noise is right, and all of a loop."""
+    with (
+        engine(path, Config(), ctx=4096) as auto,
+        engine(path, Config(), ctx=4096, draft="off") as off,
+    ):
+        noise = (
+            lambda own=own: own.reply(prompt(LANES), REPLY).timing.tokens_per_s
+            for own in (auto, off)
+        )
+        speeds = medians(*noise, runs=3)
+        report("Noise with --draft auto, beside off", *speeds, "tokens/s", at_least=0.97)
+        # A bias leaves the model one word to write.
+        auto.bias = off.bias = {1000: 100}
+        loop = (
+            lambda own=own: own.reply(prompt(LANES), REPLY // 2, True).timing.tokens_per_s
+            for own in (auto, off)
+        )
+        report("One word over and over, beside off", *medians(*loop, runs=3), "tokens/s")
+
+
 def overhead() -> None:
     """What sampling, text and packets add to a step, on a model that is all vocabulary."""
     path, tokens = write_sized(FOLDER, "wordy"), 250
@@ -215,14 +248,15 @@ def overhead() -> None:
 
 
 WORK = {"reply": one_reply, "reading": reading, "lanes": lanes, "compare": compare_pane}
+WORK |= {"checkpoints": checkpoints, "drafts": drafts}
 
 
 def main(names: list[str]) -> None:
     works = [name for name in names if name in (*WORK, "overhead")] or [*WORK, "overhead"]
-    models = [name for name in names if name not in works] or ["dense", "hybrid"]
+    models = [name for name in names if name not in works] or MODELS
     print(f"On {' + '.join(devices.usable_gpus()) or 'the CPU'}. Each bracket is one side's runs.")
     for name in models if works != ["overhead"] else ():
-        path = write_sized(FOLDER, name) if name in ("dense", "hybrid") else Path(name)
+        path = write_sized(FOLDER, name) if name in KINDS else Path(name)
         print(f"\n{path.name}", flush=True)
         for work in filter(None, map(WORK.get, works)):
             work(path)

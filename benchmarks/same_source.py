@@ -46,7 +46,9 @@ def build() -> Path:
     """Returns the folder from which `llama_cpp` imports with this build."""
     source = _source()
     if not SERVER.exists():
-        cuda = "-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native" * bool(shutil.which("nvidia-smi"))
+        cuda = (
+            "-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native" if shutil.which("nvidia-smi") else ""
+        )
         flags = [f"-DLLAMA_{name}=OFF" for name in _LEFT_OUT]
         flags += ["-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON"]
         flags += [
@@ -68,9 +70,14 @@ def main(names: list[str]) -> None:
     if rest and "peer" not in names:
         sys.exit(f"No step {', '.join(rest)}. There are: build, {', '.join(_STEPS)}.")
     paths = filter(None, [str(build()), os.environ.get("PYTHONPATH")])
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "SAME_SOURCE_SERVER": str(SERVER),
+    }
     for step in filter(_STEPS.__contains__, names or _STEPS):
-        _run(sys.executable, "-m", *_STEPS[step], *rest * (step == "peer"), env=environment)
+        _run(
+            sys.executable, "-m", *_STEPS[step], *(rest if step == "peer" else ()), env=environment
+        )
 
 
 if __name__ == "__main__":

@@ -1,3 +1,6 @@
+import os
+from functools import partial
+
 import pytest
 from hypothesis import settings
 
@@ -10,6 +13,7 @@ from thinkchat.store.conversations import Store
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ["THINKCHAT_KEEP_ALIVE_S"] = "0"  # No engine is to outlive its test.
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +43,7 @@ def tiny_model(name, write):
 
 dense = tiny_model("dense", write_dense)
 hybrid = tiny_model("hybrid", write_hybrid)
+headed = tiny_model("headed", partial(write_hybrid, letters=True, mtp=True))
 sliding = tiny_model("sliding", write_sliding)
 
 

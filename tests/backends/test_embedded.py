@@ -2,20 +2,18 @@ import asyncio
 import os
 import signal
 import sys
-from pathlib import Path
-from unittest import mock
 
 import pytest
 
 from tests.backends.remote.support import request, run
 from tests.support.templates import PLAIN, THINKING
+from tests.support.terminal import wait_for
 from thinkchat.backends import events
 from thinkchat.backends.embedded import EmbeddedBackend
 from thinkchat.core.config import Config
 from thinkchat.core.prefill import Prefill
 from thinkchat.core.settings import Source
 from thinkchat.engine import client
-from thinkchat.engine.devices import favour_batches, waiting_variables
 
 LONG = "A long prompt, which takes many batches to read. " * 40
 
@@ -106,7 +104,7 @@ async def test_a_dead_engine_is_reported_and_restarted(engine, smollm2):
     with pytest.raises(Exception, match="engine process died"):
         async for event in backend.generate(request(text=LONG), asyncio.Event()):
             if not seen:
-                os.kill(backend.process.child.pid, signal.SIGKILL)
+                os.kill(backend.process.pid, signal.SIGKILL)
             seen.append(event)
     assert (await run(backend, request(max_tokens=1))).usage.generated == 1
 
@@ -163,11 +161,11 @@ async def test_a_failure_that_is_not_about_memory_is_told_at_once(engine, hybrid
 async def test_an_engine_that_ran_out_of_memory_restarts_lighter(engine, hybrid, monkeypatch):
     monkeypatch.setattr(client, "WORKER", "tests.engine.small_gpu_worker")
     monkeypatch.setenv("LAYERS_THAT_FIT", "5")
-    backend, places = engine(hybrid), []
+    backend, places = engine(hybrid, draft="off"), []
     for death in (signal.SIGKILL, signal.SIGUSR1, signal.SIGKILL):
         places.append((await backend.open()).place)
-        os.kill(backend.process.child.pid, death)
-        await asyncio.to_thread(backend.process.child.cause_of_death)
+        os.kill(backend.process.pid, death)
+        await asyncio.to_thread(wait_for, lambda: not backend.process.alive)
     assert places == ["Test GPU", "Test GPU", "Test GPU (4/5 layers)"]
 
 
@@ -187,34 +185,3 @@ async def test_the_engine_says_whether_it_leaves_a_core_free(engine, smollm2, sp
         pytest.skip("there is only one core")
     capabilities = await engine(smollm2, threads=threads, gpu_layers=0).open()
     assert capabilities.takes_all_cores == (not spare)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the environment from /proc")
-@pytest.mark.parametrize(
-    "cores, variables, spins",
-    [
-        (4, {}, "1000"),
-        (16, {}, None),
-        (2, {"GOMP_SPINCOUNT": "7"}, "7"),
-        (2, {"OMP_WAIT_POLICY": "active"}, None),
-    ],
-)
-async def test_on_few_cores_the_threads_soon_sleep(
-    engine, hybrid, monkeypatch, cores, variables, spins
-):
-    monkeypatch.setattr("thinkchat.engine.devices.cores", lambda: cores)
-    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
-        monkeypatch.delenv(name, raising=False)
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    await (backend := engine(hybrid)).open()
-    entries = Path(f"/proc/{backend.process.child.pid}/environ").read_text().split("\0")
-    assert dict(each.partition("=")[::2] for each in entries).get("GOMP_SPINCOUNT") == spins
-
-
-@pytest.mark.parametrize("own, spins", [({}, "300000"), ({"GOMP_SPINCOUNT": "7"}, "7")])
-def test_batches_keep_the_threads_spinning_unless_the_user_has_chosen(monkeypatch, own, spins):
-    monkeypatch.setattr("thinkchat.engine.devices.cores", lambda: 2)
-    with mock.patch.dict(os.environ, own, clear=True):
-        favour_batches()
-        assert (dict(os.environ) | waiting_variables())["GOMP_SPINCOUNT"] == spins

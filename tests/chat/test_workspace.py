@@ -291,7 +291,7 @@ async def test_a_turn_from_the_command_line_is_not_forked_in_silence():
 async def test_loading_another_model_unloads_the_idle_one(hybrid, dense):
     async with workspace_on(embedded(hybrid), max_tokens=1) as workspace:
         await say(workspace, "One")
-        engine = workspace.pool.backend(embedded(hybrid)).process.child
+        engine = workspace.pool.backend(embedded(hybrid)).process
         workspace.defaults = workspace.defaults.replace(source=embedded(dense))
         workspace.new()
         assert engine.alive

@@ -119,7 +119,7 @@ def test_a_broken_engine_is_a_problem_only_where_it_is_needed(monkeypatch, hybri
 
 
 def test_a_model_that_cannot_fit_is_a_problem(hybrid, monkeypatch):
-    monkeypatch.setattr("thinkchat.doctor.diagnosis.free_memory", lambda: Memory(0))
+    monkeypatch.setattr("thinkchat.doctor.diagnosis.memory_for", lambda path: Memory(0))
     result = doctor("--json", *flags(hybrid))
     problems = [each["topic"] for each in json.loads(result.stdout)["setup"] if each["problem"]]
     assert (problems, result.exit_code) == (["memory"], 1)

@@ -65,10 +65,11 @@ class Rig:
         context=CONTEXT,
         disk=10**9,
         parked=0,
+        drafts=None,
         **more,
     ):
         self.model, self.cold = loaded(path, context, lanes, **more), loaded(path, CONTEXT + 1, 1)
-        self.history = history
+        self.history, self.drafts = history, drafts and drafts(self.model)
         self.tokenizer = Tokenizer(self.model)
         self.builder = PromptBuilder(Template.from_file(THINKING), self.tokenizer.special_tokens())
         self.reports, self.logits = defaultdict(list), defaultdict(dict)
@@ -84,12 +85,15 @@ class Rig:
             self.model.remove(lane)
         snapshots = Snapshots(key, self._disk, self.model.context)
         self.cache = Cache(self.model, snapshots, self._checkpoint_bytes, self._parked)
-        self.scheduler = Scheduler(self.cache, lambda call, it: self.reports[call].append(it))
+        self.scheduler = Scheduler(self.cache, self._report, self.drafts)
         self.model.decode = self._decode
         # Batches are sized by the clock. At a fixed pace, each machine takes the same steps.
         adjust = self.scheduler._adjust_batch
         self.cache.space_checkpoints = lambda speed: None
         self.scheduler._adjust_batch = lambda size, seconds: adjust(size, size / TOKENS_PER_S)
+
+    def _report(self, call, packet):
+        self.reports[call].append(packet)
 
     def _decode(self, entries, outputs):
         Model.decode(self.model, entries, outputs)

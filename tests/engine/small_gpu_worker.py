@@ -27,7 +27,8 @@ def model(path, context, gpu_layers, threads, lanes, **more):
 
 def main():
     free = os.environ.get("GPU_FREE")
-    devices.measure_memory = lambda: devices.Memory(10**10, ("Test GPU",), free and int(free))
+    ram = int(os.environ.get("CPU_FREE", 10**10))
+    devices.measure_memory = lambda: devices.Memory(ram, ("Test GPU",), free and int(free))
     native.Model = model
     signal.signal(signal.SIGUSR1, lambda *_: abort())
     worker.main()

@@ -231,3 +231,17 @@ def test_random_sequences_on_sixteen_lanes(path, seed):
 def test_random_sequences_on_sixteen_lanes_of_a_trained_model(smollm2):
     play(rig := Rig(smollm2), random.Random(5), moves=6, longest=20)
     assert len(rig.logits) > 16
+
+
+@pytest.mark.parametrize("lanes, context", [(2, 4096), (16, 512), (16, 4096)])
+def test_the_chat_goes_ahead_of_an_experiment(path, lanes, context):
+    rig = endless(Rig(path, lanes=lanes, context=context))
+    cases = [
+        rig.submit([f"{n} {FIRST * 2}"], tokens=90, chat=f"c{n}", background=True) for n in range(3)
+    ]
+    while cases[0].generated < 60:
+        rig.step(1)
+    first, chat = len(rig.batches), rig.submit([SECOND * 8], tokens=20)
+    rig.finish(chat)
+    assert {call for batch in rig.batches[first:] for call in batch} == {chat.call}
+    assert [rig.finish(case).sequence.generated for case in cases] == [90] * 3

@@ -1,5 +1,6 @@
 """What large models cost, counted on tiny ones whose budgets are scaled to match."""
 
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -18,8 +19,14 @@ def path(request):
 
 @pytest.mark.parametrize(
     ("kind", "state_mb", "budget_mb"),
-    [("hybrid", 53, 1000), ("hybrid", 157, 1000), ("sliding", 210, 1000), ("sliding", 839, 1000)],
-    ids=["Qwen3.5-9B", "Qwen3.5-27B", "Gemma 4 26B", "Gemma 4 31B"],
+    [
+        ("hybrid", 53, 1000),
+        ("hybrid", 157, 1000),
+        ("sliding", 210, 1000),
+        ("sliding", 839, 1000),
+        ("sliding", 3, 1000),
+    ],
+    ids=["Qwen3.5-9B", "Qwen3.5-27B", "Gemma 4 26B", "Gemma 4 31B", "gpt-oss-20b"],
 )
 def test_a_long_reply_seldom_copies_the_state(request, monkeypatch, kind, state_mb, budget_mb):
     path = request.getfixturevalue(kind)
@@ -110,3 +117,24 @@ def test_a_long_shared_start_outlives_the_lanes_that_held_it(path):
         rig.run([f"{number} " + "Something else. " * 40], chat=f"c{number}")
     for chat in ("second", "third"):
         assert rig.run([start, reply, f"As the {chat}"], chat=chat).evaluated < 80
+
+
+def test_a_prefix_that_conversations_share_is_kept_when_their_own_states_are_not(path):
+    rig = Rig(path, lanes=2, disk=0, parked=10**8)
+    rig.builder.build = partial(with_system, rig.builder.build, FIRST * 12)
+    for chat in "ab":
+        rig.run([f"{chat} asks"], chat=chat)
+    (prefix,) = (parked for parked in rig.cache._parked if parked.prefix)
+    rig.cache._parked_bytes = 3 * prefix.size
+    del rig.builder.build
+    for number in range(8):
+        rig.run([f"{number} " + "Something else. " * 30], chat=f"c{number}")
+    assert "c0" not in [parked.lane.owner for parked in rig.cache._parked]
+    rig.builder.build = partial(with_system, rig.builder.build, FIRST * 12)
+    for chat in "de":
+        assert rig.run([f"{chat} asks"], chat=chat).evaluated < 40
+    assert [parked for parked in rig.cache._parked if parked.prefix] == [prefix]
+
+
+def with_system(build, text, request):
+    return build(request.replace(settings=request.settings.replace(system=text)))

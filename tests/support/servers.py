@@ -33,6 +33,10 @@ def _program(folder, name):
     return path
 
 
+def llama_program(build):
+    return _program(f"llama-{build}", "llama-server")
+
+
 def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
@@ -86,7 +90,7 @@ def running(command, port, ready_path, **variables):
 def llama_server(build, gguf, template=None, *extra_args):
     """An argument in `extra_args` overrides the same one given here."""
     port = free_port()
-    command = [_program(f"llama-{build}", "llama-server"), "--jinja", "--no-warmup"]
+    command = [llama_program(build), "--jinja", "--no-warmup"]
     command += ["--host", "127.0.0.1", "--port", port, "--threads", 1, "--ctx-size", 1024]
     command += ["--model", gguf] if gguf else []  # Without a model it is a router.
     command += ["--chat-template-file", template] if template else []

@@ -51,13 +51,15 @@ class _Writer(gguf.GGUFWriter):
     def constant(self, name: str, shape: int | tuple[int, int], value: float = 1.0) -> None:
         self.add_tensor(name, np.full(shape, value, np.float32))
 
-    def begin(self, layers: int, width: int, heads: int, head: int, words: int) -> list[str]:
+    def begin(
+        self, layers: int, width: int, heads: int, head: int, words: int, kv: int | list[int] = 0
+    ) -> list[str]:
         """What every kind has. Returns the start of each layer's names."""
         self.add_context_length(65536)
         self.add_embedding_length(width)
         self.add_block_count(layers)
         self.add_head_count(heads)
-        self.add_head_count_kv(min(heads, 4))
+        self.add_head_count_kv(kv or min(heads, 4))
         self.add_key_length(head)
         self.add_value_length(head)
         self.add_layer_norm_rms_eps(1e-6)
@@ -105,11 +107,24 @@ def _wordy(out: _Writer, layers: int = 1) -> None:
         out.attention(block, 32, 32, 32, 32)
 
 
-def _hybrid(out: _Writer, layers: int = 32) -> None:
+def _hybrid(
+    out: _Writer,
+    layers: int = 32,
+    words: int = 248320,
+    width: int = 4096,
+    inner: int = 12288,
+    heads: int = 32,
+    mtp: bool = False,
+) -> None:
     """About Qwen3.5-9B's shape."""
-    width, state, groups, heads = 4096, 128, 16, 32
+    state, groups = 128, 16
     mixed = (2 * groups + heads) * state
-    out.feed_forward(blocks := out.begin(layers, width, 16, 256, 248320), width, 12288)
+    out.feed_forward(blocks := out.begin(layers + mtp, width, heads // 2, 256, words), width, inner)
+    if mtp:
+        out.add_nextn_predict_layers(1)
+        out.matrix(blocks[-1] + "nextn.eh_proj", width, 2 * width)
+        out.constant(blocks[-1] + "nextn.enorm.weight", width)
+        out.constant(blocks[-1] + "nextn.hnorm.weight", width)
     out.add_rope_dimension_count(64)
     out.add_rope_dimension_sections([11, 11, 10, 0])
     out.add_ssm_conv_kernel(4)
@@ -119,8 +134,8 @@ def _hybrid(out: _Writer, layers: int = 32) -> None:
     out.add_ssm_inner_size(heads * state)
     for layer, block in enumerate(blocks):
         out.constant(block + "post_attention_norm.weight", width)
-        if layer % 4 == 3:
-            out.attention(block, width, 8192, 1024, 4096)
+        if layer % 4 == 3 or layer == layers:
+            out.attention(block, width, heads * 256, 1024, heads * 128)
             out.head_norms(block, 256)
             continue
         out.matrix(block + "attn_qkv", mixed, width)
@@ -132,6 +147,49 @@ def _hybrid(out: _Writer, layers: int = 32) -> None:
         out.constant(block + "ssm_norm.weight", state)
         out.constant(block + "ssm_dt.bias", heads, 0.0)
         out.constant(block + "ssm_a", heads, -0.05)
+
+
+def _large_hybrid(out: _Writer, layers: int = 64, words: int = 248320) -> None:
+    """Qwen3.5-27B's shape, with its MTP head."""
+    _hybrid(out, layers, words, width=5120, inner=17408, heads=48, mtp=True)
+
+
+def _gemma(out: _Writer, layers: int = 18, words: int = 262144) -> None:
+    """Gemma 4 31B's shape, with 18 of its 60 layers. Five in six have a window."""
+    width, sliding = 5376, [(layer + 1) % 6 != 0 for layer in range(layers)]
+    kv = [16 if slides else 4 for slides in sliding]
+    out.feed_forward(blocks := out.begin(layers, width, 32, 512, words, kv), width, 21504)
+    out.add_sliding_window(1024)
+    out.add_sliding_window_pattern(sliding)
+    for key in "attention.key_length", "attention.value_length", "rope.dimension_count":
+        out.add_uint32(f"gemma4.{key}_swa", 256)
+    out.add_uint32("gemma4.embedding_length_per_layer_input", 0)
+    out.constant("rope_freqs.weight", 256)
+    for block, slides, heads in zip(blocks, sliding, kv, strict=True):
+        head = 256 if slides else 512
+        out.attention(block, width, 32 * head, heads * head, 32 * head)
+        out.head_norms(block, head)
+        for norm in "post_attention_norm", "ffn_norm", "post_ffw_norm":
+            out.constant(f"{block}{norm}.weight", width)
+
+
+def _gpt_oss(out: _Writer, layers: int = 8, words: int = 201088) -> None:
+    """gpt-oss-20b's shape, with 8 of its 24 layers. Every other one has a window."""
+    width, experts = 2880, 32
+    out.feed_forward(blocks := out.begin(layers, width, 64, 64, words, 8), width, width, experts)
+    out.add_sliding_window(128)
+    out.add_expert_count(experts)
+    out.add_expert_used_count(4)
+    out.add_expert_feed_forward_length(width)
+    for block in blocks:
+        out.attention(block, width, 4096, 512, 4096)
+        out.matrix(block + "ffn_gate_inp", experts, width)
+        out.constant(block + "post_attention_norm.weight", width)
+        out.constant(block + "attn_sinks.weight", 64, 0.0)
+        biases = {"attn_output": width, "ffn_gate_inp": experts}
+        biases |= {f"ffn_{part}_exps": (experts, width) for part in ("gate", "up", "down")}
+        for name, shape in biases.items():
+            out.constant(f"{block}{name}.bias", shape, 0.0)
 
 
 def _experts(out: _Writer, layers: int = 12, width: int = 2048, words: int = 151936) -> None:
@@ -148,19 +206,25 @@ def _experts(out: _Writer, layers: int = 12, width: int = 2048, words: int = 151
         out.head_norms(block, 128)
 
 
-_KINDS = {
+KINDS = {
     "dense": ("smollm3", _dense),
     "wordy": ("qwen2", _wordy),
     "hybrid": ("qwen35", _hybrid),
+    "hybrid-27b": ("qwen35", _large_hybrid),
+    "gemma-4": ("gemma4", _gemma),
+    "gpt-oss": ("gpt-oss", _gpt_oss),
     "experts": ("qwen3moe", _experts),
 }
 
 
 def write_sized(folder: Path, kind: str, *sizes: int) -> Path:
-    """The first of `sizes` cuts the model to so many layers. A file that is there is kept."""
+    """The first of `sizes` cuts the model to so many layers, and the next its vocabulary.
+
+    A file that is there is kept.
+    """
     path = folder / ("-".join(["random", kind, *map(str, sizes)]) + ".gguf")
     if not path.exists():
-        architecture, fill = _KINDS[kind]
+        architecture, fill = KINDS[kind]
         out = _Writer(unfinished := path.with_suffix(".part"), architecture)
         fill(out, *sizes)
         out.add_chat_template(THINKING.read_text())

@@ -22,7 +22,7 @@ ENGINE_MODULES = (
     "test_first_use.py",
 )
 # Elsewhere, a test that needs either takes one of these models.
-MODEL_FIXTURES = {"smollm2", "dense", "hybrid", "sliding"}
+MODEL_FIXTURES = {"smollm2", "dense", "hybrid", "headed", "sliding"}
 # Most tests of these start the command or the whole app, which takes a second or more.
 SLOW_MODULES = (
     "backends/remote/test_keys.py",

@@ -143,21 +143,28 @@ def _finish(writer: gguf.GGUFWriter, template: str) -> None:
 
 
 def write_hybrid(
-    path: str, template: str, letters: bool = False, recites: Sequence[str] = ()
+    path: str, template: str, letters: bool = False, recites: Sequence[str] = (), mtp: bool = False
 ) -> None:
     """Qwen3.5's architecture: three recurrent layers to one of attention.
 
     With `letters`, greedy sampling writes only A to Z: llama-server's chat route fails on noise.
     After a newline it writes the phrases of `recites`, each as one token, and ends its turn.
+    With `mtp`, it has a head for drafts, whose guesses are as random.
     """
     writer = gguf.GGUFWriter(path, "qwen35")
-    add_shape(writer, LAYERS)
+    add_shape(writer, LAYERS + mtp)
     add_recurrent_shape(writer)
     tokens = add_vocabulary(writer, recites)
     chain = [ord("\n"), *map(tokens.index, [*recites, "<|im_end|>"])] if recites else []
     weights = _Weights(writer, len(tokens), letters, chain)
     for layer in range(LAYERS):
         weights.layer(f"blk.{layer}.", ATTENTION if layer % 4 == 3 else None)
+    if mtp:
+        writer.add_nextn_predict_layers(1)
+        weights.layer(block := f"blk.{LAYERS}.", ATTENTION)
+        weights.noise(block, {"nextn.eh_proj": (EMBD, 2 * EMBD)})
+        weights.constant(block + "nextn.enorm.weight", EMBD)
+        weights.constant(block + "nextn.hnorm.weight", EMBD)
     _finish(writer, template)
 
 

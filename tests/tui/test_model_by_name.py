@@ -12,7 +12,7 @@ from tests.tui.driver import scripted
 from thinkchat.backends.pool import Pool
 from thinkchat.core.config import Config, Profile
 from thinkchat.core.settings import Source
-from thinkchat.engine import devices
+from thinkchat.engine import resident
 from thinkchat.engine.devices import Memory
 from thinkchat.models import elsewhere
 from thinkchat.tui.commands.models import Models
@@ -72,7 +72,7 @@ async def test_any_other_name_filters_the_picker(blobs):
 )
 async def test_the_picker_says_what_fits(user, dense, monkeypatch, memory, verdict):
     put(user / ".cache/llama.cpp/tiny.gguf", dense.read_bytes())
-    monkeypatch.setattr(devices, "free_memory", lambda: memory)
+    monkeypatch.setattr(resident, "free_memory", lambda: memory)
     async with scripted() as driver:
         choose(driver, "")
         await driver.see("tiny", verdict)

@@ -87,7 +87,7 @@ async def test_failures_keep_the_app_and_the_draft(hybrid, smollm2):
         assert ui.composer.editor.value == "word " * 200
 
         ui.composer.editor.value, ui.composer.preset = "Count.", COUNTING
-        engine = ui.workspace.pool.backend(ui.session.settings.source).process.child.pid
+        engine = ui.workspace.pool.backend(ui.session.settings.source).process.pid
         os.kill(engine, signal.SIGSTOP)
         await ui.press("enter")
         await ui.until(lambda: ui.workspace.pool.backend(ui.session.settings.source).process._calls)

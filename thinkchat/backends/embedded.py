@@ -1,4 +1,4 @@
-"""The backend that runs a GGUF with llama.cpp, in a child process."""
+"""The backend that runs a GGUF with llama.cpp, in a process that commands share."""
 
 import asyncio
 import re
@@ -53,7 +53,7 @@ def model_template(source: Source, path: Path, header: Header) -> Template:
 
 class EmbeddedBackend:
     def __init__(self, source: Source, config: Config) -> None:
-        self._source = source
+        self._source, self._on_disk = source, bool(config.snapshot_mb)
         self._loader = Loader(source, config)
         self._opening = asyncio.Lock()
         self._defaults = _FALLBACK_SAMPLING
@@ -66,7 +66,7 @@ class EmbeddedBackend:
 
     async def open(self) -> Capabilities:
         async with self._opening:
-            if not (self._capabilities and self.process and self.process.child.alive):
+            if not (self._capabilities and self.process and self.process.alive):
                 self._capabilities = None
                 self._capabilities = await self._start()
             return self._capabilities
@@ -85,23 +85,23 @@ class EmbeddedBackend:
         await asyncio.to_thread(PromptBuilder, template)  # Refuse a bad one before the slow load.
         self._defaults = overlay(_FALLBACK_SAMPLING, header.sampling)
         install_notices = await engine_ready()
-        loaded, fit, placement, notices = await self._loader.load(path, header)
+        loaded = await self._loader.load(path, header)
         self._special_tokens = loaded.special_tokens
         return Capabilities(
             model=await asyncio.to_thread(catalogue.shown_name, path, header.name),
-            place=fit.place(placement),
+            place=loaded.load.place,
             route=ROUTE,
-            context=placement.context,
+            context=loaded.load.placement.context,
             builder=await asyncio.to_thread(PromptBuilder, template, loaded.special_tokens),
             lanes=loaded.lanes,
             lane_bytes=loaded.lane_bytes,
             takes_all_cores=loaded.takes_all_cores,
-            memory=fit.memory,
+            memory=loaded.load.memory,
             enforces_schemas=True,
             waits=True,
             warms=True,
             warms_draft=True,
-            notices=(*install_notices, *notices),
+            notices=(*install_notices, *loaded.load.notices),
         )
 
     async def _build(self, request: Request) -> tuple[EngineProcess, Prompt, PromptBuilder]:
@@ -140,6 +140,9 @@ class EmbeddedBackend:
             is_probe=request.is_probe,
             logit_bias=tuple(request.logit_bias.items()),
             scope=request.scope,
+            background=request.background,
+            on_disk=self._on_disk,
+            drafts=self._source.draft != "off",
         )
         with process.call(sent) as call:
             reports = _Reports(call, stop, prompt, reading, request)
@@ -157,9 +160,8 @@ class EmbeddedBackend:
         # The word that is being typed may still change its tokens.
         last_word = len(re.split(r"\s", draft[-40:])[-1]) if draft[-40:].isascii() else 0
         until = prompt.history_end + len(draft) - last_word
-        with process.call(
-            packets.GenerateRequest(prompt, Sampling(), request.conversation, until)
-        ) as call:
+        sent = packets.GenerateRequest(prompt, Sampling(), request.conversation, until)
+        with process.call(sent.replace(on_disk=self._on_disk)) as call:
             while not isinstance(packet := await call.next(), packets.Done):
                 if isinstance(packet, packets.Processed):
                     report(events.Progress(packet.done, packet.total))
@@ -196,7 +198,7 @@ class EmbeddedBackend:
         if process and loaded:
             await process.close()
         elif process:
-            process.child.close()
+            process.abandon()
 
 
 async def _checked(event: events.Event, tools: Tools | None) -> events.Event:
@@ -286,6 +288,7 @@ class _Reports:
         reading, self.finished = self._reading, True
         reason = "stop" if self._turn_over else done.reason
         yield from reading.feed(done.rest) + reading.finish(complete=reason == "stop")
+        self._usage = self._usage.replace(drafted=done.drafted, accepted=done.accepted)
         yield self._counted()
         if self._sent:
             yield events.Prompted(self._sent.replace(generated=reading.written), ROUTE)
@@ -293,7 +296,8 @@ class _Reports:
             reason = "length"
             yield events.Notice(CONTEXT_FULL)
         applied = not reading.rethought if self._prefilled else None
-        yield events.Finished(reason, applied, self._transcript(), done.tokens_per_s)
+        pace = done.tokens_per_s, done.saved_s, done.shared
+        yield events.Finished(reason, applied, self._transcript(), *pace)
 
     def _transcript(self) -> Transcript:
         pin = Pin(self._written_from, tuple(self._ids)) if self._ids else None

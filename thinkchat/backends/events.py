@@ -93,12 +93,17 @@ class Counted(Record, frozen=True):
 
 
 class Finished(Record, frozen=True):
-    """The last event. `applied`: whether the prefill took effect, or None if that is unknown."""
+    """The last event. `applied`: whether the prefill took effect, or None if that is unknown.
+
+    Drafts have saved `saved_s`. It is `shared` if another program used the engine meanwhile.
+    """
 
     reason: Literal["stop", "length", "cancelled"]
     applied: bool | None = None
     transcript: Transcript | None = None
     tokens_per_s: float | None = None
+    saved_s: float = 0.0
+    shared: bool = False
 
 
 TextEvent = ReasoningDelta | Closed | AnswerDelta | Withheld | Called | Miscalled | Rethought

@@ -124,7 +124,6 @@ class Invocation:
 
         from thinkchat.backends.pool import Pool
         from thinkchat.cli.streaming import on_interrupt
-        from thinkchat.engine.devices import favour_batches
         from thinkchat.judge.running import ISOLATION, is_isolated
         from thinkchat.lab.kinds import schedule_of
         from thinkchat.lab.runner import Runner, resolve_plan, start_or_resume
@@ -135,8 +134,6 @@ class Invocation:
             left = f" · {progress.time_left}" if progress.seconds_left else ""
             console.note(f"[{progress.place}] {_summary(plan, run)}{left}")
 
-        if len(plan.cases) > 1 and self.parallel != 1:
-            favour_batches()
         pool, status = Pool(self.choices.config), console.StatusLine()
         try:
             plan = await resolve_plan(pool, plan, self.parallel)

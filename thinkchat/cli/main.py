@@ -17,6 +17,7 @@ _MODULES = {
     **dict.fromkeys(("prompt", "presets"), "presets"),
     **dict.fromkeys(("template", "drift"), "template"),
     **dict.fromkeys(("history", "export", "import"), "conversations"),
+    **dict.fromkeys(("ps", "stop"), "engines"),
     **{name: name for name in ("models", "doctor")},
 }
 _INTERRUPTED = 130

@@ -155,6 +155,8 @@ backend = group(
     _whole("--ctx", 16, _MOST, "Context size in tokens."),
     click.option("--kv-cache", type=click.Choice(get_args(CacheType)), help="The cache's type."),
     _whole("--gpu-layers", -1, 100_000, "Layers on the GPU; by default, all that fit."),
+    click.option("--draft", metavar="auto|off|FILE", shell_complete=_complete_models,
+                 help="Guess tokens ahead, to write faster. FILE is a small model that guesses."),
     _whole("--threads", 1, 512, "CPU threads."),
 )  # fmt: skip
 prefill = group(
@@ -378,4 +380,6 @@ def _anchored(source: Source) -> Source:
         source = source.replace(template=str(user_path(source.template).absolute()))
     if source.model and not source.remote and Path(source.model).is_file():
         source = source.replace(model=str(Path(source.model).absolute()))
+    if source.draft_model and Path(source.draft_model).is_file():
+        source = source.replace(draft=str(Path(source.draft_model).absolute()))
     return source

@@ -70,6 +70,7 @@ class Config(records.Record, frozen=True):
     logprobs: Alternatives | None = None
     theme: str = "midnight"
     warm_up: bool = True
+    keep_alive_s: Annotated[int, Meta(ge=0, le=10**9)] = 300
     snapshot_mb: Annotated[int, Meta(ge=0)] = 4000
     checkpoint_mb: Annotated[int, Meta(ge=0)] | None = None
     parked_mb: Annotated[int, Meta(ge=0)] | None = None

@@ -92,6 +92,12 @@ def speed(reply: Reply) -> str:
     return about(f"{rate:.{int(rate < 100)}f}", "generated" in reply.usage.estimated)
 
 
+def draft_gain(reply: Reply) -> str:
+    """Empty unless drafts changed the speed."""
+    gain = reply.timing.draft_gain
+    return f"drafts ×{gain:.1f}" if gain is not None and round(gain, 1) != 1 else ""
+
+
 def probe_cost(usage: Usage) -> str:
     return f" + {count(usage, 'probed')} in probes" if usage.probed else ""
 

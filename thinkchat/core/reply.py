@@ -16,7 +16,8 @@ class Usage(Record, frozen=True):
     """Token counts. None is unknown; `estimated` names the counts that are not exact.
 
     `prefill` counts what the user wrote. `carried` counts the rest of a reply that is continued.
-    `probed` counts the cues of probes and what they wrote.
+    `probed` counts the cues of probes and what they wrote. Of the `drafted` tokens, the `accepted`
+    needed no step of their own.
     """
 
     prompt: int | None = None
@@ -28,6 +29,8 @@ class Usage(Record, frozen=True):
     estimated: tuple[str, ...] = ()
     carried: int = 0
     probed: int = 0
+    drafted: int | None = None
+    accepted: int | None = None
 
     def with_probed(self, tokens: int, exact: bool) -> Self:
         estimated = self.estimated if exact else tuple(sorted({*self.estimated, "probed"}))
@@ -43,6 +46,8 @@ class Usage(Record, frozen=True):
         return self.replace(
             generated=total(self.generated, later.generated),
             reasoning=total(self.reasoning, later.reasoning),
+            drafted=total(self.drafted, later.drafted),
+            accepted=total(self.accepted, later.accepted),
             estimated=tuple(sorted({*self.estimated, *inexact})),
         )
 
@@ -62,10 +67,13 @@ class Usage(Record, frozen=True):
 
 
 class Timing(Record, frozen=True):
+    """`draft_gain` is how many times as fast drafts made the writing."""
+
     first_token_s: float | None = None
     wall_s: float | None = None
     tokens_per_s: float | None = None
     shared: bool = False
+    draft_gain: float | None = None
 
 
 class SentPrompt(Record, frozen=True):

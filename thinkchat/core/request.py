@@ -51,7 +51,8 @@ class Request(Record, frozen=True):
     reach the template, or the server that renders it.
 
     A request finds in the engine's cache only what others of its `scope` left there. The user's
-    own have none. A client of `serve` has one, and may speak for several people.
+    own have none. A client of `serve` has one, and may speak for several people. One in the
+    `background`, such as an experiment's, waits for the others.
     """
 
     messages: tuple[Message, ...]
@@ -67,6 +68,7 @@ class Request(Record, frozen=True):
     probed: bool = False
     is_probe: bool = False
     scope: str = ""
+    background: bool = False
     effort: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
     logit_bias: dict[int, float] = field(default_factory=dict)  # By token id.

@@ -12,7 +12,7 @@ from thinkchat.support.records import Record, RecordError
 
 HistoryMode = Literal["template", "exact"]
 CacheType = Literal["f16", "q8_0", "q4_0"]
-_MODEL_SPECIFIC = ("markers", "template_args", "kv_cache")
+_MODEL_SPECIFIC = ("markers", "template_args", "kv_cache", "draft")
 SEEDS, MOST_ALTERNATIVES = 2**32 - 1, 20
 Alternatives = Annotated[int, Meta(ge=0, le=MOST_ALTERNATIVES)]
 
@@ -35,7 +35,7 @@ class Source(Record, frozen=True):
     """Which model answers: a GGUF run here, or a server when `url` or `profile` is set.
 
     `markers` open and close the reasoning. `template_args` is a JSON object, kept as text so that
-    a source can be a dictionary's key.
+    a source can be a dictionary's key. `draft` is auto, off or a draft model.
     """
 
     model: str | None = None
@@ -49,6 +49,11 @@ class Source(Record, frozen=True):
     kv_cache: CacheType | None = None
     markers: tuple[str, str] | None = None
     template_args: str | None = None
+    draft: str | None = None
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.draft in ("auto", "off") else self.draft
 
     @property
     def remote(self) -> bool:
@@ -57,10 +62,11 @@ class Source(Record, frozen=True):
     @property
     def model_specific(self) -> list[str]:
         """The names of the values that are set, and would be wrong for another model."""
-        return [name for name in _MODEL_SPECIFIC if getattr(self, name) is not None]
+        own = self.replace(draft=self.draft_model)
+        return [name for name in _MODEL_SPECIFIC if getattr(own, name) is not None]
 
     def for_another_model(self) -> Self:
-        return self.replace(**dict.fromkeys(_MODEL_SPECIFIC))
+        return self.replace(**dict.fromkeys(self.model_specific))
 
     def with_model(self, name: str) -> Self:
         """One of the same server's models."""

@@ -21,10 +21,10 @@ from thinkchat.backends.remote.stream import text_at
 from thinkchat.core.config import Config, config_path, folder
 from thinkchat.core.settings import Sampling, Settings, Source, given
 from thinkchat.doctor.live import CheckResult, findings
-from thinkchat.engine.devices import free_memory
 from thinkchat.engine.fit import Fit
 from thinkchat.engine.install import build
 from thinkchat.engine.install.installer import engine_due
+from thinkchat.engine.resident import memory_for
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.models.catalogue import default_installed
 from thinkchat.models.header import read_header
@@ -215,7 +215,7 @@ def _model_file(source: Source, lanes: int | None) -> Iterator[Observation]:
     facts = f"{header.architecture}, {size_label(path.stat().st_size)}"
     yield Observation("model", f"{path} ({facts}, trained context {header.context_length})")
     if not engine_due():
-        fit = Fit(header, source, free_memory(), lanes)
+        fit = Fit(header, source, memory_for(path), lanes)
         yield Observation("memory", fit.explanation(), problem=bool(fit.lacking_bytes()))
     yield Observation("sampling", _recommended(header.sampling))
     yield Observation("route", "embedded")

@@ -3,7 +3,8 @@
 Recurrent and sliding-window states cannot be cut back, so those models get checkpoints: at turn
 boundaries, before the prefill and at intervals. When the cache is full, the idle lanes that cost
 least to process again go first, so a short side request leaves a long conversation its lane.
-One that goes is parked in the computer's memory, for as long as that budget lasts.
+One that goes is parked in the computer's memory, for as long as that budget lasts. So is a
+long start that conversations share, such as an agent's system text and tools, and it goes last.
 """
 
 import itertools
@@ -22,7 +23,8 @@ _REDO_SECONDS = 0.5  # On a GPU, where a checkpoint costs more than processing s
 _FORK_TOKENS = 40  # More than a probe's cue and answer.
 _PROTECTED = 4  # The newest boundaries are those of the last turn.
 _IDLE_LANES_EACH = 2  # For a conversation: its last reply, and the next prompt.
-_WORTH_PARKING = 128  # Tokens.
+_WORTH_PARKING, _LONG_PREFIX = 128, 512  # Tokens.
+_SIBLING_OVERLAP = 32  # Tokens before a fork, by which a draft finds its place in the other.
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Wanted:
     edges: frozenset[int] = frozenset()
     scope: str = ""
     own: int = 0
+    on_disk: bool = True  # Whether its conversation has snapshots.
 
     def shared_with(self, tokens: list[int], edges: Set[int], scope: str) -> int:
         """How many of another prompt's tokens may be reused.
@@ -67,16 +70,18 @@ class Lane:
     scope: str = ""
     lasting: int | None = None  # Tokens after these, such as a draft's, must not reach the disk.
     claimed: float = 0.0  # When its tokens were last known to be the conversation's.
+    on_disk: bool = True
     busy: bool = False
     last_use: int = 0
 
 
 @dataclass(eq=False)
 class _Parked:
-    """A lane that had to give way, with its whole state."""
+    """A lane that had to give way, with its whole state; or a `prefix` that many share."""
 
     lane: Lane
     state: bytearray
+    prefix: bool = False
 
     @property
     def size(self) -> int:
@@ -124,6 +129,12 @@ class Cache:
         ids = wanted.ids
         return any(lane.tokens[: len(ids)] == ids for lane in self._owned_by(wanted.owner))
 
+    def siblings(self, wanted: Wanted) -> list[list[int]]:
+        """What the conversation's other branches hold, from just before they part from this."""
+        lanes = self._owned_by(wanted.owner) if wanted.owner and not wanted.scope else []
+        forks = ((lane.tokens, common_prefix(lane.tokens, wanted.ids)) for lane in lanes)
+        return [held[max(0, at - _SIBLING_OVERLAP) :] for held, at in forks if at < len(held)]
+
     def reusable(self, lane: Lane, wanted: Wanted, parked: bool = False) -> int:
         points = [point.position for point in lane.checkpoints]
         shared = wanted.shared_with(lane.tokens, lane.edges.union(points), lane.scope)
@@ -149,16 +160,20 @@ class Cache:
         A snapshot of it holds at most `lasting` tokens.
         """
         now = time.time()
+        is_new = not (wanted.owner and self._owned_by(wanted.owner))
         lane = self._unpark(wanted) or self._from_snapshot(wanted) or self._from_lanes(wanted)
         lane.owner, lane.scope = wanted.owner, wanted.scope
         lane.busy, lane.last_use = True, next(self._clock)
         lane.edges = wanted.edges.union(at for at in lane.edges if at <= len(lane.tokens))
-        lane.lasting, lane.claimed = lasting, now
+        lane.lasting, lane.claimed, lane.on_disk = lasting, now, wanted.on_disk
+        if is_new and len(lane.tokens) <= min(wanted.edges, default=0) + _WORTH_PARKING:
+            self._keep_prefix(lane)
         return lane
 
     def release(self, lane: Lane, by_request: bool) -> None:
         lane.busy, lane.last_use = False, next(self._clock)
-        if by_request or len(lane.tokens[: lane.lasting]) - lane.requested > CHECKPOINT_EVERY:
+        warmed = len(lane.tokens[: lane.lasting]) - lane.requested
+        if lane.on_disk and (by_request or warmed > CHECKPOINT_EVERY):
             self._unsaved.add(lane.owner)
         if by_request:
             lane.requested = len(lane.tokens)
@@ -178,7 +193,7 @@ class Cache:
         old = best.lane
         self._parked.remove(best)
         lane = self._restore(Snapshot(old.tokens[:], old.checkpoints[:], best.state), wanted, old)
-        if not lane or len(old.tokens) - len(lane.tokens) >= _WORTH_PARKING:
+        if not lane or best.prefix or len(old.tokens) - len(lane.tokens) >= _WORTH_PARKING:
             self._keep_parked(best)  # It has only lent its start.
         return lane
 
@@ -206,17 +221,33 @@ class Cache:
             copy = replace(lane, tokens=lane.tokens[:], checkpoints=_essential(lane.checkpoints))
             self._keep_parked(_Parked(copy, self.model.save(lane.index, partial=False)))
 
+    def _keep_prefix(self, lane: Lane) -> None:
+        """Call it when a new conversation has found the start of another's cached."""
+        kept = _akin(lane, (parked.lane for parked in self._parked if parked.prefix))
+        if unshared(lane.tokens, kept) < _LONG_PREFIX:
+            return
+        if self.model.state_size(lane.index, partial=False) <= self._parked_bytes // 2:
+            points = _essential(lane.checkpoints)[:1]
+            copy = replace(lane, tokens=lane.tokens[:], checkpoints=points, owner=None)
+            self._keep_parked(_Parked(copy, self.model.save(lane.index, partial=False), True))
+
     def _keep_parked(self, newest: _Parked) -> None:
         points = newest.lane.checkpoints
         while points and newest.size > self._parked_bytes:
             _drop_cheapest(points)
         self._parked.append(newest)
         while sum(parked.size for parked in self._parked) > self._parked_bytes:
-            del self._parked[0]
+            # Prefixes stay, while they have no more than half.
+            prefixes = sum(parked.size for parked in self._parked if parked.prefix)
+            too_many = prefixes > self._parked_bytes // 2
+            self._parked.remove(next(old for old in self._parked if old.prefix == too_many))
 
     def _from_snapshot(self, wanted: Wanted) -> Lane | None:
         owner = wanted.owner
-        if not owner or owner in self._in_memory or not self._snapshots.limit_bytes:
+        if (
+            not (owner and wanted.on_disk and self._snapshots.limit_bytes)
+            or owner in self._in_memory
+        ):
             return None
         held, lane = self.longest(wanted)[1], None
         found = self._snapshots.best(owner, wanted.ids, held, not self.needs_checkpoints)
@@ -292,7 +323,7 @@ class Cache:
         if not (owner and worth_saving[-1:] == [lane]):
             return
         self._in_memory.discard(owner)
-        if (lane.busy or owner in self._unsaved) and self._snapshots.limit_bytes:
+        if (lane.busy or owner in self._unsaved) and lane.on_disk and self._snapshots.limit_bytes:
             self._rewind(
                 lane, self.reusable(lane, Wanted(lane.tokens[: lane.lasting], scope=lane.scope))
             )

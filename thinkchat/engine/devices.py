@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+import time
 from typing import NamedTuple
 
 from thinkchat.support import records
@@ -11,6 +12,7 @@ from thinkchat.support.child import Child, Parent, first_packet
 
 _DISCRETE, _INTEGRATED = 1, 2  # ggml_backend_dev_type
 _FEW_CORES = 4  # The engine takes them all.
+_LOOK_EVERY_S = 0.5
 
 
 class Memory(records.Record, frozen=True):
@@ -97,17 +99,37 @@ def default_threads() -> int:
     return count if count <= _FEW_CORES else max(_FEW_CORES, count // 2)
 
 
-def waiting_variables() -> dict[str, str]:
-    """For the engine's environment, which OpenMP reads as it loads.
+class SpareCores:
+    """How many of the engine's `most` threads would each have a core, while other programs run.
 
-    A step has hundreds of barriers. Where another program holds a thread's core, the others spin
-    for milliseconds at each by default. If they soon sleep instead, that thread gets their core.
+    A step has hundreds of barriers. If one thread must share its core, all the others spin for
+    milliseconds at each, and the engine all but stops.
     """
-    chosen = {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
-    return {} if chosen or cores() > _FEW_CORES else {"GOMP_SPINCOUNT": "1000"}
+
+    def __init__(self, most: int) -> None:
+        self._most = self._count = most
+        self._since: tuple[float, float] | None = None
+
+    def rest(self) -> None:
+        """What happens while the engine is idle, such as a command's start, says nothing."""
+        self._since = None
+
+    def count(self) -> int:
+        """Call it between steps."""
+        now = time.monotonic()
+        if not self._since or now - self._since[0] >= _LOOK_EVERY_S:
+            others_s = _busy_s() - time.process_time()
+            if self._since:
+                taken = (others_s - self._since[1]) / (now - self._since[0])
+                self._count = max(1, min(self._most, round(cores() - taken)))
+            self._since = now, others_s
+        return self._count
 
 
-def favour_batches() -> None:
-    """This process's engines will spin as by default, since sleeping slows many lanes down."""
-    if waiting_variables():
-        os.environ["GOMP_SPINCOUNT"] = "300000"
+def _busy_s() -> float:
+    """The time for which this process's cores have worked, less that of low priority."""
+    import psutil
+
+    times = psutil.cpu_times(percpu=True)
+    own = os.sched_getaffinity(0) if sys.platform == "linux" else range(len(times))
+    return float(sum(spent.user + spent.system for core, spent in enumerate(times) if core in own))

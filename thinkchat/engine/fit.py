@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, replace
 
 from thinkchat.core.settings import Source
@@ -16,6 +17,8 @@ USUAL_BATCH, GPU_OUTPUTS = 512, 64
 LARGE_BATCH = 2048  # A GPU processes prompts faster so, for more working memory.
 _LARGEST_CONTEXT, _USUAL_CONTEXT, _SMALL_CONTEXT = 65536, 16384, 8192
 _FEWEST_LANES, _MOST_LANES = 2, 16
+_ROLLBACK, _LANES_BEFORE_DRAFTS = 3, 4
+_SHARE_FOR_ROLLBACK = 0.125  # Of the free RAM, where drafts seldom pay.
 _SHARE_FOR_LANES = 0.1  # Of the weights' size: what the lanes beyond the fewest may take.
 _SHARE_FOR_BATCHES = 0.05  # Of a full GPU: what larger batches may take from the layers.
 _RESERVE = 400 * MB  # For each GPU's own libraries, which take theirs late.
@@ -28,7 +31,7 @@ class Placement:
 
     The experts of the first `cpu_experts` layers stay on the CPU, wherever the rest of them is.
     `lanes` is set where there is no room for the usual number. Several GPUs get as many layers
-    each as `split` says.
+    each as `split` says. Each lane keeps `rollback` more recurrent states, for drafts.
     """
 
     context: int
@@ -37,6 +40,7 @@ class Placement:
     batch: int = USUAL_BATCH
     lanes: int | None = None
     split: tuple[int, ...] = ()
+    rollback: int = 0
 
 
 def default_lanes(weights: int, lane_bytes: int) -> int:
@@ -50,6 +54,7 @@ class Fit:
         self, header: Header, source: Source, memory: Memory, lanes: int | None = None
     ) -> None:
         self._shape, self._source, self.memory = header.shape, source, memory
+        self._draft = read_header(resolve(source.draft_model)).shape if source.draft_model else None
         self._trained = header.context_length or _USUAL_CONTEXT
         self._total = (header.block_count or 0) + 1
         self._value_bytes = _BYTES_A_VALUE[source.kv_cache or "f16"]
@@ -65,9 +70,10 @@ class Fit:
 
     def _cache(self, layer: Layer, placement: Placement) -> int:
         cells, lanes = placement.context, placement.lanes or self._lanes
+        states = lanes * (1 + placement.rollback)
         if layer.window:
             cells = min(cells, layer.window * lanes + placement.batch)
-        return int(cells * layer.cached * self._value_bytes) + layer.state * lanes
+        return int(cells * layer.cached * self._value_bytes) + layer.state * states
 
     def _on_gpu(self, placement: Placement) -> list[int]:
         """The bytes of weights and cache of each layer that is on a GPU. The output is the last."""
@@ -87,7 +93,14 @@ class Fit:
         working += 4 * GPU_OUTPUTS * shape.vocabulary
         if placement.cpu_experts:  # For prompt processing, a layer's experts are copied over.
             working += max(layer.experts for layer in shape.layers)
-        return working + _RESERVE
+        return working + _RESERVE + self._draft_bytes(placement)
+
+    def _draft_bytes(self, placement: Placement) -> int:
+        """A draft model goes wholly to the GPU, if any layer does."""
+        if not self._draft:
+            return 0
+        own = Placement(placement.context, lanes=_FEWEST_LANES)
+        return self._draft.weights + sum(self._cache(layer, own) for layer in self._draft.layers)
 
     def gpu_bytes(self, placement: Placement) -> int:
         if not placement.gpu_layers:
@@ -98,6 +111,7 @@ class Fit:
         shape = self._shape
         whole = shape.weights + sum(self._cache(layer, placement) for layer in shape.layers)
         on_cpu = max(0, whole - sum(self._on_gpu(placement)))
+        on_cpu += 0 if placement.gpu_layers else self._draft_bytes(placement)
         return on_cpu + self.gpu_bytes(placement) if self.memory.unified else on_cpu
 
     def _dealt(self, placement: Placement, share: float) -> tuple[int, ...] | None:
@@ -128,20 +142,16 @@ class Fit:
         return self._source.ctx or min(wanted, self._trained)
 
     def choose(self) -> Placement:
-        """Lanes give way first; then the context, down to 8,192 tokens; experts; and layers."""
+        """Lanes give way first; then drafts; the context, down to 8,192; experts; and layers."""
         return self._with_split(self._best())
 
     def _best(self) -> Placement:
         layers = self._wanted if self.memory.gpus else 0
-        if layers == self._total and self.memory.gpu_free:
-            for context in (_LARGEST_CONTEXT, _LARGEST_CONTEXT // 2, _USUAL_CONTEXT):
-                generous = Placement(self._context(context), layers, batch=LARGE_BATCH)
-                if self._fits(generous, share=0.6):  # Other programs want the GPU too.
-                    return generous
-        for lanes in (None, *range(self._lanes - 1, self._fewest_lanes - 1, -1)):
-            if self._fits(usual := Placement(self._context(_USUAL_CONTEXT), layers, lanes=lanes)):
-                return usual
-        small = replace(usual, context=self._context(_SMALL_CONTEXT))
+        for rollback in (_ROLLBACK, 0) if self._may_roll_back(layers) else (0,):
+            if whole := self._with_usual_context(layers, rollback):
+                return whole
+        lanes = self._fewest_lanes if self._fewest_lanes < self._lanes else None
+        small = Placement(self._context(_SMALL_CONTEXT), layers, lanes=lanes)
         free = self.memory.gpu_free
         if self._source.gpu_layers is not None or not free or self._fits_gpus(small):
             return small
@@ -150,6 +160,23 @@ class Fit:
         cheap = self.gpu_bytes(large) - self.gpu_bytes(small) <= free * _SHARE_FOR_BATCHES
         start = large if cheap and not self.memory.unified else small
         return next(filter(self._fits_gpus, self._lighter(start, 1)))
+
+    def _may_roll_back(self, gpu_layers: int) -> bool:
+        states = _ROLLBACK * self._lanes * sum(layer.state for layer in self._shape.layers)
+        cheap = gpu_layers or self._draft or states <= self.memory.cpu_free * _SHARE_FOR_ROLLBACK
+        return bool(states and cheap and self._source.draft != "off")
+
+    def _with_usual_context(self, layers: int, rollback: int) -> Placement | None:
+        """Or with a larger one, where there is much room."""
+        usual = Placement(self._context(_USUAL_CONTEXT), layers, rollback=rollback)
+        if layers == self._total and self.memory.gpu_free:
+            for context in (_LARGEST_CONTEXT, _LARGEST_CONTEXT // 2, _USUAL_CONTEXT):
+                generous = replace(usual, context=self._context(context), batch=LARGE_BATCH)
+                if self._fits(generous, share=0.6):  # Other programs want the GPU too.
+                    return generous
+        fewest = max(self._fewest_lanes, _LANES_BEFORE_DRAFTS if rollback else 0)
+        counts = None, *range(self._lanes - 1, fewest - 1, -1)
+        return next(filter(self._fits, (replace(usual, lanes=lanes) for lanes in counts)), None)
 
     def _lighter(self, placement: Placement, step: int) -> Iterator[Placement]:
         """This placement, and then ever less on the GPU, down to nothing."""
@@ -167,7 +194,7 @@ class Fit:
         """
         chosen = self._best()
         usual = min(chosen.context, self._context(_USUAL_CONTEXT))
-        modest = replace(chosen, context=usual, batch=USUAL_BATCH)
+        modest = replace(chosen, context=usual, batch=USUAL_BATCH, rollback=0)
         for placement in dict.fromkeys([chosen, *self._lighter(modest, max(1, self._total // 8))]):
             if too_much is None or self.gpu_bytes(placement) < too_much:
                 yield self._with_split(placement)
@@ -199,6 +226,14 @@ class Fit:
             yield f"The engine cannot use the GPU, so it runs on the CPU ({self.memory.fault})."
         elif self._source.gpu_layers and not self.memory.gpus:
             yield "This build of the engine sees no GPU; `thinkchat doctor` says why."
+
+    @property
+    def is_cramped(self) -> bool:
+        """Whether more memory would change the choice."""
+        plenty, roomy = 2**50, copy(self)
+        gpu_free = None if self.memory.gpu_free is None else plenty
+        roomy.memory = self.memory.replace(cpu_free=plenty, gpu_free=gpu_free, each_free=())
+        return roomy._best() != self._best() or bool(self.lacking_bytes())
 
     def lacking_bytes(self) -> float:
         return max(0, self._ram_bytes(self.choose()) - self.memory.cpu_free)

@@ -4,7 +4,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import llama_cpp
 import numpy as np
@@ -18,6 +18,7 @@ from thinkchat.models.header import EXPERTS
 from thinkchat.support.errors import ThinkchatError
 
 api: Any = llama_cpp
+Entry = tuple[int, int, int]  # A lane, a position and a token.
 _LOG_WARNING, _LOG_ERROR = 3, 4
 _errors: list[str] = []
 
@@ -49,6 +50,37 @@ def _failure(action: str) -> ThinkchatError:
     return ThinkchatError(f"The engine could not {action} ({take_error() or 'no reason given'}).")
 
 
+def evaluate(
+    handle: Any, batch: Any, entries: Sequence[Entry], outputs: Iterable[int], on_gpu: bool = False
+) -> None:
+    """Run a context on the entries, with logits for the rows in `outputs`."""
+    batch.n_tokens = len(entries)
+    tokens, positions, wanted = batch.token, batch.pos, batch.logits
+    counts, lanes = batch.n_seq_id, batch.seq_id
+    for row, (lane, position, token) in enumerate(entries):
+        tokens[row], positions[row], wanted[row] = token, position, False
+        counts[row], lanes[row][0] = 1, lane
+    for row in outputs:
+        wanted[row] = True
+    _errors.clear()
+    status = api.llama_decode(handle, batch)
+    api.llama_synchronize(handle)
+    if status == 1:
+        raise NoRoom
+    if status or (on_gpu and _errors):  # Metal only logs its failures.
+        raise _failure("evaluate the prompt")
+
+
+class Follower(Protocol):
+    """Hears of each change to the lanes, so as to keep a cache of its own in step."""
+
+    def evaluated(self, entries: Sequence[Entry]) -> None: ...
+
+    def removed(self, lane: int, start: int) -> None: ...
+
+    def forked(self, source: int, target: int) -> None: ...
+
+
 class _Override(ctypes.Structure):
     """llama_model_tensor_buft_override, which the binding leaves out."""
 
@@ -67,6 +99,7 @@ class Model:
 
     `lane_bytes` is what a lane takes even while it is empty: a recurrent state, or a window.
     A model that `uploads` has weights on the CPU, which go to the GPU for each batch of a prompt.
+    A recurrent one keeps `rollback` more states for each lane, to take so long a draft back.
     """
 
     def __init__(
@@ -82,10 +115,16 @@ class Model:
         split: Sequence[int] = (),
         kv_cache: CacheType | None = None,
         plain_kernels: bool = False,
+        rollback: int = 0,
+        mtp: bool = False,
     ) -> None:
+        self.follower: Follower | None = None
+        self._rolled_back: set[int] = set()
+        self._contexts: list[Any] = []  # Besides its own.
         api.llama_backend_init()
         options = api.llama_model_default_params()
         options.n_gpu_layers, options.use_extra_bufts = gpu_layers, not plain_kernels
+        options.load_mtp = mtp
         if cpu_experts:
             self._overrides = _experts_on_cpu(cpu_experts)
             options.tensor_buft_overrides = ctypes.addressof(self._overrides)
@@ -95,8 +134,8 @@ class Model:
         self._model = api.llama_model_load_from_file(os.fsencode(path), options)
         if not self._model:
             raise _failure(f"load {path}")
-        self._threads, self.on_gpu = threads or default_threads(), gpu_layers > 0
-        self.takes_all_cores = not self.on_gpu and self._threads >= cores()
+        self.threads, self.on_gpu = threads or default_threads(), gpu_layers > 0
+        self.takes_all_cores = not self.on_gpu and self.threads >= cores()
         partial = cpu_experts > 0 or gpu_layers <= api.llama_model_n_layer(self._model)
         self.uploads, self._micro_batch = self.on_gpu and partial, batch
         if split and not self.uploads:  # The GPUs then work on several micro-batches at once.
@@ -108,13 +147,17 @@ class Model:
         count = ctypes.c_int32()
         banned = api.llama_vocab_get_suppress_tokens(self.vocab, ctypes.byref(count))
         self.banned = np.array(banned[: count.value], np.intp)
+        self.width: int = api.llama_model_n_embd_out(self._model)
         self.window: int = api.llama_model_n_swa(self._model)
         self.recurrent = bool(
             api.llama_model_is_recurrent(self._model) or api.llama_model_is_hybrid(self._model)
         )
         self.lane_bytes = self._weigh_lane() if self.recurrent or self.window else 0
         self.lanes = lanes or default_lanes(api.llama_model_size(self._model), self.lane_bytes)
-        self._make_cache(context, self.lanes)
+        self._make_cache(context, self.lanes, rollback)
+        self.longest_draft: int = min(self.max_outputs, self.max_batch) - 1
+        if self.recurrent:  # It is 0 for an architecture that cannot roll back.
+            self.longest_draft = api.llama_n_rs_seq(self.handle)
         self._try_out()
 
     def _try_out(self) -> None:
@@ -140,8 +183,8 @@ class Model:
         api.llama_model_meta_val_str(self._model, key.encode(), value, len(value))
         return value.value.decode(errors="replace")
 
-    def _make_cache(self, context: int, lanes: int) -> None:
-        settings = api.llama_context_default_params()
+    def _make_cache(self, context: int, lanes: int, rollback: int = 0) -> None:
+        self._settings = settings = api.llama_context_default_params()
         settings.n_ctx = max(context, 256)
         self.max_batch = min(self._batch_limit, settings.n_ctx)
         settings.n_batch, settings.n_ubatch = self.max_batch, min(self.max_batch, self._micro_batch)
@@ -149,16 +192,32 @@ class Model:
         outputs = max(lanes, GPU_OUTPUTS) if self.on_gpu else self.max_batch
         settings.n_outputs_max = self.max_outputs = outputs
         settings.type_k = settings.type_v = getattr(api, f"GGML_TYPE_{self._kv_cache.upper()}")
-        settings.n_seq_max = lanes
+        settings.n_seq_max, settings.n_rs_seq = lanes, rollback
         settings.kv_unified = True
         settings.swa_full = False  # Checkpoints cost far less than a full-length window cache.
-        settings.n_threads = settings.n_threads_batch = self._threads
+        settings.n_threads = settings.n_threads_batch = self.threads
         settings.offload_kqv = settings.op_offload = self.on_gpu
         self.handle = api.llama_init_from_model(self._model, settings)
         if not self.handle:
             remedy = "a smaller --ctx" if self._kv_cache == "f16" else "--kv-cache f16"
             raise _failure(f"make a cache for {self.context:,} tokens; try {remedy}")
         self._memory = api.llama_get_memory(self.handle)
+
+    def make_head(self, batch: int) -> Any:
+        """A second context, which runs the model's MTP layer."""
+        settings = type(self._settings).from_buffer_copy(self._settings)
+        settings.ctx_type, settings.ctx_other = api.LLAMA_CONTEXT_TYPE_MTP, self.handle
+        settings.n_ctx = max(settings.n_ctx, 2 * batch)
+        settings.n_batch = settings.n_ubatch = batch
+        settings.n_rs_seq, settings.n_outputs_max = 0, self.lanes
+        if not (handle := api.llama_init_from_model(self._model, settings)):
+            raise _failure("run the model's MTP head")
+        self._contexts.append(handle)
+        return handle
+
+    def use_threads(self, count: int) -> None:
+        for handle in self.handle, *self._contexts:
+            api.llama_set_n_threads(handle, count, count)
 
     def _weigh_lane(self) -> int:
         """Measured in a tiny cache, since every architecture sizes its state in its own way."""
@@ -170,24 +229,13 @@ class Model:
         api.llama_free(self.handle)
         return sizes[0] + (sizes[1] - sizes[0]) * min(self.window, self.context)
 
-    def decode(self, entries: Sequence[tuple[int, int, int]], outputs: Iterable[int]) -> None:
-        """Evaluate (lane, position, token) entries, with logits for the rows in `outputs`."""
-        batch = self._batch
-        batch.n_tokens = len(entries)
-        tokens, positions, wanted = batch.token, batch.pos, batch.logits
-        counts, lanes = batch.n_seq_id, batch.seq_id
-        for row, (lane, position, token) in enumerate(entries):
-            tokens[row], positions[row], wanted[row] = token, position, False
-            counts[row], lanes[row][0] = 1, lane
-        for row in outputs:
-            wanted[row] = True
-        _errors.clear()
-        status = api.llama_decode(self.handle, batch)
-        api.llama_synchronize(self.handle)
-        if status == 1:
-            raise NoRoom
-        if status or (self.on_gpu and _errors):  # Metal only logs its failures.
-            raise _failure("evaluate the prompt")
+    def decode(self, entries: Sequence[Entry], outputs: Iterable[int]) -> None:
+        """Evaluate the entries, with logits for the rows in `outputs`."""
+        evaluate(self.handle, self._batch, entries, outputs, self.on_gpu)
+        if self._rolled_back:
+            self._rolled_back.difference_update(lane for lane, _, _ in entries)
+        if self.follower:
+            self.follower.evaluated(entries)
 
     def logits(self, row: int = -1) -> NDArray[np.float32]:
         """The engine's own memory, which the next batch overwrites."""
@@ -202,11 +250,28 @@ class Model:
         return not self.window or oldest <= max(0, position - self.window)
 
     def remove(self, lane: int, start: int = -1) -> bool:
+        if self.follower:
+            self.follower.removed(lane, start)
+        if start <= 0:
+            self._rolled_back.discard(lane)
         return bool(api.llama_memory_seq_rm(self._memory, lane, start, -1))
 
+    def take_back(self, lane: int, start: int) -> None:
+        """Remove the end of the last batch, which was a draft."""
+        if not self.remove(lane, start):
+            raise _failure("take a draft back")
+        if self.recurrent:
+            self._rolled_back.add(lane)
+
     def fork(self, source: int, target: int) -> None:
+        if source in self._rolled_back:
+            # Until its next step llama.cpp only notes the rollback, and a copy would lack the note.
+            self.restore(source, self.save(source, partial=True), partial=True)
+            self._rolled_back.remove(source)
         self.remove(target)
         api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        if self.follower:
+            self.follower.forked(source, target)
 
     def copy_window(self, lane: int) -> bool:
         """Give a fork its own window, as expired cells are reused only if one lane holds them.

@@ -1,4 +1,4 @@
-"""What the parent and the engine's process say to each other."""
+"""What the engine's process and its clients say to each other."""
 
 from typing import Any, Literal
 
@@ -21,16 +21,45 @@ class ListDevices(Packet, frozen=True):
     """The first command. Its answer decides what Load asks for."""
 
 
+class LoadOptions(Record, frozen=True):
+    """What a command has set for the loading of its model. None leaves it to the engine."""
+
+    ctx: int | None = None
+    kv_cache: CacheType | None = None
+    gpu_layers: int | None = None
+    draft: str | None = None
+    threads: int | None = None
+    lanes: int | None = None
+    checkpoint_mb: int | None = None
+    parked_mb: int | None = None
+
+
 class Load(Packet, frozen=True):
+    """`address` is where to listen for other commands, if anywhere. They are told all the rest.
+
+    `memory` is what was free beforehand, and `place` and `notices` are for the user.
+    """
+
     path: str
+    options: LoadOptions
     placement: Placement
-    kv_cache: CacheType | None
-    threads: int | None
-    lanes: int | None
-    checkpoint_bytes: int | None
-    parked_bytes: int | None
-    snapshot_bytes: int
     plain_kernels: bool
+    mtp: bool
+    address: str | None
+    version: str
+    memory: Memory
+    gpu_bytes: int
+    place: str
+    notices: tuple[str, ...]
+
+
+class Attach(Packet, frozen=True):
+    """Become a client. The last one to leave says how long the engine then stays."""
+
+    name: str
+    pid: int
+    keep_alive_s: int
+    snapshot_bytes: int
 
 
 class GenerateRequest(Packet, frozen=True):
@@ -39,8 +68,8 @@ class GenerateRequest(Packet, frozen=True):
     `stop` is a token that ends the turn, besides the vocabulary's own. `closing` is one that does
     not the first time, since it also closes the reasoning. After `hold_after` tokens the engine
     waits for Resume or Cancel. A `schema` binds what follows a closed reasoning; with an open one
-    it is only checked. `calls` binds each tool call from its start. `probed`, `is_probe` and
-    `scope` are as in a Request.
+    it is only checked. `calls` binds each tool call from its start. `probed`, `is_probe`,
+    `scope` and `background` are as in a Request. Its cache reaches the disk only `on_disk`.
     """
 
     prompt: Prompt
@@ -57,6 +86,9 @@ class GenerateRequest(Packet, frozen=True):
     is_probe: bool = False
     logit_bias: tuple[tuple[int, float], ...] = ()
     scope: str = ""
+    background: bool = False
+    on_disk: bool = True
+    drafts: bool = True
 
 
 class Resume(Packet, frozen=True):
@@ -86,6 +118,9 @@ class Devices(Packet, frozen=True):
 
 
 class Loaded(Packet, frozen=True):
+    """The answer to Attach."""
+
+    load: Load
     special_tokens: tuple[str, ...]
     lanes: int
     lane_bytes: int
@@ -138,11 +173,18 @@ EndReason = Literal["stop", "length", "context", "cancelled"]
 
 
 class Done(Packet, frozen=True):
-    """The last report. `rest` stands in for a character that the last token left unfinished."""
+    """The last report. `rest` stands in for a character that the last token left unfinished.
+
+    Drafts have saved `saved_s`. It is `shared` if another client's request ran at the same time.
+    """
 
     reason: EndReason
     rest: str = ""
     tokens_per_s: float | None = None
+    drafted: int = 0
+    accepted: int = 0
+    saved_s: float = 0.0
+    shared: bool = False
 
 
 class Failed(Packet, frozen=True):
@@ -158,7 +200,7 @@ def failure(error: BaseException) -> Failed:
     return Failed(f"The engine could not serve this request ({cause}).")
 
 
-Command = ListDevices | Load | GenerateRequest | Resume | Cancel | Measure | Count | Forget
+Command = ListDevices | Load | Attach | GenerateRequest | Resume | Cancel | Measure | Count | Forget
 Report = Devices | Loaded | Size | Queued | Started | Processed | Generated | Paused | Done | Failed
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from thinkchat.engine import packets
 from thinkchat.engine.cache import Cache, Lane, unshared
+from thinkchat.engine.drafts import Drafts, Lookup
 from thinkchat.engine.native import NoRoom
 from thinkchat.engine.sequence import Sequence
 
@@ -20,10 +21,19 @@ Share = tuple[Sequence, Lane, int]  # A sequence, its lane, and its tokens in a 
 
 
 class Scheduler:
-    """Batches prompt processing and decoding. The older of `sequences` keep the cache first."""
+    """Batches prompt processing and decoding. The older of `sequences` keep the cache first.
 
-    def __init__(self, cache: Cache, report: Callable[[int, packets.Report], None]) -> None:
-        self.cache, self.model = cache, cache.model
+    Those in the background come last, and wait while any other is being written. A sequence that
+    has a step to itself may fill it with a draft.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        report: Callable[[int, packets.Report], None],
+        drafts: Drafts | None = None,
+    ) -> None:
+        self.cache, self.model, self.drafts = cache, cache.model, drafts
         self.sequences: list[Sequence] = []
         self._report = report
         self._batch_size = self.model.max_batch if self.model.uploads else _ROWS
@@ -50,6 +60,7 @@ class Scheduler:
         for other in [other for other in self.sequences if other.warm]:
             self._end(other, "cancelled")
         self.sequences.append(sequence)
+        self.sequences.sort(key=lambda queued: queued.request.background)
         self._may_admit = True
 
     def cancel(self, call: int) -> None:
@@ -72,7 +83,11 @@ class Scheduler:
             self._admit()
         if not (batch := self._fill_batch()):
             return
+        (first, lane, _), *others = batch
         try:
+            if self.drafts and first.request.drafts and first.decoding and not others:
+                self._step_with_draft(self.drafts, first, lane)
+                return
             rows = self._evaluate(batch)
         except NoRoom:
             self._make_room()
@@ -86,12 +101,22 @@ class Scheduler:
         for sequence in [waiting for waiting in self.sequences if not waiting.lane]:
             if sequence.warm and len(self.sequences) > 1:
                 continue
+            while (full or not self._fits(sequence)) and self._take_from_background(sequence):
+                full = False
             full = full or not self._fits(sequence)
             if full and not sequence.told_to_wait:
                 sequence.told_to_wait = True
                 self._report(sequence.call, packets.Queued())
             if not (full or self._awaits_shared_start(sequence)):
                 self._start(sequence)
+
+    def _take_from_background(self, sequence: Sequence) -> bool:
+        """Puts the newest of those back to wait, unless this is one itself."""
+        behind = [other for other in self._running if other.request.background]
+        if sequence.request.background or not behind:
+            return False
+        self._release(behind[-1])
+        return True
 
     def _fits(self, sequence: Sequence) -> bool:
         """An estimate, which takes every common start to be shared. One alone always fits."""
@@ -107,6 +132,8 @@ class Scheduler:
         wanted = sequence.wanted
         at_hand = self.cache.longest(wanted)[1]
         for other in self._running:
+            if other.request.background > sequence.request.background:
+                break
             theirs = other.wanted
             shared = wanted.shared_with(theirs.ids, theirs.edges, theirs.scope)
             done = len(other.ids) - other.unprocessed
@@ -120,6 +147,8 @@ class Scheduler:
         if sequence.warm and (not wanted.ids or self.cache.holds(wanted)):
             self._end(sequence, "stop")
             return
+        if self.drafts and sequence.cached is None and not sequence.warm:
+            sequence.drafting.lookup = Lookup(self.cache.siblings(wanted))
         sequence.lane = lane = self.cache.claim(wanted, sequence.lasting)
         sequence.told_to_wait = False
         if sequence.cached is None:
@@ -131,6 +160,7 @@ class Scheduler:
     def _fill_batch(self) -> list[Share]:
         """A token for each sequence that decodes; then prompt tokens, in equal shares."""
         ready = [(one, one.lane) for one in self.sequences if one.lane and not one.paused]
+        ready = [pair for pair in ready if not pair[0].request.background] or ready
         batch = [(sequence, lane, 1) for sequence, lane in ready if sequence.decoding]
         prompts = [pair for pair in ready if not pair[0].decoding]
         prompts.sort(key=lambda pair: pair[0].unprocessed)
@@ -181,24 +211,53 @@ class Scheduler:
             rounded = fits + -fits % _ROWS if fits >= _ROWS else fits
             self._batch_size = min(rounded, self.model.max_batch)
 
+    def _step_with_draft(self, drafts: Drafts, sequence: Sequence, lane: Lane) -> None:
+        """Samples row by row, for as long as the draft has guessed each token."""
+        ids, start, room = (
+            sequence.ids,
+            len(lane.tokens),
+            sequence.room_for_draft(self.model.context),
+        )
+        draft = drafts.propose(sequence.drafting, lane.index, ids, room, sequence.request.scope)
+        entries = [(lane.index, at, token) for at, token in enumerate([ids[-1], *draft], start)]
+        began = time.perf_counter()
+        self.model.decode(entries, range(len(entries)))
+        seconds = time.perf_counter() - began
+        for row in range(len(entries)):
+            lane.tokens.append(ids[-1])
+            probed = sequence.at_probed_point and self.cache.needs_checkpoints
+            reason = self._sample(sequence, lane, row)
+            if reason or sequence.paused or probed or draft[row : row + 1] != ids[-1:]:
+                break
+        if row < len(draft):
+            self.model.take_back(lane.index, len(lane.tokens))
+        drafts.learn(sequence.drafting, len(draft), row, seconds)
+        self.cache.checkpoint(lane, False, probed)
+        self._settle(sequence, reason)
+
     def _advance(self, sequence: Sequence, lane: Lane, row: int | None) -> None:
         boundary = len(lane.tokens) in sequence.boundaries
-        self.cache.checkpoint(lane, boundary, sequence.at_probed_point)
+        self.cache.checkpoint(lane, boundary, sequence.at_probed_point and not sequence.unprocessed)
         if row is not None:
-            lane.requested = len(lane.tokens)
-            try:
-                token, reason = sequence.sample(self.model, row)
-            except BaseException as error:  # A panic in Rust is no Exception.
-                self._report(sequence.call, packets.failure(error))
-                self._end(sequence, "cancelled")
-                return
-            self._report(sequence.call, token)
-            if reason:
-                self._end(sequence, reason)
-            elif sequence.paused:
-                self._report(sequence.call, packets.Paused())
+            self._settle(sequence, self._sample(sequence, lane, row))
         elif not sequence.unprocessed:
             self._end(sequence, "stop")
+
+    def _sample(self, sequence: Sequence, lane: Lane, row: int) -> packets.EndReason | None:
+        lane.requested = len(lane.tokens)
+        try:
+            token, reason = sequence.sample(self.model, row)
+        except BaseException as error:  # A panic in Rust is no Exception.
+            self._report(sequence.call, packets.failure(error))
+            return "cancelled"
+        self._report(sequence.call, token)
+        return reason
+
+    def _settle(self, sequence: Sequence, reason: packets.EndReason | None) -> None:
+        if reason:
+            self._end(sequence, reason)
+        elif sequence.paused:
+            self._report(sequence.call, packets.Paused())
 
     def _make_room(self) -> None:
         """Idle lanes go first. Then the newest sequence waits, and its lane is an idle one."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from thinkchat.core import logprobs
 from thinkchat.engine.cache import Lane, Wanted
+from thinkchat.engine.drafts import Drafting
 from thinkchat.engine.native import Model
 from thinkchat.engine.packets import Done, EndReason, Generated, GenerateRequest, Processed, Started
 from thinkchat.engine.sampler import Sampler, Softmax
@@ -113,7 +114,8 @@ class Sequence:
             self.boundaries.add(self.lasting)
         self.lane: Lane | None = None
         self.cached: int | None = None  # Known once it has had a lane.
-        self.paused = self.told_to_wait = False
+        self.paused = self.told_to_wait = self.shared = False
+        self.drafting = Drafting()
         self.generated = 0
         self.hold_after, self._closing = request.hold_after, request.closing.encode()
         self._sampler: Sampler | None = None
@@ -126,7 +128,8 @@ class Sequence:
         """A request evaluates its last token again, since the cache keeps no logits."""
         ids, request = self.ids if self.warm else self.ids[:-1], self.request
         own = min(len(ids), len(ids) if self.generated else self.tokens.pinned)
-        return Wanted(ids, request.conversation, self._message_edges, request.scope, own)
+        edges = self._message_edges
+        return Wanted(ids, request.conversation, edges, request.scope, own, request.on_disk)
 
     @property
     def unprocessed(self) -> int:
@@ -136,9 +139,15 @@ class Sequence:
     def decoding(self) -> bool:
         return self._sampler is not None and self.unprocessed == 1
 
+    def room_for_draft(self, context: int) -> int:
+        """How many tokens it could take after the next, before it must pause or end."""
+        limits = self.request.sampling.max_tokens, self.hold_after
+        left = (limit - self.generated for limit in limits if limit is not None)
+        return max(0, min([context - len(self.ids), *left]) - 1)
+
     @property
     def at_probed_point(self) -> bool:
-        return self.request.probed and not self.unprocessed and self._last_characters == "\n\n"
+        return self.request.probed and self._last_characters == "\n\n"
 
     def begin(self, lane: Lane) -> Started:
         tokens, cached = self.tokens, len(lane.tokens)
@@ -229,4 +238,6 @@ class Sequence:
         seconds = self._last_at - self._first_at
         # Half a character is left out of a reply that may be continued.
         rest = self._decoder.decode(b"", final=reason == "stop")
-        return Done(reason, rest, (self.generated - 1) / seconds if seconds else None)
+        speed, drafts = (self.generated - 1) / seconds if seconds else None, self.drafting
+        counts = drafts.drafted, drafts.accepted, drafts.saved_s
+        return Done(reason, rest, speed, *counts, self.shared)

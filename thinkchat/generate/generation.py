@@ -234,7 +234,7 @@ class Generation:
 
     def report(self, event: Event) -> None:
         """Add the event to the reply, and tell the listeners of it and of what it does to parts."""
-        self.so_far.shared = bool(self._permit and self._permit.shared)
+        self.so_far.shared |= bool(self._permit and self._permit.shared)
         for told in (*self.so_far.add(event), event):
             for listener in self.listeners:
                 listener(told)

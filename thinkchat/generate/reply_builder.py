@@ -183,7 +183,7 @@ class ReplyBuilder:
         self._thought, self._answer, self._transcript = rest.thought, rest.body, start.transcript
         self._new_thought, self._new_answer = GrowingText(), GrowingText()
         self._began = self._first_token = self._last_token = self._ended = 0.0
-        self._paused_at = 0.0
+        self._paused_at = self._saved_s = 0.0
         self._speeds: list[float | None] = []
         carried = unpacked(facts.logprobs)
         self.logprobs = Logprobs(carried.tokens[:], carried.spans[:])
@@ -338,6 +338,8 @@ class ReplyBuilder:
     def _finish_pass(self, finished: backend.Finished) -> None:
         self._ended = time.perf_counter()
         self._speeds.append(finished.tokens_per_s)
+        self._saved_s += finished.saved_s
+        self.shared |= finished.shared
         self._placer.restart()
         self.note(transcript=finished.transcript, applied=finished.applied)
 
@@ -354,4 +356,7 @@ class ReplyBuilder:
         if speed is None and seconds > 0 and generated > 1:
             speed = (generated - 1) / seconds
         first = self._first_token - self._began if self._first_token else None
-        return Timing(first, (self._ended or time.perf_counter()) - self._began, speed, self.shared)
+        wall_s = (self._ended or time.perf_counter()) - self._began
+        gained = speed and self.usage.drafted and self._saved_s
+        gain = max(0, 1 + self._saved_s * speed / (generated - 1)) if speed and gained else None
+        return Timing(first, wall_s, speed, self.shared, gain)

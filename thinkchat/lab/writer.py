@@ -161,7 +161,8 @@ class RunWriter:
         settings = self._stored.settings(case, repeat)
         limit = max_tokens or self._method.max_tokens(self._plan)
         sampling = settings.sampling.replace(max_tokens=limit)
-        return Request(self._plan.cases[case].messages, settings.replace(sampling=sampling))
+        messages = self._plan.cases[case].messages
+        return Request(messages, settings.replace(sampling=sampling), background=True)
 
     async def write_all(self, trials: Iterable[Trial]) -> None:
         experiment = self._experiment
@@ -306,7 +307,7 @@ async def conclusion_of(experiment: Experiment, run: Run, permit: Permit) -> Con
 
     async def write(request: Request) -> str:
         nonlocal spent
-        generation = Generation(request, Reply())
+        generation = Generation(request.replace(background=True), Reply())
         await generation.write(permit)
         if generation.error:
             raise generation.error

@@ -73,6 +73,11 @@ class Shape(Record, frozen=True):
     vocabulary: int = 0
     widest: int = 0
 
+    @property
+    def has_state(self) -> bool:
+        """Whether any layer is recurrent."""
+        return any(layer.state for layer in self.layers)
+
 
 @dataclass(frozen=True)
 class Header:
@@ -89,6 +94,7 @@ class Header:
     writes_text: bool = True  # Unlike a projector, an adapter, or a draft or embedding model.
     pad_token: str = ""
     needs_ollama: bool = False  # Ollama rewrites it while loading, and llama.cpp cannot load it.
+    has_mtp: bool = False  # A layer that drafts, by multi-token prediction.
     shape: Shape = field(default=Shape(), compare=False)
 
 
@@ -216,7 +222,9 @@ def read_header(path: Path) -> Header:
     own = {key.removeprefix(prefix): value for key, value in keys.items() if key}
     vocabulary = tokens.size if isinstance(tokens, _Strings) else 0
     needs_ollama = ollama.is_blob(path) and ollama.has_own_layout(header.architecture, own, tensors)
-    return replace(header, shape=shape_of(own, tensors, vocabulary), needs_ollama=needs_ollama)
+    has_mtp = any(".nextn.eh_proj." in name for name in tensors)
+    shape = shape_of(own, tensors, vocabulary)
+    return replace(header, shape=shape, needs_ollama=needs_ollama, has_mtp=has_mtp)
 
 
 def _read_file(path: Path) -> tuple[Header, dict[str | None, object], dict[str, int]]:

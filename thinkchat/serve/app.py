@@ -159,7 +159,7 @@ class Routes:
     async def _cards(self) -> list[Json]:
         capabilities = await self._service.capabilities()
         card = {"object": "model", "created": 0, "owned_by": "thinkchat"}
-        card |= {"context_length": capabilities.context}
+        card |= {"context_length": capabilities.context, "lanes": capabilities.lanes}
         return [{"id": name} | card for name in self._service.defaults.names(capabilities.model)]
 
     async def _models(self, request: Request) -> Response:

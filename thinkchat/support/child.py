@@ -6,13 +6,14 @@ import json
 import os
 import queue
 import signal
+import socket
 import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 Json = dict[str, Any]
 _LAUNCH = (
@@ -23,23 +24,77 @@ _LAST_LINES = 5
 _QUICK_JOB_S = 0.1  # About what it takes to start another child.
 
 
+def command_for(module: str) -> list[str]:
+    """Runs its `main()`. -P: a file in the user's working directory must not shadow a library."""
+    return [sys.executable, "-P", "-c", _LAUNCH, str(Path(__file__).parents[2]), module]
+
+
+def cause_of_death(status: int | None, log: Iterable[bytes]) -> str:
+    """From a process's exit status, if that is known, and the end of its standard error."""
+    how = f"exit status {status}"
+    if status is None or status < 0:
+        how = (signal.strsignal(-status) or "").lower() if status else "cause unknown"
+    lines = [line.decode(errors="replace").strip()[:300] for line in log if line.strip()]
+    if not lines or status == -signal.SIGKILL:
+        return how
+    *before, last = lines[-_LAST_LINES:]  # A GPU's library gives its reason first.
+    said = "; ".join([*(line for line in before if " error" in line), last])
+    return f"its last words: {said}" if status is None else f"{how}: {said}"
+
+
+class Line:
+    """JSON lines over a socket. Sending never waits, and a dead peer only ends the reading."""
+
+    def __init__(self, link: socket.socket) -> None:
+        self._link, self._input = link, link.makefile("rb")
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._writer = threading.Thread(target=self._write, daemon=True)
+        self._writer.start()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Json:
+        with contextlib.suppress(ConnectionError):
+            if (line := self._input.readline()).endswith(b"\n"):
+                packet: Json = json.loads(line)
+                return packet
+        raise StopIteration
+
+    def send(self, packet: Json) -> None:
+        self._outbox.put(json.dumps(packet).encode() + b"\n")
+
+    def finish(self) -> None:
+        """Say that nothing follows what has been sent."""
+        self._outbox.put(None)
+
+    def close(self) -> None:
+        """Only for the thread that reads."""
+        self.finish()
+        self._writer.join(_QUICK_JOB_S)
+        self._input.close()
+        self._link.close()
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            for line in iter(self._outbox.get, None):
+                self._link.sendall(line)
+            self._link.shutdown(socket.SHUT_WR)
+
+
 class Child:
     """Runs `main()` of a module. `receive` gets each packet on a thread, then None at the end."""
 
-    def __init__(
-        self, module: str, receive: Callable[[Json | None], None], **variables: str
-    ) -> None:
+    def __init__(self, module: str, receive: Callable[[Json | None], None]) -> None:
         self._process = subprocess.Popen(
-            # -P: a file in the user's working directory must not shadow a library.
-            [sys.executable, "-P", "-c", _LAUNCH, str(Path(__file__).parents[2]), module],
+            command_for(module),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=os.environ | variables,
             start_new_session=True,  # Ctrl+C is the parent's to handle.
         )
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._log: deque[str] = deque(maxlen=20)
+        self._log: deque[bytes] = deque(maxlen=20)
         self._logger = threading.Thread(target=self._keep_log, daemon=True)
         self._logger.start()
         threading.Thread(target=self._write, daemon=True).start()
@@ -57,10 +112,8 @@ class Child:
         """Never waits for a busy child. A dead one is no error here: `receive` hears of it."""
         self._outbox.put(json.dumps(packet).encode() + b"\n")
 
-    def close(self, patience_s: float = 0) -> None:
+    def close(self) -> None:
         self._outbox.put(None)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(patience_s)
         self._process.kill()
         self._process.wait()
 
@@ -70,11 +123,7 @@ class Child:
     def cause_of_death(self) -> str:
         status = self._process.wait()
         self._logger.join(1)
-        how = (signal.strsignal(-status) or "").lower() if status < 0 else f"exit status {status}"
-        if not self._log or status == -signal.SIGKILL:
-            return how
-        *before, last = list(self._log)[-_LAST_LINES:]  # A GPU's library gives its reason first.
-        return f"{how}: {'; '.join([*(line for line in before if ' error' in line), last])}"
+        return cause_of_death(status, list(self._log))
 
     def _write(self) -> None:
         assert self._process.stdin
@@ -88,7 +137,7 @@ class Child:
         with self._process.stderr as lines:
             for line in lines:
                 if line.strip():
-                    self._log.append(line.decode(errors="replace").strip()[:300])
+                    self._log.append(line)
 
     def _read(self, receive: Callable[[Json | None], None]) -> None:
         assert self._process.stdout

@@ -27,6 +27,7 @@ LOCAL_ONLY = dict.fromkeys(["top_k", "min_p", "repeat_penalty"])
 # Where a server's name differs from ours. None: it has no such setting.
 NAMES = {
     "generic": LONG,
+    "thinkchat": {},
     "llama-server": {},
     "llama-cpp-python": {},
     "lmstudio": {},

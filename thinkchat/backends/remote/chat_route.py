@@ -147,6 +147,8 @@ class ChatRoute:
     def _written(self, request: Request) -> tuple[Request, list[Json], str, list[str]]:
         """The request and its messages with a joiner in each marker, that joiner, and a notice."""
         messages, prefill, tools = self._messages(request), request.prefill, request.tools
+        if self._server.kind.quotes_markers:
+            return request, messages, "", []
         offered = tools.offered if tools else ()
         sent = [messages, offered, prefill.reasoning, prefill.answer]
         text = json.dumps(sent, ensure_ascii=False) if self._server.kind.plain_tokenizer else ""

@@ -127,6 +127,7 @@ class Kind(Record, frozen=True):
     refuses_last_newline: bool = False
     # Its tokenizer is known to take a marker in any text for the token, and it stops at EOS.
     plain_tokenizer: bool = True
+    quotes_markers: bool = False  # It keeps a marker in a message as text, by itself.
     exclusive: bool = False  # Any request ends the stream in progress.
     empty_stream_hint: str = ""
 
@@ -138,6 +139,12 @@ def llama(prefill: Prefill, dialect: Dialect | None) -> Continuation:
     closes = prefill.closed and not prefill.answer
     fields = _CONTINUE | {"continue_final_message": "content"} if closes else {}
     return Continuation(message, fields, echoes=None)
+
+
+def thinkchat(prefill: Prefill, dialect: Dialect | None) -> Continuation:
+    message = {"reasoning_content": prefill.reasoning, "content": prefill.answer}
+    open_field = "content" if prefill.closed else "reasoning_content"
+    return Continuation(message, {"continue_final_message": open_field})
 
 
 def vllm(prefill: Prefill, dialect: Dialect | None) -> Continuation | None:
@@ -251,6 +258,13 @@ KINDS = {
         second_spellings={"repeat_penalty": "repetition_penalty"},
         ignored=Ignored(_BEYOND_OPENAI, "Not in OpenAI's API, so this server may ignore it"),
         plain_tokenizer=False,
+    ),
+    "thinkchat": Kind(
+        "thinkchat serve",
+        owners=("thinkchat",),
+        raw=None,
+        chat=ChatApi(continuer=thinkchat, templated=True, tool_choice="listed"),
+        quotes_markers=True,
     ),
     "llama-server": Kind(
         "llama-server",

@@ -85,7 +85,8 @@ class ServerTemplate(Template):
 async def survey(server: Server, may_load: bool) -> Survey:
     if server.kind.survey:
         return await _SURVEYS[server.kind.survey](server, may_load)
-    return Survey(context=_card_context(server), revision=_revision(server.card, "root"))
+    lanes, revision = count_at(server.card, "lanes"), _revision(server.card, "root")
+    return Survey(context=_card_context(server), lanes=lanes, revision=revision)
 
 
 def _card_context(server: Server) -> int | None:

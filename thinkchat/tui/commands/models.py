@@ -127,13 +127,13 @@ class Models:
 
     def _with_verdicts(self, choices: _Choices, memory: "Memory | None") -> _Choices:
         """Adds to each model on this machine whether it fits."""
-        from thinkchat.engine.devices import free_memory
         from thinkchat.engine.fit import verdict_on
+        from thinkchat.engine.resident import memory_for
 
         judged: _Choices = []
         for choice in choices:
             if isinstance(source := choice.value, Source) and source.model and not source.remote:
-                memory = memory or free_memory()
+                memory = memory or memory_for()
                 if verdict := verdict_on(source, memory, self._workspace.config.lanes):
                     choice = choice.replace(detail=f"{choice.detail}, {verdict}")
             judged.append(choice)

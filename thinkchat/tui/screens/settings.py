@@ -65,6 +65,7 @@ def _model_data(values: dict[str, str], source: Source) -> dict[str, object]:
         "markers": checked_markers(pair) if any(map(str.strip, pair)) else None,
         "template_args": template_args_text(values["template_args"].strip() or {}),
         "kv_cache": None if values["kv_cache"] == _AUTOMATIC else values["kv_cache"],
+        "draft": values["draft"].strip() or None,
     }
     naming = ("model", "url", "profile")
     if all(values[key].strip() == shown(getattr(source, key)) for key in naming):
@@ -91,6 +92,7 @@ def settings_form(settings: Settings, apply: Callable[[Settings], None]) -> Form
         Field("closing", "Closing marker", closing, "the template's", "text"),
         Field("template_args", "Template arguments", shown(source.template_args), "a JSON object"),
         Field("kv_cache", "KV cache", source.kv_cache or _AUTOMATIC, choices=caches),
+        Field("draft", "Drafts", shown(source.draft), "auto; or off, or a small model"),
     ]
 
     def accept(values: dict[str, str]) -> Settings:

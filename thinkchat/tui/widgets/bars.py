@@ -74,10 +74,11 @@ def token_figures(reply: Reply) -> Content:
 
 
 def pace_figures(reply: Reply, context: int | None = None) -> Content:
+    gain = figures.draft_gain(reply)
     parts = [
         _figure("reuse", figures.percent(reply.usage.reuse), "cached"),
         _figure("first token", figures.seconds(reply.timing.first_token_s)),
-        safe(figures.speed(reply), "$foreground") + " tok/s",
+        safe(figures.speed(reply), "$foreground") + (f" tok/s ({gain})" if gain else " tok/s"),
         _figure("context", figures.context(reply, context)),
     ]
     return Content("  ").join(parts)
