@@ -28,6 +28,7 @@ def _open_chat(choices: options.Choices) -> None:
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise ThinkchatError("The chat needs a terminal. In a script, use `thinkchat ask`.")
     gc.disable()  # Launching makes hardly any garbage. The app turns it on at its first frame.
+    sys.setswitchinterval(0.0005)  # A key passes two other threads, and each waits so long to run.
     from thinkchat.tui.app import ThinkchatApp
 
     app = ThinkchatApp(workspace, preset)
