@@ -161,8 +161,25 @@ async def test_a_value_on_the_way_gets_a_full_answer_that_does_not_start_with_it
 
 
 async def test_a_likely_option_that_the_thought_has_not_named_must_settle_first():
-    so_far, end, _ = await auto(IMMUTABLE, "A or B or C", "B", 0.85)
-    assert (answers(so_far), end) == (["B"] * 3, "sure")
+    so_far, end, line = await auto(IMMUTABLE, "A or B or C", "B", 0.85)
+    assert (answers(so_far), end, line) == (["B"] * 3, "sure", BRIEFLY)
+
+
+async def test_a_number_that_the_thought_has_stayed_with_gets_a_short_answer():
+    so_far, end, line = await auto(APPLES, "that makes 12", "12", 0.9, AUTO.replace(agree=2))
+    assert (answers(so_far), end, line) == (["12"] * 2, "sure", BRIEFLY)
+
+
+@pytest.mark.parametrize(
+    ("lead", "terse"),
+    [
+        ("These lines each describe a type.", True),
+        ("Describe each.", False),
+        ("Pick and discuss.", False),
+    ],
+)
+def test_only_a_request_to_describe_asks_for_more_than_the_answer(lead, terse):
+    assert read_question(f"{lead} {IMMUTABLE}").terse == terse
 
 
 @pytest.mark.parametrize(("text", "value"), [(IMMUTABLE, "B"), (APPLES, "12")])

@@ -285,8 +285,9 @@ class ExitWhenSure(Filter):
     """Wraps the thought up as a budget does, and asks for a short answer once it holds the result.
 
     The probe's answer stays out of it: if that is wrong, the model argues with it without end.
-    A probe can be sure of a value on the way, so only the thought's own words, or its end, count
-    as a result. Otherwise the answer is free to finish the work.
+    A probe can be sure of a value on the way. So a value counts as the result only if the thought
+    calls it that, ends, or has stayed with it since the probe before. Otherwise the answer is free
+    to finish the work.
     """
 
     def __init__(self, preset: Preset) -> None:
@@ -329,12 +330,15 @@ class ExitWhenSure(Filter):
             stated = named or (probe.confidence or 0) >= _BEYOND_A_GUESS
             sure = is_sure(self._probes, stated, preset, preset.exit_when_sure or 0)
         else:
-            sure = is_sure(self._probes, is_stated(answer, thought[: probe.offset]), preset)
+            stated = is_stated(answer, thought[: probe.offset])
+            sure = is_sure(self._probes, stated, preset)
         if not sure:
             return None
+        twice = preset.replace(agree=2, settle=None)
+        kept_to = is_sure(self._probes, stated or question.kind == "choice", twice)
         line = BRIEFLY if self._may_be_brief else preset.wrap_up
         self._question = None  # It has had its say, even if the model now gets there first.
-        if not (named and question.is_named(answer, thought)):
+        if not (kept_to or (named and question.is_named(answer, thought))):
             return Splice(preset.wrap_up, "sure")
         return Splice(line, "sure", answer="" if preset.json else preset.answer_after)
 

@@ -20,8 +20,9 @@ _MAKES = re.compile(
     r" (?!(?:your|only|just|down|out|it|them|each|the (?:final )?(?:answer|letter|result))\b)"
 )
 _WANTS_MORE = re.compile(
-    r"(?i)\b(?:why|explain|justify|describe|discuss|in detail|step[- ]by[- ]step|your (?:work|steps"
-    r"|reasoning)|how (?:do|does|can|to|would)|examples?|if (?:so|not))\b"
+    rf"{_START}(?:describe|discuss)\b|\b(?:(?:and|then|briefly) (?:describe|discuss)|why|explain"
+    r"|justify|in detail|step[- ]by[- ]step|your (?:work|steps|reasoning)"
+    r"|how (?:do|does|can|to|would)|examples?|if (?:so|not))\b"
 )
 _ADVICE = re.compile(
     r"(?i)\b(?:should|better|best|recommend|suggest|worth|possible|a way|any(?:one|body)|wrong"
