@@ -5,7 +5,7 @@ import importlib
 import sys
 
 NAMES = ["cache", "interface", "ask", "search", "importing", "engine", "lanes", "parallel"]
-NAMES += ["rules", "serve", "kills"]
+NAMES += ["resident", "drafts", "rules", "serve", "kills"]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark {', '.join(unknown)}. There are: {', '.join(NAMES)}.")

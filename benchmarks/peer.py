@@ -103,8 +103,9 @@ class Engine:
         self.pid = backend.process.pid
         self.bias: dict[int, float] = {}
 
-    def rendered(self, text: str) -> str:
-        return self._builder.build(Request((Message.user(text),))).text
+    def rendered(self, text: str, closed: bool = False) -> str:
+        request = Request((Message.user(text),), prefill=Prefill(closed=closed))
+        return self._builder.build(request).text
 
     async def _reply(self, text: str, tokens: int, greedy: bool = False) -> Reply:
         sampling = Sampling(max_tokens=tokens, temperature=0 if greedy else None)

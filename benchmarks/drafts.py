@@ -1,0 +1,82 @@
+"""Drafts: their gain where a file is given back, and their cost where there is little to guess.
+
+Uses the model that `thinkchat` would, which is SmolLM3-3B once that is pulled. llama-server is the
+one that `make bench-engine` has built, or else the one that the tests use.
+"""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+
+import httpx
+
+from benchmarks.common import medians, report, scratch_home
+from benchmarks.peer import LANES, Engine, hard_problem, per_second
+from benchmarks.same_source import ROOT, SERVER
+from tests.support.servers import free_port, llama_program, running
+from thinkchat.backends.embedded import EmbeddedBackend
+from thinkchat.core.config import Config
+from thinkchat.core.figures import draft_gain
+from thinkchat.core.settings import Source
+from thinkchat.engine.devices import default_threads
+from thinkchat.models.catalogue import default_installed
+
+FILE = ROOT / "benchmarks" / "hundred_lines.txt"
+EDIT = "Change TIMEOUT_S to 45 in this file, and give the whole file back.\n\n```python\n{}```"
+TOPICS = "a lighthouse keeper", "why cities need trees", "the history of tea", "a night train"
+CONTEXT = 8192
+
+
+def llama_servers_speed(path: Path, prompt: str) -> float:
+    program, port = SERVER if SERVER.exists() else llama_program("9222"), free_port()
+    command = [program, "-m", path, "--port", port, "-c", CONTEXT, "-np", 1, "--spec-default"]
+    with running([*command, "--threads", default_threads()], port, "/health") as url:
+        body = {"prompt": prompt, "temperature": 0, "n_predict": 2000}
+        answer = httpx.post(f"{url}/completion", json=body, timeout=None, trust_env=False)
+    timings = answer.json()["timings"]
+    written, accepted = timings["predicted_n"], timings.get("draft_n_accepted")
+    print(f"    {program.parents[1].name}: {written} tokens, of which {accepted} from drafts")
+    return timings["predicted_per_second"]
+
+
+def edit(path: Path, auto: Engine, off: Engine) -> None:
+    text = EDIT.format(FILE.read_text())
+    plain, drafted = (own.reply(text, 2000, greedy=True) for own in (off, auto))
+    usage, speed = drafted.usage, drafted.timing.tokens_per_s
+    print(f"    {plain.usage.generated} tokens plain, and {usage.generated} with drafts")
+    print(f"    {usage.accepted} of {usage.drafted} accepted; {draft_gain(drafted)} is shown")
+    report(
+        "A 100-line file, beside plain", speed, plain.timing.tokens_per_s, "tokens/s", at_least=1.3
+    )
+    theirs = llama_servers_speed(path, auto.rendered(text, closed=True))
+    report("The same, beside llama-server's n-gram drafts", speed, theirs, "tokens/s", at_least=1)
+
+
+def prose(auto: Engine, off: Engine) -> None:
+    def measure(own: Engine) -> Callable[[], float]:
+        texts = (f"Write a long essay about {topic}." for topic in TOPICS * 2)
+        return lambda: own.reply(next(texts), 96, greedy=True).timing.tokens_per_s
+
+    speeds = medians(measure(auto), measure(off), runs=7)
+    report("Free prose with --draft auto, beside off", *speeds, "tokens/s", at_least=0.97)
+
+
+def lanes(auto: Engine, off: Engine) -> None:
+    texts = [hard_problem() for _ in range(LANES)]
+    off.write(texts, 1)
+    measures = (per_second(lambda own=own: own.write(texts, 16)) for own in (auto, off))
+    speeds = medians(*measures, runs=5)
+    report(f"{LANES} lanes with --draft auto, beside off", *speeds, "tokens/s", at_least=0.97)
+
+
+def main() -> None:
+    if not (path := default_installed()):
+        print("Skipped: there is no model. Run `thinkchat models pull` first.")
+        return
+    sources = [Source(str(path), ctx=CONTEXT, draft=draft) for draft in ("auto", "off")]
+    backends = [EmbeddedBackend(source, Config()) for source in sources]
+    with scratch_home(), asyncio.Runner() as runner:
+        auto, off = (Engine(backend, runner) for backend in backends)
+        prose(auto, off)
+        lanes(auto, off)
+        edit(path, auto, off)
