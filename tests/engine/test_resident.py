@@ -89,10 +89,31 @@ def test_a_second_command_attaches_whatever_its_template(hybrid, home):
     assert (listed["model"], listed["clients"], listed["busy_lanes"]) == (str(hybrid), [], 0)
     assert 200 < listed["leaves_in_s"] <= 300 and listed["ram_bytes"] > 10**6
     assert "tiny-hybrid" in thinkchat("ps").stdout
-    assert "No engine is running other" in thinkchat("stop", "other", status=1).stderr
+    assert 'No engine matches "other"' in thinkchat("stop", "other", status=1).stderr
     assert "Stopped tiny-hybrid" in thinkchat("stop", "hybrid").stderr
     assert not engines(home) and "No engine" in thinkchat("ps").stderr
     assert as_json("ask", "And?", "--continue", *SHORT)["usage"]["cached"] > 5
+
+
+def test_a_wrong_setting_is_named_and_costs_no_engine(hybrid, home, tmp_path, monkeypatch):
+    asked = "ask", "Hello", *flags(hybrid), *SHORT
+    thinkchat(*asked)
+    before, junk = engines(home), tmp_path / "junk.gguf"
+    junk.write_text("junk")
+    for draft in "of", junk:
+        assert "--draft takes auto, off" in thinkchat(*asked, "--draft", draft, status=1).stderr
+    monkeypatch.setenv("THINKCHAT_KEEP_ALIVE_S", "5m")
+    assert "whole number of seconds" in thinkchat(*asked, status=1).stderr
+    assert engines(home) == before
+
+
+@pytest.mark.parametrize("drafter", ["head", "model"])
+def test_a_command_gets_its_drafts_and_the_same_reply(headed, drafter):
+    asked = "ask", "Hello", *flags(headed), "--close", "--max-tokens", 80, "--temperature", 0
+    drafted = as_json(*asked, *(("--draft", headed) if drafter == "model" else ()))
+    plain = as_json(*asked, "--draft", "off")
+    assert drafted["usage"]["drafted"] > 0 == plain["usage"]["drafted"]
+    assert drafted["answer"][:20] == plain["answer"][:20] and drafted["notices"] == []
 
 
 def test_it_leaves_after_keep_alive_s_and_saves_its_cache(hybrid, home):

@@ -71,7 +71,7 @@ def ps_command(as_json: bool) -> None:
 @click.command("stop")
 @click.argument("model", required=False)
 def stop_command(model: str | None) -> None:
-    """End the engine of MODEL, or all engines. MODEL may be a part of a name, or a pid.
+    """End the engine of MODEL, or all engines. MODEL may be a path, a part of a name, or a pid.
 
     Replies that are being written are cut off. A chat or a server starts its engine again when it
     is next needed.
@@ -86,7 +86,7 @@ def stop_command(model: str | None) -> None:
 
     engines = [engine for engine in residents() if is_meant(engine.status)]
     if model is not None and not engines:
-        raise ThinkchatError(f"No engine is running {model}. `thinkchat ps` lists them.")
+        raise ThinkchatError(f'No engine matches "{model}". `thinkchat ps` lists them.')
     for engine in engines:
         engine.stop()
         used = f", which was in use by {engine.status.users}" if engine.status.clients else ""

@@ -69,6 +69,7 @@ class Request(Record, frozen=True):
     is_probe: bool = False
     scope: str = ""
     background: bool = False
+    closes_reasoning: bool = True  # Where the model ends its turn inside it.
     effort: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
     logit_bias: dict[int, float] = field(default_factory=dict)  # By token id.

@@ -155,7 +155,8 @@ class Drafts:
         self.costs = Costs()
         self._reply: Drafting | None = None
         self._chances = [Chance(_MODEL_CHANCE) for _ in range(_MODEL_DEPTH)]
-        self._token_costs = deque([0.05], maxlen=5)  # The drafter's, in plain steps.
+        self._token_costs: deque[float] = deque(maxlen=5)  # The drafter's, in plain steps.
+        self._unasked = 0
         self._by_model, self._drafting_s = False, 0.0
 
     def propose(
@@ -181,12 +182,18 @@ class Drafts:
         if not self._drafter:
             return guess[:size]
         chances = [chance.value for chance in self._chances]
-        model_gain, depth = self._best(chances[:room], median_low(self._token_costs))
+        self._unasked += 1
+        if self._unasked > _FORGET_AFTER:
+            self._token_costs.clear()
+        if len(self._token_costs) < 2:  # A short try. The first also reads the prompt.
+            model_gain, depth = self._best(chances[: min(room, 2)], 0)
+        else:
+            model_gain, depth = self._best(chances[:room], median_low(self._token_costs))
         for chance in self._chances[depth:]:
             chance.fade()
         if model_gain <= gain or not self._drafter.catch_up(lane, ids, scope):
             return guess[:size]
-        began, self._by_model = time.perf_counter(), True
+        began, self._by_model, self._unasked = time.perf_counter(), True, 0
         draft = self._drafter.draft(lane, ids, depth)
         self._token_costs.append((time.perf_counter() - began) / depth / self.costs.plain_s)
         return draft

@@ -20,7 +20,7 @@ from thinkchat.engine.fit import Fit, Placement
 from thinkchat.engine.install import build
 from thinkchat.engine.resident import EngineStatus, Resident
 from thinkchat.models.catalogue import resolve
-from thinkchat.models.header import Header
+from thinkchat.models.header import Header, read_header
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import MB, private_folder
 
@@ -33,6 +33,13 @@ _IN_THE_CONFIG = "lanes", "checkpoint_mb", "parked_mb"
 def _misbuilt(fault: str) -> str:
     command = build.rebuild_command(build.machine_gpu())
     return f"This build of the engine {fault}. Build it again with: {command}"
+
+
+def _keep_alive_s(config: Config) -> int:
+    given = os.environ.get(KEEP_ALIVE_VARIABLE, "").strip()
+    if not re.fullmatch("[0-9]{0,9}", given):
+        raise ThinkchatError(f"{KEEP_ALIVE_VARIABLE} must be a whole number of seconds, from 0.")
+    return int(given) if given else config.keep_alive_s
 
 
 def _spelled(options: dict[str, object]) -> str:
@@ -74,6 +81,7 @@ class Loader:
         if self._on_gpu and self.process and _ABOUT_MEMORY.search(self.process.cause_of_death):
             self._too_much = self._on_gpu
         self._on_gpu, self._path, self._options = 0, path.resolve(), self._options_for(header)
+        self._stay_s = _keep_alive_s(self._config)
         self._version = resident.version_for(path)
         if not (loaded := await self._join(may_replace=False)):
             async with _starting() as shared:
@@ -84,7 +92,11 @@ class Loader:
     def _options_for(self, header: Header) -> packets.LoadOptions:
         source, config, draft = self._source, self._config, None
         if source.draft_model:
-            draft = str(resolve(source.draft_model).resolve())
+            try:  # Before a good engine makes way.
+                read_header(file := resolve(source.draft_model))
+            except ThinkchatError as error:
+                raise ThinkchatError(f"--draft takes auto, off or a model. {error}") from None
+            draft = str(file.resolve())
         elif source.draft == "off" and (header.has_mtp or header.shape.has_state):
             draft = "off"  # Any other model is loaded the same either way.
         own = source.ctx, source.kv_cache, source.gpu_layers, draft, source.threads
@@ -157,10 +169,8 @@ class Loader:
     async def _attach(self, process: EngineProcess) -> packets.Loaded:
         command = "".join(sys.argv[1:2])  # Anything else there may be the user's text.
         name = command if re.fullmatch("[a-z]+", command) else "chat"
-        stay = os.environ.get(KEEP_ALIVE_VARIABLE, "")
-        stay_s = int(stay) if stay.isdecimal() else self._config.keep_alive_s
+        attach = packets.Attach(name, os.getpid(), self._stay_s, self._config.snapshot_mb * MB)
         try:
-            attach = packets.Attach(name, os.getpid(), stay_s, self._config.snapshot_mb * MB)
             with process.call(attach) as call:
                 return await call.expect(packets.Loaded)
         except BaseException:

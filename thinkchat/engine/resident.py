@@ -60,7 +60,8 @@ class EngineStatus(msgspec.Struct, frozen=True):
 
     @property
     def users(self) -> str:
-        return " and ".join(map(str, self.clients))
+        names = list(map(str, self.clients))
+        return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def _digest(*values: object) -> str:

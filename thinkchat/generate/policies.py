@@ -192,7 +192,8 @@ def wrap_up_for(preset: Preset, request: Request) -> str:
 def policies_for(preset: Preset, request: Request) -> list[Policy]:
     """What every reply with this preset gets."""
     closing, wrap_up = ACTING if request.tools else TURN_CLOSING, wrap_up_for(preset, request)
-    policies: list[Policy] = [AnswerAfterAll(closing), EndLoops(wrap_up)]
+    policies: list[Policy] = [AnswerAfterAll(closing)] if request.closes_reasoning else []
+    policies.append(EndLoops(wrap_up))
     if not request.prefill.closed:
         policies.append(OpenTheBlock())
     if request.settings.sampling.max_tokens is None:

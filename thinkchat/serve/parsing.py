@@ -168,6 +168,7 @@ class Body(Switches, kw_only=True):
     json_schema: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | Literal["content", "reasoning_content"] | None = None
+    close_reasoning: bool | None = None
 
 
 class _Nested(Struct):
@@ -261,6 +262,7 @@ class Defaults:
             effort=effort,
             template_args=arguments,
             logit_bias={int(token): by for token, by in (body.logit_bias or {}).items()},
+            closes_reasoning=body.close_reasoning is not False,
         )
         choices: Json = {"preset": named, "effort": body.reasoning_effort}
         choices |= {"schema": request.schema, "stops": request.stops or None}

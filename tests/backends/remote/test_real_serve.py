@@ -19,6 +19,7 @@ def url(smollm2):
     [
         ("--think", "The capital of France is"),
         ("--think", "It is Paris.", "--close"),
+        ("--think", "It is Paris. So the answer is Paris."),
         ("--close",),
         ("--answer", "The capital of Fra"),
         ("--think", "Easy.", "--answer", "It is"),

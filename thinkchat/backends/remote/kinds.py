@@ -263,7 +263,12 @@ KINDS = {
         "thinkchat serve",
         owners=("thinkchat",),
         raw=None,
-        chat=ChatApi(continuer=thinkchat, templated=True, tool_choice="listed"),
+        chat=ChatApi(
+            fields={"close_reasoning": False},  # Its line would pass for the model's here.
+            continuer=thinkchat,
+            templated=True,
+            tool_choice="listed",
+        ),
         quotes_markers=True,
     ),
     "llama-server": Kind(
