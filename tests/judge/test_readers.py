@@ -175,6 +175,24 @@ def test_a_reply_that_ends_on_several_values_is_unread_until_the_model_says(
             False,
         ),
         (GAS, "B", "Helium kaum, vielmehr Carbon dioxide.", "B", True),
+        ("Positiv oder negativ?", "positiv", "Die Bewertung ist positiv. Danke.", "positive", True),
+        (
+            "Favorable ou défavorable ?",
+            "défavorable",
+            "Cet avis est défavorable.",
+            "defavorable",
+            True,
+        ),
+        (
+            "Which URL?",
+            "https://d.example/a",
+            "https://g.example/a has code. https://d.example/a has docs.",
+            "d.example/a",
+            True,
+        ),
+        ("Who ordered?", "Margaux", "The names Margaux and Hugo seem relevant.", "Margaux", None),
+        ("Who ordered?", "Hugo", "The names Margaux and Hugo seem relevant.", "Hugo", None),
+        ("Is it valid?", "no", "Yes, it is not valid.", "no", True),
         # The model has solved the task itself, or has picked one side of a hedge.
         (GAS, "B", "They breathe what fills a party balloon.", "B", None),
         ("How many?", "28", "Glove: 33. Bat: 41.", "28", None),
@@ -193,6 +211,28 @@ def test_the_models_word_holds_only_if_the_reply_bears_it_out(
     case = Case(question, answer=wanted)
     assert check_text(case, reply).unread
     assert check_text(case, reply, stated).passed is right
+
+
+@pytest.mark.parametrize(
+    ("question", "wanted", "reply", "right"),
+    [
+        (
+            "Weight?",
+            "2.5 kg",
+            "Hm. It would be 2.5 kg. So we cannot provide a clear answer.",
+            False,
+        ),
+        ("Weight?", "2.5 kg", "Hm. It would be 2.5 kg. But that can't be determined.", False),
+        ("Weight?", "2.5 kg", "It is 2.5 kg. I cannot tell what each item weighs.", True),
+        ("Weight?", "2.5 kg", "I cannot know for sure, but it is 2.5 kg.", True),
+        ("È positiva o negativa?", "negativa", "In conclusion, the review is negative.", True),
+        ("Is it private or privato?", "private", "Answer: privato", False),
+        ("Is it valid?", "yes", "Yes, it is valid and not too long.", True),
+        ("Is it not valid?", "yes", "Yes, it is not valid.", True),
+    ],
+)
+def test_a_refusal_a_form_of_a_label_and_an_idle_yes(question, wanted, reply, right):
+    assert check_text(Case(question, answer=wanted), reply).passed is right
 
 
 def test_the_model_is_not_shown_the_facts_to_solve_the_task_by():

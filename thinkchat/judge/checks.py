@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Literal
 
 from thinkchat.core.messages import Message
+from thinkchat.judge.mentions import declines
 from thinkchat.judge.readers import Reading, read_answer, read_stated
 from thinkchat.judge.sandbox import PATTERN_LIMIT_S, matches
 from thinkchat.judge.values import NUMBER, narrowed, numbers, read, whole_word, without_labels
@@ -107,7 +108,9 @@ def read_reply(case: Case, text: str, wanted: str, stated: str = "") -> Reading:
     if reading.right is None and case.question != case.prompt:  # Labels may be listed earlier.
         reading = read_answer(text, wanted, case.question)
     if reading.right is None and stated:
-        return read_stated(stated, text, wanted, case.question)
+        reading = read_stated(stated, text, wanted, case.question)
+    if reading.right and reading.concluded and declines(text, reading.concluded):
+        return Reading("no answer", False)
     return reading
 
 

@@ -4,10 +4,20 @@ Where that is not plain, there is none: a guess would pass for a verdict.
 """
 
 import re
+import unicodedata
 from collections.abc import Callable
+from difflib import get_close_matches
 
 from thinkchat.judge.prose import LABEL, REMARK, RETRACTION, THEREFORE, sentences_of
-from thinkchat.judge.values import last_box, unstyled, whole_word
+from thinkchat.judge.values import (
+    as_number,
+    last_box,
+    narrowed,
+    numbers,
+    unstyled,
+    whole_word,
+    without_labels,
+)
 from thinkchat.support.records import Record
 
 MARKS = " *_`\"'“”‘’"
@@ -27,6 +37,17 @@ _STATED = re.compile(
     rf"(?i)(?:\b(?:is|are|was|be|as|to|with|choose|pick)|[:：=是])(?: (?:an?|the|option))*{_GAP}$"
 )
 _INFERRED = re.compile(r"(?i)\b(?:so|thus|therefore|hence)\b")
+UNSURE = re.compile(
+    r"(?i)\b(?:could|might|may be|maybe|perhaps|possibly|whether|unclear|(?:n[’']t|not) sure)\b"
+)
+LETTER = re.compile(
+    r"(?<![\w'’.°\\-])(?:[B-HJ-Z]|[AI](?! (?!is\b|or\b|and\b|because\b|since\b)[a-z\d]))"
+    r"(?![\w'’+#-]|\.\w)"
+)
+_DECLINES = re.compile(
+    r"(?i)(?:\bcan(?:not|[’']t)|\bunable to|\b(?:im|not )possible to)(?: \w+ly)? (?:be )?"
+    r"(?:determined?|answer(?:ed)?|know|tell|say|(?:provide|give)(?: \w+){1,3} answer)\b"
+)
 
 
 class Mention(Record, frozen=True):
@@ -152,3 +173,56 @@ def finding_phrases(values: dict[str, str]) -> Finder:
     folded = {" ".join(key.lower().split()): value for key, value in values.items() if key.strip()}
     pattern = "|".join(map(whole_word, sorted(folded, key=len, reverse=True)))
     return finding(re.compile(pattern, re.I), lambda key: folded.get(" ".join(key.lower().split())))
+
+
+def as_spelled_in(text: str, stated: str) -> str:
+    """A model reports "positiv" as "positive", and drops accents."""
+
+    def bare(word: str) -> str:
+        return re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFD", word.lower()))
+
+    words = {bare(word): word for word in re.findall(r"[^\W\d]{4,}", text)}
+    if not re.fullmatch(r"[^\W\d]{4,}", stated) or re.search(whole_word(stated), text, re.I):
+        return stated
+    same_start = [word for word in words if word[:4] == bare(stated)[:4]]
+    closest = get_close_matches(bare(stated), same_start, 1, cutoff=0.85)
+    return words[closest[0]] if closest else stated
+
+
+def asserts(text: str, words: str, alone: bool = True) -> bool:
+    """Whether the words stand in the text, neither denied nor doubted."""
+    number, pattern = as_number(plain_value(words)), whole_word(words)
+    for sentence in clauses(without_labels(text) if number else text):
+        if number:
+            places = [match for match, own in numbers(sentence) if own.agrees(number)]
+        elif len(words) == 1:
+            places = [match for match in LETTER.finditer(sentence) if match[0] == words]
+        else:
+            places = list(re.finditer(pattern, sentence, re.IGNORECASE))
+        for place in places:
+            before, after = sentence[: place.start()], sentence[place.end() :]
+            doubted = UNSURE.search(before) or is_open_ended(before, after)
+            # One of two names is not yet the answer.
+            paired = re.match(r" and [A-Z]", after) or re.search(r"\b[A-Z]\w+ and $", before)
+            if alone and paired and place[0].istitle():
+                continue
+            if not (doubted or DENIED.search(before) or RULED_OUT.match(after)):
+                return True
+    return False
+
+
+def plain_value(value: str) -> str:
+    return unstyled(value) if "\\" in value else narrowed(value).strip("*`\"' ").rstrip(".")
+
+
+def declines(text: str, concluded: str) -> bool:
+    """Whether a reply ends by saying that it cannot answer, and gives no answer first or after."""
+    refusals = list(_DECLINES.finditer(text))
+    if not refusals or LABEL.search(text) or "\\boxed" in text:
+        return False
+    first, after = "".join(clauses(text)[:1]), text[refusals[-1].end() :]
+    # A date, a list or JSON is concluded in another spelling than the reply's.
+    if len(clauses(after)) > 2 or not re.search(whole_word(concluded), text, re.IGNORECASE):
+        return False
+    opening = "" if _DECLINES.search(first) else first
+    return not (asserts(opening, concluded) or asserts(after, concluded))

@@ -6,24 +6,25 @@ the reply ends on. Where that is not plain, the reply is unread: a guess would p
 
 import json
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import date
-from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
 from thinkchat.judge.mentions import (
     DENIED,
+    LETTER,
     MARKS,
-    RULED_OUT,
+    UNSURE,
     Finder,
     Mention,
+    as_spelled_in,
+    asserts,
     clauses,
     finding,
     finding_phrases,
-    is_open_ended,
+    plain_value,
     settled,
 )
 from thinkchat.judge.prose import LABEL, sentences_of, stated_phrase
@@ -32,23 +33,14 @@ from thinkchat.judge.values import (
     as_number,
     last_box,
     narrowed,
-    numbers,
     unstyled,
     whole_word,
-    without_labels,
 )
 from thinkchat.support.records import Record
 
 _TAIL = 6000  # A conclusion is at the end, or at the very start.
-_UNSURE = re.compile(
-    r"(?i)\b(?:could|might|may be|maybe|perhaps|possibly|whether|unclear|(?:n[’']t|not) sure)\b"
-)
 _OPTION = re.compile(
     r"(?m)(?:^ *\(?|(?<= )(?:\(|(?=[A-Z]\) )))([A-Z])[).:] *(.*?)(?= +\(?[A-Z]\)|$)"
-)
-_LETTER = re.compile(
-    r"(?<![\w'’.°\\-])(?:[B-HJ-Z]|[AI](?! (?!is\b|or\b|and\b|because\b|since\b)[a-z\d]))"
-    r"(?![\w'’+#-]|\.\w)"
 )
 _NO_OPTION = re.compile(
     r"(?i)\bno (?:correct|valid|right) (?:answer|option|choice)"
@@ -104,7 +96,7 @@ def read_answer(text: str, wanted: str, question: str = "") -> Reading:
         text = f"{text[:_TAIL]}\n{text[-_TAIL:]}"
     if reader is _quantity or reader is _json:
         return reader(text, wanted, question)
-    return reader(narrowed(text), _plain(wanted), question)
+    return reader(narrowed(text), plain_value(wanted), question)
 
 
 def form_of(wanted: str, question: str, text: str) -> str:
@@ -115,7 +107,7 @@ def form_of(wanted: str, question: str, text: str) -> str:
         _date: "one date",
         _list: "one list",
         _json: "one line of JSON",
-        _quantity: "one number" if as_number(_plain(wanted)) else "one expression",
+        _quantity: "one number" if as_number(plain_value(wanted)) else "one expression",
     }
     return forms.get(_reader_for(wanted, question, text), "one word or name")
 
@@ -123,9 +115,13 @@ def form_of(wanted: str, question: str, text: str) -> str:
 def bare_question(question: str) -> str:
     """Its opening, its sentences that ask, and its options."""
     first, *rest = sentences_of(_OPTION.sub("", question)) or [""]
-    asking = [sentence for sentence in rest if sentence.endswith(("?", "？"))]
+    asking = _asking("\n".join(rest))
     options = [f"({letter}) {words}" for letter, words in _OPTION.findall(question)]
     return "\n".join([first, *asking, *options])
+
+
+def _asking(question: str) -> list[str]:
+    return [sentence for sentence in sentences_of(question) if sentence.endswith(("?", "？"))]
 
 
 def read_stated(stated: str, text: str, wanted: str, question: str) -> Reading:
@@ -135,7 +131,10 @@ def read_stated(stated: str, text: str, wanted: str, question: str) -> Reading:
     """
     reader, text = _reader_for(wanted, question, text), narrowed(text)
     if reader is _label:
-        stated = _as_spelled_in(text, stated)
+        stated = as_spelled_in(text, stated)
+    elif reader is _identifier and stated not in (tokens := _TOKEN.findall(text)):
+        holding = {token for token in tokens if stated in token}  # It may leave out "https://".
+        stated = holding.pop() if len(holding) == 1 else stated
     reading = read_answer(f"Answer: {stated}", wanted, question)
     value = reading.concluded or stated
     if reader is _json:
@@ -144,25 +143,13 @@ def read_stated(stated: str, text: str, wanted: str, question: str) -> Reading:
         return reading if _answers_outright(text, question) else Reading()
     if reader is _list:
         items = _items(stated, _is_spaced(wanted, question))
-        return reading if all(_asserts(text, item) for item in items) else Reading()
+        return reading if all(asserts(text, item, alone=False) for item in items) else Reading()
     spellings = [stated, value]
     if reader is _choice:
-        spellings += [_plain(words) for key, words in _OPTION.findall(question) if key == value]
-    return reading if any(_asserts(text, words) for words in filter(None, spellings)) else Reading()
-
-
-def _as_spelled_in(text: str, stated: str) -> str:
-    """A model reports "positiv" as "positive", and drops accents."""
-
-    def bare(word: str) -> str:
-        return re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFD", word.lower()))
-
-    words = {bare(word): word for word in re.findall(r"[^\W\d]{4,}", text)}
-    if not re.fullmatch(r"[^\W\d]{4,}", stated) or re.search(whole_word(stated), text, re.I):
-        return stated
-    same_start = [word for word in words if word[:4] == bare(stated)[:4]]
-    closest = get_close_matches(bare(stated), same_start, 1, cutoff=0.85)
-    return words[closest[0]] if closest else stated
+        spellings += [
+            plain_value(words) for key, words in _OPTION.findall(question) if key == value
+        ]
+    return reading if any(asserts(text, words) for words in filter(None, spellings)) else Reading()
 
 
 def _answers_outright(text: str, question: str) -> bool:
@@ -175,38 +162,17 @@ def _answers_outright(text: str, question: str) -> bool:
         words = re.findall(r"[\u3040-\u9fff]|[^\W\d]{3,}", sentence.lower())
         return {word[:4] for word in words} - {"the", "does", "did"}
 
-    sentences, asked = clauses(text), sentences_of(question)
-    edges = [said for said in sentences[:1] + sentences[-1:] if not _UNSURE.search(said)]
-    asking = [stems(said) for said in asked if said.endswith(("?", "？"))][-1:]
+    sentences = clauses(text)
+    edges = [said for said in sentences[:1] + sentences[-1:] if not UNSURE.search(said)]
+    asking = list(map(stems, _asking(question)[-1:]))
     return any(
         _LONE_WORD.match(said) or any(2 * len(words & stems(said)) > len(words) for words in asking)
         for said in edges
     )
 
 
-def _asserts(text: str, words: str) -> bool:
-    number, pattern = as_number(_plain(words)), whole_word(words)
-    for sentence in clauses(without_labels(text) if number else text):
-        if number:
-            places = [match for match, own in numbers(sentence) if own.agrees(number)]
-        elif len(words) == 1:
-            places = [match for match in _LETTER.finditer(sentence) if match[0] == words]
-        else:
-            places = list(re.finditer(pattern, sentence, re.IGNORECASE))
-        for place in places:
-            before, after = sentence[: place.start()], sentence[place.end() :]
-            doubted = _UNSURE.search(before) or is_open_ended(before, after)
-            if not (doubted or DENIED.search(before) or RULED_OUT.match(after)):
-                return True
-    return False
-
-
-def _plain(value: str) -> str:
-    return unstyled(value) if "\\" in value else narrowed(value).strip("*`\"' ").rstrip(".")
-
-
 def _reader_for(wanted: str, question: str, text: str) -> _Reader:
-    plain = _plain(wanted)
+    plain = plain_value(wanted)
     is_interval = re.fullmatch(r"\[[-\d. ]+,[-\d. ]+\]", wanted) and "\\" in text
     if [span for _, span in _json_values(wanted)] == [(0, len(wanted))] and not is_interval:
         return _json
@@ -268,13 +234,13 @@ def _quantity(text: str, wanted: str, question: str) -> Reading:
 
 def _choice(text: str, wanted: str, question: str) -> Reading:
     """By its letter, or in a sentence that has none by the text of its option."""
-    options = {letter: _plain(words) for letter, words in _OPTION.findall(question)}
+    options = {letter: plain_value(words) for letter, words in _OPTION.findall(question)}
     wanted = wanted.strip("()")
     if wanted not in options:
         options = dict.fromkeys([*"ABCDE", wanted], "")
     if _rejects_every_option(text, options.values()):
         return Reading("none of the options", False)
-    letters = finding(_LETTER, lambda letter: letter if letter in options else None)
+    letters = finding(LETTER, lambda letter: letter if letter in options else None)
     texts = list(options.values())
     named = finding_phrases(
         {words: key for key, words in options.items() if texts.count(words) == 1}
@@ -291,17 +257,24 @@ def _rejects_every_option(text: str, options: Iterable[str]) -> bool:
     for sentence in reversed(clauses(text)[-3:]):
         rejection = _NO_OPTION.search(sentence)
         rest = sentence[rejection.end() :] if rejection else sentence
-        if _LETTER.search(rest) or LABEL.search(rest):
+        if LETTER.search(rest) or LABEL.search(rest):
             return False
         if rejection:
             return True
     return False
 
 
-def _yes_or_no(text: str, wanted: str, _question: str) -> Reading:
+def _yes_or_no(text: str, wanted: str, question: str) -> Reading:
     pair = ("yes", "no") if wanted.lower() in ("yes", "no") else ("true", "false")
     spelling = {word: pair[truth == "no"] for word, truth in _TRUTHS.items()}
     text = _ABOUT_ITSELF.sub("", text)
+    # In "Yes, it is not valid", the word agrees with nothing that was asked.
+    agreeing = re.match(
+        r"(?i)\W*yes, (.*?(?:\bnot|n[’']t) (?:an? )?(\w+))", "".join(clauses(text)[:1])
+    )
+    asked = " ".join(_asking(question))
+    if agreeing and re.search(rf"(?i)^(?!.*(?:\bnot\b|n[’']t)).*\b{agreeing[2]}\b", asked):
+        text = re.sub(r"(?i)yes, ", "", text, count=1)
     found = settled(text, finding(_TRUTH, lambda word: spelling.get(word.lower())))
     return _against(found, wanted.lower())
 
@@ -309,6 +282,10 @@ def _yes_or_no(text: str, wanted: str, _question: str) -> Reading:
 def _label(text: str, wanted: str, question: str) -> Reading:
     """One of the labels that the question offers, or with none on offer a name or phrase."""
     labels = [*_offered(wanted, question), wanted]
+    if re.fullmatch(r"[^\W\d]{7,}", wanted) and wanted.islower() and wanted in question:
+        # "negative" for "negativa": a form of the label that the question does not have itself.
+        forms = re.compile(rf"\b{wanted[:-1]}[^\W\d]?\b")
+        text = forms.sub(lambda form: form[0] if form[0] in question else wanted, text)
     text = re.sub(r"\b(is|are|was)n[’']t\b", r"\1 not", text)  # A label may be "not spam".
     find = finding_phrases({re.sub(r"(?i)^(?:the|an?) ", "", label): label for label in labels})
     if len(labels) > 1:
@@ -396,7 +373,7 @@ def _identifier(text: str, wanted: str, _question: str) -> Reading:
     found = settled(text, find)
     if not found and wanted.isupper():  # A constant has no rival in the code around it.
         found = settled(text, lambda said: [one for one in find(said) if one.value.isupper()])
-    if found and marks(found) != marks(wanted) and _asserts(text, wanted):
+    if found and marks(found) != marks(wanted) and asserts(text, wanted):
         return Reading()  # It may be another kind of thing, such as the file of a function.
     return _or_another(text, found, wanted, find)
 
