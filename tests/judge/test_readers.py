@@ -225,6 +225,12 @@ def test_the_models_word_holds_only_if_the_reply_bears_it_out(
         ("Weight?", "2.5 kg", "Hm. It would be 2.5 kg. But that can't be determined.", False),
         ("Weight?", "2.5 kg", "It is 2.5 kg. I cannot tell what each item weighs.", True),
         ("Weight?", "2.5 kg", "I cannot know for sure, but it is 2.5 kg.", True),
+        (
+            "What is the ticket id?",
+            "OPS-4417",
+            "You cite OPS-4417. I cannot determine the ticket ID. Look it up. Ask me again. Bye.",
+            False,
+        ),
         ("È positiva o negativa?", "negativa", "In conclusion, the review is negative.", True),
         ("Is it private or privato?", "private", "Answer: privato", False),
         ("Is it valid?", "yes", "Yes, it is valid and not too long.", True),

@@ -6,7 +6,7 @@ from typing import Literal
 
 from thinkchat.core.messages import Message
 from thinkchat.judge.mentions import declines
-from thinkchat.judge.readers import Reading, read_answer, read_stated
+from thinkchat.judge.readers import Reading, asking_sentences, read_answer, read_stated
 from thinkchat.judge.sandbox import PATTERN_LIMIT_S, matches
 from thinkchat.judge.values import NUMBER, narrowed, numbers, read, whole_word, without_labels
 from thinkchat.support.records import Record
@@ -109,7 +109,8 @@ def read_reply(case: Case, text: str, wanted: str, stated: str = "") -> Reading:
         reading = read_answer(text, wanted, case.question)
     if reading.right is None and stated:
         reading = read_stated(stated, text, wanted, case.question)
-    if reading.right and reading.concluded and declines(text, reading.concluded):
+    asked = "".join(asking_sentences(case.prompt)[:1])
+    if reading.right and reading.concluded and declines(text, reading.concluded, asked):
         return Reading("no answer", False)
     return reading
 

@@ -48,6 +48,7 @@ _DECLINES = re.compile(
     r"(?i)(?:\bcan(?:not|[’']t)|\bunable to|\b(?:im|not )possible to)(?: \w+ly)? (?:be )?"
     r"(?:determined?|answer(?:ed)?|know|tell|say|(?:provide|give)(?: \w+){1,3} answer)\b"
 )
+_FILLERS = {"the", "does", "did", "what", "whic", "who", "how", "was", "are"}
 
 
 class Mention(Record, frozen=True):
@@ -215,14 +216,27 @@ def plain_value(value: str) -> str:
     return unstyled(value) if "\\" in value else narrowed(value).strip("*`\"' ").rstrip(".")
 
 
-def declines(text: str, concluded: str) -> bool:
-    """Whether a reply ends by saying that it cannot answer, and gives no answer first or after."""
+def stems(sentence: str) -> set[str]:
+    words = re.findall(r"[\u3040-\u9fff]|[^\W\d]{3,}", sentence.lower())
+    return {word[:4] for word in words} - _FILLERS
+
+
+def declines(text: str, concluded: str, asked: str) -> bool:
+    """Whether a reply says that it cannot answer, and does not give that answer all the same.
+
+    A refusal in the words of the question `asked` takes back what came before it. Any other counts
+    only at the end of a reply that did not open with the answer.
+    """
     refusals = list(_DECLINES.finditer(text))
     if not refusals or LABEL.search(text) or "\\boxed" in text:
         return False
-    first, after = "".join(clauses(text)[:1]), text[refusals[-1].end() :]
+    after = text[refusals[-1].end() :]
     # A date, a list or JSON is concluded in another spelling than the reply's.
-    if len(clauses(after)) > 2 or not re.search(whole_word(concluded), text, re.IGNORECASE):
+    if asserts(after, concluded) or not re.search(whole_word(concluded), text, re.IGNORECASE):
         return False
-    opening = "" if _DECLINES.search(first) else first
-    return not (asserts(opening, concluded) or asserts(after, concluded))
+    first, subject = "".join(clauses(text)[:1]), stems(asked)
+    if subject and subject <= stems("".join(clauses(after)[:1])):
+        return True
+    return len(clauses(after)) <= 2 and not (
+        asserts(first, concluded) and not _DECLINES.search(first)
+    )

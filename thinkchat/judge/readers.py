@@ -26,6 +26,7 @@ from thinkchat.judge.mentions import (
     finding_phrases,
     plain_value,
     settled,
+    stems,
 )
 from thinkchat.judge.prose import LABEL, sentences_of, stated_phrase
 from thinkchat.judge.quantities import conclusion, is_words, same_value
@@ -115,12 +116,12 @@ def form_of(wanted: str, question: str, text: str) -> str:
 def bare_question(question: str) -> str:
     """Its opening, its sentences that ask, and its options."""
     first, *rest = sentences_of(_OPTION.sub("", question)) or [""]
-    asking = _asking("\n".join(rest))
+    asking = asking_sentences("\n".join(rest))
     options = [f"({letter}) {words}" for letter, words in _OPTION.findall(question)]
     return "\n".join([first, *asking, *options])
 
 
-def _asking(question: str) -> list[str]:
+def asking_sentences(question: str) -> list[str]:
     return [sentence for sentence in sentences_of(question) if sentence.endswith(("?", "？"))]
 
 
@@ -157,14 +158,9 @@ def _answers_outright(text: str, question: str) -> bool:
 
     Where a yes or no must be inferred, as from "he is a liar", a small model gets it wrong.
     """
-
-    def stems(sentence: str) -> set[str]:
-        words = re.findall(r"[\u3040-\u9fff]|[^\W\d]{3,}", sentence.lower())
-        return {word[:4] for word in words} - {"the", "does", "did"}
-
     sentences = clauses(text)
     edges = [said for said in sentences[:1] + sentences[-1:] if not UNSURE.search(said)]
-    asking = list(map(stems, _asking(question)[-1:]))
+    asking = list(map(stems, asking_sentences(question)[-1:]))
     return any(
         _LONE_WORD.match(said) or any(2 * len(words & stems(said)) > len(words) for words in asking)
         for said in edges
@@ -272,7 +268,7 @@ def _yes_or_no(text: str, wanted: str, question: str) -> Reading:
     agreeing = re.match(
         r"(?i)\W*yes, (.*?(?:\bnot|n[’']t) (?:an? )?(\w+))", "".join(clauses(text)[:1])
     )
-    asked = " ".join(_asking(question))
+    asked = " ".join(asking_sentences(question))
     if agreeing and re.search(rf"(?i)^(?!.*(?:\bnot\b|n[’']t)).*\b{agreeing[2]}\b", asked):
         text = re.sub(r"(?i)yes, ", "", text, count=1)
     found = settled(text, finding(_TRUTH, lambda word: spelling.get(word.lower())))
