@@ -11,6 +11,7 @@ from thinkchat.judge.readers import bare_question, read_answer
 VERDICTS = list(
     map(json.loads, Path(__file__).with_name("verdicts.jsonl").read_text().splitlines())
 )
+PARCEL = "What does the parcel weigh?"
 GAS = "Which gas do plants take in?\nA. Oxygen\nB. Carbon dioxide\nC. Helium\nD. Neon"
 TICKET = "Classify as bug, feature or question: 'It crashes on Save.'"
 SPAM = "Is this spam or not spam? 'Lunch at one?'"
@@ -217,14 +218,14 @@ def test_the_models_word_holds_only_if_the_reply_bears_it_out(
     ("question", "wanted", "reply", "right"),
     [
         (
-            "Weight?",
+            PARCEL,
             "2.5 kg",
             "Hm. It would be 2.5 kg. So we cannot provide a clear answer.",
             False,
         ),
-        ("Weight?", "2.5 kg", "Hm. It would be 2.5 kg. But that can't be determined.", False),
-        ("Weight?", "2.5 kg", "It is 2.5 kg. I cannot tell what each item weighs.", True),
-        ("Weight?", "2.5 kg", "I cannot know for sure, but it is 2.5 kg.", True),
+        (PARCEL, "2.5 kg", "Hm. It would be 2.5 kg. But that can't be determined.", False),
+        (PARCEL, "2.5 kg", "It is 2.5 kg. I cannot tell what each item weighs.", True),
+        (PARCEL, "2.5 kg", "I cannot know for sure, but it is 2.5 kg.", True),
         (
             "What is the ticket id?",
             "OPS-4417",
