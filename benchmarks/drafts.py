@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks.common import medians, report, scratch_home
-from benchmarks.peer import LANES, Engine, hard_problem, per_second
+from benchmarks.peer import LANES, Engine, per_second
 from benchmarks.same_source import ROOT, SERVER
 from tests.support.servers import free_port, llama_program, running
 from thinkchat.backends.embedded import EmbeddedBackend
@@ -62,10 +62,11 @@ def prose(auto: Engine, off: Engine) -> None:
 
 
 def lanes(auto: Engine, off: Engine) -> None:
-    texts = [hard_problem() for _ in range(LANES)]
+    """Many short runs in turn, since the machine's speed changes from one second to the next."""
+    texts = [f"{number} is my number. Tell me a story about it." for number in range(LANES)]
     off.write(texts, 1)
-    measures = (per_second(lambda own=own: own.write(texts, 16)) for own in (auto, off))
-    speeds = medians(*measures, runs=5)
+    measures = (per_second(lambda own=own: own.write(texts, 6)) for own in (auto, off))
+    speeds = medians(*measures, runs=15)
     report(f"{LANES} lanes with --draft auto, beside off", *speeds, "tokens/s", at_least=0.97)
 
 

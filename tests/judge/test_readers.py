@@ -194,6 +194,22 @@ def test_a_reply_that_ends_on_several_values_is_unread_until_the_model_says(
         ("Who ordered?", "Margaux", "The names Margaux and Hugo seem relevant.", "Margaux", None),
         ("Who ordered?", "Hugo", "The names Margaux and Hugo seem relevant.", "Hugo", None),
         ("Is it valid?", "no", "Yes, it is not valid.", "no", True),
+        (GAS, "B", "The answer is (C). Hm. Therefore it is option (B).", "B", True),
+        ("Which version?", "7.2.4", "Going from 7.0.15 to 7.2.4, run a check.", "", None),
+        (
+            "Which URL?",
+            "https://b.example/x",
+            "https://a.example/x 301 https://b.example/x",
+            "301",
+            None,
+        ),
+        (
+            "What is the rate?",
+            "1.8%",
+            "The rate is 1.8%, so about 223 requests failed.",
+            "1.8%",
+            True,
+        ),
         # The model has solved the task itself, or has picked one side of a hedge.
         (GAS, "B", "They breathe what fills a party balloon.", "B", None),
         ("How many?", "28", "Glove: 33. Bat: 41.", "28", None),

@@ -72,7 +72,11 @@ def settled(text: str, find: Finder) -> str | None:
         said = "".join(clauses(after)[:1])
         if value := _value_of(said, find, marked=True):
             retraction = RETRACTION.search(text, end)
-            return settled(text[retraction.end() :], find) if retraction else value
+            if retraction:
+                return settled(text[retraction.end() :], find)
+            closing = "".join(clauses(after)[1:][-1:])
+            disagrees = THEREFORE.match(closing) and _value_of(closing, find) not in (None, value)
+            return None if disagrees and after != unstyled(box or "") else value
         if len(said.split()) <= 4:  # It concludes something else, such as "none of these".
             return None
     return _in_sentences(RETRACTION.split(text)[-1], find)
@@ -131,6 +135,8 @@ def _value_of(sentence: str, find: Finder, marked: bool = False) -> str | None:
     if len({found.value for found in mentions}) > 1:
         opening = [found for found in mentions if not re.search(r"\w", sentence[: found.start])]
         stated = [found for found in mentions if _STATED.search(sentence[: found.start])]
+        if re.search(r"(?i)\bfrom\W*$", sentence[: mentions[0].start]):  # A range states no end.
+            stated = [found for found in stated if not sentence[: found.start].endswith(" to ")]
         bold = [found for found in mentions if _is_bold(sentence, found)]
         if stated and _INFERRED.search(sentence, stated[0].end, stated[-1].start):
             stated = stated[-1:]

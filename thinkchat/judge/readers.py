@@ -145,6 +145,8 @@ def read_stated(stated: str, text: str, wanted: str, question: str) -> Reading:
     if reader is _list:
         items = _items(stated, _is_spaced(wanted, question))
         return reading if all(asserts(text, item, alone=False) for item in items) else Reading()
+    if reader is _identifier and _shape(value) != _shape(wanted) and asserts(text, wanted):
+        return Reading()  # It has named another kind of thing, such as a status for a URL.
     spellings = [stated, value]
     if reader is _choice:
         spellings += [
@@ -225,7 +227,12 @@ def _or_another(text: str, found: str | None, wanted: str, find: Finder) -> Read
 
 def _quantity(text: str, wanted: str, question: str) -> Reading:
     found = conclusion(text, question, like=wanted)
-    return Reading(found, same_value(found, wanted)) if found else Reading()
+    if not found:
+        return Reading()
+    right = same_value(found, wanted)
+    if not right and "%" in wanted and "%" not in found and asserts(text, wanted):
+        return Reading()  # A count beside a rate is no rival of it.
+    return Reading(found, right)
 
 
 def _choice(text: str, wanted: str, question: str) -> Reading:
@@ -348,6 +355,10 @@ def _iso(written: str, question: str) -> str | None:
     return None
 
 
+def _shape(token: str) -> list[bool]:
+    return [bool(re.search(part, token)) for part in (r"\d", r"[^\W\d]", "@", r"[./_-]")]
+
+
 def _identifier(text: str, wanted: str, _question: str) -> Reading:
     """Letter for letter, among the words of the reply that have the same shape."""
 
@@ -355,16 +366,13 @@ def _identifier(text: str, wanted: str, _question: str) -> Reading:
         token = re.sub(r"^(?:v|#)(?=\d)", "", token)
         return token.lower() if re.fullmatch(r"\S+@\S+|(?:#|0x)?[\da-fA-F-]{6,}", token) else token
 
-    def shape(token: str) -> list[bool]:
-        return [bool(re.search(part, token)) for part in (r"\d", r"[^\W\d]", "@", r"[./_-]")]
-
     def marks(token: str) -> set[str]:
         return set(token) & set("./_-")
 
     wanted = spelling(wanted)
     text = text if "==" in wanted else text.replace("==", " ")  # A pinned version.
     find = finding(
-        _TOKEN, lambda token: spelling(token) if shape(spelling(token)) == shape(wanted) else None
+        _TOKEN, lambda token: spelling(token) if _shape(spelling(token)) == _shape(wanted) else None
     )
     found = settled(text, find)
     if not found and wanted.isupper():  # A constant has no rival in the code around it.
