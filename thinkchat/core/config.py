@@ -72,6 +72,7 @@ class Config(records.Record, frozen=True):
     warm_up: bool = True
     keep_alive_s: Annotated[int, Meta(ge=0, le=10**9)] = 300
     snapshot_mb: Annotated[int, Meta(ge=0)] = 4000
+    kept_cache_mb: Annotated[int, Meta(ge=0)] = 16_000
     checkpoint_mb: Annotated[int, Meta(ge=0)] | None = None
     parked_mb: Annotated[int, Meta(ge=0)] | None = None
     lanes: Annotated[int, Meta(ge=1, le=64)] | None = None

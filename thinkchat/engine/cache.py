@@ -11,6 +11,7 @@ import itertools
 import time
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from thinkchat.core.request import PRIVATE_BLOCK
 from thinkchat.engine.native import Model
@@ -206,7 +207,7 @@ class Cache:
                 return None
         lane.tokens, lane.checkpoints, lane.scope = saved.tokens, saved.checkpoints, wanted.scope
         lane.requested = was.requested if was else len(lane.tokens)
-        lane.edges = was.edges if was else frozenset()
+        lane.edges = was.edges if was else saved.edges
         self._rewind(lane, self.reusable(lane, wanted))
         self._thin_out(lane)
         return lane
@@ -243,14 +244,12 @@ class Cache:
             self._parked.remove(next(old for old in self._parked if old.prefix == too_many))
 
     def _from_snapshot(self, wanted: Wanted) -> Lane | None:
-        owner = wanted.owner
-        if (
-            not (owner and wanted.on_disk and self._snapshots.limit_bytes)
-            or owner in self._in_memory
-        ):
+        owner, snapshots = wanted.owner, self._snapshots.of(wanted.scope)
+        if not (owner and wanted.on_disk and snapshots.limit_bytes) or owner in self._in_memory:
             return None
         held, lane = self.longest(wanted)[1], None
-        found = self._snapshots.best(owner, wanted.ids, held, not self.needs_checkpoints)
+        shared_with = partial(wanted.shared_with, scope=wanted.scope)
+        found = snapshots.best(owner, shared_with, held, not self.needs_checkpoints)
         if found and not (lane := self._restore(found, wanted)):
             return None
         self._in_memory.add(owner)
@@ -318,19 +317,20 @@ class Cache:
 
     def _save(self, lane: Lane) -> None:
         """Call it before a lane is taken from its owner. It may lose its draft here."""
-        owner = lane.owner
+        owner, snapshots = lane.owner, self._snapshots.of(lane.scope)
         worth_saving = [own for own in self._owned_by(owner) if own.lasting != 0]
         if not (owner and worth_saving[-1:] == [lane]):
             return
         self._in_memory.discard(owner)
-        if (lane.busy or owner in self._unsaved) and lane.on_disk and self._snapshots.limit_bytes:
+        if (lane.busy or owner in self._unsaved) and lane.on_disk and snapshots.limit_bytes:
             self._rewind(
                 lane, self.reusable(lane, Wanted(lane.tokens[: lane.lasting], scope=lane.scope))
             )
             kept = _essential(lane.checkpoints)
             if lane.tokens:
                 state = self.model.save(lane.index, partial=False)
-                self._snapshots.save(owner, Snapshot(lane.tokens[:], kept, state), lane.claimed)
+                saved = Snapshot(lane.tokens[:], kept, state, lane.edges)
+                snapshots.save(owner, saved, lane.claimed)
         self._unsaved.discard(owner)
 
     def save_all(self) -> None:

@@ -2,6 +2,7 @@
 
 A file is a line of JSON (key, tokens, sizes, checksum), then the checkpoints, then the state.
 A new conversation borrows the start of another's, which is usually the system prompt.
+Those of `serve`'s clients have a folder and a limit of their own, and lend only within a scope.
 When text is deleted from a conversation, an empty file records the time. An engine in any window
 may still hold that text, and writes no snapshot of what it read before then.
 """
@@ -17,17 +18,19 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from thinkchat.core.config import folder
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.support.files import private_folder, replacing
+from thinkchat.support.files import explaining, private_folder, replacing
 from thinkchat.support.records import Record
-from thinkchat.support.text import common_prefix
 
 _HEADER_LIMIT = 16_000_000
 _LEAST_BORROWED = 32  # Tokens that another conversation's file must save to be worth loading.
 _ABANDONED_AFTER_S = 3600
 _SUFFIX = ".snapshot"  # Earlier releases' .kv files can hold deleted text.
+_ALL_KEPT = "serve"  # In place of a conversation, in the record of deletions.
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Snapshot:
     tokens: list[int]
     checkpoints: list[Checkpoint]
     state: bytearray
+    edges: frozenset[int] = frozenset()  # Where its messages start.
 
 
 class _Header(Record, frozen=True):
@@ -50,6 +54,7 @@ class _Header(Record, frozen=True):
     positions: tuple[int, ...]
     sizes: tuple[int, ...]
     checksum: int
+    edges: frozenset[int] = frozenset()
 
 
 def _digest(text: str) -> str:
@@ -67,6 +72,11 @@ def snapshot_folder() -> Path:
     return folder("cache") / "snapshots"
 
 
+def kept_folder() -> Path:
+    """Holds all that `serve --keep-cache` keeps."""
+    return folder("cache") / "serve"
+
+
 def _deletion_path(conversation: str) -> Path:
     return folder("cache") / "deletions" / _digest(conversation)
 
@@ -78,13 +88,30 @@ def _deleted_since(conversation: str, moment: float) -> bool:
         return False
 
 
-def delete_snapshots(conversation: str) -> None:
-    """Delete them for every model, and keep running engines from writing the same text again."""
+def _record_deletion(conversation: str) -> None:
     with contextlib.suppress(ThinkchatError, OSError):
         record, now = _deletion_path(conversation), time.time()
         private_folder(record.parent)
         record.touch(0o600)
         os.utime(record, (now, now))  # The kernel's clock lags.
+
+
+def clear_kept() -> int:
+    """Delete what `serve` has kept, so that no engine writes it again. Returns the bytes freed."""
+    _record_deletion(_ALL_KEPT)
+    size = 0
+    with explaining(f"clear {kept_folder()}"):
+        for pattern in f"snapshots/*{_SUFFIX}*", "replies.db*", "launch-*.log":
+            for path in kept_folder().glob(pattern):
+                with contextlib.suppress(FileNotFoundError):
+                    size += path.stat().st_size
+                    path.unlink()
+    return size
+
+
+def delete_snapshots(conversation: str) -> None:
+    """Delete them for every model, and keep running engines from writing the same text again."""
+    _record_deletion(conversation)
     for path in snapshot_folder().glob(f"*{_digest(conversation)}-*"):
         path.unlink(missing_ok=True)
 
@@ -106,12 +133,20 @@ class Snapshots:
     A file with more than `most_tokens` was written under a larger context, and is passed over.
     """
 
-    def __init__(self, key: str, limit_bytes: int, most_tokens: float = math.inf) -> None:
-        self._key, self._most_tokens = key, most_tokens
+    def __init__(
+        self, key: str, limit_bytes: int, most_tokens: float = math.inf, scope: str = ""
+    ) -> None:
+        self._key, self._most_tokens, self._scope = key + scope, most_tokens, scope
+        self._folder = kept_folder() / "snapshots" if scope else snapshot_folder()
         self.limit_bytes = limit_bytes
+        self.kept_bytes = 0  # The limit for all scopes together.
+
+    def of(self, scope: str) -> "Snapshots":
+        """The files of one client of `serve`, or without a scope, the user's own."""
+        return Snapshots(self._key, self.kept_bytes, self._most_tokens, scope) if scope else self
 
     def _path(self, conversation: str) -> Path:
-        return snapshot_folder() / f"{_digest(conversation)}-{_digest(self._key)}{_SUFFIX}"
+        return self._folder / f"{_digest(conversation)}-{_digest(self._key)}{_SUFFIX}"
 
     def remove(self, conversation: str) -> None:
         with contextlib.suppress(OSError):
@@ -126,26 +161,33 @@ class Snapshots:
         positions = tuple(point.position for point in snapshot.checkpoints)
         checksum = _checksum(snapshot.tokens, positions, blobs)
         sizes = tuple(map(len, blobs))
-        header = _Header(self._key, snapshot.tokens, positions, sizes, checksum)
-        line = json.dumps(records.dump(header)).encode() + b"\n"
+        header = _Header(self._key, snapshot.tokens, positions, sizes, checksum, snapshot.edges)
+        line = msgspec.json.encode(header) + b"\n"
         if len(line) + sum(sizes) > self.limit_bytes:
             return
         with contextlib.suppress(ThinkchatError, OSError):
             with replacing(self._path(conversation)) as file:
                 # Only once the file is there: a later deletion then finds it.
-                if _deleted_since(conversation, as_of):
+                if _deleted_since(_ALL_KEPT if self._scope else conversation, as_of):
                     raise ThinkchatError("It holds deleted text.")
                 file.writelines([line, *blobs])
             self._evict()
 
     def best(
-        self, conversation: str, wanted: list[int], held: int, cuts_anywhere: bool
+        self,
+        conversation: str,
+        shared_with: Callable[[list[int], frozenset[int]], int],
+        held: int,
+        cuts_anywhere: bool,
     ) -> Snapshot | None:
-        """The snapshot that holds most of `wanted`, if that beats the `held` tokens."""
+        """The snapshot that holds most of a prompt, if that beats the `held` tokens.
+
+        `shared_with` counts what the prompt may reuse of some tokens, with the given edges.
+        """
         offers = []
-        for path in snapshot_folder().glob(f"*-{_digest(self._key)}{_SUFFIX}"):
+        for path in self._folder.glob(f"*-{_digest(self._key)}{_SUFFIX}"):
             if (header := self._header(path)) and len(header.tokens) <= self._most_tokens:
-                shared = common_prefix(header.tokens, wanted)
+                shared = shared_with(header.tokens, header.edges.union(header.positions))
                 if not cuts_anywhere and shared < len(header.tokens):
                     shared = max((at for at in header.positions if at <= shared), default=0)
                 own = path == self._path(conversation)
@@ -179,10 +221,10 @@ class Snapshots:
         if _checksum(header.tokens, header.positions, blobs) != header.checksum:
             return None
         checkpoints = list(map(Checkpoint, header.positions, blobs))
-        return Snapshot(header.tokens, checkpoints, blobs[-1])
+        return Snapshot(header.tokens, checkpoints, blobs[-1], header.edges)
 
     def _evict(self) -> None:
-        files = [(path.stat(), path) for path in snapshot_folder().iterdir()]
+        files = [(path.stat(), path) for path in self._folder.iterdir()]
         total = 0
         for stat, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
             if path.suffix == _SUFFIX:

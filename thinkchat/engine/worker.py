@@ -147,6 +147,9 @@ class Engine:
 
     def _submit(self, sequence: Sequence) -> None:
         if request := self._preparing.pop(sequence.call, None):
+            if request.scope:
+                self._snapshots.kept_bytes = request.kept_bytes or self._snapshots.kept_bytes
+                request = request.replace(on_disk=bool(request.kept_bytes))
             sequence.request = request
             for other in () if sequence.warm else self.scheduler.sequences:
                 if client_of(other.call) != client_of(sequence.call) and not other.warm:
