@@ -23,7 +23,7 @@ from thinkchat.generate.generation import Generation
 from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.serve.clients import Client
-from thinkchat.serve.parsing import Defaults, read_body
+from thinkchat.serve.parsing import Defaults, Hints, read_body
 from thinkchat.serve.service import Service
 from thinkchat.support.errors import ThinkchatError
 
@@ -68,7 +68,10 @@ async def in_the_lab(source):
 async def in_the_server(source):
     service = Service(Pool(Config()), Defaults(Settings(source=source), Preset(), Sampling(), {}))
     data = {"messages": [{"role": "user", "content": "Hi"}]}
-    assert await service.write(await service.accept(read_body(data), data, Client("a", ""))) is None
+    assert (
+        await service.write(await service.accept(read_body(data), data, Client("a", ""), Hints()))
+        is None
+    )
     await service.pool.close()
 
 

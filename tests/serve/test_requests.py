@@ -232,13 +232,6 @@ def test_what_is_not_text_becomes_a_placeholder_with_a_notice(served, upstream, 
     assert f"placeholder for 3 {kind} parts" in reply.thinkchat["notices"][0]
 
 
-def test_custom_tools_are_refused_by_name(served):
-    custom = {"type": "custom", "custom": {"name": "patch"}}
-    for fields in {"tools": [WEATHER, custom]}, {"tools": [WEATHER], "tool_choice": custom}:
-        with pytest.raises(openai.BadRequestError, match="Custom tools are not supported"):
-            served.ask(**fields)
-
-
 def test_strict_gets_a_notice_where_it_is_not_enforced(served):
     strict = WEATHER | {"function": WEATHER["function"] | {"strict": True}}
     assert "`strict`" in served.ask(tools=[strict]).thinkchat["notices"][0]
@@ -310,7 +303,7 @@ def test_a_failure_is_a_status_before_the_stream_and_an_error_inside_it(served, 
 
 
 def test_a_whole_reply_that_fails_after_its_status_has_gone_out_makes_the_sdk_raise(upstream):
-    setup = "import thinkchat.serve.service as service; service.WHOLE_PATIENCE_S = 0"
+    setup = "import thinkchat.serve.apis as apis; apis.WHOLE_PATIENCE_S = 0"
     with serving("--url", upstream.url, setup=setup) as served:
         upstream.routes[RAW] = raw_stream(CLOSING, "Late")
         late = served.post()
@@ -326,7 +319,7 @@ def test_keep_alives_fill_a_silence_and_a_hang_up_reaches_the_server_behind(serv
     upstream.left.clear()
     body = {"messages": [user()], "stream": True}
     with served.http.stream("POST", "/chat/completions", json=body) as response:
-        assert ": keep-alive" in response.iter_lines()
+        assert any('"delta":{}' in line for line in response.iter_lines())
     assert upstream.left.wait(30)
 
 

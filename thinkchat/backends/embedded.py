@@ -24,6 +24,7 @@ from thinkchat.prompt.builder import Prompt, PromptBuilder
 from thinkchat.prompt.calls.grammar import breaks_schema, call_grammar
 from thinkchat.prompt.template import Template
 from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import MB
 
 ROUTE = "embedded"
 # llama.cpp's own, for whatever neither the user nor the model's file sets.
@@ -54,6 +55,7 @@ def model_template(source: Source, path: Path, header: Header) -> Template:
 class EmbeddedBackend:
     def __init__(self, source: Source, config: Config) -> None:
         self._source, self._on_disk = source, bool(config.snapshot_mb)
+        self._kept_bytes = config.kept_cache_mb * MB
         self._loader = Loader(source, config)
         self._opening = asyncio.Lock()
         self._defaults = _FALLBACK_SAMPLING
@@ -142,6 +144,7 @@ class EmbeddedBackend:
             scope=request.scope,
             background=request.background,
             on_disk=self._on_disk,
+            kept_bytes=self._kept_bytes,
             drafts=self._source.draft != "off",
         )
         with process.call(sent) as call:

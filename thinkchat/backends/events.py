@@ -71,6 +71,15 @@ class Withheld(Record, frozen=True):
     text: str
 
 
+class Forming(Record, frozen=True):
+    """The call that is being written, or None once it has turned out broken.
+
+    If the call becomes whole, its arguments start with these. They are never whole JSON.
+    """
+
+    call: ToolCall | None
+
+
 class Miscalled(Record, frozen=True):
     """The model began a tool call that has no reading, or two. `text` is what it wrote of it."""
 
@@ -104,9 +113,12 @@ class Finished(Record, frozen=True):
     tokens_per_s: float | None = None
     saved_s: float = 0.0
     shared: bool = False
+    stop_string: str | None = None  # That of the request's which ended the answer.
 
 
-TextEvent = ReasoningDelta | Closed | AnswerDelta | Withheld | Called | Miscalled | Rethought
+TextEvent = (
+    ReasoningDelta | Closed | AnswerDelta | Withheld | Forming | Called | Miscalled | Rethought
+)
 Event = (
     Notice | Prompted | Waiting | Progress | Sampled | Transcribed | TextEvent | Counted | Finished
 )

@@ -16,7 +16,8 @@ class Tools(Record, frozen=True):
     """The functions that a reply may call, each as OpenAI's `tools` lists it.
 
     With `required`, the answer is a call: to the function `named`, if one is. If `allowed` names
-    any functions, the others stay in the prompt but may not be called.
+    any functions, the others stay in the prompt but may not be called. If calls are `forbidden`,
+    that goes for all. Those that a message has `declared` are not listed at the prompt's head.
     """
 
     offered: tuple[dict[str, Any], ...]
@@ -24,10 +25,18 @@ class Tools(Record, frozen=True):
     named: str | None = None
     parallel: bool = True  # Whether one reply may make several calls.
     allowed: tuple[str, ...] = ()
+    forbidden: bool = False
+    declared: tuple[str, ...] = ()
+    streamed: bool = False  # Whether a call is reported while it is being written.
 
     @property
     def names(self) -> list[str]:
         return [tool.get("function", tool).get("name", "") for tool in self.offered]
+
+    @property
+    def listed(self) -> list[dict[str, Any]]:
+        named = zip(self.names, self.offered, strict=True)
+        return [tool for name, tool in named if name not in self.declared]
 
     @property
     def choices(self) -> list[str]:

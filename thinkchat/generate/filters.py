@@ -102,6 +102,7 @@ class _Cut(Filter):
     """
 
     _cut = _renders_prompt = False
+    _stop_string: str | None = None
 
     def passing(self, event: events.Event) -> list[events.Event]:
         if isinstance(event, events.Prompted):
@@ -110,7 +111,8 @@ class _Cut(Filter):
             return self._before_cut(event)
         if isinstance(event, events.Finished):
             transcript = None if self._renders_prompt else event.transcript
-            return [event.replace(reason="stop", transcript=transcript)]
+            stop = self._stop_string or event.stop_string
+            return [event.replace(reason="stop", transcript=transcript, stop_string=stop)]
         return [] if isinstance(event, _Answering) else [event]
 
     def _before_cut(self, event: events.Event) -> list[events.Event]:
@@ -131,7 +133,7 @@ class StopStrings(_Cut):
         if isinstance(event, events.AnswerDelta):
             text = self._held + event.text
             hits = [(text.find(stop) + len(stop), stop) for stop in self._stops if stop in text]
-            self._cut = bool(hits)
+            self._cut, self._stop_string = bool(hits), min(hits)[1] if hits else None
             end = text.find(min(hits)[1]) if hits else len(text) - held_back(text, self._stops)
             self._held = text[end:]
             return [events.AnswerDelta(text[:end])] if end else []

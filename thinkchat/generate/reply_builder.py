@@ -174,6 +174,7 @@ class ReplyBuilder:
         self.prompt: SentPrompt | None = None
         self.progress: backend.Progress | None = None  # While the prompt is being read.
         self.waiting = self.paused = self.done = False
+        self.stop_string: str | None = None
         self.shared = False  # Another reply used the device at the same time.
         end = facts.reasoning_end or ("prefill" if prefill.closed and not request.resumes else None)
         self._facts = facts.replace(settings=request.settings, reasoning_end=end)
@@ -340,6 +341,7 @@ class ReplyBuilder:
         self._speeds.append(finished.tokens_per_s)
         self._saved_s += finished.saved_s
         self.shared |= finished.shared
+        self.stop_string = finished.stop_string
         self._placer.restart()
         self.note(transcript=finished.transcript, applied=finished.applied)
 

@@ -131,7 +131,7 @@ class PromptBuilder:
         dialect = self._dialect_for(request)
         if prefill and dialect.unproven:
             raise Unsupported(dialect.unproven)
-        tools = list(map(tidy_tool, request.tools.offered)) if request.tools else []
+        tools = list(map(tidy_tool, request.tools.listed)) if request.tools else []
         has_calls = any(message.role == "tool" or message.calls for message in given)
         calling = self.calling if tools or has_calls else None
         markers = self._markers_with_calls if calling else self.markers

@@ -4,8 +4,9 @@ import asyncio
 import hmac
 import logging
 import socket
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,9 +23,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from thinkchat.core.openai import Json
+from thinkchat.serve.apis import Api, ResponseStream
+from thinkchat.serve.apis.chat import ChatCompletions
+from thinkchat.serve.apis.messages import Messages
+from thinkchat.serve.apis.responses import Responses
 from thinkchat.serve.clients import Client, Peer, is_loopback, on_loopback
-from thinkchat.serve.parsing import ApiError, read_body
-from thinkchat.serve.service import ResponseStream, Service, log
+from thinkchat.serve.parsing import ApiError, Body, read_body
+from thinkchat.serve.service import Service, log
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import MB, NESTING_LIMIT, TooComplex, decode_text, parse_json, too_deep
 from thinkchat.support.text import size_label
@@ -35,6 +40,16 @@ HEADERS_LIMIT_S, BODY_LIMIT_S = 20, 60
 HEALTH_PATHS = "/health", "/v1/health"
 REQUEST_LIMIT = 64  # Those that are arriving, waiting or being answered.
 _GOODBYE_S = 2
+_APIS: dict[str, type[Api]] = {
+    "/v1/chat/completions": ChatCompletions,
+    "/v1/messages": Messages,
+    "/v1/responses": Responses,
+}
+_Beside = Callable[[], Awaitable[None]]
+
+
+def _api_at(path: str) -> type[Api]:
+    return next((api for route, api in _APIS.items() if path.startswith(route)), ChatCompletions)
 
 
 @dataclass(frozen=True)
@@ -74,12 +89,12 @@ class Guard:
             self.access.check(scope["path"], Headers(scope=scope))
         except ApiError as error:
             log(f"error {error.status}: {error}")
-            await error.response()(scope, receive, send)
+            await _api_at(scope["path"]).refusal(error)(scope, receive, send)
         else:
             await self.app(scope, receive, send)
 
 
-async def read_json(request: Request) -> Any:
+async def read_json(request: Request) -> Json:
     """A form on any web page can post text, but not JSON."""
     kind = request.headers.get("content-type", "").partition(";")[0]
     if kind.strip().lower() != "application/json":
@@ -87,7 +102,7 @@ async def read_json(request: Request) -> Any:
     return await asyncio.to_thread(_parse, await _read_body(request))
 
 
-def _parse(body: bytes) -> Any:
+def _parse(body: bytes) -> Json:
     try:
         data = parse_json(decode_text(body, "The body"), "The body")
         if too_deep(data):
@@ -96,6 +111,8 @@ def _parse(body: bytes) -> Any:
         raise ApiError(f"{error} The limit is {NESTING_LIMIT} levels.") from None
     except ThinkchatError as error:
         raise ApiError(str(error)) from None
+    if not isinstance(data, dict):
+        raise ApiError("The body must be a JSON object.")
     return data
 
 
@@ -115,6 +132,12 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
+def _read(api: Api, request: Request, data: Json) -> tuple[Body, Json, Client]:
+    """Blocks. Gives the request in chat's form, checked and as it is, and its client."""
+    chat = api.as_chat(data, request.headers)
+    return read_body(chat), chat, Client.of(request.state.peer, request.headers, chat)
+
+
 class Routes:
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -123,7 +146,8 @@ class Routes:
 
     def app(self, access: Access) -> Starlette:
         routes = [
-            Route("/v1/chat/completions", self._complete, methods=["POST"]),
+            *(Route(path, self._complete, methods=["POST"]) for path in _APIS),
+            Route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
             *(Route(path, self._health) for path in HEALTH_PATHS),
@@ -140,27 +164,44 @@ class Routes:
         await asyncio.gather(*self._writing, return_exceptions=True)
         await self._service.pool.close()
 
-    async def _complete(self, request: Request) -> Response:
+    @contextmanager
+    def _admitted(self) -> Iterator[None]:
         if self._arriving + len(self._writing) >= REQUEST_LIMIT:
             raise ApiError(f"The queue is full, with {REQUEST_LIMIT} requests.", 429)
         self._arriving += 1
         try:
-            data = await read_json(request)
-            body = await asyncio.to_thread(read_body, data)
-            client = await asyncio.to_thread(Client.of, request.state.peer, request.headers, data)
-            completion = await self._service.accept(body, data, client)
+            yield
         finally:
             self._arriving -= 1
-        stream = ResponseStream(self._service, completion, body, request)
+
+    async def _complete(self, request: Request) -> Response:
+        api = _api_at(request.scope["path"])()
+        with self._admitted():
+            body, chat, client = await asyncio.to_thread(
+                _read, api, request, await read_json(request)
+            )
+            api.completion = await self._service.accept(body, chat, client, api.hints)
+        stream = ResponseStream(self._service, api, bool(body.stream), request)
         self._writing.add(stream.writing)
         stream.writing.add_done_callback(self._writing.discard)
         return await stream.response()
+
+    async def _count_tokens(self, request: Request) -> Response:
+        api = Messages()
+        with self._admitted():
+            read = await asyncio.to_thread(_read, api, request, await read_json(request))
+            tokens, exact = await self._service.count_tokens(*read, api.hints)
+        details = {"estimated": [] if exact else ["prompt"]}
+        return JSONResponse({"input_tokens": tokens, "thinkchat": details})
 
     async def _cards(self) -> list[Json]:
         capabilities = await self._service.capabilities()
         card = {"object": "model", "created": 0, "owned_by": "thinkchat"}
         card |= {"context_length": capabilities.context, "lanes": capabilities.lanes}
-        return [{"id": name} | card for name in self._service.defaults.names(capabilities.model)]
+        card |= {"type": "model", "created_at": "1970-01-01T00:00:00Z"}  # As Anthropic has them.
+        card |= {"max_input_tokens": capabilities.context}
+        names = self._service.defaults.names(capabilities.model)
+        return [{"id": name, "display_name": name} | card for name in names]
 
     async def _models(self, request: Request) -> Response:
         return JSONResponse({"object": "list", "data": await self._cards()})
@@ -191,14 +232,14 @@ async def _refuse(request: Request, error: Exception) -> Response:
         case ApiError():
             failure = error
         case HTTPException():
-            routes = "POST /v1/chat/completions, GET /v1/models and GET /health"
+            routes = f"POST {', '.join(_APIS)}, GET /v1/models and GET /health"
             failure = ApiError(f"{error.detail}. The routes are {routes}.", error.status_code)
         case ClientDisconnect():
             failure = ApiError("The client hung up before its request had arrived.")
         case _:
             failure = ApiError("thinkchat failed on this request. Its log has the cause.", 500)
     log(f"error {failure.status}: {failure}")
-    return failure.response()
+    return _api_at(request.scope["path"]).refusal(failure)
 
 
 def bind(host: str, port: int, access: Access) -> socket.socket:
@@ -262,7 +303,9 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, routes: Routes, access: Access, announce: Callable[[], None]) -> None:
+    def __init__(
+        self, routes: Routes, access: Access, announce: Callable[[], None], beside: _Beside | None
+    ) -> None:
         config = uvicorn.Config(
             routes.app(access),
             http=_Connection,
@@ -275,7 +318,13 @@ class _Server(uvicorn.Server):
         )
         logging.getLogger("uvicorn.error").addFilter(_is_news)
         super().__init__(config)
-        self._routes, self._announce = routes, announce
+        self._routes, self._announce, self._beside = routes, announce, beside
+
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext() if self._beside else super().capture_signals()
+
+    async def main_loop(self) -> None:
+        await (self._beside or super().main_loop)()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -288,14 +337,18 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-async def serve(service: Service, listener: socket.socket, access: Access) -> None:
+async def serve(
+    service: Service, listener: socket.socket, access: Access, beside: _Beside | None = None
+) -> None:
+    """With `beside`, it serves while that runs, and leaves the signals and stdout to it."""
     # A thread for each request, so that none waits behind the large ones.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(REQUEST_LIMIT))
     try:
         capabilities = await service.pool.open(service.defaults.settings.source)
 
         def announce() -> None:
-            print(base_url(listener), flush=True)
+            if not beside:
+                print(base_url(listener), flush=True)
             context = f"{capabilities.context:,}" if capabilities.context else "unknown"
             log(
                 f"Serving {capabilities.model} on {capabilities.place}: context {context}, "
@@ -304,6 +357,6 @@ async def serve(service: Service, listener: socket.socket, access: Access) -> No
             for notice in capabilities.notices:
                 log(notice)
 
-        await _Server(Routes(service), access, announce).serve([listener])
+        await _Server(Routes(service), access, announce, beside).serve([listener])
     finally:
         await service.pool.close()

@@ -6,6 +6,7 @@ A cached prompt is answered sooner, so anyone who shares a cache can test guesse
 import hashlib
 import json
 import os
+import re
 import socket
 import sys
 from contextlib import suppress
@@ -21,6 +22,7 @@ from starlette.datastructures import Headers
 from thinkchat.core.messages import Text
 from thinkchat.core.openai import Json
 from thinkchat.core.request import Request
+from thinkchat.support.text import one_line
 
 Address = tuple[str, int]
 _BY_A_PROXY = "x-forwarded-for", "x-real-ip"
@@ -99,10 +101,14 @@ def _spellings(address: Address) -> set[str]:
 
 @dataclass(frozen=True)
 class Client:
-    """`scope` names a client's part of the caches. `stranger` is empty for the owner's programs."""
+    """`scope` names a client's part of the caches. `stranger` is empty for the owner's programs.
+
+    `name` is what its program calls itself, for the log.
+    """
 
     scope: str
     stranger: str
+    name: str = "client"
 
     @classmethod
     def of(cls, peer: Peer, headers: Headers, data: Json) -> "Client":
@@ -111,7 +117,8 @@ class Client:
         place = [peer.name, "" if on_loopback(origin) else origin, data.get("cache_salt")]
         place += map(headers.getlist, _BY_A_PROXY)
         names = [*map(headers.get, _KEYS), data.get("user"), data.get("safety_identifier")]
-        return cls(_digest(place, names), _digest(place) if any(place) else "")
+        program = one_line(re.split("[/ ]", headers.get("user-agent", ""))[0], 24)
+        return cls(_digest(place, names), _digest(place) if any(place) else "", program or cls.name)
 
     def marked(self, request: Request) -> Request:
         """For a server, whose cache is common to all: a stranger's prompts start as no other's."""

@@ -1,17 +1,18 @@
-"""From a client's request to thinkchat's, or to a refusal as OpenAI's API words it."""
+"""From a request in the form of OpenAI's chat API to thinkchat's own, or to a refusal."""
 
+import itertools
+import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, get_args
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta, Struct
-from starlette.responses import JSONResponse
 
 from thinkchat.backends.protocol import Capabilities
-from thinkchat.core.openai import Chat, Json, read_chat
+from thinkchat.core.openai import SYSTEM_ROLES, Chat, Json, read_chat
 from thinkchat.core.prefill import Prefill, Preset
 from thinkchat.core.request import Request, Tools
 from thinkchat.core.settings import SEEDS, Alternatives, Sampling, Settings, overlay
@@ -22,8 +23,10 @@ from thinkchat.support import records
 from thinkchat.support.errors import Overflow, ThinkchatError, Unsupported
 from thinkchat.support.text import counted, one_line
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+# Claude Code's first line. It changes with each session, and tells the model nothing.
+ATTRIBUTION = re.compile(r"(?m)^x-anthropic-billing-header:.*\n*")
+_REMINDER = re.compile(r"(?s)\s*(?:<system-reminder>.*?</system-reminder>\s*)*+")
+_Checked = TypeVar("_Checked", bound=Struct)
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Stop = Annotated[str, Meta(max_length=1000)]
 _Name = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
@@ -44,31 +47,27 @@ _RESERVED = {
 class ApiError(ThinkchatError):
     """A failure that a client is told of. `param` names the request's field that is at fault."""
 
+    sizes: tuple[int, int] | None = None  # Of a prompt that does not fit, and of the context.
+
     def __init__(
         self, message: str, status: int = 400, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
 
-    @property
-    def body(self) -> Json:
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        kind = "server_error" if self.status >= 500 else kind
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return {"error": error}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, _HEADERS.get(self.status))
-
-
-def api_error(error: ThinkchatError, remote: bool) -> ApiError:
+def api_error(error: ThinkchatError, remote: bool, context: int | None = None) -> ApiError:
     match error:
         case ApiError():
             return error
         case Overflow():
             # Agents look for these words, and then shorten their history.
             message = f"The request exceeds the available context size. {error}"
-            return ApiError(message, param="messages", code="context_length_exceeded")
+            failure = ApiError(message, param="messages", code="context_length_exceeded")
+            counts = re.findall(r"\b(\d[\d,]{0,12}) tokens", message)
+            size = max((int(count.replace(",", "")) for count in counts), default=0)
+            failure.sizes = (size, context) if context and size > context else None
+            return failure
         case Unsupported() | TemplateRejects():
             return ApiError(str(error), code="unsupported")
     if not remote:
@@ -139,6 +138,11 @@ class Switches(Struct):
             return "none"
         return next((value for value in said if value in get_args(Effort)), None)
 
+    @property
+    def budget(self) -> int | None:
+        tokens = self.thinking.get("budget_tokens") if isinstance(self.thinking, dict) else None
+        return tokens if isinstance(tokens, int) and tokens >= 0 else None
+
 
 class Body(Switches, kw_only=True):
     messages: Annotated[list[Any], Meta(min_length=1)]
@@ -175,30 +179,42 @@ class _Nested(Struct):
     chat_template_kwargs: Switches | None = None
 
 
-def read_body(data: Any) -> Body:
-    """The checked body, whose `reasoning_effort` is what the request asks for in any spelling."""
-    _refuse_custom_tools(data)
+def checked(data: Json, kind: type[_Checked]) -> _Checked:
     try:
-        body = msgspec.convert(data, Body)
-        nested = msgspec.convert(data, _Nested).chat_template_kwargs or Switches()
+        return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:
         place = re.search(r"`\$\.(\w+)|missing required field `(\w+)`$", str(error))
         param = place and (place[1] or place[2])
         why = "Only one choice is written: n must be 1" if param == "n" else str(error)
         raise ApiError(f"{why}.", param=param) from None
+
+
+def read_body(data: Json) -> Body:
+    """The checked body, whose `reasoning_effort` is what the request asks for in any spelling."""
+    body, nested = checked(data, Body), checked(data, _Nested).chat_template_kwargs or Switches()
     if refused := next((name for name in _REFUSED if data.get(name)), None):
         raise ApiError(f"`{refused}` is not supported.", param=refused, code="unsupported")
     effort = "none" if nested.effort == "none" else body.effort or nested.effort
     return msgspec.structs.replace(body, reasoning_effort=effort)
 
 
-def _refuse_custom_tools(data: Any) -> None:
-    for param in ("tools", "tool_choice") if isinstance(data, dict) else ():
-        given = data.get(param)
-        tools = given if isinstance(given, list) else [given]
-        if any(isinstance(tool, dict) and tool.get("type") == "custom" for tool in tools):
-            problem = "Custom tools are not supported. Offer a function that takes the text."
-            raise ApiError(problem, param=param, code="unsupported")
+def declaration(tools: Iterable[Json]) -> str:
+    """Tells the model of tools that the head of its prompt does not list."""
+    lines = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    return "\n".join(["From here on, you can also call these functions:", *lines])
+
+
+@dataclass
+class Hints:
+    """What a request says, or its adapter has done, that the form of a chat request cannot hold."""
+
+    signatures: set[str] = field(default_factory=set)  # Of the replies that it returns.
+    declared: list[str] = field(default_factory=list)  # Tools that its messages declare.
+    thinks_unasked: bool = True
+    side_job: bool = False
+    compacts: bool = False
+    notices: list[str] = field(default_factory=list)
+    repairs: list[str] = field(default_factory=list)  # What was done for the sake of the cache.
 
 
 @dataclass(frozen=True)
@@ -213,33 +229,54 @@ class ParsedRequest:
     own: Prefill
     choices: Json
     notices: tuple[str, ...]
+    hints: Hints = field(default_factory=Hints)
 
 
 class Defaults:
-    """What the server was started with. `pinned` is the sampling that no preset overrides."""
+    """What the server was started with. `pinned` is the sampling that no preset overrides.
+
+    After a tool's result, `after_tool` takes the place of any other preset.
+    """
 
     def __init__(
-        self, settings: Settings, preset: Preset, pinned: Sampling, fields: Mapping[str, str]
+        self,
+        settings: Settings,
+        preset: Preset,
+        pinned: Sampling,
+        fields: Mapping[str, str],
+        after_tool: Preset | None = None,
     ) -> None:
         self.settings = settings
         self._preset, self._pinned, self._fields = preset, pinned, fields
+        self._after_tool = after_tool
 
     def names(self, model: str) -> list[str]:
         presets = PresetLibrary().presets.values()
         usable = (preset.name for preset in presets if self._fields.keys() >= set(preset.blanks))
         return [model, *(f"{model}@{name}" for name in usable)]
 
-    def read(self, body: Body, data: Json, capabilities: Capabilities) -> ParsedRequest:
+    def read(
+        self, body: Body, data: Json, hints: Hints, capabilities: Capabilities
+    ) -> ParsedRequest:
         chat = _chat(body)
         own = _own_prefill(chat, body, capabilities.dialect)
         preset = self._named(body.model or "", capabilities.model)
         named = preset.name if preset != self._preset else None
+        if self._after_tool and _follows_tool(body.messages):
+            preset = self._after_tool
+        if hints.side_job:
+            preset = Preset(sampling=preset.sampling)
         sampling = overlay(self.settings.sampling, overlay(preset.sampling, self._pinned))
         if own:
             preset = preset.replace(name="", prefill=own)
-        notices = list(_notices(body, chat, capabilities))
+        notices = [*hints.notices, *_notices(body, chat, capabilities)]
+        system, attributed = ATTRIBUTION.subn("", chat.system)
+        if attributed:
+            hints.repairs.append("the attribution block was left out")
         effort, arguments = body.reasoning_effort, _template_args(body, capabilities)
-        eased = _with_effort(preset, effort)
+        if hints.side_job or not (hints.thinks_unasked or "@" in (body.model or "")):
+            effort = "none"
+        eased = _with_effort(preset, effort, body.budget)
         if not capabilities.no_prefill:
             # A skip is a prefill, since a template's own switch can rewrite the whole prompt.
             preset, effort = eased, None if effort == "none" else effort
@@ -247,7 +284,7 @@ class Defaults:
             limit = "thinkchat's own limit for this reasoning effort"
             notices.append(f"{limit} was not applied: {capabilities.no_prefill}")
         settings = self.settings.replace(
-            system=chat.system or self.settings.system,
+            system=system or self.settings.system,
             sampling=overlay(sampling, _sampling(body)),
             logprobs=body.top_logprobs or (0 if body.logprobs else None),
         )
@@ -256,7 +293,7 @@ class Defaults:
             tuple(chat.messages),
             settings,
             preset.prefill,
-            tools=_tools(body, data),
+            tools=_tools(body, data, hints),
             schema=_schema(body),
             stops=tuple(filter(None, stops)),
             effort=effort,
@@ -268,7 +305,7 @@ class Defaults:
         choices |= {"schema": request.schema, "stops": request.stops or None}
         choices |= {"logit_bias": body.logit_bias or None}
         request = _without_conflicts(request, capabilities)
-        return ParsedRequest(request, preset, own, choices, tuple(notices))
+        return ParsedRequest(request, preset, own, choices, tuple(notices), hints)
 
     def _named(self, asked_for: str, model: str) -> Preset:
         """Any name means the one model. It is never looked up, so it cannot name a file."""
@@ -290,6 +327,22 @@ def _chat(body: Body) -> Chat:
         problem = "The reply needs a user's message or tool results to answer, before any prefill."
         raise ApiError(problem, param="messages")
     return chat
+
+
+def _follows_tool(messages: list[Json]) -> bool:
+    """Whether a tool spoke last. Agents add notes of their own to a result."""
+    for message in itertools.dropwhile(_is_reply, reversed(messages)):
+        role, content = message["role"].lower(), message.get("content") or ""
+        parts = content if isinstance(content, list) else [content]
+        texts = (part.get("text") or "" if isinstance(part, dict) else part for part in parts)
+        is_note = role == "user" and all(_REMINDER.fullmatch(str(text)) for text in texts)
+        if not (is_note or role in SYSTEM_ROLES):
+            return role in ("tool", "function")
+    return False
+
+
+def _is_reply(message: Json) -> bool:
+    return bool(message["role"].lower() == "assistant")
 
 
 def _own_prefill(chat: Chat, body: Body, dialect: Dialect | None) -> Prefill:
@@ -325,12 +378,13 @@ def _template_args(body: Body, capabilities: Capabilities) -> Json:
     return {name: given[name] for name in given if not (name in switches or _is_reserved(name))}
 
 
-def _with_effort(preset: Preset, effort: str | None) -> Preset:
+def _with_effort(preset: Preset, effort: str | None, budget: int | None) -> Preset:
     """A prefill or a budget that was chosen by name outranks what a client sends each time."""
     if effort == "none":
         return preset if preset.prefill else preset.replace(prefill=Prefill(closed=True))
     if preset.budget is None and not preset.prefill.closed:
-        return preset.replace(budget=BUDGETS.get(effort or ""))
+        limits = (limit for limit in (BUDGETS.get(effort or ""), budget) if limit is not None)
+        return preset.replace(budget=min(limits, default=None))
     return preset
 
 
@@ -351,7 +405,7 @@ def _sampling(body: Body) -> Sampling:
         raise ApiError(f"{error}.", param=error.keys[0]) from None
 
 
-def _tools(body: Body, data: Json) -> Tools | None:
+def _tools(body: Body, data: Json, hints: Hints) -> Tools | None:
     names = {tool.function.name for tool in body.tools or ()}
     mode, allowed = _tool_choice(body)
     required = mode == "required"
@@ -364,10 +418,16 @@ def _tools(body: Body, data: Json) -> Tools | None:
     if not names or mode == "none":
         return None
     offered = tuple({"type": "function"} | tool for tool in data["tools"])
-    parallel = body.parallel_tool_calls is not False
+    tools = Tools(
+        offered,
+        required,
+        parallel=body.parallel_tool_calls is not False,
+        declared=tuple(hints.declared),
+        streamed=bool(body.stream),
+    )
     if required and len(allowed) == 1:
-        return Tools(offered, required, allowed[0], parallel)
-    return Tools(offered, required, None, parallel, allowed)
+        return tools.replace(named=allowed[0])
+    return tools.replace(allowed=allowed)
 
 
 def _tool_choice(body: Body) -> tuple[str | None, tuple[str, ...]]:

@@ -1,10 +1,11 @@
-"""Answering a request: its generation, sending that to a client who may hang up, and the log.
+"""Answering a request, whichever API it came by: its generation, its figures and the log.
 
 Large requests are parsed, rendered and tokenised beside the others. What a dying engine says, and
 the text of a miss against what may be another client's prompt, go only to the log.
 """
 
 import asyncio
+import itertools
 import json
 import math
 import os
@@ -12,127 +13,53 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
-from starlette.requests import Request as HttpRequest
-from starlette.responses import JSONResponse, Response, StreamingResponse
-from starlette.types import Send
 
-from thinkchat.backends import events
 from thinkchat.backends.pool import Pool
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.core import figures
-from thinkchat.core.logprobs import Candidate
-from thinkchat.core.messages import Reasoning, Text, ToolCall
-from thinkchat.core.openai import Json, write_call
+from thinkchat.core.openai import Json
 from thinkchat.core.reply import Miss, Reply
 from thinkchat.core.request import PRIVATE_BLOCK, Request
-from thinkchat.generate.events import Event, PartDelta, PartStarted
 from thinkchat.generate.generation import Generation
 from thinkchat.serve.clients import Client
-from thinkchat.serve.parsing import ApiError, Body, Defaults, ParsedRequest, api_error
+from thinkchat.serve.parsing import ApiError, Body, Defaults, Hints, ParsedRequest, api_error
 from thinkchat.serve.transcripts import Recalled, TranscriptCache
 from thinkchat.support import records
 from thinkchat.support.errors import Overflow, ThinkchatError
-from thinkchat.support.text import estimate_tokens, one_line, visible
+from thinkchat.support.text import counted, estimate_tokens, one_line, visible
 
-_FIELDS = {"reasoning": "reasoning_content", "answer": "content"}
 # Only these are recorded, since some clients put keys into the body too.
 _RECORDED = set(Body.__struct_fields__)
 _MANY_CHARACTERS_A_TOKEN = 8  # A prompt with more seldom fits, so hardly any is counted twice.
-KEEP_ALIVE_S = 3.0
-# Headers commit the status to 200, so they wait this long for a refusal, or for a whole reply.
-STREAM_PATIENCE_S, WHOLE_PATIENCE_S = 2.0, 30.0
-_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-
-
-def _candidate(candidate: Candidate) -> Json:
-    return {"token": candidate.text, "logprob": candidate.logprob, "bytes": list(candidate.raw)}
+PROGRESS_EVERY_S = 5.0
 
 
 class Completion:
-    """Encodes one reply. A preset's text is sent too, since the client has not seen it."""
+    """One reply. `label` names it in the log. Its client proves with `signature` that it got it."""
 
-    def __init__(self, asked: ParsedRequest, recalled: Recalled, model: str) -> None:
+    def __init__(self, asked: ParsedRequest, recalled: Recalled, model: str, label: str) -> None:
         self.asked, self.recalled = asked, recalled
+        self.label, self.signature = label, recalled.name
+        self.model = f"{model}@{asked.preset.name}" if asked.preset.name else model
         facts = Reply.under(asked.preset).replace(notices=asked.notices)
         self.generation = Generation(recalled.request, facts, earlier=recalled.earlier)
         self.so_far = self.generation.so_far
-        self._spans_sent = self._calls_sent = 0
-        name = f"{model}@{asked.preset.name}" if asked.preset.name else model
-        self._head = {
-            "id": f"chatcmpl-{os.urandom(12).hex()}",
-            "created": int(time.time()),
-            "model": name,
-        }
+        self.failure: ApiError | None = None
 
-    def opening(self) -> Json:
-        return self._chunk({"role": "assistant", "content": ""})
-
-    def encode(self, event: Event) -> Json | None:
-        """The chunk that tells the client of the event, if any does."""
-        match event:
-            case PartDelta(side, text):
-                return self._text_chunk(_FIELDS[side], text)
-            case PartStarted(Reasoning(text)) if text and not self.asked.own:
-                return self._chunk({"reasoning_content": text})
-            case PartStarted(Text(text)) if text and not self.asked.own:
-                return self._chunk({"content": text})
-            case PartStarted(ToolCall() as call):
-                index, self._calls_sent = self._calls_sent, self._calls_sent + 1
-                return self._chunk({"tool_calls": [{"index": index} | write_call(call)]})
-        return None
-
-    def closing(self, usage_apart: bool) -> list[Json]:
-        last = self._chunk({}, self.finish_reason)
-        if usage_apart:
-            return [last, last | {"choices": []} | self._figures()]
-        return [last | self._figures()]
-
-    def whole(self) -> Json:
-        written, own = self.so_far.message, self.asked.own
-        message: Json = {"role": "assistant", "content": written.content.removeprefix(own.answer)}
-        if reasoning := written.reasoning.removeprefix(own.reasoning):
-            message["reasoning_content"] = reasoning
-        if written.calls:
-            message["content"] = message["content"] or None
-            message["tool_calls"] = list(map(write_call, written.calls))
-        choice = {"index": 0, "message": message, "finish_reason": self.finish_reason}
-        choice["logprobs"] = self._logprobs(0)
-        return self._head | {"object": "chat.completion", "choices": [choice]} | self._figures()
+    def fail(self, failure: ApiError) -> None:
+        self.failure = failure
+        self.generation.stop()
 
     @property
     def finish_reason(self) -> str:
         finish = self.so_far.reply.finish
         return "tool_calls" if finish == "stop" and self.so_far.calls else finish
-
-    def _chunk(self, delta: Json, finish: str | None = None) -> Json:
-        choice = {"index": 0, "delta": delta, "finish_reason": finish}
-        return self._head | {"object": "chat.completion.chunk", "choices": [choice]}
-
-    def _text_chunk(self, field: str, text: str) -> Json:
-        chunk, logprobs = self._chunk({field: text}), self._logprobs(self._spans_sent)
-        self._spans_sent = len(self.so_far.logprobs.spans)
-        if logprobs:
-            chunk["choices"][0]["logprobs"] = logprobs
-        return chunk
-
-    def _logprobs(self, first: int) -> Json | None:
-        """OpenAI's form has only the answer's. Those of the reasoning stand beside them."""
-        logprobs = self.so_far.logprobs
-        if not logprobs.tokens:
-            return None
-        lists: Json = {"content": [], "reasoning_content": []}
-        for span in logprobs.spans[first:]:
-            lists[_FIELDS[span.side]] += [
-                _candidate(token) | {"top_logprobs": list(map(_candidate, token.top))}
-                for token in logprobs.at(span)
-            ]
-        return lists
 
     def _counts(self) -> tuple[dict[str, int], list[str]]:
         """Clients need integers, so what a server does not count is estimated, and named."""
@@ -162,16 +89,10 @@ class Completion:
         own = (earlier.reply.context_used or 0) if earlier else 0
         return max(min(own, cached), cached - cached % PRIVATE_BLOCK)
 
-    def _figures(self) -> Json:
+    def figures(self) -> tuple[dict[str, int], Json]:
+        """The token counts, and what every API gives under the key `thinkchat`."""
         reply = self.so_far.reply
         counts, estimated = self._counts()
-        usage = {
-            "prompt_tokens": counts["prompt"],
-            "completion_tokens": counts["generated"],
-            "total_tokens": counts["prompt"] + counts["generated"],
-            "prompt_tokens_details": {"cached_tokens": counts["cached"]},
-            "completion_tokens_details": {"reasoning_tokens": counts["reasoning"]},
-        }
         own = {
             "reasoning_end": reply.reasoning_end,
             "prefill_applied": reply.applied,
@@ -182,7 +103,7 @@ class Completion:
             "probed_tokens": reply.usage.probed,
             "notices": reply.notices,
         }
-        return {"usage": usage, "thinkchat": records.dump(own)}
+        return counts, records.dump(own)
 
 
 def log(text: str) -> None:
@@ -196,6 +117,7 @@ def describe(completion: Completion, outcome: str) -> str:
     preset = completion.asked.preset
     both = preset.budget is not None and (preset.name or preset.prefill)
     parts = [
+        completion.label,
         f"{preset.label}, budget {preset.budget}" if both else preset.label,
         f"prompt {count(usage, 'prompt')}, cached {count(usage, 'cached')} "
         f"({figures.percent(usage.reuse)})",
@@ -205,7 +127,14 @@ def describe(completion: Completion, outcome: str) -> str:
         outcome,
     ]
     parts += [figures.miss_summary(reply.miss)] if reply.miss else []
-    return " · ".join([*parts, *reply.notices])
+    return " · ".join([*parts, *reply.notices, *completion.recalled.repairs])
+
+
+async def _log_progress(completion: Completion) -> None:
+    while True:
+        await asyncio.sleep(PROGRESS_EVERY_S)
+        if progress := completion.so_far.progress:
+            log(f"{completion.label} · read {progress.done:,} of {progress.total:,} new tokens")
 
 
 class Recording:
@@ -237,11 +166,21 @@ class Recording:
 
 
 class Service:
-    def __init__(self, pool: Pool, defaults: Defaults, recording: Recording | None = None) -> None:
+    """The `watchers` are given the label and the generation of each reply that starts."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        defaults: Defaults,
+        recording: Recording | None = None,
+        transcripts: TranscriptCache | None = None,
+    ) -> None:
         self.pool, self.defaults = pool, defaults
+        self.watchers: list[Callable[[str, Generation], None]] = []
         self._source = defaults.settings.source
         self._recording = recording
-        self._transcripts = TranscriptCache()
+        self._transcripts = transcripts or TranscriptCache()
+        self._numbers = itertools.count(1)
         self.closing = False
 
     async def capabilities(self) -> Capabilities:
@@ -251,31 +190,66 @@ class Service:
         except ThinkchatError as error:
             raise api_error(error, self._source.remote) from None
 
-    async def accept(self, body: Body, data: Json, client: Client) -> Completion:
+    async def accept(self, body: Body, data: Json, client: Client, hints: Hints) -> Completion:
         capabilities = await self.capabilities()
-        asked = await asyncio.to_thread(self.defaults.read, body, data, capabilities)
+        asked, recalled = await asyncio.to_thread(
+            self._read, body, data, client, hints, capabilities
+        )
         if self._recording:
             await asyncio.to_thread(self._recording.add, data)
-        recalled = await asyncio.to_thread(self._transcripts.recall, asked, client.scope)
+        label = f"#{next(self._numbers)} {client.name}"
+        return Completion(asked, recalled, capabilities.model, label)
+
+    async def count_tokens(
+        self, body: Body, data: Json, client: Client, hints: Hints
+    ) -> tuple[int, bool]:
+        """The size of the request's prompt, and whether it could be counted."""
+        capabilities = await self.capabilities()
+        _, recalled = await asyncio.to_thread(self._read, body, data, client, hints, capabilities)
+        pieces, text = await asyncio.to_thread(_size, recalled.request)
+        tokens = None
+        try:
+            await self._refuse_crowded(pieces, text, capabilities)
+            tokens = await self.pool.backend(self._source).measure(recalled.request)
+        except Overflow:
+            pass
+        except ThinkchatError as error:
+            raise api_error(error, self._source.remote) from None
+        return (estimate_tokens(text), False) if tokens is None else (tokens, True)
+
+    def _read(
+        self, body: Body, data: Json, client: Client, hints: Hints, capabilities: Capabilities
+    ) -> tuple[ParsedRequest, Recalled]:
+        asked = self.defaults.read(body, data, hints, capabilities)
+        recalled = self._transcripts.recall(asked, client.scope)
         if self._source.remote:
             recalled = replace(recalled, request=client.marked(recalled.request))
-        return Completion(asked, recalled, capabilities.model)
+        return asked, recalled
 
     async def write(self, completion: Completion) -> ApiError | None:
         """Cancelling this gives the permit back."""
         generation, so_far, recalled = completion.generation, completion.so_far, completion.recalled
+        for watcher in self.watchers:
+            watcher(completion.label, generation)
+        size = counted(len(recalled.request.messages), "message")
+        log(f"{completion.label} · started, with {size}")
+        logging_progress, context = asyncio.create_task(_log_progress(completion)), None
         try:
-            await self._refuse_oversize(recalled.request)
+            capabilities = await self.capabilities()
+            context = capabilities.context
+            await self._refuse_oversize(recalled.request, capabilities)
             await generation.write(self.pool)
-            if generation.error:
-                raise generation.error
+            if cause := generation.error or completion.failure:
+                raise cause
         except ThinkchatError as error:
-            failure = api_error(error, self._source.remote)
+            failure = api_error(error, self._source.remote, context)
             log(describe(completion, f"error {failure.status}: {error}"))
             return failure
         except asyncio.CancelledError:
             log(describe(completion, "shut down" if self.closing else "the client hung up"))
             raise
+        finally:
+            logging_progress.cancel()
         self._transcripts.keep(recalled, so_far)
         log(describe(completion, completion.finish_reason))
         if (miss := so_far.reply.miss) and not recalled.continuing:
@@ -283,22 +257,28 @@ class Service:
             so_far.note(miss=Miss(miss.cause, miss.explanation, 0, "", "", ""))
         return None
 
-    async def _refuse_oversize(self, request: Request) -> None:
+    async def _refuse_oversize(self, request: Request, capabilities: Capabilities) -> None:
         """Before it takes a permit, for which others would wait while it is tokenised."""
-        capabilities = await self.capabilities()
         if not (context := capabilities.context):
             return
         pieces, text = await asyncio.to_thread(_size, request)
-        if pieces > context:  # Each takes a token at least.
-            raise Overflow(f"It has {pieces:,} messages and calls, for {context:,} tokens.")
+        await self._refuse_crowded(pieces, text, capabilities)
         if len(text) > _MANY_CHARACTERS_A_TOKEN * context:
-            if builder := capabilities.builder:  # Each marker is tokenised apart, which is slow.
-                crowded = await asyncio.to_thread(builder.markers.exceed, text, context)
-                if crowded:
-                    raise Overflow(f"It quotes more markers than the context's {context:,} tokens.")
             tokens = await self.pool.backend(self._source).measure(request)
             if tokens and tokens > context:
                 raise Overflow(f"The prompt has {tokens:,} tokens, for a context of {context:,}.")
+
+    async def _refuse_crowded(self, pieces: int, text: str, capabilities: Capabilities) -> None:
+        """Each piece and each marker takes a token at least, and is slow to render or tokenise."""
+        if not (context := capabilities.context):
+            return
+        if pieces > context:
+            raise Overflow(f"It has {pieces:,} messages and calls, for {context:,} tokens.")
+        builder = capabilities.builder
+        if not (builder and len(text) > _MANY_CHARACTERS_A_TOKEN * context):
+            return
+        if await asyncio.to_thread(builder.markers.exceed, text, context):
+            raise Overflow(f"It quotes more markers than the context's {context:,} tokens.")
 
 
 def _size(request: Request) -> tuple[int, str]:
@@ -307,98 +287,3 @@ def _size(request: Request) -> tuple[int, str]:
     parts = [message.parts for message in request.messages]
     texts = parts, request.settings.system, request.tools, request.prefill
     return pieces, msgspec.json.encode(texts).decode()
-
-
-class _Broken(Exception):
-    """The body so far says why the reply failed."""
-
-
-class _Breakable(StreamingResponse):
-    """Once the status has gone out as 200, only a transfer that breaks off makes a client raise."""
-
-    async def stream_response(self, send: Send) -> None:
-        with suppress(_Broken):
-            await super().stream_response(send)
-
-
-class ResponseStream:
-    """Sends one completion, written in a task of its own so that a slow reader holds no lane."""
-
-    def __init__(
-        self, service: Service, completion: Completion, body: Body, client: HttpRequest
-    ) -> None:
-        self._completion, self._body = completion, body
-        self._chunks: list[Json] = []
-        self._news, self._under_way = asyncio.Event(), asyncio.Event()
-        if body.stream:
-            completion.generation.listeners.append(self._take)
-        self.writing = asyncio.create_task(service.write(completion))
-        self._watcher = asyncio.create_task(self._cancel_on_hang_up(client))
-        self.writing.add_done_callback(self._wake)
-
-    async def response(self) -> Response:
-        patience_s = STREAM_PATIENCE_S if self._body.stream else WHOLE_PATIENCE_S
-        with suppress(TimeoutError):
-            async with asyncio.timeout(patience_s):
-                await self._under_way.wait()
-        if self.writing.done() and (failure := self._failure()):
-            return failure.response()
-        if self._body.stream:
-            return StreamingResponse(self._stream(), 200, _STREAM_HEADERS, "text/event-stream")
-        if self.writing.done():
-            return JSONResponse(self._completion.whole())
-        return _Breakable(self._late_whole(), media_type="application/json")
-
-    def _take(self, event: Event) -> None:
-        if chunk := self._completion.encode(event):
-            self._chunks.append(chunk)
-            self._news.set()
-        if chunk or isinstance(event, events.Waiting | events.Progress):
-            self._under_way.set()
-
-    def _wake(self, _: object) -> None:
-        self._completion.generation.listeners.clear()
-        self._watcher.cancel()
-        self._under_way.set()
-        self._news.set()
-
-    async def _cancel_on_hang_up(self, client: HttpRequest) -> None:
-        while (await client.receive())["type"] != "http.disconnect":
-            pass
-        self.writing.cancel()
-
-    def _failure(self) -> ApiError | None:
-        if self.writing.cancelled():
-            return ApiError("The server is shutting down.", 503)
-        return self.writing.result()
-
-    async def _stream(self) -> AsyncIterator[bytes]:
-        yield _events([self._completion.opening()])
-        while self._chunks or not self.writing.done():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(KEEP_ALIVE_S):
-                    await self._news.wait()
-            self._news.clear()
-            chunks, self._chunks = self._chunks, []
-            if chunks or not self.writing.done():
-                yield _events(chunks) or b": keep-alive\n\n"
-        if failure := self._failure():
-            yield _events([failure.body])
-            return
-        options = self._body.stream_options
-        closing = self._completion.closing(usage_apart=bool(options and options.include_usage))
-        yield _events(closing) + b"data: [DONE]\n\n"
-
-    async def _late_whole(self) -> AsyncIterator[bytes]:
-        """JSON may start with any amount of whitespace."""
-        while not self.writing.done():
-            yield b"\n"
-            await asyncio.wait([self.writing], timeout=KEEP_ALIVE_S)
-        failure = self._failure()
-        yield msgspec.json.encode(failure.body if failure else self._completion.whole())
-        if failure:
-            raise _Broken
-
-
-def _events(chunks: list[Json]) -> bytes:
-    return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)

@@ -12,7 +12,7 @@ import json
 import os
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
 from typing import Any, TypeVar
@@ -33,6 +33,8 @@ _ENTRY_BYTES, _DIGEST_BYTES, _ID_BYTES, _CHARACTER_BYTES = 1000, 150, 40, 4
 _LOOKALIKES = 64  # Replies that are kept apart under one visible history.
 _RANDOM_ID = re.compile(r"[A-Za-z0-9]{20}")  # Some servers only number their calls.
 _Value = TypeVar("_Value")
+# Makes a cache from its name, the type of its values, its limit in bytes and a value's size.
+MakeCache = Callable[[str, Any, int, Callable[[Any], int]], LRUCache[Any, Any]]
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,9 @@ class Recalled:
     Unless the request is `continuing` from it, `earlier` may be another client's.
     """
 
+    name: str
     request: Request
+    repairs: tuple[str, ...]
     earlier: PreviousPrompt | None
     continuing: bool
     history: bytes
@@ -96,13 +100,25 @@ class Recalled:
     prefill: frozenset[bytes]
 
 
+def _in_memory(name: str, kind: Any, limit: int, size: Callable[[Any], int]) -> LRUCache[Any, Any]:
+    return LRUCache(limit, size)
+
+
 class TranscriptCache:
     """The replies that were given, up to a limit in bytes. Any thread may call it."""
 
-    def __init__(self, reply_bytes: int = REPLY_BYTES, prompt_bytes: int = PROMPT_BYTES) -> None:
-        self._replies: LRUCache[str, _Written] = LRUCache(reply_bytes * 7 // 8, _reply_size)
-        self._names: LRUCache[bytes, tuple[str, ...]] = LRUCache(reply_bytes // 8, _names_size)
-        self._prompts: LRUCache[str, _Last] = LRUCache(prompt_bytes, _prompt_size)
+    def __init__(
+        self,
+        reply_bytes: int = REPLY_BYTES,
+        prompt_bytes: int = PROMPT_BYTES,
+        make: MakeCache = _in_memory,
+    ) -> None:
+        self._replies: LRUCache[str, _Written]
+        self._names: LRUCache[bytes, tuple[str, ...]]
+        self._prompts: LRUCache[str, _Last]
+        self._replies = make("replies", _Written, reply_bytes * 7 // 8, _reply_size)
+        self._names = make("names", tuple[str, ...], reply_bytes // 8, _names_size)
+        self._prompts = make("prompts", _Last, prompt_bytes, _prompt_size)
         self._lock = threading.Lock()
 
     def recall(self, asked: ParsedRequest, scope: str) -> Recalled:
@@ -147,14 +163,23 @@ class TranscriptCache:
             settings=request.settings.replace(day=conversation.day),
         )
         return Recalled(
-            request, earlier, continuing, history, tools, previous, frozenset(sources), prefill
+            os.urandom(16).hex(),
+            request,
+            tuple(asked.hints.repairs),
+            earlier,
+            continuing,
+            history,
+            tools,
+            previous,
+            frozenset(sources),
+            prefill,
         )
 
     def keep(self, recalled: Recalled, so_far: ReplyBuilder) -> None:
         request, message, reply = recalled.request, so_far.message, so_far.reply
         transcribed = reply.transcript and reply.route != "chat"
         written = _Written(
-            name=os.urandom(8).hex(),
+            name=recalled.name,
             position=len(request.messages),
             previous=recalled.previous,
             conversation=_Conversation(request.conversation or "", request.settings.day),
