@@ -1,4 +1,4 @@
-"""The application: themes, global keys and the command palette."""
+"""The application: global keys, the chat and the command palette."""
 
 import contextlib
 import gc
@@ -8,33 +8,18 @@ from typing import Any
 from textual.screen import Screen
 
 from thinkchat.chat.workspace import Workspace
-from thinkchat.core.config import config_path, remember
+from thinkchat.core.config import remember
 from thinkchat.core.prefill import BASELINE, Preset
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.tui.chat import ChatScreen
-from thinkchat.tui.desktop import Ending
 from thinkchat.tui.host import Host, bindings
-from thinkchat.tui.internals import patch_textual
-from thinkchat.tui.keys import Keymap
-from thinkchat.tui.parser import InputParser
-from thinkchat.tui.render.painter import Painter
-from thinkchat.tui.themes import load_themes
-
-_DEFAULT_THEME = "midnight"
 
 
 class ThinkchatApp(Host, inherit_bindings=False):
-    TITLE = "thinkchat"
-    ENABLE_COMMAND_PALETTE = False  # Ours is a picker like the others, one row an action.
-    CSS_PATH = "styles.tcss"
     BINDINGS = bindings({"ctrl+c": "interrupt"})
 
     def __init__(self, workspace: Workspace, preset: Preset = BASELINE) -> None:
-        patch_textual(InputParser)
-        self.ending = Ending()
-        self.keymap = Keymap(workspace.config.keys)
-        self.schemes, self._problems = load_themes()
-        super().__init__()
+        super().__init__(workspace.config)
         self.workspace = workspace
         self._first_preset = preset
         self.commands = {
@@ -43,40 +28,13 @@ class ThinkchatApp(Host, inherit_bindings=False):
             "help": self._show_help,
             "theme": self._pick_theme,
         }
-        self.animation_level = "none"
         for action in self.keymap.actions.values():
             for key in action.keys if action.scope == "app" else ():
                 self.bind_first(key, f"do('{action.name}')")
-        for name, scheme in self.schemes.items():
-            self.register_theme(scheme.as_theme(name))
-        chosen = workspace.config.theme
-        if chosen not in self.schemes:
-            known = ", ".join(self.schemes)
-            self._problems.append(f"{config_path()}: theme must be one of {known}, not {chosen!r}.")
-        self.use_theme(chosen if chosen in self.schemes else _DEFAULT_THEME)
-        self.stylesheet.set_variables(self.get_css_variables())
-        self._styled_for = self.theme
-
-    def refresh_css(self, animate: bool = True) -> None:
-        """Textual would parse every style a second time at launch, for the first theme."""
-        if self._styled_for != self.theme:
-            self._styled_for = self.theme
-            super().refresh_css(animate)
-
-    def use_theme(self, name: str) -> None:
-        self.painter = Painter(self.schemes[name])
-        self.theme = name
-
-    def get_theme_variable_defaults(self) -> dict[str, str]:
-        return self.schemes[_DEFAULT_THEME].as_theme(_DEFAULT_THEME).variables
 
     def get_default_screen(self) -> Screen[Any]:
         self.chat = ChatScreen(self.workspace, self._first_preset)
         return self.chat
-
-    def on_load(self) -> None:
-        if not self.is_headless:
-            self.ending.listen(lambda: self.call_later(self.exit))
 
     @contextlib.contextmanager
     def suspend(self) -> Iterator[None]:
@@ -84,10 +42,6 @@ class ThinkchatApp(Host, inherit_bindings=False):
             yield
         # After a signal, the app ends before the composer reports what was written meanwhile.
         self.workspace.typed(self.chat.composer.draft)
-
-    def on_mount(self) -> None:
-        for problem in self._problems:
-            self.notify(problem, severity="warning")
 
     def on_ready(self) -> None:
         if not self.is_headless:

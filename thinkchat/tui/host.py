@@ -15,13 +15,15 @@ from textual.content import Content
 from textual.dom import DOMNode
 from textual.style import Style
 
+from thinkchat.core.config import Config, config_path
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import visible
 from thinkchat.tui import desktop
-from thinkchat.tui.internals import PlainApp
+from thinkchat.tui.internals import PlainApp, patch_textual
 from thinkchat.tui.keys import Keymap
-from thinkchat.tui.parser import right_of_way_s
+from thinkchat.tui.parser import InputParser, right_of_way_s
 from thinkchat.tui.render.painter import Painter
+from thinkchat.tui.themes import load_themes
 
 if TYPE_CHECKING:
     from thinkchat.chat.live import LiveReply
@@ -32,6 +34,7 @@ Commands = Mapping[str, Command]
 _WITH_NEWS_S, _WITHOUT_NEWS_S = 0.05, 0.5  # The second is for the time that is shown.
 _WHEN_BUSY_S, _BUSY_SHARE = 0.2, 0.6  # Fewer frames leave time for keys, and for the engine.
 _SHARE_BESIDE_ENGINE = 0.02  # All of its threads wait for the one whose core is drawing.
+_DEFAULT_THEME = "midnight"
 _FOCUS_WAIT_S = 1.0  # A widget that is being removed never answers.
 
 
@@ -52,16 +55,56 @@ def bindings(actions: Mapping[str, str], priority: bool = False) -> list[Binding
 
 
 class Host(PlainApp):
-    """Runs commands, which it looks up in the table of the screen, and then in its own."""
+    """An app with the user's theme and keys.
+
+    It looks a command up in the table of the screen, and then in its own.
+    """
+
+    TITLE = "thinkchat"
+    ENABLE_COMMAND_PALETTE = False  # Ours is a picker like the others, one row an action.
+    CSS_PATH = "styles.tcss"
 
     workspace: "Workspace"
-    keymap: Keymap
-    painter: Painter
     commands: Commands
 
-    def __init__(self) -> None:
+    def __init__(self, config: Config) -> None:
+        patch_textual(InputParser)
+        self.ending = desktop.Ending()
+        self.keymap = Keymap(config.keys)
+        self.schemes, self._problems = load_themes()
         super().__init__()
         self._under_way: set[str] = set()
+        self.animation_level = "none"
+        for name, scheme in self.schemes.items():
+            self.register_theme(scheme.as_theme(name))
+        chosen = config.theme
+        if chosen not in self.schemes:
+            known = ", ".join(self.schemes)
+            self._problems.append(f"{config_path()}: theme must be one of {known}, not {chosen!r}.")
+        self.use_theme(chosen if chosen in self.schemes else _DEFAULT_THEME)
+        self.stylesheet.set_variables(self.get_css_variables())
+        self._styled_for = self.theme
+
+    def refresh_css(self, animate: bool = True) -> None:
+        """Textual would parse every style a second time at launch, for the first theme."""
+        if self._styled_for != self.theme:
+            self._styled_for = self.theme
+            super().refresh_css(animate)
+
+    def use_theme(self, name: str) -> None:
+        self.painter = Painter(self.schemes[name])
+        self.theme = name
+
+    def get_theme_variable_defaults(self) -> dict[str, str]:
+        return self.schemes[_DEFAULT_THEME].as_theme(_DEFAULT_THEME).variables
+
+    def on_load(self) -> None:
+        if not self.is_headless:
+            self.ending.listen(lambda: self.call_later(self.exit))
+
+    def on_mount(self) -> None:
+        for problem in self._problems:
+            self.notify(problem, severity="warning")
 
     def command(self, name: str) -> Command | None:
         own = self.screen.commands if isinstance(self.screen, Keyed) else {}
