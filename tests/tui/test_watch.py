@@ -1,0 +1,161 @@
+"""`serve --watch`: the screen beside the real server, with the real SDK as its client."""
+
+import asyncio
+import threading
+from contextlib import asynccontextmanager
+
+import openai
+
+from tests.backends.remote.support import RAW, llama_routes
+from tests.support.chatting import thinkchat
+from tests.support.scripted_server import HANG, ScriptedServer, in_turn, raw_stream
+from tests.support.servers import free_port
+from tests.support.serving import (
+    THOUGHT_AND_CALL,
+    TOOLS_TEMPLATE,
+    WEATHER,
+    as_an_agent_returns,
+    prompts,
+    user,
+)
+from tests.support.terminal import Terminal
+from thinkchat.cli.options import Choices
+from thinkchat.cli.serve import make_service
+from thinkchat.serve import app
+from thinkchat.tui import watch
+from thinkchat.tui.watch import WatchApp
+
+
+def scripted(*replies):
+    return ScriptedServer(llama_routes(TOOLS_TEMPLATE.read_text()) | {RAW: in_turn(*replies)})
+
+
+class Watching:
+    def __init__(self, pilot, sdk):
+        self.pilot, self.screen, self._sdk = pilot, pilot.app, sdk
+
+    def ask(self, *messages, **options):
+        create = self._sdk.chat.completions.create
+        return asyncio.create_task(create(model="any", messages=messages or [user()], **options))
+
+    @property
+    def text(self):
+        return "\n".join(strip.text for strip in self.screen.screen._compositor.render_strips())
+
+    async def shows(self, *texts):
+        for _ in range(3000):
+            if all(text in self.text for text in texts):
+                return
+            await asyncio.sleep(0.02)
+        raise AssertionError(self.text)
+
+
+@asynccontextmanager
+async def watching(upstream, size=(110, 32)):
+    service = make_service(
+        Choices({"url": upstream.url, "history": "exact"}), None, keep_cache=False
+    )
+    capabilities = await service.pool.open(service.defaults.settings.source)
+    with app.bind("127.0.0.1", 0, access := app.Access()) as listener:
+        screen = WatchApp(service.pool.config, url := app.base_url(listener), capabilities)
+        service.watchers.append(screen.add)
+        over = asyncio.Event()
+        serving = asyncio.create_task(app.serve(service, listener, access, over.wait))
+        try:
+            async with (
+                openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as sdk,
+                screen.run_test(size=size, notifications=True) as pilot,
+            ):
+                yield Watching(pilot, sdk)
+        finally:
+            over.set()
+            await serving
+
+
+async def test_a_thought_is_seen_as_it_is_written_and_can_be_made_to_answer():
+    with scripted(raw_stream("Is it [bold]Lyon? Hm", HANG), raw_stream("Paris.")) as upstream:
+        async with watching(upstream) as seen:
+            await seen.shows("No request yet")
+            reply = seen.ask()
+            await seen.shows(
+                "#1 AsyncOpenAI", "capital of France", "Is it [bold]Lyon?", "thinking…"
+            )
+            await seen.pilot.press("ctrl+g")
+            assert (await reply).choices[0].message.content == "Paris."
+            await seen.shows("wrapped up", "Paris.")
+            await seen.pilot.press("ctrl+g")
+            await seen.shows("No thought is being written")
+
+
+async def test_a_line_joins_the_chosen_thought_although_another_request_has_come():
+    goes_on = threading.Event()
+    thought = raw_stream("Is it Lyon", goes_on, " or Nice? ", "Or", HANG)
+    title, rest = raw_stream("</think>A title"), raw_stream("\n</think>\n\nParis.")
+    with scripted(thought, title, rest) as upstream:
+        async with watching(upstream) as seen:
+            reply = seen.ask()
+            await seen.shows("Is it Lyon")
+            await seen.pilot.press(*"Try")
+            await seen.ask(user("Give this a title."))
+            await seen.shows("#2", "A title")
+            await seen.pilot.press(*" Paris.", "enter")
+            await seen.shows("After this sentence: Try Paris.")
+            goes_on.set()
+            assert "or Nice? Try Paris." in (await reply).choices[0].message.reasoning_content
+    assert "Try Paris." in prompts(upstream)[2]
+
+
+async def test_a_line_that_comes_too_late_is_kept():
+    with scripted(raw_stream("Easy.</think>Paris.")) as upstream:
+        async with watching(upstream) as seen:
+            await seen.ask()
+            await seen.shows("Paris.")
+            await seen.pilot.press(*"Wait", "enter")
+            await seen.shows("That thought is over")
+            assert seen.screen.line.value == "Wait"
+
+
+async def test_calls_results_misses_and_refusals_are_shown_and_earlier_requests_can_be_picked():
+    with scripted(raw_stream(*THOUGHT_AND_CALL), raw_stream("Good.</think>Go.")) as upstream:
+        async with watching(upstream) as seen:
+            first = await seen.ask(tools=[WEATHER])
+            await seen.shows("Call get_weather", '"city": "Oslo"')
+            result = as_an_agent_returns(first.choices[0].message, "Sunny \x1b[2J")
+            other = {"type": "function", "function": WEATHER["function"] | {"description": "New."}}
+            await seen.ask(user(), *result, tools=[other])
+            await seen.shows("Result of get_weather", "Sunny", "miss: tools changed")
+            assert "\x1b" not in seen.text
+            await seen.pilot.press("up")
+            await seen.shows("Call get_weather", "esc follow")
+            await seen.pilot.press("escape")
+            await seen.shows("Result of get_weather")
+            await asyncio.gather(seen.ask(n=2), return_exceptions=True)
+            await seen.shows("error 400")
+
+
+async def test_only_so_many_requests_are_kept_and_none_holds_its_history(monkeypatch):
+    monkeypatch.setattr(watch, "MOST_LISTED", 3)
+    with scripted(raw_stream("</think>Yes.")) as upstream:
+        async with watching(upstream, size=(40, 12)) as seen:
+            for number in range(1, 6):
+                await seen.ask()
+                await seen.shows(f"  #{number} ")
+            assert [exchange.label[:2] for exchange in seen.screen.exchanges] == ["#3", "#4", "#5"]
+            assert not any(exchange.generation for exchange in seen.screen.exchanges)
+
+
+def test_the_command_serves_on_a_terminal_until_it_is_quit(home):
+    port = free_port()
+    with (
+        scripted(raw_stream("Let me see about", HANG), raw_stream("Paris.")) as upstream,
+        Terminal("serve", "--watch", "--port", port, "--url", upstream.url) as terminal,
+        openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none") as sdk,
+    ):
+        terminal.expect("No request yet")
+        with sdk.chat.completions.stream(model="any", messages=[user()]) as stream:
+            terminal.expect("Let me see")
+            terminal.type("\x07")
+            assert stream.get_final_completion().choices[0].message.content == "Paris."
+        terminal.quit()
+    assert not home.exists()
+    assert "needs a terminal" in thinkchat("serve", "--watch", status=1).stderr
