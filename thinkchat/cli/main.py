@@ -12,7 +12,7 @@ from thinkchat.cli import console, options
 from thinkchat.support.errors import ThinkchatError
 
 _MODULES = {
-    **{name: name for name in ("ask", "serve")},
+    **{name: name for name in ("ask", "serve", "launch")},
     **dict.fromkeys(("compare", "sweep", "tune", "results"), "experiments"),
     **dict.fromkeys(("prompt", "presets"), "presets"),
     **dict.fromkeys(("template", "drift"), "template"),
