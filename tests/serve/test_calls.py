@@ -6,11 +6,18 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.backends.remote.support import RAW, llama_routes
+from tests.backends.remote.support import CHAT, RAW, llama_routes
 from tests.prompt.support import template
 from tests.prompt.tool_support import builder_for, read_at_every_cut, request_for, tool
-from tests.support.scripted_server import ScriptedServer, completion, in_turn, raw_stream, sse
-from tests.support.serving import serving, user
+from tests.support.scripted_server import (
+    ScriptedServer,
+    chat_stream,
+    completion,
+    in_turn,
+    raw_stream,
+    sse,
+)
+from tests.support.serving import call_patience, serving, user
 from tests.support.templates import OWN, needs_corpus
 
 ROWS = [json.loads(line) for line in (OWN / "calls.jsonl").read_text().splitlines()]
@@ -59,6 +66,8 @@ OWN_ROWS = [
     own("python", "keywords", "<|use|>[write(path='a')]<|used|>"),
     own("cdata", "verbatim", '<use tool="write"><value of="path"><![CDATA[a]]></value></use>'),
     own("xml", "elements", f'{NS}<uses>{NS}<use tool="write">{NS}<path>a{NS}</path>{NS}</use>'),
+    on_own_template("schema-in-front-of-server"),
+    on_own_template("json-mode-on-chat-route"),
     on_own_template("thought-loops-in-serve"),
     on_own_template("old-image-in-user-turn"),
 ]
@@ -66,7 +75,7 @@ ALL_ROWS = [
     *(pytest.param(row, id=row["name"], marks=needs_corpus) for row in ROWS),
     *(pytest.param(row, id=row["name"]) for row in OWN_ROWS),
 ]
-ALL_ROWS.sort(key=lambda param: param.values[0]["template"])
+ALL_ROWS.sort(key=lambda param: (param.values[0]["template"], param.values[0].get("route", "")))
 
 
 @pytest.fixture(scope="module")
@@ -75,15 +84,16 @@ def serving_template():
     running = {}
     with ExitStack() as stack:
 
-        def start(name):
-            if name not in running:
+        def start(name, route):
+            if (name, route) not in running:
                 stack.close()
                 running.clear()
                 routes = llama_routes(template(name).source)
                 routes["/props"]["default_generation_settings"]["n_ctx"] = 200_000
                 upstream = stack.enter_context(ScriptedServer(routes))
-                running[name] = upstream, stack.enter_context(serving("--url", upstream.url))
-            return running[name]
+                served = serving("--url", upstream.url, "--route", route, setup=call_patience(600))
+                running[name, route] = upstream, stack.enter_context(served)
+            return running[name, route]
 
         yield start
 
@@ -109,11 +119,11 @@ def check(expected, reasoning, content, calls):
 
 @pytest.mark.parametrize("row", ALL_ROWS)
 def test_a_row_through_serve_whole_and_streamed(serving_template, row):
-    upstream, served = serving_template(row["template"])
+    upstream, served = serving_template(row["template"], row.get("route", "auto"))
     options = dict(row["request"])
     messages = options.pop("messages", [user()])
     for ask, step in ((served.ask, 10_000), (served.streamed, 1)):
-        upstream.routes[RAW] = script(row, step)
+        upstream.routes |= {RAW: script(row, step), CHAT: chat_stream(row["writes"])}
         (choice,) = ask(*messages, extra=options).choices
         made = [call.function for call in choice.message.tool_calls or ()]
         calls = [[function.name, json.loads(function.arguments)] for function in made]

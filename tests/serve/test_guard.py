@@ -62,7 +62,7 @@ def test_host_origin_and_content_type(served, headers, status):
         ("", 400, "not valid JSON"),
         (BODY[:-1], 400, "not valid JSON"),
         (b'{"messages": "\xe9"}', 400, "not UTF-8"),
-        ("[]", 400, "Expected `object`"),
+        ("[]", 400, "a JSON object"),
         (BODY[:-1] + ', "temperature": NaN}', 400, "temperature"),
         ("[" * 101 + "]" * 101 + " ", 400, "100 levels"),
         ("[" * 100_000, 400, "100 levels"),
@@ -78,7 +78,7 @@ def test_bodies(served, content, status, words):
 
 def test_other_routes_and_methods_name_the_right_ones(served):
     for response, status in [
-        (served.http.post("/responses", json={}), 404),
+        (served.http.post("/embeddings", json={}), 404),
         (served.http.get("/chat/completions"), 405),
     ]:
         assert response.status_code == status

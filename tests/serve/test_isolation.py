@@ -115,7 +115,7 @@ def test_a_miss_tells_nothing_of_another_clients_prompt(client, hello, lead):
 
 def test_a_miss_quotes_the_clients_own_prompt(client, hello):
     own = client()
-    own.say(hello, "Mine")
+    own.say(hello, "Mine", tools=[SECRET_TOOL])
     own.say("And?", "More", tools=[WEATHER])
     assert own.response.json()["thinkchat"]["miss"]["was"] == ""  # It could be anyone's.
     own.upstream.routes[RAW] = raw_stream("Hm", CLOSING, CALL)

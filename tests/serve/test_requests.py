@@ -173,12 +173,10 @@ def test_a_forced_call_keeps_the_reasoning_and_drops_the_answer_that_followed(se
     assert (message.reasoning_content, message.content, len(message.tool_calls)) == ("Hm.", None, 1)
 
 
-def test_no_tools_and_one_tool_at_a_time(served, upstream):
+def test_one_tool_at_a_time(served, upstream):
     upstream.routes[RAW] = raw_stream(CLOSING, CALL % "Oslo", CALL % "Rome")
     single = served.ask(tools=[WEATHER], parallel_tool_calls=False).choices[0]
     assert (len(single.message.tool_calls), single.finish_reason) == (1, "tool_calls")
-    assert not served.ask(tools=[WEATHER], tool_choice="none").choices[0].message.tool_calls
-    assert "get_weather" not in prompts(upstream)[-1]
 
 
 def test_other_tools_are_named_as_the_cause_of_a_miss(served, upstream):
@@ -282,8 +280,8 @@ CALLING = assistant(tool_calls=[{"function": {"name": "f", "arguments": "{}"}}])
         ({"chat_template_kwargs": {"enable_thinking": "no"}}, 400, "chat_template_kwargs"),
         ({"tools": [{"type": "web_search"}]}, 400, "tools"),
         ({"response_format": {"type": "json_schema"}}, 400, "response_format"),
-        ({"response_format": {"type": "json_object"}, "tools": [WEATHER]}, 400, "response_format"),
-        ({"response_format": {"type": "json_object"}}, 400, None),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, 400, None),
+        ({"json_schema": {}, "messages": [user(), assistant("{")]}, 400, None),
     ],
 )
 def test_what_cannot_be_done_is_refused_in_openais_shape(served, upstream, fields, status, param):

@@ -37,9 +37,9 @@ class Talk:
         self.history += self.results([call[0] for call in said.calls], result)
         return self.send(**options)
 
-    def send(self, prefill=None, model="any", **options):
+    def send(self, prefill=None, **options):
         start = [assistant(prefill)] if prefill else []
-        return self.request([*self.history, *start], model=model, **self.fields | options)
+        return self.request([*self.history, *start], **{"model": "any"} | self.fields | options)
 
 
 def _given(**fields):
@@ -64,7 +64,7 @@ class ChatTalk(Talk):
             and {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}},
         )
         ask = self.served.streamed if self.stream else self.served.ask
-        reply = ask(*system, *messages, **options)
+        reply = ask(*system, *messages, extra=options.pop("extra_body", None), **options)
         message, usage = reply.choices[0].message, reply.usage
         calls = [(call.id, call.function) for call in message.tool_calls or ()]
         returned = [
@@ -85,9 +85,9 @@ class ChatTalk(Talk):
 
 
 class MessagesTalk(Talk):
-    def __init__(self, served, *arguments, **options):
-        super().__init__(served, *arguments, **options)
-        self.sdk = anthropic_sdk(served)
+    @property
+    def sdk(self):
+        return anthropic_sdk(self.served)
 
     def results(self, ids, result):
         blocks = [{"type": "tool_result", "tool_use_id": call, "content": result} for call in ids]

@@ -130,6 +130,11 @@ def serving(*options, home=None, setup=None, **variables):
         assert "Traceback" not in log.read_text(), log.read_text()
 
 
+def call_patience(seconds):
+    """A `setup` that says how long a call is held back before it is streamed."""
+    return f"import thinkchat.serve.apis as apis; apis.CALL_PATIENCE_S = {seconds}"
+
+
 def on_engine(model, *options, ctx=2048, **variables):
     flags = "--model", model, "--template", TOOLS_TEMPLATE, "--threads", 1, "--ctx", ctx
     return serving(*flags, *options, **variables)

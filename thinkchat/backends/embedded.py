@@ -123,7 +123,7 @@ class EmbeddedBackend:
         calls = builder.call_reader(request)
         reading = Reading(dialect, prompt.start, "" if stop_token else dialect.stop, calls)
         grammar = None
-        if calls and request.tools:
+        if calls and request.tools and request.may_call:
             forced = calls.forced if prompt.start.closed or not dialect.reasons else ""
             grammar = await asyncio.to_thread(
                 call_grammar, calls.form, dialect, request.tools, forced

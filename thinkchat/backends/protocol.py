@@ -37,6 +37,7 @@ class Capabilities:
     takes_all_cores: bool = False  # Then any other work on this machine slows the model.
     memory: "Memory | None" = None  # What was free before the model was loaded.
     enforces_schemas: bool = False
+    takes_schemas: bool = False  # A raw route does, for a pass that starts with the answer.
     waits: bool = False  # From a request's `reasoning_limit` on, it writes no token ahead.
     warms: bool = False
     warms_draft: bool = False

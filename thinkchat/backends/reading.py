@@ -7,6 +7,7 @@ from thinkchat.backends.events import (
     AnswerDelta,
     Called,
     Closed,
+    Forming,
     Miscalled,
     ReasoningDelta,
     Rethought,
@@ -101,7 +102,7 @@ class _Calls:
         self._out = _Output()
         self._held: _Held | None = None
         self._attempt: Attempt | None = None
-        self._found_any = self._stopped = self.ended_thought = False
+        self._found_any = self._stopped = self._previewed = self.ended_thought = False
         self._reread = 0
         self._in_prompt = len(forced)  # So much of what is found next was written before.
         if forced:
@@ -122,7 +123,7 @@ class _Calls:
         self._read()
         if self.stopped:
             return self.finish(True)
-        events = self._out.take()
+        events = self._out.take() + (self._preview() if self._reader.previews else [])
         return [*events, Withheld(text)] if text and (self._attempt or self._held) else events
 
     def finish(self, complete: bool) -> list[TextEvent]:
@@ -136,6 +137,19 @@ class _Calls:
         if self._held:
             self._release(self._verdict(self._held, complete or self.stopped))
         return self._out.finish()
+
+    def _preview(self) -> list[TextEvent]:
+        """Nothing is shown of a call that may be part of the thought, or that follows a doubt."""
+        attempt, parser = self._attempt, self._parser
+        if not attempt or self._held or parser.thinking or parser.may_rethink:
+            return []
+        if call := attempt.preview():
+            self._previewed = True
+            return [Forming(call)]
+        if attempt.broken and self._previewed:
+            self._previewed = False
+            return [Forming(None)]
+        return []
 
     def _verdict(self, held: "_Held", complete: bool) -> _Verdict:
         """At the end of the turn."""

@@ -84,6 +84,10 @@ class Request(Record, frozen=True):
     logit_bias: dict[int, float] = field(default_factory=dict)  # By token id.
 
     @property
+    def may_call(self) -> bool:
+        return bool(self.tools and not self.tools.forbidden)
+
+    @property
     def binds_answer(self) -> bool:
         """Whether the answer has a set form. That takes effect once the prefill is closed."""
         return self.schema is not None or bool(self.tools and self.tools.required)

@@ -1,6 +1,5 @@
 """Holding an answer to a JSON schema, and a tool call to its format, token by token."""
 
-import json
 import re
 from functools import cache, lru_cache
 from typing import Any
@@ -13,15 +12,12 @@ from numpy.typing import NDArray
 from thinkchat.core.prefill import Prefill
 from thinkchat.engine.tokenizer import Tokenizer
 from thinkchat.prompt.builder import Prompt
-from thinkchat.prompt.calls.grammar import CallGrammar, ToolRules, refusal
-from thinkchat.prompt.calls.rules import GrammarRules, Unenforceable, compilable, has_wide_bounds
+from thinkchat.prompt.calls.grammar import CallGrammar, ToolRules, answer_matcher, refusal
 from thinkchat.prompt.parser import Parser
 from thinkchat.prompt.quoting import Code, is_subject
 from thinkchat.support.errors import Unsupported
 from thinkchat.support.text import one_line
 
-# Unbounded whitespace would let a small model fill its token limit with it.
-_WHITESPACE = r"[ \n\t]{1,32}"
 _LONGEST_OPENER = 512  # Bytes, with the name. A header is no longer.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
 _NOTHING_YET = re.compile(r"\s*(<\|\w+\|>)?\s*")  # Some put a control token before a bare call.
@@ -34,25 +30,12 @@ def _vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
     return lltokenizer_from_vocab(tokenizer.vocab, eos_token=tokenizer.turn_ends or None)
 
 
-def _answer_grammar(schema: dict[str, Any]) -> str:
-    if has_wide_bounds(schema):
-        rules = GrammarRules("t", schema, strict=True, python=False, quote="", valid=True)
-        return f"start: {rules.value(rules.root)}\n{rules}"
-    options: Any = {"whitespace_pattern": _WHITESPACE, "lenient": False}
-    return LLMatcher.grammar_from_json_schema(json.dumps(compilable(schema)), overrides=options)
-
-
 class Grammar:
     """Holds an answer to a schema. `start` is the part of it that the prompt already has."""
 
     def __init__(self, tokenizer: Tokenizer, schema: dict[str, Any], start: str) -> None:
-        try:
-            grammar = _answer_grammar(schema)
-        except Unenforceable as reason:
-            raise Unsupported(f"This JSON schema cannot be enforced: it {reason}.") from None
         vocabulary = _vocabulary(tokenizer)
-        self._matcher = LLMatcher(vocabulary, grammar, log_level=0)
-        self._check("This JSON schema cannot be enforced")
+        self._matcher = answer_matcher(schema, vocabulary)
         # A prefill that ends in mid-token must not depend on how the tokenizer would cut it.
         self._matcher.consume_tokens(vocabulary.greedy_tokenize(start))
         if self._matcher.is_error():
@@ -60,15 +43,13 @@ class Grammar:
 
     def allowed(self) -> NDArray[np.bool_]:
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
-        self._check("The JSON schema could not be enforced to the end")
+        if self._matcher.is_error():
+            reason = one_line(self._matcher.get_error(), 300)
+            raise Unsupported(f"The JSON schema could not be enforced to the end: {reason}")
         return mask
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
-
-    def _check(self, problem: str) -> None:
-        if self._matcher.is_error():
-            raise Unsupported(f"{problem}: {one_line(self._matcher.get_error(), 300)}")
 
 
 class _Vocabulary:

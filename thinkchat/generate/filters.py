@@ -1,7 +1,9 @@
 """The policies that hold an answer and its tool calls to the request, by editing the events."""
 
+import asyncio
 import json
 from collections.abc import Iterator
+from typing import Any
 
 from thinkchat.backends import events
 from thinkchat.backends.protocol import Backend
@@ -9,9 +11,13 @@ from thinkchat.core.request import Request, Tools
 from thinkchat.generate.events import Event
 from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.verdicts import Command, Policy, Restart, Stop, Verdict
+from thinkchat.support.errors import ThinkchatError, Unsupported
 from thinkchat.support.text import held_back, one_line
 
-_Answering = events.AnswerDelta | events.Called | events.Miscalled
+BAN = -100.0  # As a logit bias, in OpenAI's API.
+LONGEST_PREAMBLE = 400  # Characters that an agent says before its call.
+_Calling = events.Forming | events.Called | events.Miscalled
+_Answering = events.AnswerDelta | _Calling
 _AnsweringOrFinished = _Answering | events.Finished
 _LONGEST_STRAY = 4  # Characters.
 _NOT_JSON = "The answer is not valid JSON, which only the embedded engine can enforce."
@@ -50,6 +56,92 @@ class BindAnswer(Filter):
             # On a chat route the server forces the call itself.
             self._reasoning = not reply.closed and event.prompt.exact
         return super().watch(event, reply)
+
+
+class HoldToSchema(BindAnswer):
+    """Holds the answer to a schema, also where a pass cannot be bound from its start.
+
+    A bound model could call no tool, and a server would bind the reasoning too. So that pass is
+    free, and its answer is held back: if it strays from the schema, a bound pass writes it again.
+    Text beside a call is left out. What a server claims to have enforced is checked.
+    """
+
+    def __init__(self, request: Request, schema: dict[str, Any]) -> None:
+        self._schema, self._may_call = schema, request.may_call
+        limit = request.settings.sampling.max_tokens or LONGEST_PREAMBLE
+        self._patience = min(limit, LONGEST_PREAMBLE) if request.may_call else 0
+        self._free = self._checked = self._strayed = self._called = False
+        self._reply: ReplyBuilder | None = None
+        self._held, self._stopped = "", False
+
+    async def prepare(self, backend: Backend, request: Request) -> None:
+        from thinkchat.prompt.calls.grammar import answer_matcher
+
+        capabilities = await backend.open()
+        self._checked = not capabilities.enforces_schemas
+        if self._checked and request.prefill.answer:
+            raise Unsupported("A server cannot hold a prefilled answer to a JSON schema.")
+        self._free = capabilities.takes_schemas if self._checked else self._may_call
+        self._free &= not request.prefill.answer
+        if self._free or self._checked:
+            self._blank = await asyncio.to_thread(answer_matcher, self._schema)
+
+    def shape(self, request: Request) -> Request:
+        answering = self._reply and self._reply.closed
+        self._free &= not self._strayed and (self._may_call or not answering)
+        if self._free:
+            self._matcher, self._held = self._blank.deep_copy(), ""
+            self._called = bool(self._reply and self._reply.calls)
+            return request.replace(schema=None)
+        if request.tools and self._strayed:
+            return request.replace(tools=request.tools.replace(forbidden=True))
+        return request
+
+    def passing(self, event: events.Event) -> list[events.Event]:
+        if isinstance(event, events.Finished):
+            self._stopped = event.reason == "stop"
+        if not self._free:
+            return super().passing(event)
+        if self._strayed:
+            return [] if isinstance(event, _Answering) else [event]
+        self._called |= isinstance(event, _Calling)
+        if isinstance(event, events.AnswerDelta):
+            return [] if self._called else self._hold(event.text)
+        if isinstance(event, events.Rethought):
+            held, self._held, self._matcher = self._held, "", self._blank.deep_copy()
+            return [events.AnswerDelta(held), event]
+        if not isinstance(event, events.Finished) or self._called or event.reason == "cancelled":
+            return [event]
+        on_course = self._held and not self._matcher.is_error()
+        if on_course and (self._matcher.is_accepting() or not self._stopped):
+            return [events.AnswerDelta(self._held.rstrip()), event]
+        answered = self._held or (self._reply and self._reply.closed)
+        return [*self._stray(), event] if self._stopped and answered else [event]
+
+    def _hold(self, text: str) -> list[events.Event]:
+        checked = len(self._held.rstrip())
+        self._held = (self._held + text).lstrip()
+        self._matcher.consume_tokens(list(self._held.rstrip()[checked:].encode()))
+        return (
+            self._stray() if self._matcher.is_error() and len(self._held) > self._patience else []
+        )
+
+    def _stray(self) -> list[events.Event]:
+        self._strayed, self._verdict = True, Restart()
+        return [events.Closed()]
+
+    def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
+        self._reply = reply
+        return super().watch(event, reply)
+
+    async def finish(self) -> None:
+        from thinkchat.prompt.calls.grammar import answers_schema
+
+        reply = self._reply
+        if self._free or not (self._checked and self._stopped and reply and not reply.calls):
+            return
+        if not await asyncio.to_thread(answers_schema, reply.message.content, self._schema):
+            raise ThinkchatError("The server did not hold its answer to the JSON schema.")
 
 
 class RetryStrayEnding(Filter):
@@ -119,7 +211,7 @@ class _Cut(Filter):
         raise NotImplementedError
 
     def watch(self, event: Event, reply: ReplyBuilder) -> Verdict:
-        return Stop() if self._cut else None
+        return Stop() if self._cut else super().watch(event, reply)
 
 
 class StopStrings(_Cut):
@@ -137,7 +229,8 @@ class StopStrings(_Cut):
             end = text.find(min(hits)[1]) if hits else len(text) - held_back(text, self._stops)
             self._held = text[end:]
             return [events.AnswerDelta(text[:end])] if end else []
-        if self._held and isinstance(event, events.Called | events.Rethought | events.Finished):
+        ends_text = events.Forming | events.Called | events.Rethought | events.Finished
+        if self._held and isinstance(event, ends_text):
             held, self._held = self._held, ""
             return [events.AnswerDelta(held), event]
         return [event]
@@ -151,7 +244,45 @@ class OneCall(_Cut):
     def _before_cut(self, event: events.Event) -> list[events.Event]:
         self._calls += isinstance(event, events.Called)
         self._cut = self._calls > 1
-        return [] if self._cut else [event]
+        return [] if self._cut or (self._calls and isinstance(event, events.Forming)) else [event]
+
+
+class NoCalls(_Cut):
+    """Keeps the model from calling the tools, which stay in its prompt for the sake of the cache.
+
+    The token that opens a call is banned. If the model gets round that, its text so far is the
+    answer. If it has none, it answers again without the tools.
+    """
+
+    def __init__(self) -> None:
+        self._bias: dict[int, float] = {}
+        self._has_text = self._restarting = self._without_tools = False
+
+    async def prepare(self, backend: Backend, request: Request) -> None:
+        builder = (await backend.open()).builder
+        opener = await asyncio.to_thread(builder.call_opener) if builder else ""
+        token = await backend.token_to_bias(opener) if opener else None
+        self._bias = {} if token is None else {token: BAN}
+
+    def shape(self, request: Request) -> Request:
+        if self._restarting:
+            self._restarting, self._without_tools = False, True
+        if self._without_tools:
+            return request.replace(tools=None)
+        return request.replace(logit_bias=request.logit_bias | self._bias)
+
+    def _before_cut(self, event: events.Event) -> list[events.Event]:
+        if self._restarting:
+            return [] if isinstance(event, _Answering) else [event]
+        if not isinstance(event, _Calling):
+            self._has_text |= isinstance(event, events.AnswerDelta) and bool(event.text.strip())
+            return [event]
+        if self._has_text:
+            self._cut = True
+            return [events.Notice("A call was left out, as the request rules calls out.")]
+        self._restarting, self._verdict = True, Restart()
+        notice = "The model tried to call a tool, so it answered again without the tools."
+        return [events.Closed(), events.Notice(notice)]
 
 
 class OneJsonValue(_Cut):
@@ -200,6 +331,7 @@ class CheckCalls(Filter):
         self._renders_prompt = False
         self._retrying = False  # The pass under way began at a broken call, and has made none.
         self._restarting = False
+        self._shown_id: str | None = None  # Of a call that was begun. A second try keeps it.
         self._differs = False  # The transcript holds something other than what was passed on.
 
     def passing(self, event: events.Event) -> list[events.Event]:
@@ -208,6 +340,8 @@ class CheckCalls(Filter):
             self._renders_prompt = event.prompt.exact
         elif isinstance(event, events.Finished):
             return [self._finished(event, first_try_held)]
+        elif isinstance(event, events.Forming):
+            return [] if first_try_held else self._shown(event)
         elif isinstance(event, _Answering) and first_try_held:
             self._held.append(event)
             if not self._restarting:
@@ -219,6 +353,14 @@ class CheckCalls(Filter):
             self._held, self._retrying = [], False
             return self._released(event)
         return [event]
+
+    def _shown(self, event: events.Forming) -> list[events.Event]:
+        if not (call := event.call):
+            return [event]
+        if call.name not in self._tools.choices:
+            return []
+        self._shown_id = self._shown_id or call.id
+        return [events.Forming(call.replace(id=self._shown_id))]
 
     def _finished(self, event: events.Finished, first_try_held: bool) -> events.Finished:
         if first_try_held and (event.reason == "stop" or self._restarting):
@@ -246,7 +388,8 @@ class CheckCalls(Filter):
         if (tools.named or tools.allowed) and call.name not in tools.choices:
             self._differs = True
             return [events.Notice(f"A call to {name} was left out, as tool_choice rules it out.")]
-        self._delivered = True
+        event = events.Called(call.replace(id=self._shown_id or call.id))
+        self._delivered, self._shown_id = True, None
         if call.name not in tools.names:
             return [event, events.Notice(f"The model called {name}, which was not offered.")]
         return [event]
@@ -258,11 +401,15 @@ class CheckCalls(Filter):
 
 def filters_for(request: Request) -> Iterator[Filter]:
     """Those that the request itself needs, whatever the preset."""
-    if request.binds_answer:
+    if request.tools and request.tools.forbidden:
+        yield NoCalls()
+    if request.schema is not None:
+        yield HoldToSchema(request, request.schema)
+    elif request.binds_answer:
         yield BindAnswer()
     elif not request.prefill.closed:
         yield RetryStrayEnding()
-    if request.tools:
+    if request.tools and request.may_call:
         yield CheckCalls(request.tools)
     if request.stops:
         yield StopStrings(request.stops)

@@ -186,12 +186,12 @@ class EndOverrun(Policy):
 
 
 def wrap_up_for(preset: Preset, request: Request) -> str:
-    return ACTING if request.tools and preset.wrap_up == WRAP_UP else preset.wrap_up
+    return ACTING if request.may_call and preset.wrap_up == WRAP_UP else preset.wrap_up
 
 
 def policies_for(preset: Preset, request: Request) -> list[Policy]:
     """What every reply with this preset gets."""
-    closing, wrap_up = ACTING if request.tools else TURN_CLOSING, wrap_up_for(preset, request)
+    closing, wrap_up = ACTING if request.may_call else TURN_CLOSING, wrap_up_for(preset, request)
     policies: list[Policy] = [AnswerAfterAll(closing)] if request.closes_reasoning else []
     policies.append(EndLoops(wrap_up))
     if not request.prefill.closed:
@@ -202,7 +202,7 @@ def policies_for(preset: Preset, request: Request) -> list[Policy]:
         policies.append(Budget(preset.budget, wrap_up))
     else:
         policies.append(LeaveRoom(wrap_up, request.settings.sampling.max_tokens))
-    if preset.json and not (request.tools or request.binds_answer):
+    if preset.json and not (request.may_call or request.binds_answer):
         policies += json_filters(request)
     if preset.exit_when_sure is not None:
         policies += [Probing(preset.cue, to_stop=True), ExitWhenSure(preset)]

@@ -211,7 +211,7 @@ class Probing(Policy):
         if request.prefill.closed:
             return
         question = Question("open")  # A step of an agent's has no short answer.
-        if not request.tools:
+        if not request.may_call:
             question = read_question(request.messages[-1].content) if self._to_stop else Question()
         self._question = question.replace(terse=question.terse and not request.binds_answer)
         if question.kind == "open":

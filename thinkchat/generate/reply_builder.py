@@ -114,6 +114,9 @@ class PartStream:
                 self._begun = True
                 self._settle("answer")
                 self._start(call)
+            case backend.Forming(call) if call:
+                self._begun = True
+                self._settle("answer")
             case backend.Closed(guessed=True):
                 self.held = self.held or []
             case Opened(capabilities) if self.patient and not self._prefilled:

@@ -18,7 +18,7 @@ from thinkchat.core.reply import Firing
 from thinkchat.core.request import Request
 from thinkchat.core.settings import MOST_ALTERNATIVES
 from thinkchat.generate.events import Event, Opened, Probed, Spliced
-from thinkchat.generate.filters import Filter
+from thinkchat.generate.filters import BAN, LONGEST_PREAMBLE, Filter
 from thinkchat.generate.probes import side_request
 from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.generate.rules import (
@@ -33,10 +33,8 @@ from thinkchat.generate.rules import (
 from thinkchat.generate.verdicts import Command, Pause, Restart, Splice, Verdict
 from thinkchat.support.errors import ThinkchatError
 
-BAN = -100.0  # As in OpenAI's API.
 _COUNTED = 2**31 - 1  # As a limit, it has a server's tokens counted as they come.
 _REDRAWS, _MOST_DETOURS = 2, 8  # In one place.
-_LONGEST_PREAMBLE = 400  # Characters that an agent says before its call.
 _CORNERED = "The model found no way round an avoided word, so the reasoning was wrapped up."
 _Ending = events.Closed | events.AnswerDelta | events.Called | events.Miscalled
 _Written = events.TextEvent | events.Sampled
@@ -127,6 +125,8 @@ class Steering(Filter):
             return self._end_thought(event)
         if isinstance(event, events.Withheld) or not (self._thinking or self._answer_owed):
             return [event]
+        if isinstance(event, events.Forming):  # What precedes it may still be replaced.
+            return []
         self._held.append(event)
         return [] if self._thinking else self._await_call(event)
 
@@ -220,7 +220,7 @@ class Steering(Filter):
         if self._bias:  # The answer is written without it.
             self._bias, self._biased = {}, set()
             self._go_on(Restart())
-        if self._answer_owed and not self._request.tools:
+        if self._answer_owed and not self._request.may_call:
             self._start_answer()
         if self._cut:  # With no thought so far, one may still follow unannounced.
             return [*passed, events.Closed()] if has_thought else passed
@@ -234,7 +234,7 @@ class Steering(Filter):
             self._answer_owed = False
             return self._release(len(self._scanner.text), everything=True)
         said = (held.text for held in self._held if isinstance(held, events.AnswerDelta))
-        if sum(map(len, said)) > _LONGEST_PREAMBLE:
+        if sum(map(len, said)) > LONGEST_PREAMBLE:
             self._start_answer()
         return []
 
@@ -248,7 +248,7 @@ class Steering(Filter):
             begins = self._preset.form and not (self._scanner.labels_written or reply.closed)
             return self._label(0, reply.message.reasoning) if begins else None
         ended = isinstance(event, Spliced) and event.cause in ("rule", "turn")
-        if ended and self._answer_start and self._request.tools:
+        if ended and self._answer_start and self._request.may_call:
             self._answer_owed = True
         elif ended and self._answer_start:
             return Splice("", answer=self._answer_start)

@@ -13,6 +13,7 @@ from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling
 from thinkchat.prompt.calls.convention import Calling, map_strings, tidy_messages, tidy_tool
 from thinkchat.prompt.calls.derive import derive_calling
+from thinkchat.prompt.calls.format import MARKER
 from thinkchat.prompt.calls.reader import CallReader
 from thinkchat.prompt.derive import derive_dialect
 from thinkchat.prompt.dialect import KNOWN, THINKING_ON, Dialect
@@ -99,12 +100,23 @@ class PromptBuilder:
         except Unsupported:
             return set()
 
+    def call_opener(self) -> str:
+        """The marker that starts a call and nothing else, if there is one. Blocks on first use."""
+        if not self.call_markers():
+            return ""
+        form, dialect = self.calling.form, self.dialect
+        marker = MARKER.match(form.opening.strip())
+        others = dialect.opening + dialect.closing + dialect.direct + dialect.ending + dialect.stop
+        return marker[0] if marker and not form.header_end and marker[0] not in others else ""
+
     def call_reader(self, request: Request) -> CallReader | None:
         """For one pass's answer. Blocks if no prompt with tools has been built yet."""
         if not (request.tools and request.tools.offered):
             return None
         tools, forced = request.tools, self._forced_start(request)
-        return CallReader(self.calling.form, tools.offered, forced, single=not tools.parallel)
+        # Calls that were made before are read again, from the prompt.
+        previews = tools.streamed and not (request.resumes and request.resumes.calls)
+        return CallReader(self.calling.form, tools.offered, forced, not tools.parallel, previews)
 
     def variables(self, request: Request) -> dict[str, Any]:
         """For the template. Its own switch is left alone until the conversation has reasoning."""
@@ -164,7 +176,9 @@ class PromptBuilder:
         forced = self._forced_start(request, cut) if answering else ""
         masked = Prefill(mask(prefill.reasoning), prefill.closed, mask(prefill.answer))
         history, offsets = extract(head.text, sentinels)
-        turn, turn_offsets = extract(_spell(dialect, masked, head, bool(tools)) + forced, [cut])
+        turn, turn_offsets = extract(
+            _spell(dialect, masked, head, request.may_call) + forced, [cut]
+        )
         all_pins = list(map(Pin, offsets[pinned], ids))
         earlier = request.resumes.transcript if request.resumes else None
         if earlier and earlier.template == self.template.fingerprint:

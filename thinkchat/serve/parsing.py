@@ -210,7 +210,7 @@ class Hints:
 
     signatures: set[str] = field(default_factory=set)  # Of the replies that it returns.
     declared: list[str] = field(default_factory=list)  # Tools that its messages declare.
-    thinks_unasked: bool = True
+    may_think: bool = True
     side_job: bool = False
     compacts: bool = False
     notices: list[str] = field(default_factory=list)
@@ -230,6 +230,7 @@ class ParsedRequest:
     choices: Json
     notices: tuple[str, ...]
     hints: Hints = field(default_factory=Hints)
+    rendered_here: bool = True
 
 
 class Defaults:
@@ -273,8 +274,9 @@ class Defaults:
         system, attributed = ATTRIBUTION.subn("", chat.system)
         if attributed:
             hints.repairs.append("the attribution block was left out")
+        hints.compacts |= body.tools == [] and chat.messages[-1].role == "user"
         effort, arguments = body.reasoning_effort, _template_args(body, capabilities)
-        if hints.side_job or not (hints.thinks_unasked or "@" in (body.model or "")):
+        if hints.side_job or not hints.may_think:
             effort = "none"
         eased = _with_effort(preset, effort, body.budget)
         if not capabilities.no_prefill:
@@ -293,7 +295,7 @@ class Defaults:
             tuple(chat.messages),
             settings,
             preset.prefill,
-            tools=_tools(body, data, hints),
+            tools=_tools(body, data, hints, capabilities),
             schema=_schema(body),
             stops=tuple(filter(None, stops)),
             effort=effort,
@@ -305,7 +307,9 @@ class Defaults:
         choices |= {"schema": request.schema, "stops": request.stops or None}
         choices |= {"logit_bias": body.logit_bias or None}
         request = _without_conflicts(request, capabilities)
-        return ParsedRequest(request, preset, own, choices, tuple(notices), hints)
+        return ParsedRequest(
+            request, preset, own, choices, tuple(notices), hints, bool(capabilities.builder)
+        )
 
     def _named(self, asked_for: str, model: str) -> Preset:
         """Any name means the one model. It is never looked up, so it cannot name a file."""
@@ -405,7 +409,7 @@ def _sampling(body: Body) -> Sampling:
         raise ApiError(f"{error}.", param=error.keys[0]) from None
 
 
-def _tools(body: Body, data: Json, hints: Hints) -> Tools | None:
+def _tools(body: Body, data: Json, hints: Hints, capabilities: Capabilities) -> Tools | None:
     names = {tool.function.name for tool in body.tools or ()}
     mode, allowed = _tool_choice(body)
     required = mode == "required"
@@ -415,19 +419,29 @@ def _tools(body: Body, data: Json, hints: Hints) -> Tools | None:
         )
     if not names.issuperset(allowed):
         raise ApiError("`tool_choice` asks for a tool that `tools` lacks.", param="tool_choice")
-    if not names or mode == "none":
+    if not names or (mode == "none" and not _takes_tools(capabilities)):
         return None
+    if mode == "none":
+        hints.repairs.append("the tools stayed in the prompt, although none may be called")
     offered = tuple({"type": "function"} | tool for tool in data["tools"])
     tools = Tools(
         offered,
         required,
         parallel=body.parallel_tool_calls is not False,
         declared=tuple(hints.declared),
-        streamed=bool(body.stream),
+        forbidden=mode == "none",
+        streamed=bool(body.stream) or mode == "none",  # A forbidden call is stopped at its start.
     )
     if required and len(allowed) == 1:
         return tools.replace(named=allowed[0])
     return tools.replace(allowed=allowed)
+
+
+def _takes_tools(capabilities: Capabilities) -> bool:
+    try:
+        return not capabilities.builder or bool(capabilities.builder.calling)
+    except Unsupported:
+        return False
 
 
 def _tool_choice(body: Body) -> tuple[str | None, tuple[str, ...]]:
@@ -455,9 +469,8 @@ def _schema(body: Body) -> dict[str, Any] | None:
 
 
 def _without_conflicts(request: Request, capabilities: Capabilities) -> Request:
-    if request.tools and request.schema is not None:
-        problem = "A JSON schema cannot be enforced beside tools. Send one or the other."
-        raise ApiError(problem, param="response_format", code="unsupported")
+    if request.tools and request.tools.required:  # The answer is a call.
+        request = request.replace(schema=None)
     dialect = capabilities.dialect
     if dialect and not dialect.reasons:  # There is no thought to skip, steer or end.
         prefill = request.prefill

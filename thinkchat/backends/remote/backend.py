@@ -87,7 +87,12 @@ class Routing(Struct):
         reason = await route.no_prefill()
         refusal = reason and self.refusal(reason)
         self.capabilities = replace(
-            self.capabilities, route=route.name, builder=None, warms=False, no_prefill=refusal
+            self.capabilities,
+            route=route.name,
+            builder=None,
+            warms=False,
+            takes_schemas=False,
+            no_prefill=refusal,
         )
 
 
@@ -105,6 +110,7 @@ async def choose_routes(server: Server, may_load: bool) -> Routing:
         context=min(filter(None, [found.context, profile.ctx]), default=None),
         no_probes=_PAID.format(kind.label) if kind.hosts and not profile.paid_probes else None,
         lanes=found.lanes or kind.lanes,
+        takes_schemas=bool(kind.raw and kind.raw.schema_field and profile.route != "chat"),
         notices=tuple(notices),
         revision=found.revision,
     )
@@ -199,8 +205,6 @@ class RemoteBackend:
         return (await self._routed()).capabilities
 
     async def generate(self, request: Request, stop: asyncio.Event) -> AsyncGenerator[Event, None]:
-        if request.schema is not None:
-            raise Unsupported("A JSON schema can be enforced only on the embedded engine.")
         self._generating += 1
         try:
             known = (await unless_stopped(self.open(), stop)).notices

@@ -15,6 +15,7 @@ from thinkchat.backends.events import (
     AnswerDelta,
     Called,
     Closed,
+    Forming,
     Miscalled,
     ReasoningDelta,
     Rethought,
@@ -101,6 +102,8 @@ class ChatReader:
                 self._flush_start()
             self._close()
             self._calls.add(piece, self._answered)
+        if chunk.calls and (call := self._calls.preview()):
+            self._events.append(Forming(call))
         events, self._events = self._events, []
         return events
 
@@ -304,11 +307,13 @@ class Repeat:
 
 def tool_fields(tools: Tools | None, how: ChatApi) -> Json:
     """Where `tool_choice` cannot say which functions may be called, only those are sent."""
-    if not tools:
+    if not tools or (tools.forbidden and not how.tool_choice):
         return {}
     if tools.required and not how.tool_choice:
         raise Unsupported('This server cannot be made to call a tool: use tool_choice "auto".')
     fields: Json = {"tools": list(tools.offered)}
+    if tools.forbidden:
+        return fields | {"tool_choice": "none"}
     if not (tools.parallel or how.native_calls):
         fields["parallel_tool_calls"] = False
     choices = tools.choices
@@ -352,6 +357,7 @@ class CallPieces:
 
     def __init__(self, tools: Tools | None) -> None:
         self._choices = tools.choices if tools and (tools.named or tools.allowed) else None
+        self._previewed = tools.choices if tools and tools.streamed else []
         self._calls: list[_Call] = []
         self._by_index: dict[int | None, _Call] = {}
 
@@ -369,6 +375,16 @@ class CallPieces:
         call.name = call.name or name
         if (arguments := at(piece, "function.arguments")) is not None:
             call.arguments += arguments if isinstance(arguments, str) else json.dumps(arguments)
+
+    def preview(self) -> ToolCall | None:
+        """The first call, less its last braces: some clients run one as soon as it is valid."""
+        call = self._calls[0]
+        if call.quoted or call.name not in self._previewed:
+            return None
+        start = call.arguments.rstrip("} \t\r\n")
+        escape = start.find("\\", max(0, len(start) - 5))  # It may turn out to be a joiner.
+        start = start if escape < 0 else start[:escape].rstrip("} \t\r\n")
+        return ToolCall(call.id, call.name, start) if start.lstrip().startswith("{") else None
 
     def whole(self, at_limit: bool) -> list[Called | Miscalled]:
         events: list[Called | Miscalled] = []

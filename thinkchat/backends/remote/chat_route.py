@@ -17,7 +17,13 @@ from thinkchat.backends.remote.chat_reader import (
 )
 from thinkchat.backends.remote.connection import ServerFault
 from thinkchat.backends.remote.kinds import Continuation
-from thinkchat.backends.remote.route import HttpCall, marker_notices, read_chunks, unused_joiner
+from thinkchat.backends.remote.route import (
+    HttpCall,
+    marker_notices,
+    read_chunks,
+    schema_field,
+    unused_joiner,
+)
 from thinkchat.backends.remote.server import Server, bias_field, logprob_fields
 from thinkchat.backends.remote.stream import Json, at, merged, nested, text_at
 from thinkchat.backends.remote.survey import ServerTokenizer
@@ -247,6 +253,7 @@ class ChatRoute:
             essentials = merged(essentials, nested(path, request.effort))
         if sent and sent.message:
             essentials["messages"] = [*messages, {"role": "assistant"} | sent.message]
+        essentials |= schema_field(self._how.schema_field, request, self._server.kind.label)
         tools = tool_fields(request.tools, self._how)
         fields = merged(essentials, tools, bias_field(request), sent.fields if sent else {})
         return self._server.body(defaults, request.settings.sampling, fields)

@@ -76,6 +76,7 @@ class RawApi(Record, frozen=True):
     cuts_prompt: bool = False  # Drops the start of a prompt that is too long, in silence.
     fixed_temperature: float | None = None  # Its default, whatever the model recommends.
     counts_prompt: bool = False  # Its first chunk has the prompt's size, so that need not be asked.
+    schema_field: str | None = None
     # How `logprobs` is asked for: as a number of alternatives, or as a switch beside one.
     logprobs: Literal["count", "switch"] | None = "count"
 
@@ -98,6 +99,7 @@ class ChatApi(Record, frozen=True):
     # The most that `tool_choice` can say: a list of functions, one of them, any, or nothing.
     tool_choice: Literal["listed", "named", "required"] | None = "named"
     thinking_off: Fields | None = None
+    schema_field: str | None = "response_format"
     logprobs: Literal["switch"] | None = "switch"
     native_calls: bool = False  # Ollama's: arguments are objects, and results name their function.
 
@@ -238,7 +240,11 @@ def _hosted(label: str, *hosts: str, **differences: Any) -> Kind:
 
 _OVERFLOW_HINT = " It does this when the prompt is longer than its context."
 _TEMPLATES_EFFORT = "chat_template_kwargs.reasoning_effort"
-_KEEP_SPECIAL = RawApi(fields={"skip_special_tokens": False}, stop_ids_field="stop_token_ids")
+_KEEP_SPECIAL = RawApi(
+    fields={"skip_special_tokens": False},
+    stop_ids_field="stop_token_ids",
+    schema_field="response_format",
+)
 _VLLM = Kind(
     "vLLM",
     owners=("vllm",),
@@ -275,7 +281,12 @@ KINDS = {
         "llama-server",
         owners=("llamacpp",),
         survey="props",
-        raw=RawApi(no_limit=None, markers_field="preserved_tokens", counts_prompt=True),
+        raw=RawApi(
+            no_limit=None,
+            markers_field="preserved_tokens",
+            counts_prompt=True,
+            schema_field="json_schema",
+        ),
         chat=ChatApi(
             continuer=llama,
             preview_path="{root}/apply-template",
@@ -293,7 +304,9 @@ KINDS = {
         owners=("me",),
         # It refuses `logprobs` unless it keeps the logits of every prompt token too.
         raw=RawApi(no_limit=0, drops_control_tokens=True, logprobs=None),
-        chat=ChatApi(takes_arguments=False, keeps_markers=False, effort_field=None),
+        chat=ChatApi(
+            takes_arguments=False, keeps_markers=False, effort_field=None, schema_field=None
+        ),
         tokenizing=Tokenizing(
             "{root}/extras/tokenize", "input", None, output_path="{root}/extras/detokenize"
         ),
@@ -319,6 +332,7 @@ KINDS = {
             stop_field="options.stop",
             own_stops=True,
             drops_control_tokens=True,
+            schema_field="format",
             logprobs="switch",
         ),
         chat=ChatApi(
@@ -328,6 +342,7 @@ KINDS = {
             effort_field="think",
             tool_choice=None,
             native_calls=True,
+            schema_field="format",
         ),
         # Or it drops the start of a long prompt in silence. Only its own routes take these.
         fields={"truncate": False, "shift": False},
@@ -347,7 +362,7 @@ KINDS = {
         "TabbyAPI",
         owners=("tabbyAPI",),
         survey="props",
-        raw=RawApi(no_limit=None, no_bos={"add_bos_token": False}),
+        raw=RawApi(no_limit=None, no_bos={"add_bos_token": False}, schema_field="json_schema"),
         chat=ChatApi(continuer=tabby, effort_field=_TEMPLATES_EFFORT),
         tokenizing=Tokenizing("{api}/token/encode", "text", "add_bos_token"),
         sampling=_without(_HUGGING_FACE, "seed"),
@@ -375,7 +390,9 @@ KINDS = {
         "mlx-lm",
         # Its streams carry no probabilities, and it hangs up on a request for many.
         raw=RawApi(no_limit=None, drops_own_block=True, logprobs=None),
-        chat=ChatApi(templated=True, effort_field=_TEMPLATES_EFFORT, logprobs=None),
+        chat=ChatApi(
+            templated=True, effort_field=_TEMPLATES_EFFORT, logprobs=None, schema_field=None
+        ),
         fields=_USAGE | {"max_tokens": 32768},
         sampling=_HUGGING_FACE,
         loaded_alias="default_model",

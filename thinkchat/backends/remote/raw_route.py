@@ -11,7 +11,7 @@ from thinkchat.backends.reading import Reading
 from thinkchat.backends.remote.chunks import Chunk
 from thinkchat.backends.remote.connection import ServerFault
 from thinkchat.backends.remote.kinds import RawApi
-from thinkchat.backends.remote.route import HttpCall, marker_notices, unused_joiner
+from thinkchat.backends.remote.route import HttpCall, marker_notices, schema_field, unused_joiner
 from thinkchat.backends.remote.server import Server, bias_field, logprob_fields
 from thinkchat.backends.remote.stream import Json, at, merged, nested
 from thinkchat.backends.remote.survey import (
@@ -151,6 +151,9 @@ class RawRoute:
     async def prepare(self, request: Request) -> HttpCall:
         prompt = await self._build(request)
         await self._check_markers_survive(request)
+        schema = schema_field(self._how.schema_field, request, self._server.kind.label)
+        if schema and self._builder.dialect.reasons and not prompt.start.closed:
+            raise Unsupported("On the raw route, a JSON schema would bind the reasoning too.")
         essentials, ids = await self._encode(prompt, not self._how.counts_prompt)
         sampling = request.settings.sampling
         notices = [*prompt.notices, *self._caveats(request)]
@@ -170,7 +173,7 @@ class RawRoute:
         spell_start = partial(self._spell_start, prompt, ids)
         return HttpCall(
             self._server.path(self._how.path),
-            self._server.body(defaults, sampling, essentials | bias_field(request)),
+            self._server.body(defaults, sampling, essentials | bias_field(request) | schema),
             SentPrompt(prompt.text, prompt.prefill_start),
             _RawReader(self._builder, prompt, spell_start, request, stop_is_token, joiner),
             await self._usage(prompt, ids),

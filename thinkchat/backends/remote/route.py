@@ -16,6 +16,7 @@ from thinkchat.backends.events import (
     Counted,
     Event,
     Finished,
+    Forming,
     Miscalled,
     Notice,
     Prompted,
@@ -40,7 +41,7 @@ from thinkchat.core.prefill import Prefill
 from thinkchat.core.reply import SentPrompt, Usage
 from thinkchat.core.request import Request
 from thinkchat.prompt.frame import Markers, escapes, texts_of
-from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.errors import ThinkchatError, Unsupported
 from thinkchat.support.records import Record
 from thinkchat.support.text import one_line, visible
 
@@ -108,7 +109,7 @@ def unused_joiner(text: str) -> str:
 def _without_joiner(events: list[TextEvent], joiner: str) -> list[TextEvent]:
     kept: list[TextEvent] = []
     for event in events:
-        if isinstance(event, Called):
+        if isinstance(event, Called | Forming) and event.call:
             arguments = event.call.arguments.replace(joiner, "").replace(escapes(joiner)[0], "")
             kept.append(event.replace(call=event.call.replace(arguments=arguments)))
         elif not isinstance(event, ReasoningDelta | AnswerDelta | Miscalled):
@@ -116,6 +117,19 @@ def _without_joiner(events: list[TextEvent], joiner: str) -> list[TextEvent]:
         elif (text := event.text.replace(joiner, "")) or isinstance(event, Miscalled):
             kept.append(event.replace(text=text))
     return kept
+
+
+def schema_field(field: str | None, request: Request, label: str) -> Json:
+    """What asks the server to hold the answer to the request's schema, if it has one."""
+    if (schema := request.schema) is None:
+        return {}
+    if not field:
+        raise Unsupported(f"{label} cannot enforce a JSON schema on this route.")
+    if field != "response_format":
+        return {field: schema}
+    if schema == {"type": "object"}:  # Some take only this.
+        return {field: {"type": "json_object"}}
+    return {field: {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
 
 
 def marker_notices(markers: Markers, request: Request, joiner: str) -> list[str]:

@@ -64,6 +64,12 @@ def keys_of(parameters: Any) -> set[str]:
     return {key for properties in listed if isinstance(properties, dict) for key in properties}
 
 
+def kinds_of(key: str, parameters: Any) -> set[str]:
+    """The JSON types that the schema gives an argument."""
+    schema = _property(_forms(parameters, parameters), key)
+    return {kind for form in _forms(schema, parameters) for kind in _kinds(form)}
+
+
 def _spell(value: Any, schema: Any, root: Any) -> str:
     forms = _forms(schema, root)
     kinds = {kind for form in forms for kind in _kinds(form)}
@@ -152,6 +158,7 @@ class Bodies:
     ) -> None:
         self._cursor, self._form, self._schemas, self._stops = cursor, form, schemas, stops
         self.in_arguments = False  # The call that is being read has a well-formed head.
+        self.name = ""  # Of the function that is being called, where it precedes the arguments.
         self._keys: set[str] = set()  # Those of the function that is being called.
         self._closers = tags(form.call_end)
 
@@ -161,7 +168,7 @@ class Bodies:
         if isinstance(body, Envelope):
             name, arguments = yield from self._read_envelope(body)
         else:
-            name = self._known((yield from self.read_name()))
+            self.name = name = self._known((yield from self.read_name()))
             if not name:
                 raise self._cursor.fault("it names no function")
             after_name = self._form.after_name.strip()
@@ -274,7 +281,7 @@ class Bodies:
         return name, arguments if isinstance(arguments, dict) else {}
 
     def _read_keywords(self) -> Step[Json]:
-        cursor, arguments, mended = self._cursor, Json(), False
+        cursor, arguments, mended = self._cursor, self._cursor.open_object(), False
         while not (yield from cursor.sees(")")):
             if not (key := (yield from self._read_keyword())):
                 raise cursor.fault("one of its arguments has no name")
@@ -292,6 +299,7 @@ class Bodies:
                 put(arguments, key, text if "\n" in text else unescaped(text, python=True))
             if not (yield from cursor.skip(",")):
                 break
+        cursor.objects.pop()
         if mended and arguments.keys() - self._keys:
             raise Malformed(UNCLEAR_END)
         return arguments
@@ -318,8 +326,10 @@ class Bodies:
         cursor, children = self._cursor, list[tuple[str, Any]]()
         if depth > DEEPEST:
             raise Malformed(TOO_DEEP)
+        so_far = cursor.open_object()
         while key := (yield from cursor.peek(self._read_element_start(body))):
             yield from self._read_element_start(body)
+            cursor.start_value(key)
             end = f"{body.prefix}</{key}>"
             if (yield from cursor.peek(self._read_element_start(body))):
                 value = yield from self._read_elements(body, key, depth + 1)
@@ -329,6 +339,8 @@ class Bodies:
                 if body.prefix and re.search(rf"{re.escape(body.prefix)}<", value):
                     raise Malformed(UNCLEAR_END)
             children.append((key, value))
+            so_far[key] = value
+        cursor.objects.pop()
         if parent and all(key == body.item for key, _ in children):
             return Items(body.item, [value for _, value in children])
         members = Json()
@@ -344,17 +356,19 @@ class Bodies:
         return key if not key.startswith("/") and (yield from cursor.skip(">")) else ""
 
     def _read_tags(self, body: Tags) -> Step[Json]:
-        arguments = Json()
+        arguments = self._cursor.open_object()
         while (yield from self._cursor.sees(body.key_start)):
             key, is_string = yield from self._read_key(body)
             if not key:
                 raise self._cursor.fault("one of its arguments has no name")
             self.in_arguments = True
+            self._cursor.start_value(key)
             text = yield from self._read_verbatim(body)
             if text is None:
                 text = yield from self._read_value(body)
                 text = text if is_string else Untyped(text)
             put(arguments, key, text, once=True)
+        self._cursor.objects.pop()
         return arguments
 
     def _read_key(self, body: Tags) -> Step[tuple[str, bool]]:

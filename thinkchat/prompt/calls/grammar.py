@@ -1,12 +1,12 @@
-"""The grammar that holds a tool call to its format and its schema, and where it starts to bind.
+"""The grammars that hold an answer to its schema, and a tool call to its format and its schema.
 
-Keys may come in any order, and each listed key at most once.
+A call's keys may come in any order, and each listed key at most once.
 """
 
 import json
 import re
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from thinkchat.core.messages import ToolCall
 from thinkchat.core.openai import Json
@@ -29,18 +29,25 @@ from thinkchat.prompt.calls.rules import (
     Member,
     Members,
     Unenforceable,
+    compilable,
     exactly,
+    has_wide_bounds,
     without,
 )
 from thinkchat.prompt.dialect import Dialect
 from thinkchat.support.errors import Unsupported
 from thinkchat.support.records import Record
-from thinkchat.support.text import common_prefix
+from thinkchat.support.text import common_prefix, one_line
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 _ID = r"[0-9A-Za-z_\-]{1,64}"
 _KEYWORD, _KEY = r"[0-9A-Za-z_.$\-]{1,64}", r'[^\s<>"\x2f][^\n<>"]{0,63}'
 # Templates escape nothing in Python's strings: a quote that opens no value, or a backslash.
 _UNESCAPED = r"""(?s)\A(?!.*[(,]\s*\w+=['"]\w*.\Z).*(['"][\s,)\]]*|\\)\w*.\Z"""
+# Unbounded whitespace would let a small model fill its token limit with it.
+_WHITESPACE = r"[ \n\t]{1,32}"
 _JSON_PUNCTUATION = re.compile(r"\s*([{:,])\s*")
 
 
@@ -90,15 +97,54 @@ def call_grammar(form: CallFormat, dialect: Dialect, tools: Tools, forced: str) 
 
 def breaks_schema(call: ToolCall, tools: Tools) -> bool:
     """Whether it fails the schema of a strict tool, as a call can that the reader has mended."""
+    schema, strict = _demands(tools).get(call.name, ({}, False))
+    return strict and not _is_whole(call.arguments, _in_any_order(schema, strict, valid=False))
+
+
+def answer_matcher(schema: Json, vocabulary: "LLTokenizer | None" = None) -> "LLMatcher":
+    """Over the tokens of a vocabulary, or else over bytes. Raises Unsupported."""
+    from llguidance import LLMatcher
+
+    options: Any = {"whitespace_pattern": _WHITESPACE, "lenient": False}
+    try:
+        if has_wide_bounds(schema):
+            grammar = _in_any_order(schema, strict=True, valid=True)
+        else:
+            spelled = json.dumps(compilable(schema))
+            grammar = LLMatcher.grammar_from_json_schema(spelled, overrides=options)
+    except Unenforceable as reason:
+        raise Unsupported(f"This JSON schema cannot be enforced: it {reason}.") from None
+    matcher = _matcher(grammar, vocabulary)
+    if error := matcher.get_error():
+        raise Unsupported(f"This JSON schema cannot be enforced: {one_line(error, 300)}")
+    return matcher
+
+
+def answers_schema(text: str, schema: Json) -> bool:
+    """Whether a server's answer matches, with its keys in any order. What is in doubt passes."""
+    try:
+        grammar = _in_any_order(schema, strict=False, valid=True)
+    except (Unenforceable, TypeError, ValueError, AttributeError, RecursionError):
+        grammar = ""
+    if not grammar or _matcher(grammar).is_error():
+        grammar = _in_any_order({}, strict=False, valid=True)
+    return _is_whole(text.strip(), grammar)
+
+
+def _in_any_order(schema: Json, strict: bool, valid: bool) -> str:
+    rules = GrammarRules("t", schema, strict, python=False, quote="", valid=valid)
+    return f"start: {rules.value(rules.root)}\n{rules}"
+
+
+def _matcher(grammar: str, vocabulary: "LLTokenizer | None" = None) -> "LLMatcher":
     from llguidance import LLMatcher, LLTokenizer
 
-    schema, strict = _demands(tools).get(call.name, ({}, False))
-    if not strict:
-        return False
-    rules = GrammarRules("t", schema, strict, python=False, quote="")
-    lark = f"start: {rules.value(rules.root)}\n{rules}"
-    matcher = LLMatcher(LLTokenizer("byte"), lark, log_level=0)
-    return not (matcher.consume_tokens(list(call.arguments.encode())) and matcher.is_accepting())
+    return LLMatcher(vocabulary or LLTokenizer("byte"), grammar, log_level=0)
+
+
+def _is_whole(text: str, grammar: str) -> bool:
+    matcher = _matcher(grammar)
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
 
 def _demands(tools: Tools) -> dict[str, tuple[Json, bool]]:

@@ -11,11 +11,13 @@ from thinkchat.core.messages import ToolCall
 from thinkchat.core.openai import Json, new_call_id
 from thinkchat.prompt.calls.bodies import NAME, Bodies, spell
 from thinkchat.prompt.calls.format import MARKER, CallFormat, Envelope, lead, tags
+from thinkchat.prompt.calls.preview import arguments_so_far, being_called
 from thinkchat.prompt.calls.values import CUT_OFF, MOST_CLOSERS, TOO_DEEP, Cursor, Malformed, Step
 from thinkchat.prompt.quoting import is_subject
 from thinkchat.support.text import well_formed
 
 _LONGEST_HEADER = 300
+_PREVIEWS = 256  # Each spells the call anew, so the next waits for it to grow by such a part.
 _CONTROL = re.compile(r"\w{0,30}")
 _TWO = re.compile(r"(?s).{0,2}")
 _NAMESPACE = re.compile(r"\w+ ?[.:]\s*\Z")
@@ -46,13 +48,19 @@ class Found(NamedTuple):
 class CallReader:
     """Knows one request's tools. `forced` is the start of a call, which a closed prompt ends with.
 
-    With `single`, only the first call counts, so nothing is gained by waiting for the rest.
+    With `single`, only the first call counts, so nothing is gained by waiting for the rest. With
+    `previews`, a call is also wanted while it is being written.
     """
 
     def __init__(
-        self, form: CallFormat, tools: Iterable[Json], forced: str = "", single: bool = False
+        self,
+        form: CallFormat,
+        tools: Iterable[Json],
+        forced: str = "",
+        single: bool = False,
+        previews: bool = False,
     ) -> None:
-        self.form, self.forced, self.single = form, forced, single
+        self.form, self.forced, self.single, self.previews = form, forced, single, previews
         functions = (tool.get("function", tool) for tool in tools)
         self.schemas = {function.get("name"): function.get("parameters") for function in functions}
         starts = [form.text_end] if form.header_end else [form.text_end, *form.openings]
@@ -73,7 +81,8 @@ class Attempt:
     def __init__(self, reader: CallReader, place: Place, stops: Collection[str]) -> None:
         self.rest: str | None = None
         self.looked = 0
-        self.stopped = False
+        self.stopped = self.broken = False
+        self._id, self._preview_due = new_call_id(), 0
         self._form, self._schemas = reader.form, reader.schemas
         self._place, self._stops = place, sorted(stops)
         self._cursor = Cursor()
@@ -92,6 +101,22 @@ class Attempt:
         self._cursor.final, self._cursor.complete = True, complete
         return self.feed("")
 
+    def preview(self) -> ToolCall | None:
+        """The call under way, if it is surely meant as one, and has grown since the last time."""
+        cursor, body, place = self._cursor, self._form.body, self._place
+        if cursor.position < self._preview_due or self.broken or place.in_thought or place.in_span:
+            return None
+        name, arguments = being_called(body, cursor, self._bodies.name)
+        if not (self._begun and arguments and name in self._schemas):
+            return None
+        self._preview_due = cursor.position + 1 + cursor.position // _PREVIEWS
+        try:
+            start = arguments_so_far(body, cursor, arguments, self._schemas[name])
+        except (Malformed, RecursionError):
+            self.broken = True
+            return None
+        return ToolCall(self._id, name, well_formed(start))
+
     def _read(self) -> Step[None]:
         cursor, passed = self._cursor, ""
         try:
@@ -99,6 +124,7 @@ class Attempt:
                 yield from cursor.skip(self._form.text_end)
             yield from self._read_message() if self._form.header_end else self._read_calls()
         except Malformed as error:
+            self.broken = True
             if self._begun and not self._place.in_thought:
                 # Where a broken call ends is unknown, and it may quote another.
                 yield from cursor.up_to(self._stops)
@@ -207,6 +233,7 @@ class Attempt:
         cursor.at += len(header) + len(form.header_end)
         if not (name in self._schemas or (name and addressee[0].startswith(namespace))):
             raise Malformed(f"it is addressed to {addressee[0]}, which is no function")
+        self._bodies.name = name
         arguments = yield from self._bodies.read_object()
         yield from self._bodies.read_end()
         self._accept(name, arguments)
@@ -219,7 +246,8 @@ class Attempt:
             spelled = spell(arguments, self._schemas.get(name))
         except RecursionError:
             raise Malformed(TOO_DEEP) from None
-        call = ToolCall(new_call_id(), well_formed(name), well_formed(spelled))
+        call = ToolCall(self._id, well_formed(name), well_formed(spelled))
+        self._id = new_call_id()
         self._found.append(Found(self._cursor.drain(), call))
 
     def _read_closing(self) -> Step[None]:

@@ -6,6 +6,7 @@ could not change its mind, so a parser made of them does not depend on how the s
 
 import re
 from collections.abc import Collection, Generator, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from thinkchat.core.openai import Json
@@ -38,12 +39,25 @@ _JSON_ESCAPE = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _PYTHON_ESCAPE = re.compile(
     r"""\\(['"\\/bfnrt]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4})"""
 )
+# Up to an escape that is unknown or not whole yet. Half of a surrogate pair waits for the other.
+_WHOLE_ESCAPES = re.compile(
+    r'(?:[^\\]++|\\["\\/bfnrt]|\\u(?i:d[89ab][0-9a-f]{2}(?=\\u[0-9a-f]{4})|(?!d[89ab])[0-9a-f]{4}))*+'
+)
 _WINDOWS_PATH = re.compile(r"""\b[A-Za-z]:(?:\\[^\s\\"']+)+""")
 _MEANT_AS_ESCAPE = re.compile(r"""\\(?:['"\\nrt]|u[0-9a-fA-F]{4})""")
 
 
 class Malformed(Exception):
     """What began like a call cannot be read. Its text says why, as a clause."""
+
+
+@dataclass
+class Filling:
+    """An object that is being read. The value of its `key` starts at that `position`."""
+
+    members: Json
+    key: str | None = None
+    start: int = 0
 
 
 class Cursor:
@@ -54,6 +68,8 @@ class Cursor:
         self.at = 0
         self.final = False
         self.complete = True  # False: the text ended at a limit, and not by the model's choice.
+        self.objects: list[Filling] = []  # Those that are open here, the outermost first.
+        self._dropped = 0  # Characters before `text`.
         self._peeks: list[int] = []  # The places to come back to.
         self._passed: list[str] = []
         self._kept = 0  # Up to here, `text` is in `_passed` or has been drained.
@@ -63,6 +79,25 @@ class Cursor:
         self._passed.append(self.text[self._kept : done])
         self.text, self.at, self._kept = self.text[done:] + chunk, self.at - done, 0
         self._peeks = [start - done for start in self._peeks]
+        self._dropped += done
+
+    @property
+    def position(self) -> int:
+        """In the whole text, and without looking ahead."""
+        return self._dropped + (self._peeks[0] if self._peeks else self.at)
+
+    def since(self, start: int) -> str:
+        """What has been passed since that position, which must not have been drained."""
+        passed = "".join(self._passed) + self.text[self._kept : self.position - self._dropped]
+        return passed[len(passed) - (self.position - start) :]
+
+    def open_object(self) -> Json:
+        """The caller fills it, and then takes it off `objects`."""
+        self.objects.append(Filling({}))
+        return self.objects[-1].members
+
+    def start_value(self, key: str) -> None:
+        self.objects[-1].key, self.objects[-1].start = key, self.position
 
     def drain(self) -> str:
         """All that was passed since the last time."""
@@ -265,16 +300,18 @@ class Literals:
 
     def read_members(self, depth: int = 0) -> Step[Json]:
         """Between an object's braces."""
-        cursor, members = self._cursor, Json()
+        cursor, members = self._cursor, self._cursor.open_object()
         while not (yield from cursor.sees("}")):
             yield from cursor.run(SPACE)
             key = yield from self._read_string()
             if key is None and (self._strict or not (key := (yield from cursor.run(_KEY)).strip())):
                 raise cursor.fault(_NOT_JSON)
             yield from self.close(":")
+            cursor.start_value(key)
             put(members, key, (yield from self.read(depth + 1)))
             if not (yield from cursor.skip(",")):
                 break
+        cursor.objects.pop()
         return members
 
     def close(self, character: str) -> Step[None]:
@@ -320,6 +357,15 @@ def unescaped(spelled: str, python: bool) -> str:
     if _MEANT_AS_ESCAPE.search(_WINDOWS_PATH.sub("", spelled)):
         raise Malformed("a string escapes some of its backslashes and not others")
     return spelled
+
+
+def unescaped_start(spelled: str) -> str:
+    """As much of an unfinished JSON string as `unescaped` will give, if it takes the whole."""
+    whole = _WHOLE_ESCAPES.match(spelled)
+    start = whole[0] if whole else ""
+    if _MEANT_AS_ESCAPE.search(_WINDOWS_PATH.sub("", start)):
+        return unescaped(start, python=False)
+    return start.partition("\\")[0]
 
 
 def _character(escape: re.Match[str]) -> str:

@@ -118,7 +118,8 @@ class Messages(Api):
             # Claude Code's names the session, and no person.
             user=None if claude_code or "session" in (user or "") else user,
         )
-        self.hints.thinks_unasked = bool(body.thinking)
+        thinking, names_preset = body.thinking, "@" in (body.model or "")
+        self.hints.may_think = thinking.type != "disabled" if thinking else names_preset
         if choice := body.tool_choice:
             named = {"type": "function", "function": {"name": choice.name}}
             chat["tool_choice"] = _CHOICES.get(choice.type, named)
@@ -219,7 +220,8 @@ class Messages(Api):
         if self._block:
             return [self._delta("")]
         asked, so_far = self.completion.asked, self.completion.so_far
-        thinks = not so_far.closed or (asked.preset.prefill.reasoning and not asked.own)
+        has_thought = asked.preset.prefill.reasoning and not asked.own
+        thinks = has_thought or (self.hints.may_think and not so_far.closed)
         return self.text("reasoning" if thinks else "answer", "")
 
     def closing(self) -> list[Json]:
