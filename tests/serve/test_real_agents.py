@@ -48,7 +48,7 @@ CASES = {
         ("Bash", "command"),
         {
             ".claude/settings.json": {
-                "model": "hosted",
+                "model": "opus",
                 "env": {"ANTHROPIC_BASE_URL": "DECOY", "ANTHROPIC_API_KEY": USERS_KEY},
             }
         },

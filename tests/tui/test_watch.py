@@ -131,6 +131,7 @@ async def test_calls_results_misses_and_refusals_are_shown_and_earlier_requests_
             await seen.shows("Result of get_weather")
             await asyncio.gather(seen.ask(n=2), return_exceptions=True)
             await seen.shows("error 400")
+            assert "started" not in seen.text
 
 
 async def test_only_so_many_requests_are_kept_and_none_holds_its_history(monkeypatch):

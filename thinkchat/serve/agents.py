@@ -46,13 +46,13 @@ Setup = tuple[list[str], dict[str, str]]  # The first arguments, and the variabl
 
 
 def _claude(to: LaunchTarget) -> Setup:
-    models = "MODEL", *(f"DEFAULT_{size}_MODEL" for size in ("OPUS", "SONNET", "HAIKU"))
     clouds = "BEDROCK", "VERTEX", "FOUNDRY", "ANTHROPIC_AWS", "GATEWAY", "MANTLE"
     variables = {
         "ANTHROPIC_BASE_URL": to.url.removesuffix("/v1"),
         "ANTHROPIC_AUTH_TOKEN": to.key,
         **dict.fromkeys(["ANTHROPIC_API_KEY", "ANTHROPIC_CUSTOM_HEADERS"], ""),
-        **{f"ANTHROPIC_{name}": to.model for name in models},
+        # Not ANTHROPIC_DEFAULT_OPUS_MODEL: with that, it rewrites the user's choice of model.
+        **dict.fromkeys(["ANTHROPIC_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL"], to.model),
         **{f"CLAUDE_CODE_USE_{cloud}": "" for cloud in clouds},
         "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",  # In case the user gives --settings too.
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(to.context),

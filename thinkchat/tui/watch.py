@@ -110,6 +110,7 @@ class WatchApp(Host, inherit_bindings=False):
         self._following, self._has_news, self._frames = True, True, 0
         self._mounted: tuple[Exchange | None, int] = None, 0  # With the number of its calls.
         self._logged: deque[str] = deque(capabilities.notices, _LOG_LINES)
+        self._unfinished = ""  # A line of the log comes in pieces.
         self.commands = {
             "quit": self.exit,
             "answer_now": lambda: self._thought().answer_now(),
@@ -148,9 +149,9 @@ class WatchApp(Host, inherit_bindings=False):
         self._has_news = True
 
     def on_print(self, event: events.Print) -> None:
-        if event.text.strip() and not _ABOUT_A_REQUEST.match(event.text):
-            self._logged.append(one_line(event.text, 400))
-            self._has_news = True
+        *lines, self._unfinished = (self._unfinished + event.text).split("\n")
+        self._logged += (one_line(line, 400) for line in lines if not _ABOUT_A_REQUEST.match(line))
+        self._has_news = True
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         self._pick(event.option_index)
