@@ -1,6 +1,7 @@
-"""`serve --watch`: the screen beside the real server, with the real SDK as its client."""
+"""Watching the real server, on the screen of `--watch` and in the plain log."""
 
 import asyncio
+import re
 import threading
 from contextlib import asynccontextmanager
 
@@ -15,6 +16,7 @@ from tests.support.serving import (
     TOOLS_TEMPLATE,
     WEATHER,
     as_an_agent_returns,
+    on_engine,
     prompts,
     user,
 )
@@ -160,3 +162,14 @@ def test_the_command_serves_on_a_terminal_until_it_is_quit(home):
         terminal.quit()
     assert not home.exists()
     assert "needs a terminal" in thinkchat("serve", "--watch", status=1).stderr
+
+
+def test_the_plain_log_tells_of_a_start_and_of_a_long_read(hybrid):
+    often = "from thinkchat.serve import service; service.PROGRESS_EVERY_S = 0.005"
+    with on_engine(hybrid, ctx=8192, setup=often) as served:
+        served.ask(user("A long text. " * 500), max_tokens=1)
+        first, *between, last = re.findall(r"#1 OpenAI · (.*)", served.log)
+    assert first == "started, with 1 message" and "wrote 1" in last
+    reads = [re.fullmatch(r"read ([\d,]+) of 6,5\d\d new tokens", line) for line in between]
+    done = [int(read[1].replace(",", "")) for read in reads]
+    assert done == sorted(done) and done[0] < done[-1]
