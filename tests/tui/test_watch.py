@@ -107,6 +107,25 @@ async def test_a_line_joins_the_chosen_thought_although_another_request_has_come
     assert "Try Paris." in prompts(upstream)[2]
 
 
+async def test_a_paused_thought_goes_on_and_a_call_is_seen_as_it_is_written():
+    goes_on = threading.Event()
+    call = raw_stream(*THOUGHT_AND_CALL[1:-2], '{"city": "Os', "l", goes_on, 'o"}}\n</tool_call>')
+    with scripted(raw_stream("The forecast", HANG), call) as upstream:
+        async with watching(upstream) as seen:
+            reply = seen.ask(tools=[WEATHER], stream=True)
+            await seen.shows("The forecast")
+            await seen.pilot.press("f10")
+            await seen.shows("Paused", "go on")
+            assert len(prompts(upstream)) == 1
+            await seen.pilot.press("f10")
+            await seen.shows("calling get_weather…", '"city": "Os')
+            goes_on.set()
+            chunks = [chunk async for chunk in await reply]
+            assert chunks[-1].choices[0].finish_reason == "tool_calls"
+            await seen.shows('"city": "Oslo"}')
+            assert seen.text.count("Call get_weather") == 1
+
+
 async def test_a_line_that_comes_too_late_is_kept():
     with scripted(raw_stream("Easy.</think>Paris.")) as upstream:
         async with watching(upstream) as seen:

@@ -10,11 +10,14 @@ from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.widgets import Input, OptionList
 
+from thinkchat.backends.events import Called, Forming
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.core import figures
 from thinkchat.core.config import Config
+from thinkchat.core.messages import ToolCall
 from thinkchat.core.node import MessageState, Node
 from thinkchat.core.reply import Reply
+from thinkchat.generate.events import Ended, Event
 from thinkchat.generate.generation import Generation
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import one_line
@@ -23,7 +26,7 @@ from thinkchat.tui.widgets import bars
 from thinkchat.tui.widgets.editors import LineInput
 from thinkchat.tui.widgets.messages import Line, MessageView, QuestionView, ReplyView, ResultView
 
-MOST_LISTED, _LOG_LINES = 100, 3
+MOST_LISTED, _LOG_LINES, _CALL_TAIL = 100, 3, 1000
 _FRAME_S, _FRAMES_BESIDE_ENGINE = 0.1, 4  # An engine that takes all cores waits for each frame.
 _ABOUT_A_REQUEST = re.compile(r"\S+ #\d")  # The list says more than these lines of the log.
 _THINKING_KEYS = ("send", "add the line"), ("answer_now", "answer now"), ("pause", "pause")
@@ -40,6 +43,12 @@ class Exchange:
         calls = next((message.calls for message in reversed(earlier) if message.calls), ())
         self.question = MessageState(Node.of(last), answers=calls)
         self.answer = MessageState(generation.so_far.node, live=True)
+        self.forming: ToolCall | None = None
+        generation.listeners.append(self._hear)
+
+    def _hear(self, event: Event) -> None:
+        if isinstance(event, Forming | Called | Ended):
+            self.forming = event.call if isinstance(event, Forming) else None
 
     @property
     def reply(self) -> Reply:
@@ -70,6 +79,8 @@ class Exchange:
         so_far = self.generation.so_far
         if so_far.progress:
             return bars.progress_bar("reading", so_far.progress)
+        if self.forming:
+            return safe(f"calling {one_line(self.forming.name)}…", "$evaluated")
         doing = "answering…" if reply.closed else "thinking…"
         return safe(
             "waiting…" if so_far.waiting else "paused" if so_far.paused else doing, "$evaluated"
@@ -126,8 +137,8 @@ class WatchApp(Host, inherit_bindings=False):
     def compose(self) -> ComposeResult:
         self._header, self._keys = bars.TextBar("header"), bars.KeyBar()
         self._tokens, self._pace = bars.TextBar("status"), bars.TextBar("status")
-        self._list, self._why, self._log_lines = OptionList(id="requests"), Line(), Line("hint")
-        self._pane = VerticalScroll(self._why, id="exchange", can_focus=False)
+        self._list, self._below, self._log_lines = OptionList(id="requests"), Line(), Line("hint")
+        self._pane = VerticalScroll(self._below, id="exchange", can_focus=False)
         self._list.can_focus, self._list.border_title = False, "Requests"
         self.line = _Steer(id="steer", select_on_focus=False)
         self.line.border_title = "A line for the thought"
@@ -243,9 +254,14 @@ class WatchApp(Host, inherit_bindings=False):
 
     async def _draw_exchange(self, chosen: Exchange | None) -> None:
         if not chosen:
-            self._why.show(safe("\nNo request yet. `thinkchat launch AGENT` runs an agent here."))
+            self._below.show(safe("\nNo request yet. `thinkchat launch AGENT` runs an agent here."))
             return
-        self._why.show(safe(miss.explanation) if (miss := chosen.reply.miss) else Content())
+        if call := chosen.forming:
+            name = safe(one_line(call.name, 200), "bold $accent")
+            written = safe(call.arguments[-_CALL_TAIL:], "$foreground")
+            self._below.show(safe("Call ") + name + "\n" + written)
+        else:
+            self._below.show(safe(miss.explanation) if (miss := chosen.reply.miss) else Content())
         wanted = chosen, len(chosen.answer.node.calls)
         if wanted == self._mounted:
             self._pane.query_one(ReplyView).show(chosen.answer)
