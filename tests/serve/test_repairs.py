@@ -244,6 +244,7 @@ def test_claude_codes_sessions_share_a_cache_and_a_programs_users_do_not(engine)
 
     sessions = [json.dumps({"device_id": "d", "session_id": name}) for name in "ab"]
     assert cached(sessions[0], ATTRIBUTION % 1) < 128 < cached(sessions[1], ATTRIBUTION % 2)
+    assert cached(sessions[0]) == 0 < cached(sessions[1])  # As through a proxy.
     assert cached("ann") == cached("bob") == 0 < cached("ann")
 
 

@@ -9,7 +9,7 @@ from tests.backends.remote.support import CHAT, RAW
 from tests.serve.test_engine import CITY
 from tests.support.apis import TALKS, ChatTalk
 from tests.support.scripted_server import HANG, chat_stream, completion, raw_stream, sse
-from tests.support.servers import llama_server
+from tests.support.servers import llama_server, ollama_server
 from tests.support.serving import (
     THOUGHT_AND_CALL,
     TOOLS_TEMPLATE,
@@ -110,3 +110,12 @@ def test_llama_server_enforces_the_schema_after_the_thought(reciter):
         for tools in [], [WEATHER]:
             said = ChatTalk(served, tools).say("Where?", schema=CITY, temperature=0)
             assert said.thought == "So." and is_city(said.text)
+
+
+@pytest.mark.engine
+def test_ollama_enforces_the_schema(smollm2):
+    with (
+        ollama_server(smollm2, small=None) as url,
+        serving("--url", url, "--model", "small") as served,
+    ):
+        assert is_city(ChatTalk(served).say("Where?", schema=CITY, temperature=0).text)

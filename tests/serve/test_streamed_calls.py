@@ -152,21 +152,21 @@ def test_a_quick_call_is_still_written_again_unseen(upstream, api):
 
 
 @pytest.mark.parametrize(
-    "path, limit, commit",
+    "path, commit",
     [
-        ("/chat/completions", '"finish_reason": "length"', '"finish_reason": "tool_calls"'),
-        ("/messages", '"stop_reason": "max_tokens"', '"content_block_stop", "index": 1'),
-        ("/responses", "response.incomplete", 'response.output_item.done", "output_index": 1'),
+        ("/chat/completions", '"finish_reason": "'),
+        ("/messages", '"content_block_stop", "index": 1'),
+        ("/responses", 'response.output_item.done", "output_index": 1'),
     ],
 )
-def test_a_call_that_meets_the_limit_is_never_marked_as_done(eager, upstream, path, limit, commit):
+def test_a_call_that_meets_the_limit_is_never_marked_as_done(eager, upstream, path, commit):
+    """Qwen Code mends the arguments of a reply that ends with `length`, and runs them."""
     upstream.routes[RAW] = raw_stream(*CLOSED + START + END)
     assert commit in json.dumps(streamed(eager, path)[0])
     upstream.routes[RAW] = raw_stream(*CLOSED + START, finish="length")
     events, text = streamed(eager, path)
     assert text == '{"path": "a", "text": "one two'
-    assert limit in json.dumps(events) and commit not in json.dumps(events)
-    assert "<tool_call>" not in json.dumps(events)
+    assert "met its limit" in events[-1]["error"]["message"] and commit not in json.dumps(events)
 
 
 def test_a_call_that_the_request_rules_out_is_never_begun(eager, upstream):

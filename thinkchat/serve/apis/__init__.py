@@ -37,7 +37,9 @@ _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _INPUT = re.compile(r'\{\s*"input"\s*:\s*"((?:[^"\\]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+)')
-_BROKE_OFF = "The model began a tool call that it did not finish. Send the request again."
+# Some agents know from such words that it is worth trying again.
+_BROKE_OFF = "The model began a tool call that it did not finish. You can retry your request."
+_CUT_OFF = "The reply met its limit inside a tool call, which is therefore not made."
 # thinkchat's own fields, and those of local servers, which every API takes.
 _EXTRAS = (
     *("model", "stream", "temperature", "top_p", "top_k", "min_p", "seed", "repeat_penalty"),
@@ -121,7 +123,7 @@ class Api(ABC):
 
     A preset's text is sent too, since the client has not seen it. A call that takes long is sent
     as it is written, but its end only once it is certain. If the model does not reach that end,
-    the reply fails, unless it has met a limit and says so.
+    the reply fails, even at a token limit: some agents would mend the arguments, and run them.
     """
 
     params: ClassVar[dict[str, str]] = {}  # This API's names for the fields of a chat request.
@@ -201,6 +203,8 @@ class Api(ABC):
                 return self.release()
             case events.Finished():
                 self._forming = None
+            case Ended("length") if self._open_call:
+                self.completion.fail(ApiError(_CUT_OFF, code="tool_call_cut_off"))
             case Ended("stop") if self._open_call:
                 self.completion.fail(ApiError(_BROKE_OFF, 500))
         return []

@@ -1,6 +1,7 @@
 """Anthropic's Messages, which Claude Code speaks."""
 
 import json
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -22,6 +23,8 @@ _DELTAS = {
     "tool_use": ("input_json_delta", "partial_json"),
 }
 _NO_USAGE = {"input_tokens": 0, "output_tokens": 0}
+# In Claude Code's `user_id`. It would give each session a cache of its own.
+_SESSION = re.compile(r'"session_id": ?"[^"]*"|_session_[0-9a-f-]{36}')
 _Blocks = str | list[dict[str, Any]]
 
 
@@ -106,7 +109,9 @@ class Messages(Api):
         form = output.format or body.output_format
         user = body.metadata.user_id if body.metadata else None
         claude_code = "x-claude-code-session-id" in headers or ATTRIBUTION.search(system)
-        self.hints.side_job = bool(claude_code and not (body.thinking or body.tools))
+        thinks = body.thinking and body.thinking.type != "disabled"
+        self.hints.may_think = bool(thinks or (not body.thinking and "@" in (body.model or "")))
+        self.hints.side_job = bool(claude_code and not (thinks or body.tools))
         chat = extras(data) | given(
             messages=messages,
             max_tokens=body.max_tokens,
@@ -115,11 +120,8 @@ class Messages(Api):
             thinking=data.get("thinking"),
             reasoning_effort=output.effort,
             response_format=form and {"type": "json_schema", "schema": form.schema},
-            # Claude Code's names the session, and no person.
-            user=None if claude_code or "session" in (user or "") else user,
+            user=None if claude_code or not user else _SESSION.sub("", user),
         )
-        thinking, names_preset = body.thinking, "@" in (body.model or "")
-        self.hints.may_think = thinking.type != "disabled" if thinking else names_preset
         if choice := body.tool_choice:
             named = {"type": "function", "function": {"name": choice.name}}
             chat["tool_choice"] = _CHOICES.get(choice.type, named)
@@ -227,9 +229,8 @@ class Messages(Api):
     def closing(self) -> list[Json]:
         ending = self._ending()
         delta = {key: ending.pop(key) for key in ("stop_reason", "stop_sequence")}
-        stopped = [] if self._open_call else self._stop()  # Claude Code runs a call at its stop.
         last = {"type": "message_delta", "delta": delta} | ending
-        return [*stopped, last, {"type": "message_stop"}]
+        return [*self._stop(), last, {"type": "message_stop"}]
 
     def whole(self) -> Json:
         return self._message(list(map(self._spelled, self._unseen()))) | self._ending()

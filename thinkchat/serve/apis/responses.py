@@ -295,7 +295,7 @@ class Responses(Api):
         last = self._event(status, status, output=self._output, usage=usage, thinkchat=details)
         if cut_off:
             last["response"]["incomplete_details"] = {"reason": "max_output_tokens"}
-        return [last] if self._open_call else [*ended, last]  # Codex runs a call that is done.
+        return [*ended, last]
 
     def whole(self) -> Json:
         for part in self._unseen():
