@@ -5,7 +5,9 @@ import json
 import random
 import subprocess
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -15,6 +17,8 @@ import openai
 
 from benchmarks.common import instant_server, medians, report, scratch_home, words
 from tests.backends.remote.support import RAW, llama_routes
+from tests.prompt.tool_support import tool
+from tests.support.apis import TALKS, Said, Talk, events_of
 from tests.support.chatting import as_json
 from tests.support.models import pull_smollm2
 from tests.support.scripted_server import ScriptedServer, chat_stream, raw_stream
@@ -25,59 +29,123 @@ from tests.support.serving import (
     TOOLS_TEMPLATE,
     WEATHER,
     Served,
-    as_an_agent_returns,
     assistant,
     on_engine,
     serving,
+    system,
     user,
 )
 from tests.support.tiny_models import write_hybrid
+from thinkchat.engine.resident import residents
 from thinkchat.models.catalogue import default_installed
 
-STEPS, CONTEXT, TOKENS = 20, 8192, 64
+STEPS, CONTEXT, TOKENS = 50, 49_152, 64
+SUB_AGENT, NEW_EFFORT, NEW_TOOL, RESTART = range(10, 15), 20, 30, 40  # The steps at which.
 CLIENTS, REQUESTS = 16, 500
-RESULTS = ["".join(words(20, seed=step)) for step in range(STEPS)]
+TOOLS = [WEATHER, *(tool(f"tool_{at}", "".join(words(40, at)), path="string") for at in range(8))]
 AFTER_A_CALL = (
     "<|im_end|>\n<|im_start|>user\n<tool_response>\n{}\n</tool_response><|im_end|>\n"
     "<|im_start|>assistant\n<think>\n"
 )
 QUESTION = "Explain in detail how a hash table works."
+BODIES = {
+    "/chat/completions": lambda text: {"messages": [user(text)]},
+    "/messages": lambda text: {"messages": [user(text)], "thinking": {"type": "adaptive"}},
+    "/responses": lambda text: {"input": text},
+}
+SKIPS = {"reasoning_effort": "none", "reasoning": {"effort": "none"}, "thinking": None}
 
 
-def act_as_an_agent(url: str) -> list[int]:
-    """The tokens that each step after the opening request had evaluated."""
-    messages, evaluated = [user("Watch the weather in Oslo.")], []
-    with openai.OpenAI(base_url=url, api_key="none") as sdk:
-        for result in [*RESULTS, ""]:
-            reply = sdk.chat.completions.create(
-                model="any", messages=messages, tools=[WEATHER], temperature=0, max_tokens=50
-            )
-            usage = reply.usage
-            evaluated.append(usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens)
-            messages += as_an_agent_returns(reply.choices[0].message, result)
-    return evaluated[1:]
+def text(count: int, seed: int) -> str:
+    return "".join(words(count, seed)).strip()
 
 
-def tool_conversation() -> None:
-    with scratch_home() as folder:
-        model = folder / "tiny-hybrid.gguf"
-        write_hybrid(str(model), TOOLS_TEMPLATE.read_text(), recites=THOUGHT_AND_CALL)
-        with on_engine(model, ctx=CONTEXT) as served:
-            ours = act_as_an_agent(served.url)
-        with llama_server(9222, model, TOOLS_TEMPLATE, "--ctx-size", CONTEXT) as url:
-            theirs = act_as_an_agent(f"{url}/v1")
-            texts = ({"content": AFTER_A_CALL.format(result)} for result in RESULTS)
-            new = [len(httpx.post(f"{url}/tokenize", json=it).json()["tokens"]) for it in texts]
-    report(f"{STEPS} tool steps, beside llama-server", sum(ours), sum(theirs), "tokens")
-    for name, counts in (("thinkchat", ours), ("llama-server", theirs)):
-        over = max(count - fresh for count, fresh in zip(counts, new, strict=True))
-        print(f"  {name}: at most {over} beyond a step's new tokens (target 8), of {sum(new):,}")
+def replay(api: str, start: Callable[[], AbstractContextManager[Served]]) -> list[int]:
+    """The tokens that each request has had evaluated. Every call comes back rewritten."""
+    replies: dict[Talk, Said] = {}
+    evaluated = []
+
+    def step(agent: Talk, said: str, **options: object) -> None:
+        agent.served = served
+        if agent in replies:
+            agent.rewrite({"city": "Oslo"})
+        go = partial(agent.give, replies[agent]) if agent in replies else agent.say
+        replies[agent] = reply = go(said, limit=50, extra_body={"temperature": 0}, **options)
+        evaluated.append(reply.prompt - reply.cached)
+
+    with ExitStack() as running:
+        served = running.enter_context(start())
+        agents = [TALKS[api](served, tools, system) for system, tools in HEADS]
+        for number, who, said in REQUESTED:
+            if (number, who) == (NEW_TOOL, 0):
+                agents[0].tools = [*TOOLS[:4], TOOLS[-1], *TOOLS[4:-1]]
+            if (number, who) == (RESTART, 0):
+                running.close()
+                served = running.enter_context(start())
+            step(agents[who], said, effort="high" if number < NEW_EFFORT else "medium")
+    return evaluated
 
 
-def first_chunk_ms(connection: http.client.HTTPConnection) -> float:
-    body = json.dumps({"messages": [user(str(random.random()))], "stream": True})
+# The system text and tools of the agent, its title and its sub-agent.
+HEADS = [(text(1200, 100), TOOLS[:-1]), (text(150, 101), []), (text(500, 102), TOOLS[:5])]
+REQUESTED = sorted(
+    (number, who, text(60, seed=1000 * (who + 1) + number))
+    for who, numbers in enumerate([range(STEPS), [0], SUB_AGENT])
+    for number in numbers
+)
+
+
+def new_tokens(url: str) -> int:
+    """By llama-server's template and tokenizer: the first prompts, the results and the new tool."""
+    texts, begun = [json.dumps(TOOLS[-1]) + "\n"], set()
+    for _, who, said in REQUESTED:
+        if who in begun:
+            texts.append(AFTER_A_CALL.format(said))
+        else:
+            begun.add(who)
+            first = {"messages": [system(HEADS[who][0]), user(said)], "tools": HEADS[who][1]}
+            texts.append(httpx.post(f"{url}/apply-template", json=first).json()["prompt"])
+    counted = (httpx.post(f"{url}/tokenize", json={"content": new}).json() for new in texts)
+    return sum(len(count["tokens"]) for count in counted)
+
+
+@contextmanager
+def ours(model: Path, home: Path) -> Iterator[Served]:
+    """Its engine ends with it, so that only the disk outlasts a restart."""
+    with on_engine(model, "--keep-cache", ctx=CONTEXT, home=home) as served:
+        yield served
+    for engine in residents():
+        engine.stop()
+
+
+@contextmanager
+def theirs(model: Path) -> Iterator[Served]:
+    with (
+        llama_server(9222, model, TOOLS_TEMPLATE, "--ctx-size", CONTEXT) as url,
+        openai.OpenAI(base_url=f"{url}/v1", api_key="none") as sdk,
+    ):
+        yield Served(f"{url}/v1", None, None, sdk, None)
+
+
+def replays() -> None:
+    restart = [request[:2] for request in REQUESTED].index((RESTART, 0))
+    for api in TALKS:
+        with scratch_home() as home:
+            model = home / "tiny-hybrid.gguf"
+            write_hybrid(str(model), TOOLS_TEMPLATE.read_text(), recites=THOUGHT_AND_CALL)
+            with theirs(model) as served:
+                new = new_tokens(served.url.removesuffix("/v1"))
+            for name, start in ("thinkchat", partial(ours, home=home)), ("llama-server", theirs):
+                counts = replay(api, partial(start, model))
+                print("   ", counts)
+                what = f"{api}, {name}: evaluated ({counts[restart]:,} at the restart), beside new"
+                report(what, sum(counts), new, "tokens", at_most=1.05 if name == "thinkchat" else 0)
+
+
+def first_chunk_ms(connection: http.client.HTTPConnection, path: str) -> float:
+    body = json.dumps(BODIES[path](str(random.random())) | {"stream": True})
     began = time.perf_counter()
-    connection.request("POST", "/v1/chat/completions", body, {"content-type": "application/json"})
+    connection.request("POST", f"/v1{path}", body, {"content-type": "application/json"})
     response = connection.getresponse()
     next(line for line in response if b"First" in line)
     waited = time.perf_counter() - began
@@ -90,18 +158,34 @@ def added_time() -> None:
     like_llama |= {RAW: raw_stream("First"), "/v1/chat/completions": chat_stream("First")}
     for route, upstream in ("chat", instant_server(["First"])), ("raw", ScriptedServer(like_llama)):
         with upstream, serving("--url", upstream.url) as served:
-            places = (urlsplit(url).netloc for url in (served.url, upstream.url))
-            measures = (partial(first_chunk_ms, http.client.HTTPConnection(it)) for it in places)
-            through, direct = medians(*measures, runs=300)
-        report(f"Added before the first chunk, {route} route", through - direct, 10, "ms", 1)
+            places = [(upstream.url, "/chat/completions"), *((served.url, path) for path in BODIES)]
+            measures = [
+                partial(first_chunk_ms, http.client.HTTPConnection(urlsplit(url).netloc), path)
+                for url, path in places
+            ]
+            direct, *through = medians(*measures, runs=300)
+        for path, waited in zip(BODIES, through, strict=True):
+            report(
+                f"Added before the first chunk, {route} route, {path}", waited - direct, 10, "ms", 1
+            )
 
 
-def speed_through_serve(served: Served) -> float:
-    """By the client's clock, from the first chunk to the last."""
-    options = {"reasoning_effort": "none", "seed": 1, "max_tokens": TOKENS, "stream": True}
-    chunks = [(time.perf_counter(), chunk) for chunk in served.ask(user(QUESTION), **options)]
-    times = [moment for moment, chunk in chunks if chunk.choices[0].delta.content]
-    return (chunks[-1][1].usage.completion_tokens - 1) / (times[-1] - times[0])
+def speed_through_serve(served: Served, path: str) -> float:
+    """By the client's clock, from the first chunk with text to the last."""
+    limits = dict.fromkeys(("max_tokens", "max_output_tokens"), TOKENS)
+    body = BODIES[path](QUESTION) | SKIPS | limits | {"seed": 1, "stream": True}
+    with served.http.stream("POST", path, json=body) as response:
+        events = [(time.perf_counter(), event) for event in events_of(response)]
+    times = [moment for moment, event in events if has_text(event)]
+    assert f"wrote {TOKENS}," in served.log.splitlines()[-1]
+    return (TOKENS - 1) / (times[-1] - times[0])
+
+
+def has_text(event: dict) -> bool:
+    match event:
+        case {"choices": [{"delta": {"content": said}}]} | {"delta": {"text": said} | str(said)}:
+            return bool(said)
+    return False
 
 
 def speed_of_ask(model: Path) -> float:
@@ -113,9 +197,12 @@ def speed_of_ask(model: Path) -> float:
 def generation() -> None:
     model = default_installed() or pull_smollm2()
     with serving("--model", model, "--ctx", 4096, "--system", "Be thorough.") as served:
-        measures = partial(speed_through_serve, served), partial(speed_of_ask, model)
-        speeds = medians(*measures, runs=21)  # Single runs differ by a third.
-    report(f"Generation on {model.name}, beside ask", *speeds, "tokens/s", at_least=0.95)
+        measures = [partial(speed_through_serve, served, path) for path in BODIES]
+        # Single runs differ by a third.
+        *speeds, alone = medians(*measures, partial(speed_of_ask, model), runs=21)
+    for path, speed in zip(BODIES, speeds, strict=True):
+        what = f"Generation on {model.name}, {path} beside ask"
+        report(what, speed, alone, "tokens/s", at_least=0.95)
 
 
 def copy_a_number(served: Served, number: int) -> str:
@@ -159,7 +246,7 @@ def many_clients() -> None:
 
 
 def main() -> None:
-    tool_conversation()
+    replays()
     added_time()
     generation()
     many_clients()
