@@ -132,7 +132,8 @@ def test_sending_to_a_busy_child_does_not_wait(tmp_path):
     for _ in range(3):  # Far more than a pipe holds.
         child.send({"began": str(tmp_path), "until": str(go), "text": "x" * 1_000_000})
     go.touch()
-    child.close(patience_s=60)
+    wait_for(lambda: len(packets) == 3)
+    child.close()
     wait_for(lambda: None in packets)
     assert packets == [{"pid": child.pid}] * 3 + [None]
 
