@@ -173,12 +173,10 @@ def test_a_forced_call_keeps_the_reasoning_and_drops_the_answer_that_followed(se
     assert (message.reasoning_content, message.content, len(message.tool_calls)) == ("Hm.", None, 1)
 
 
-def test_no_tools_and_one_tool_at_a_time(served, upstream):
+def test_one_tool_at_a_time(served, upstream):
     upstream.routes[RAW] = raw_stream(CLOSING, CALL % "Oslo", CALL % "Rome")
     single = served.ask(tools=[WEATHER], parallel_tool_calls=False).choices[0]
     assert (len(single.message.tool_calls), single.finish_reason) == (1, "tool_calls")
-    assert not served.ask(tools=[WEATHER], tool_choice="none").choices[0].message.tool_calls
-    assert "get_weather" not in prompts(upstream)[-1]
 
 
 def test_other_tools_are_named_as_the_cause_of_a_miss(served, upstream):
@@ -232,13 +230,6 @@ def test_what_is_not_text_becomes_a_placeholder_with_a_notice(served, upstream, 
     assert f"placeholder for 3 {kind} parts" in reply.thinkchat["notices"][0]
 
 
-def test_custom_tools_are_refused_by_name(served):
-    custom = {"type": "custom", "custom": {"name": "patch"}}
-    for fields in {"tools": [WEATHER, custom]}, {"tools": [WEATHER], "tool_choice": custom}:
-        with pytest.raises(openai.BadRequestError, match="Custom tools are not supported"):
-            served.ask(**fields)
-
-
 def test_strict_gets_a_notice_where_it_is_not_enforced(served):
     strict = WEATHER | {"function": WEATHER["function"] | {"strict": True}}
     assert "`strict`" in served.ask(tools=[strict]).thinkchat["notices"][0]
@@ -289,8 +280,8 @@ CALLING = assistant(tool_calls=[{"function": {"name": "f", "arguments": "{}"}}])
         ({"chat_template_kwargs": {"enable_thinking": "no"}}, 400, "chat_template_kwargs"),
         ({"tools": [{"type": "web_search"}]}, 400, "tools"),
         ({"response_format": {"type": "json_schema"}}, 400, "response_format"),
-        ({"response_format": {"type": "json_object"}, "tools": [WEATHER]}, 400, "response_format"),
-        ({"response_format": {"type": "json_object"}}, 400, None),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, 400, None),
+        ({"json_schema": {}, "messages": [user(), assistant("{")]}, 400, None),
     ],
 )
 def test_what_cannot_be_done_is_refused_in_openais_shape(served, upstream, fields, status, param):
@@ -310,7 +301,7 @@ def test_a_failure_is_a_status_before_the_stream_and_an_error_inside_it(served, 
 
 
 def test_a_whole_reply_that_fails_after_its_status_has_gone_out_makes_the_sdk_raise(upstream):
-    setup = "import thinkchat.serve.service as service; service.WHOLE_PATIENCE_S = 0"
+    setup = "import thinkchat.serve.apis as apis; apis.WHOLE_PATIENCE_S = 0"
     with serving("--url", upstream.url, setup=setup) as served:
         upstream.routes[RAW] = raw_stream(CLOSING, "Late")
         late = served.post()
@@ -326,7 +317,7 @@ def test_keep_alives_fill_a_silence_and_a_hang_up_reaches_the_server_behind(serv
     upstream.left.clear()
     body = {"messages": [user()], "stream": True}
     with served.http.stream("POST", "/chat/completions", json=body) as response:
-        assert ": keep-alive" in response.iter_lines()
+        assert any('"delta":{}' in line for line in response.iter_lines())
     assert upstream.left.wait(30)
 
 

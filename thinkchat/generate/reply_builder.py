@@ -114,6 +114,9 @@ class PartStream:
                 self._begun = True
                 self._settle("answer")
                 self._start(call)
+            case backend.Forming(call) if call:
+                self._begun = True
+                self._settle("answer")
             case backend.Closed(guessed=True):
                 self.held = self.held or []
             case Opened(capabilities) if self.patient and not self._prefilled:
@@ -174,6 +177,7 @@ class ReplyBuilder:
         self.prompt: SentPrompt | None = None
         self.progress: backend.Progress | None = None  # While the prompt is being read.
         self.waiting = self.paused = self.done = False
+        self.stop_string: str | None = None
         self.shared = False  # Another reply used the device at the same time.
         end = facts.reasoning_end or ("prefill" if prefill.closed and not request.resumes else None)
         self._facts = facts.replace(settings=request.settings, reasoning_end=end)
@@ -340,6 +344,7 @@ class ReplyBuilder:
         self._speeds.append(finished.tokens_per_s)
         self._saved_s += finished.saved_s
         self.shared |= finished.shared
+        self.stop_string = finished.stop_string
         self._placer.restart()
         self.note(transcript=finished.transcript, applied=finished.applied)
 
