@@ -22,7 +22,7 @@ from thinkchat.engine.devices import default_threads
 from thinkchat.models.catalogue import default_installed
 
 FILE = ROOT / "benchmarks" / "hundred_lines.txt"
-EDIT = "Change TIMEOUT_S to 45 in this file, and give the whole file back.\n\n```python\n{}```"
+EDIT = "Change TIMEOUT_S to {} in this file, and give the whole file back.\n\n```python\n{}```"
 TOPICS = "a lighthouse keeper", "why cities need trees", "the history of tea", "a night train"
 CONTEXT = 8192
 
@@ -35,21 +35,33 @@ def llama_servers_speed(path: Path, prompt: str) -> float:
         answer = httpx.post(f"{url}/completion", json=body, timeout=None, trust_env=False)
     timings = answer.json()["timings"]
     written, accepted = timings["predicted_n"], timings.get("draft_n_accepted")
-    print(f"    {program.parents[1].name}: {written} tokens, of which {accepted} from drafts")
+    origin = "same source" if program == SERVER else "9222"
+    print(f"    llama-server ({origin}): {written} tokens, of which {accepted} from drafts")
     return timings["predicted_per_second"]
 
 
 def edit(path: Path, auto: Engine, off: Engine) -> None:
-    text = EDIT.format(FILE.read_text())
-    plain, drafted = (own.reply(text, 2000, greedy=True) for own in (off, auto))
-    usage, speed = drafted.usage, drafted.timing.tokens_per_s
-    print(f"    {plain.usage.generated} tokens plain, and {usage.generated} with drafts")
-    print(f"    {usage.accepted} of {usage.drafted} accepted; {draft_gain(drafted)} is shown")
-    report(
-        "A 100-line file, beside plain", speed, plain.timing.tokens_per_s, "tokens/s", at_least=1.3
+    """Each run asks for another value, so that no earlier reply is a sibling to draft from."""
+    texts = [EDIT.format(value, FILE.read_text()) for value in (45, 50, 55)]
+    ours, theirs = iter(texts), iter(texts)
+
+    def drafted() -> float:
+        reply = auto.reply(next(ours), 2000, greedy=True)
+        usage = reply.usage
+        print(
+            f"    thinkchat: {usage.generated} tokens, of which {usage.accepted} from "
+            f"{usage.drafted} drafted; {draft_gain(reply)} is shown"
+        )
+        return reply.timing.tokens_per_s
+
+    speed, peer = medians(
+        drafted,
+        lambda: llama_servers_speed(path, auto.rendered(next(theirs), closed=True)),
+        runs=len(texts),
     )
-    theirs = llama_servers_speed(path, auto.rendered(text, closed=True))
-    report("The same, beside llama-server's n-gram drafts", speed, theirs, "tokens/s", at_least=1)
+    plain = off.reply(texts[0], 2000, greedy=True).timing.tokens_per_s
+    report("A 100-line file, beside plain", speed, plain, "tokens/s", at_least=1.3)
+    report("The same, beside llama-server's n-gram drafts", speed, peer, "tokens/s", at_least=1)
 
 
 def prose(auto: Engine, off: Engine) -> None:

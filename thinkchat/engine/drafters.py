@@ -145,21 +145,17 @@ class MtpHead:
 
     def draft(self, lane: int, ids: list[int], count: int) -> list[int]:
         position, draft = len(ids) - 1, list[int]()
-        rows = [
-            *self._unread.pop(lane, ()),
-            _Row(position, ids[-1], self._hidden_before(lane, position)),
-        ]
-        while len(draft) < count and self._decode(lane, rows, wanted=True):
+        # Apart from the draft: of a longer batch, llama.cpp returns the first row's hidden state.
+        self._read(lane, leaving=0)
+        row = _Row(position, ids[-1], self._hidden_before(lane, position))
+        while len(draft) < count and self._decode(lane, [row], wanted=True):
             logits = api.llama_get_logits_ith(self._handle, -1)
             draft.append(
                 int(np.ctypeslib.as_array(logits, (self._target.vocabulary_size,)).argmax())
             )
-            hidden = api.llama_get_embeddings_nextn_ith(self._handle, -1)
-            rows = [
-                _Row(
-                    position + len(draft), draft[-1], np.ctypeslib.as_array(hidden, (self._width,))
-                )
-            ]
+            start = api.llama_get_embeddings_nextn_ith(self._handle, -1)
+            hidden = np.ctypeslib.as_array(start, (self._width,))
+            row = _Row(position + len(draft), draft[-1], hidden)
         api.llama_memory_seq_rm(self._memory, lane, position, -1)
         return draft
 

@@ -15,7 +15,8 @@ from operator import mul
 from statistics import median_low
 from typing import Protocol
 
-SIZES = 1, 2, 3, 7, 15, 31  # With the token before them, they fill the kernels' rows.
+# With the token before them, they fill the kernels' rows. From 64, a CPU has faster attention.
+SIZES = 1, 2, 3, 7, 15, 31, 63
 _WORTHWHILE = 1.08  # The least promised gain. Less is within the error of the estimates.
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 32
 # That a match of 2, 4, 8, 16 or 32 tokens goes on, until this reply has shown better.
