@@ -117,7 +117,8 @@ async def test_a_fork_is_the_reply_that_a_real_budget_gives(model, request):
     for budget, fork in zip(budgets, forks, strict=True):
         real = await reply_to(source, asked(max_tokens=32), preset=Preset(budget=budget))
         assert (fork.message.message.parts, fork.reused) == (real.message.parts, budget)
-        assert fork.reply.usage.replace(cached=0) == real.reply.usage.replace(cached=0)
+        by_chance = {"cached": 0, "drafted": 0, "accepted": 0}
+        assert fork.reply.usage.replace(**by_chance) == real.reply.usage.replace(**by_chance)
 
 
 def asked(**sampling):
