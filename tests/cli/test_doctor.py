@@ -35,7 +35,8 @@ def test_live_stores_nothing(hybrid, home):
     report = json.loads(doctor("--live", "--json", *flags(hybrid)).stdout)
     assert [each["check"] for each in report["live"]] == list(CHECKS)
     assert report["live"][0]["replies"][0]["route"] == "embedded"
-    assert [path for path in home.rglob("*") if path.is_file()] == []
+    files = {path.name: path.stat().st_size for path in home.rglob("*") if path.is_file()}
+    assert files == {"starting.lock": 0}
 
 
 def test_a_failure_is_marked_with_its_remedy():

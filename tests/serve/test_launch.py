@@ -15,6 +15,7 @@ from tests.support.chatting import COMMAND, thinkchat
 from tests.support.scripted_server import ScriptedServer, model_list
 from tests.support.servers import free_port
 from tests.support.serving import TOOLS_TEMPLATE, prompts, serving
+from tests.support.templates import PLAIN
 from thinkchat.cli import launch
 from thinkchat.core.settings import Source
 from thinkchat.engine import resident
@@ -173,11 +174,24 @@ def test_the_context_is_the_usual_one_or_what_training_and_memory_allow(context_
         ({"trained": 32_768}, "trained for 32,768.*With `-- --bare`, it needs 24,576"),
         ({"trained": 65_536, "room": 20_000}, "needs .* more memory"),
         ({"trained": 65_536, "given": 8192}, "--ctx is 8,192"),
+        ({"trained": 8192, "given": 16_384}, "trained for 8,192. Use another model"),
     ],
 )
 def test_a_model_that_is_too_small_is_refused_with_the_reason(context_for, limits, reason):
     with pytest.raises(ThinkchatError, match=reason):
         context_for(**limits)
+
+
+def test_a_template_without_tools_is_refused_before_the_agent_starts(hybrid):
+    options = "--model", hybrid, "--threads", 1, "--ctx", 41_000, "--template", PLAIN
+    refused = thinkchat("launch", "claude", *options, status=1)
+    assert "Claude Code needs tools" in refused.stderr and not refused.stdout
+    assert "may fall apart past that" in refused.stderr
+
+
+def test_an_agents_own_p_gets_a_hint(model):
+    refused = thinkchat("launch", "claude", "--url", model.url, "-p", "Fix it", status=1)
+    assert "go after `--`" in refused.stderr
 
 
 def test_an_engine_that_is_in_use_is_shared_at_its_own_context(hybrid):

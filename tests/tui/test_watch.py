@@ -6,6 +6,7 @@ import threading
 from contextlib import asynccontextmanager
 
 import openai
+import pytest
 
 from tests.backends.remote.support import RAW, llama_routes
 from tests.support.chatting import thinkchat
@@ -153,6 +154,18 @@ async def test_calls_results_misses_and_refusals_are_shown_and_earlier_requests_
             await asyncio.gather(seen.ask(n=2), return_exceptions=True)
             await seen.shows("error 400")
             assert "started" not in seen.text
+
+
+async def test_a_prompt_that_is_refused_as_too_long_ends_and_the_next_request_is_followed():
+    with scripted(raw_stream("Good.</think>Go west.")) as upstream:
+        async with watching(upstream) as seen:
+            with pytest.raises(openai.BadRequestError):
+                await seen.ask(user("hi there " * 20_000))
+            await seen.shows("The prompt has")
+            assert "●" not in seen.text
+            await seen.ask()
+            await seen.shows("Go west.")
+            assert seen.pilot.app.chosen is seen.pilot.app.exchanges[-1]
 
 
 async def test_only_so_many_requests_are_kept_and_none_holds_its_history(monkeypatch):

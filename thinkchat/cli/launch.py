@@ -49,6 +49,8 @@ def launch_command(name: str, arguments: tuple[str, ...], port: int, **values: A
         raise ThinkchatError(f"{agent.title} is not on the PATH. Install it with: {agent.install}")
     run = _Run(agent, program, arguments, key)
     choices = choices_for(values)
+    if values["preset"] and values["preset"] not in choices.library.presets:  # An agent's own -p.
+        console.note(f"Arguments for {agent.title} go after `--`.")
     has_options = any(options.is_given(values[option]) for option in values.keys() - {"preset"})
     if card := None if has_options else _running_model(port, key):
         preset, url = choices.preset().name, f"http://{_HOST}:{port}/v1"
@@ -96,17 +98,22 @@ def _context_for(run: "_Run", source: Source, given: int | None) -> int:
     from thinkchat.models.header import read_header
 
     agent, arguments, path = run.agent, run.arguments, model_path(source)
-    if given:
-        agent.check(arguments, given, "--ctx is", "Raise it, or leave it out.")
-        return given
     least, header = agent.least_with(arguments), read_header(path)
+    trained, why = header.context_length or agent.usual, f"{path.name} was trained for"
+    if given:
+        if given < least:
+            agent.check(arguments, trained, why, "Use another model or agent.")
+        agent.check(arguments, given, "--ctx is", "Raise it, or leave it out.")
+        if given > (header.context_length or given):
+            console.note(f"{why} {trained:,} tokens, so its replies may fall apart past that.")
+        return given
     for engine in resident.statuses():  # One that is in use cannot be loaded again.
         if engine.clients and engine.model == str(path.resolve()) and engine.context:
             limit = f"the model's engine, which is in use by {engine.users}, has"
             agent.check(arguments, engine.context, limit, "End that, or run `thinkchat stop`.")
             return engine.context
-    most = max(source.ctx or 0, min(agent.usual, header.context_length or agent.usual))
-    agent.check(arguments, most, f"{path.name} was trained for", "Use another model or agent.")
+    most = max(source.ctx or 0, min(agent.usual, trained))
+    agent.check(arguments, most, why, "Use another model or agent.")
     memory = resident.memory_for(path)
     smallest = Fit(header, source.replace(ctx=least), memory)
     if smallest.lacking_bytes():
@@ -129,6 +136,8 @@ async def _serve_for(run: "_Run", name: str, service: "Service") -> int:
     try:
         capabilities = await service.pool.open(service.defaults.settings.source)
         context = run.checked(capabilities.context, capabilities.place, "Run this")
+        if capabilities.builder and not service.defaults.settings.source.remote:
+            run.agent.check_tools(capabilities.builder.template)
         log = private_folder(kept_folder()) / f"launch-{name}.log"
         console.note(
             f"{run.agent.title} uses {capabilities.model} on {capabilities.place}, with a context "

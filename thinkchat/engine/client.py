@@ -88,7 +88,7 @@ class EngineProcess:
 
     @property
     def alive(self) -> bool:
-        return self._reader.is_alive()
+        return not self._death and self._reader.is_alive()  # The reader outlasts its news.
 
     @contextlib.contextmanager
     def call(self, packet: packets.Command) -> Iterator[Call]:

@@ -10,11 +10,14 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from thinkchat.core.openai import Json
-from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.errors import ThinkchatError, Unsupported
 from thinkchat.support.files import MB, parse_json, read_text
+
+if TYPE_CHECKING:
+    from thinkchat.prompt.template import Template
 
 _KEY = "THINKCHAT_LAUNCH_KEY"
 _PATIENCE_S = 4 * 3600  # A CPU can take that long to read a full context.
@@ -185,6 +188,7 @@ class Agent:
     least: int
     usual: int = 65536
     shorter: Mapping[str, int] = field(default_factory=dict)
+    calls_tools: bool = True
 
     def least_with(self, arguments: Sequence[str]) -> int:
         return min([self.least, *(self.shorter.get(given, self.least) for given in arguments)])
@@ -197,6 +201,19 @@ class Agent:
                 f"{self.title} needs a context of {least:,} tokens for its prompt and its replies, "
                 f"but {limit} {context:,}. {remedy}{''.join(ways) if least == self.least else ''}"
             )
+
+    def check_tools(self, template: "Template") -> None:
+        """Raises if the agent needs tools, and the template cannot offer them."""
+        from thinkchat.prompt.calls.derive import derive_calling
+
+        try:
+            if self.calls_tools:
+                derive_calling(template)
+        except Unsupported:
+            raise ThinkchatError(
+                f"{self.title} needs tools, which this model's chat template cannot offer. "
+                "Use another model, give --template FILE, or launch aider, which needs none."
+            ) from None
 
     def command(self, to: LaunchTarget) -> Setup:
         """Its first arguments, and its whole environment."""
@@ -213,5 +230,5 @@ AGENTS = {
     "opencode": Agent("OpenCode", _NPM + "opencode-ai", _opencode, 16384),
     "pi": Agent("Pi", _NPM + "@earendil-works/pi-coding-agent", _pi, 8192, 32768),
     "qwen": Agent("Qwen Code", _NPM + "@qwen-code/qwen-code", _qwen, 40960),
-    "aider": Agent("aider", "pipx install aider-chat", _aider, 8192, 32768),
+    "aider": Agent("aider", "pipx install aider-chat", _aider, 8192, 32768, calls_tools=False),
 }

@@ -45,6 +45,7 @@ _APIS: dict[str, type[Api]] = {
     "/v1/messages": Messages,
     "/v1/responses": Responses,
 }
+_COUNT_TOKENS = "/v1/messages/count_tokens"
 _Beside = Callable[[], Awaitable[None]]
 
 
@@ -147,7 +148,7 @@ class Routes:
     def app(self, access: Access) -> Starlette:
         routes = [
             *(Route(path, self._complete, methods=["POST"]) for path in _APIS),
-            Route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
+            Route(_COUNT_TOKENS, self._count_tokens, methods=["POST"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
             *(Route(path, self._health) for path in HEALTH_PATHS),
@@ -232,7 +233,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
         case ApiError():
             failure = error
         case HTTPException():
-            routes = f"POST {', '.join(_APIS)}, GET /v1/models and GET /health"
+            routes = f"POST {', '.join([*_APIS, _COUNT_TOKENS])}, GET /v1/models and GET /health"
             failure = ApiError(f"{error.detail}. The routes are {routes}.", error.status_code)
         case ClientDisconnect():
             failure = ApiError("The client hung up before its request had arrived.")

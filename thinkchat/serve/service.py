@@ -26,6 +26,7 @@ from thinkchat.core import figures
 from thinkchat.core.openai import Json
 from thinkchat.core.reply import Miss, Reply
 from thinkchat.core.request import PRIVATE_BLOCK, Request
+from thinkchat.generate.events import Ended
 from thinkchat.generate.generation import Generation
 from thinkchat.serve.clients import Client
 from thinkchat.serve.parsing import ApiError, Body, Defaults, Hints, ParsedRequest, api_error
@@ -242,10 +243,14 @@ class Service:
             if cause := generation.error or completion.failure:
                 raise cause
         except ThinkchatError as error:
+            if not so_far.done:  # Refused before it began, of which the watchers must hear too.
+                generation.report(Ended("error", error))
             failure = api_error(error, self._source.remote, context)
             log(describe(completion, f"error {failure.status}: {error}"))
             return failure
         except asyncio.CancelledError:
+            if not so_far.done:
+                generation.report(Ended("cancelled"))
             log(describe(completion, "shut down" if self.closing else "the client hung up"))
             raise
         finally:
