@@ -2,7 +2,6 @@
 
 from thinkchat.backends.protocol import Backend
 from thinkchat.core.reply import Miss, Reply, SentPrompt
-from thinkchat.drift.diagnose import blame_template, diagnose, with_cause
 from thinkchat.prompt.dialect import Dialect
 from thinkchat.support.records import Record
 from thinkchat.support.text import CHARS_PER_TOKEN
@@ -29,6 +28,8 @@ async def explain_miss(
     reply: Reply,
     prompt: SentPrompt,
 ) -> Miss | None:
+    from thinkchat.drift.diagnose import diagnose  # Late: a first turn has no miss to explain.
+
     before, usage = earlier.reply, reply.usage
     expected, held = earlier.prompt.text + earlier.prompt.generated, before.context_used
     started = (before.usage.prefill or 0) + before.usage.carried
@@ -65,6 +66,8 @@ async def explain_miss(
 
 def _corrected(miss: Miss, earlier: PreviousPrompt, reply: Reply) -> Miss:
     """What is known about the two turns beats what their texts suggest."""
+    from thinkchat.drift.diagnose import blame_template, with_cause
+
     then, now = earlier.reply.settings, reply.settings
     if then and now and then.system != now.system:
         return with_cause(miss, "system text changed")

@@ -13,44 +13,45 @@ from thinkchat.support.records import Record
 AnswerKind = Literal["unknown", "open", "number", "name", "choice"]
 _ENDS = 3000  # Characters. What is asked stands at a message's start or at its end.
 _LONGEST_NAME = 5  # Words.
+# These are compiled at first use, since every command imports this and few need it.
 _START = r"(?im)(?:^|(?<=[.?!:;] )|\b(?:please|(?:can|could|would) you|you to|help me) )"
-_MAKES = re.compile(
+_MAKES = (
     _START + r"(?:(?:re)?write|implement|draft|compose|refactor|debug|fix|translate|summari[sz]e"
     r"|prove|generate|complete(?= (?:the|this)(?: \w+){0,2} (?:function|code|class|program)))"
     r" (?!(?:your|only|just|down|out|it|them|each|the (?:final )?(?:answer|letter|result))\b)"
 )
-_WANTS_MORE = re.compile(
+_WANTS_MORE = (
     rf"{_START}(?:describe|discuss)\b|\b(?:(?:and|then|briefly) (?:describe|discuss)|why|explain"
     r"|justify|in detail|step[- ]by[- ]step|your (?:work|steps|reasoning)"
     r"|how (?:do|does|can|to|would)|examples?|if (?:so|not))\b"
 )
-_ADVICE = re.compile(
+_ADVICE = (
     r"(?i)\b(?:should|better|best|recommend|suggest|worth|possible|a way|any(?:one|body)|wrong"
     r"|(?:can|could|would|will|do|did) (?:you|i|we)|is there|are there)\b"
 )
-_FIGURE = re.compile(r"(?i)\b(?:how (?:many|much|long|far|old|fast)|what|calculate|compute|find)\b")
-_LETTERED = re.compile(r"(?:^|(?<=\s))\(?([A-Za-z])[).:]\s+")
-_CHOOSES = re.compile(r"(?i)\?|\b(?:which|choose|select|pick|options|choices|letter)\b")
-_BULLETED = re.compile(r"(?im)^(?:options|choices|labels|categories):\s*\n((?: *[-*] .+\n?){2,})")
+_FIGURE = r"(?i)\b(?:how (?:many|much|long|far|old|fast)|what|calculate|compute|find)\b"
+_LETTERED = r"(?:^|(?<=\s))\(?([A-Za-z])[).:]\s+"
+_CHOOSES = r"(?i)\?|\b(?:which|choose|select|pick|options|choices|letter)\b"
+_BULLETED = r"(?im)^(?:options|choices|labels|categories):\s*\n((?: *[-*] .+\n?){2,})"
 _WORD = r"""["'`*]*\w[\w+#/-]*["'`*]*"""
 _ALTERNATIVES = rf"((?:{_WORD}, )*(?:not )?{_WORD},? or (?:an? )?(?:not )?{_WORD})(?=[.?:)\n]|$)"
-_LABELS = re.compile(
+_LABELS = (
     rf"(?i)\b(?:classify|label|categori[sz]e|sentiment|(?:answer|reply) (?:only )?with|one of)\b"
     rf"[^.?\n]{{0,100}}?(?<![\w-]){_ALTERNATIVES}"
 )
-_EITHER = re.compile(rf"(?i)(?<![\w-]){_ALTERNATIVES}")
-_TRUTH = re.compile(r"(?i)\b(?:yes|true)(?: or |/)(?:no|false)\b")
+_EITHER = rf"(?i)(?<![\w-]){_ALTERNATIVES}"
+_TRUTH = r"(?i)\b(?:yes|true)(?: or |/)(?:no|false)\b"
 _VERB = r"(?:is|are|was|were|do|does|did|has|have|can|will|would)"
-_ASKS_WHETHER = re.compile(rf"(?i)(?:^|, ){_VERB} ")
-_WH_WORD = re.compile(r"(?i)\b(?:how|what|who|whom|whose|which|where)\b")
-_ASKS_A_NAME = re.compile(
+_ASKS_WHETHER = rf"(?i)(?:^|, ){_VERB} "
+_WH_WORD = r"(?i)\b(?:how|what|who|whom|whose|which|where)\b"
+_ASKS_A_NAME = (
     r"(?:^|, )(?:(?i:who) (?!(?:is|was|are|were) (?!the\b))"
     rf"|(?i:(?:in |on |from )?(?:which|what)) (?!{_VERB}\b|if\b|about\b|\w*[^s]s\b|\w+ed\b"
     r"|percent|fraction|number|amount|score)\w+ "
     r"|(?i:which (?:is|was) |what(?:'s| is| was) the (?:name|capital|author|\w+est)\b))"
 )
 # It looks ahead, so that no claim is passed over as part of the one before.
-_CLAIM = re.compile(
+_CLAIM = (
     r"(?i)(?:\banswer(?: (?:is|should be|would be|must be)|\**:)|\\boxed\{)(?=\s*([^\n]{0,80}))"
 )
 _SAME_TRUTH = {"true": "yes", "false": "no", "yes": "true", "no": "false"}
@@ -83,7 +84,7 @@ class Question(Record, frozen=True):
 
     def is_named(self, value: str, thought: str) -> bool:
         """Whether the thought has called this value the answer, and nothing else since."""
-        claims = _CLAIM.findall(thought)
+        claims = re.findall(_CLAIM, thought)
         if not claims:
             return False
         said = re.sub(r"\\[A-Za-z]+|(?<=\d)(?:,|\{,\})(?=\d{3})|\.0+\b", "", claims[-1])
@@ -100,35 +101,35 @@ def read_question(message: str) -> Question:
     text = message if len(message) <= 2 * _ENDS else f"{message[:_ENDS]}\n{message[-_ENDS:]}"
     has_code = "```" in text
     text = re.sub(r"(?s)```.*?```", "\n", text)
-    if _MAKES.search(text):
+    if re.search(_MAKES, text):
         return Question("open")
-    terse = not _WANTS_MORE.search(text)
+    terse = not re.search(_WANTS_MORE, text)
     asked = [said.strip() for said in re.split(r"(?<=[.!?])\s+|\n", text) if said.endswith("?")]
     if options := _listed(text, len(asked)):
         return Question("choice", options, terse)
-    if len(asked) == 1 and terse and not (has_code or _ADVICE.search(asked[0])):
-        question, either = asked[0], _EITHER.search(asked[0])
+    if len(asked) == 1 and terse and not (has_code or re.search(_ADVICE, asked[0])):
+        question, either = asked[0], re.search(_EITHER, asked[0])
         wants_a_figure = re.search(r"(?i)\bhow\b", question)
-        if _ASKS_A_NAME.search(question) and not wants_a_figure:
+        if re.search(_ASKS_A_NAME, question) and not wants_a_figure:
             return Question("name", terse=True)
-        if _ASKS_WHETHER.search(question) and not _WH_WORD.search(question):
+        if re.search(_ASKS_WHETHER, question) and not re.search(_WH_WORD, question):
             if " or " not in question:
                 return Question("choice", _labels("yes or no"), True)
             if either:
                 return Question("choice", _labels(either[1]), True)
-    return Question(terse=terse and bool(_FIGURE.search(text)))
+    return Question(terse=terse and bool(re.search(_FIGURE, text)))
 
 
 def _listed(text: str, questions: int) -> tuple[tuple[str, str], ...]:
     """The options that the message itself gives."""
     if lettered := _lettered(text):
         return lettered
-    if bullets := _BULLETED.search(text):
+    if bullets := re.search(_BULLETED, text):
         labels = (line.strip()[2:].strip() for line in bullets[1].splitlines())
         return tuple((label, label) for label in labels)
-    if truth := _TRUTH.search(text):
+    if truth := re.search(_TRUTH, text):
         return _labels(truth[0].replace("/", " or ")) if questions <= 1 else ()
-    named = _LABELS.search(text)
+    named = re.search(_LABELS, text)
     several = re.search(r"(?i)\b(?:each|every|these|all)\b", named[0]) if named else None
     return _labels(named[1]) if named and not several else ()
 
@@ -142,16 +143,18 @@ def _lettered(text: str) -> tuple[tuple[str, str], ...]:
     """One run of A, B and so on. Parts that ask something themselves are no options."""
     marks: list[re.Match[str]] = []
     runs = 0
-    for mark in _LETTERED.finditer(text):
+    for mark in re.finditer(_LETTERED, text):
         if mark[1].upper() == "A":
             marks = [mark]
         elif marks and len(marks) < 26 and mark[1].upper() == ascii_uppercase[len(marks)]:
             marks.append(mark)
             runs += len(marks) == 2
-    if runs != 1 or len(marks) < 2 or not _CHOOSES.search(text):
+    if runs != 1 or len(marks) < 2 or not re.search(_CHOOSES, text):
         return ()
     ends = [*(mark.start() for mark in marks[1:]), len(text)]
     bodies = [text[mark.end() : end] for mark, end in zip(marks, ends, strict=True)]
     texts = [re.split(r"\n|[.?]\s", body)[0].strip(" ,;.?").removesuffix(" or") for body in bodies]
-    asks = any("?" in body for body in bodies[:-1]) or all(map(_FIGURE.match, texts))
+    asks = any("?" in body for body in bodies[:-1]) or all(
+        re.match(_FIGURE, each) for each in texts
+    )
     return () if asks else tuple(zip(ascii_uppercase, texts, strict=False))
