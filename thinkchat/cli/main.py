@@ -98,7 +98,8 @@ def main() -> None:
         stream.reconfigure(encoding=encoding, errors="replace")  # type: ignore[union-attr]
     # httpx imports its own command line, with Rich and Pygments, unless that fails.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-    gc.set_threshold(5000)  # Imports would set off many collections, which find little.
+    # Imports would set off many collections, which find little. A short `ask` then needs none.
+    gc.set_threshold(200_000 if sys.argv[1:2] == ["ask"] else 5000)
     try:
         cli(prog_name="thinkchat")
     finally:
