@@ -32,6 +32,7 @@ def in_the_tui(
     """Yields a way to one more turn. Many short ones in turn even out the machine's drift."""
     options = "--model", path, "--ctx", CONTEXT, "--system", "Be thorough.", "--max-tokens", tokens
     more = *more, "--no-warm-up"  # It would run during the next measure, on the same cores.
+    more = *more, "--draft", "off"  # Each turn repeats the last, and would be drafted from it.
     count, again = (1, REGENERATE) if send == SEND else (2, RERUN)
     with scratch_home(), Terminal(*options, *more, "--close", "--seed", 1) as terminal:
         store = Store()

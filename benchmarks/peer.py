@@ -235,7 +235,7 @@ def overhead() -> None:
     """What sampling, text and packets add to a step, on a model that is all vocabulary."""
     path, tokens = write_sized(FOLDER, "wordy"), 250
     model = native.Model(str(path), 4096, 999 * ON_GPU, threads=1)
-    with engine(path, threads=1) as own, server(path, 1, 4096, "--threads", 1) as peer:
+    with engine(path, threads=1, draft="off") as own, server(path, 1, 4096, "--threads", 1) as peer:
         ours, theirs, bare = medians(
             lambda: 1000 / own.reply(prompt(LANES), tokens).timing.tokens_per_s,
             lambda: 1000 / peer.complete(prompt(LANES), tokens)["predicted_per_second"],
