@@ -323,9 +323,8 @@ class Cache:
             return
         self._in_memory.discard(owner)
         if (lane.busy or owner in self._unsaved) and lane.on_disk and snapshots.limit_bytes:
-            self._rewind(
-                lane, self.reusable(lane, Wanted(lane.tokens[: lane.lasting], scope=lane.scope))
-            )
+            lasting = Wanted(lane.tokens[: lane.lasting], scope=lane.scope)
+            self._rewind(lane, self.reusable(lane, lasting))
             kept = _essential(lane.checkpoints)
             if lane.tokens:
                 state = self.model.save(lane.index, partial=False)

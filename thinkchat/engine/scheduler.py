@@ -213,11 +213,8 @@ class Scheduler:
 
     def _step_with_draft(self, drafts: Drafts, sequence: Sequence, lane: Lane) -> None:
         """Samples row by row, for as long as the draft has guessed each token."""
-        ids, start, room = (
-            sequence.ids,
-            len(lane.tokens),
-            sequence.room_for_draft(self.model.context),
-        )
+        ids, start = sequence.ids, len(lane.tokens)
+        room = sequence.room_for_draft(self.model.context)
         draft = drafts.propose(sequence.drafting, lane.index, ids, room, sequence.request.scope)
         entries = [(lane.index, at, token) for at, token in enumerate([ids[-1], *draft], start)]
         began = time.perf_counter()

@@ -36,8 +36,8 @@ def _drafts(model: native.Model, load: packets.Load) -> Drafts | None:
     if not model.longest_draft:
         return None
     drafter: Drafter | None = None
-    if load.options.draft not in (None, "off"):
-        drafter = DraftModel(load.options.draft or "", model)
+    if (named := load.options.draft) and named != "off":
+        drafter = DraftModel(named, model)
     elif load.mtp:
         drafter = MtpHead(model)
     return Drafts(model.longest_draft, drafter)
@@ -177,8 +177,8 @@ class Engine:
         spare = devices.SpareCores(threads)
         while True:
             while self.scheduler.has_work and self._tasks.empty():
-                if (model.uploads or not model.on_gpu) and threads != spare.count():
-                    model.use_threads(threads := spare.count())
+                if (model.uploads or not model.on_gpu) and (count := spare.count()) != threads:
+                    model.use_threads(threads := count)
                 self.scheduler.step()
             if self._tasks.empty():
                 spare.rest()
