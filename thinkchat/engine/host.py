@@ -148,6 +148,10 @@ class Host:
         if self._path:
             with suppress(OSError):
                 self._path.unlink()
+        with self._lock:
+            lines = list(self._lines.values())
+        for line in lines:  # Or the process could end before they hear that it was stopped.
+            line.drain()
 
 
 def _in_thread(work: Callable[..., None], *arguments: object) -> None:

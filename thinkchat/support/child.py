@@ -68,10 +68,14 @@ class Line:
         """Say that nothing follows what has been sent."""
         self._outbox.put(None)
 
-    def close(self) -> None:
-        """Only for the thread that reads."""
+    def drain(self) -> None:
+        """Finish, and wait a little for what has been sent to go out."""
         self.finish()
         self._writer.join(_QUICK_JOB_S)
+
+    def close(self) -> None:
+        """Only for the thread that reads."""
+        self.drain()
         self._input.close()
         self._link.close()
 
