@@ -10,8 +10,8 @@ from thinkchat.chat.attachments import (
     attached,
     completions,
     mentions,
-    with_attachments,
 )
+from thinkchat.core.messages import Message
 from thinkchat.store.conversations import Typed
 
 TREE = {
@@ -24,7 +24,7 @@ TREE = {
     "src/.env": "KEY=secret",
     "src/debug.log": "noise",
     "src/keep.log": "wanted",
-    "src/logo.png": "\x89PNG\0\0",
+    "src/logo.ico": "\x89PNG\0\0",
     "src/build/out.py": "built",
     "src/deep/.gitignore": "/local.py",
     "src/deep/local.py": "local",
@@ -56,7 +56,7 @@ def test_files_are_fenced_and_other_mentions_stay_text():
     expected = "\n\na.md:\n````\n```\ncode\n```\n````\n\nmy notes.txt:\n```\né\nü\n```"
     found = mentions(Typed(draft))
     assert len(found) == 2
-    assert with_attachments(draft, attached(found)) == draft + expected
+    assert Message.user(draft, *attached(found)).content == draft + expected
 
 
 @pytest.mark.parametrize(
@@ -94,13 +94,13 @@ def test_the_rules_of_the_repository_hold_in_its_folders(monkeypatch):
     ],
 )
 def test_lines(text, name, lines):
-    assert [(file.name, file.text) for file in only(text).files] == [(name, lines)]
+    assert [(file.name, file.content) for file in only(text).files] == [(name, lines)]
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("@src/logo.png", "binary"),
+        ("@src/logo.ico", "binary"),
         ("@large", "limit of 2 MB"),
         ("@src/pipe.py", "not a regular file"),
         ("@src/stats.py:9-12", "its lines are 1-5"),

@@ -79,7 +79,7 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(each.name for each in SAMPLES.iterdir()))
+@pytest.mark.parametrize("name", sorted(EXPECTED))
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_sample_comes_in_once_with_reasoning_and_branches(store, tmp_path, name, encoding):
     (tmp_path / name).write_text((SAMPLES / name).read_text(), encoding, newline="\r\n")
@@ -140,6 +140,42 @@ def test_chatgpt_folds_thoughts_and_tool_steps_into_the_reply(store, take):
         "Left out 2 images or attached files.",
         "Left out 2 tool calls or results.",
     ]
+
+
+def test_claude_keeps_its_thinking_branches_and_attached_text(store, take):
+    def turn(uuid, parent, sender, *blocks, **more):
+        named = {"uuid": uuid, "parent_message_uuid": parent, "sender": sender}
+        return named | {"text": "run together", "content": blocks, "created_at": uuid, **more}
+
+    def text(words):
+        return {"type": "text", "text": words}
+
+    file = {"file_name": "a.py", "extracted_content": "x = 1"}
+    thought, search = {"type": "thinking", "thinking": "Hm."}, {"type": "tool_use", "name": "find"}
+    turns = [
+        turn(1, "root", "human", text("Why?"), attachments=[file], files=[{"file_name": "a.png"}]),
+        turn(2, 1, "assistant", text("First.")),
+        turn(3, 1, "assistant", thought, search, text("Second.")),
+    ]
+    imported = take([{"uuid": "c", "name": "Tea", "chat_messages": turns}])
+    (conversation,) = imported.conversations
+    question, reply = store.path(conversation.leaf)
+    assert question.content == "Why?\n\na.py:\n```\nx = 1\n```"
+    assert (reply.reasoning, reply.content, len(store.tree(conversation.id))) == (
+        "Hm.",
+        "Second.",
+        3,
+    )
+    assert imported.left_out == [
+        "Left out 1 image or attached file.",
+        "Left out 1 tool call or result.",
+    ]
+
+
+def test_an_older_export_of_claude_is_one_line(store):
+    (conversation,) = import_file(store, SAMPLES / "claude.json").conversations
+    texts = [node.content for node in store.path(conversation.leaf)]
+    assert (conversation.title, texts) == ("Tea", ["How do I make green tea?", "Steep it briefly."])
 
 
 def test_chatgpt_keeps_the_words_inside_its_markers(store, take):
@@ -346,7 +382,7 @@ GOOD = b'{"messages": [{"role": "user", "content": "a"}]}'
     [
         (b"", "line 1: not valid JSON"),
         (b"[]", "no user or assistant"),
-        (b'[{"uuid": "1", "chat_messages": []}]', "neither a thinkchat export"),
+        (b'[{"uuid": "1", "turns": []}]', "neither a thinkchat export"),
         (b'[{"role": "user", "content": "a"}, {"role": "cat"}]', "message 2 has no known role"),
         (b'[{"content": "a"}]', "message 1 has no known role"),
         (GOOD + b"\n\n{", "line 3: not valid JSON"),
@@ -446,7 +482,7 @@ def test_the_zips_inside_an_export_from_the_privacy_portal(store, tmp_path):
 def test_any_zip_of_exports(store, tmp_path):
     members = {each.name: each.read_bytes() for each in SAMPLES.iterdir()} | {"user.json": {"a": 1}}
     result = import_file(store, zipped(tmp_path / "all.zip", members))
-    assert (result.added, result.left_out) == (7, ["Left out 1 other file of the zip."])
+    assert (result.added, result.left_out) == (8, ["Left out 1 other file of the zip."])
 
 
 def test_cancelling_keeps_whole_conversations_and_the_store_is_free_meanwhile(

@@ -55,9 +55,9 @@ def as_json(*arguments, **options):
     return json.loads(thinkchat(*arguments, "--json", **options).stdout)
 
 
-def new_workspace(source, history="template", **sampling):
+def new_workspace(source, history="template", toolbox=None, config=None, **sampling):
     settings = Settings(history=history, sampling=Sampling(**{"seed": 1} | sampling), source=source)
-    return Workspace(Store(), load_config(), settings)
+    return Workspace(Store(), load_config().replace(**config or {}), settings, toolbox)
 
 
 @contextlib.asynccontextmanager

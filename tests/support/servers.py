@@ -19,8 +19,8 @@ LLAMA_BUILDS = (8646, 9222)
 START_LIMIT_S = 120
 
 
-def _missing(what):
-    reason = f"{what} is not installed: run .ci/install-servers"
+def _missing(what, installer=".ci/install-servers"):
+    reason = f"{what} is not installed: run {installer}"
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
@@ -50,6 +50,11 @@ def _answers(url):
         return False
 
 
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextmanager
 def started(command, port, ready_path, **variables):
     url = f"http://127.0.0.1:{port}"
@@ -67,7 +72,7 @@ def started(command, port, ready_path, **variables):
         )
         try:
             deadline = time.monotonic() + START_LIMIT_S
-            while not _answers(url + ready_path):
+            while not (_answers(url + ready_path) if ready_path else _listens(port)):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     said = log.read().decode(errors="replace")

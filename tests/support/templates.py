@@ -10,6 +10,7 @@ from thinkchat.prompt.template import Template
 OWN = Path(__file__).parent / "data"
 # ChatML with a reasoning field; opens the block itself and drops old reasoning, as Qwen3.5 does.
 THINKING = OWN / "thinking.jinja"
+CALLING = OWN / "tools.jinja"
 PLAIN = OWN / "plain.jinja"
 
 CORPUS = Path(__file__).parents[3] / "shared" / "templates"

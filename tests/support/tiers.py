@@ -26,9 +26,11 @@ MODEL_FIXTURES = {"smollm2", "dense", "hybrid", "headed", "sliding"}
 # Most tests of these start the command or the whole app, which takes a second or more.
 SLOW_MODULES = (
     "backends/remote/test_keys.py",
+    "chat/test_documents.py",
     "chat/test_erasing.py",
     "chat/test_nothing_lost.py",
     "cli/test_ask.py",
+    "cli/test_ask_scripts.py",
     "cli/test_doctor.py",
     "cli/test_early_exit.py",
     "cli/test_housekeeping.py",
@@ -52,6 +54,7 @@ SLOW_MODULES = (
     "store/test_migration.py",
     "store/test_transfer.py",
     "test_installed.py",
+    "tools/test_loop.py",
     "tui/test_[!r]*.py",
     "tui/test_random_use.py",
 )

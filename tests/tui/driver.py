@@ -10,6 +10,8 @@ from tests.support.chatting import new_workspace, scripted_model
 from thinkchat.core.settings import Source
 from thinkchat.tui.app import ThinkchatApp
 
+PATIENCE_S = 90
+
 
 class Driver:
     def __init__(self, app, pilot):
@@ -38,7 +40,7 @@ class Driver:
         return next(segment.style for strip in strips for segment in strip if word in segment.text)
 
     async def until(self, condition):
-        deadline = time.monotonic() + 90
+        deadline = time.monotonic() + PATIENCE_S
         while not condition():
             assert self.app._exception is None
             assert time.monotonic() < deadline, self.text

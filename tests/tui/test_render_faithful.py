@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.tui.drawing import PAINTER, drawn, ink, rows_of, shown, styled, tinted
-from thinkchat.tui.render.blocks import code_blocks
+from thinkchat.support.fences import code_blocks
 from thinkchat.tui.render.painter import Layout
 
 SOLUTIONS = Path(__file__).parents[3] / "shared" / "gsm8k" / "solutions-400.jsonl"
@@ -139,13 +139,13 @@ def test_a_table_keeps_surplus_cells_at_any_width(width):
 def test_a_fence_inside_a_markdown_fence_does_not_end_it():
     readme = "# Tool\n\n```bash\nmake\n```\n" + "More.\n" * 30 + "```bash\nmake test\n```\nEnd."
     text = f"```markdown\n{readme}\n```\nThat is **all**."
-    assert code_blocks(text) == [readme]
+    assert [block.code for block in code_blocks(text)] == [readme]
     assert [row.strip() for row in drawn(text)] == [*readme.split("\n"), "", "That is all."]
 
 
 def test_what_shares_a_line_with_a_fence_is_shown():
     text = "1. ```sh\n   ls\n   ```\n2. **Then**\n```python main.py\npass\n```"
-    assert code_blocks(text) == ["ls", "pass"]
+    assert [block.code for block in code_blocks(text)] == ["ls", "pass"]
     assert shown(text).split() == ["1.", "ls", "2.", "Then", "python", "main.py", "pass"]
 
 

@@ -95,6 +95,7 @@ class EmbeddedBackend:
             route=ROUTE,
             context=loaded.load.placement.context,
             builder=await asyncio.to_thread(PromptBuilder, template, loaded.special_tokens),
+            no_images="The embedded engine cannot see images. A vision model's server can.",
             lanes=loaded.lanes,
             lane_bytes=loaded.lane_bytes,
             takes_all_cores=loaded.takes_all_cores,

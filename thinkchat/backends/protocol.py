@@ -21,6 +21,10 @@ class CannotPrefill(Unsupported):
     """No route would keep this prefill."""
 
 
+class CannotSee(Unsupported):
+    """The model takes no images, or none beside this prefill."""
+
+
 @dataclass(frozen=True)
 class Capabilities:
     """What an open backend can do. `builder` is None where the server renders the prompt."""
@@ -32,6 +36,7 @@ class Capabilities:
     builder: "PromptBuilder | None" = None
     no_prefill: str | None = None  # Why a prefill is refused, with the remedy.
     no_probes: str | None = None  # The same for probes, where a prefill would work.
+    no_images: str | None = None  # Why the model cannot see them, where that is known.
     lanes: int = 1  # Requests that can run at once.
     lane_bytes: int = 0  # What each takes of the memory, even while it is idle.
     takes_all_cores: bool = False  # Then any other work on this machine slows the model.

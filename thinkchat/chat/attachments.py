@@ -1,21 +1,22 @@
-"""Text files named in a message as @path: a file, some of its lines, a folder or a glob."""
+"""Files named in a message as @path: a file, some of its lines or pages, a folder or a glob."""
 
-import asyncio
-import contextlib
 import difflib
+import hashlib
 import os
 import re
+import threading
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from thinkchat.chat.workspace import Workspace
-from thinkchat.core import figures
+from thinkchat.chat import documents
+from thinkchat.core.messages import Attached, Attachment, Image, Origin
 from thinkchat.store.conversations import Typed
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.support.files import MB, read_text, user_path
+from thinkchat.support.files import MB, read_text, short_name, user_path
 from thinkchat.support.records import Record
-from thinkchat.support.text import CHARS_PER_TOKEN, fenced, size_label
+from thinkchat.support.text import size_label, well_formed
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -24,15 +25,14 @@ _MOST_LOOKED_AT = 20_000
 # The folder of an ignore file, and its patterns. The last that has a say decides.
 _Rules = list[tuple[Path, "GitIgnoreSpec"]]
 SIZE_LIMIT = 2 * MB  # For what one mention attaches.
-MOST_FILES = 500
+MOST_FILES, MOST_DOCUMENTS = 500, 20
 MENTION = re.compile(r'(?<![^\s(])@(?:"([^"\n]{1,1000})"(:[\d-]*\d-?)?|([^\s"]{1,1000}))')
 _MOST_MENTIONS = 200
-_LINES_FROM_LIMIT = 50 * MB
 _BEING_TYPED = re.compile(r'(?<![^\s(])@(?:"([^"\n]*)|([^\s"]*))\Z')
 _LINES = re.compile(r"(.+):(\d{1,9})(-(\d{0,9}))?")
 _GLOB = re.compile(r"((?:[^*?\[]*/)?)([^/]*[*?\[].*)")
 _PUNCTUATION = ".,;:!?)"
-_LONGEST_COUNT_S = 1.0  # What is not counted by then gets an estimate.
+_OFFICE = ".doc", ".odt", ".rtf", ".ppt", ".pptx", ".odp", ".xls", ".xlsx", ".ods"
 
 
 def _rules_in(folder: Path) -> _Rules:
@@ -83,19 +83,19 @@ def files_under(folder: Path, glob: str = "**") -> Iterator[tuple[str, bool]]:
                 waiting.append((path, rules))
 
 
-class Attachment(Record, frozen=True):
-    name: str
-    text: str
-
-
 class Mention(Record, frozen=True):
-    """What one @path stands for. With a `hint` it is sent as text; a `refusal` stops the send."""
+    """What one @path stands for. With a `hint` it is sent as text; a `refusal` stops the send.
+
+    `note` says what a document became. One that is still being converted is `reading`.
+    """
 
     name: str
     files: tuple[Attachment, ...] = ()
     left_out: int = 0
     hint: str = ""
     refusal: str = ""
+    note: str = ""
+    reading: threading.Event | None = None
 
 
 def mentions(typed: Typed) -> list[Mention]:
@@ -117,8 +117,44 @@ def attached(found: Sequence[Mention], detached: Sequence[str] = ()) -> list[Att
     return [file for file in files.values() if file.name not in detached]
 
 
-def with_attachments(text: str, files: Sequence[Attachment]) -> str:
-    return text + "".join(f"\n\n{file.name}:\n{fenced(file.text)}" for file in files)
+def named(name: str) -> list[Attachment]:
+    """What a command's --file stands for. It waits for documents, and takes a stream too."""
+    path = user_path(name)
+    if _exists(name) and (path.is_fifo() or path.is_char_device()):
+        return [Attached.of(well_formed(name), read_text(path, SIZE_LIMIT))]
+    while (mention := _resolve([name])) and mention.reading:
+        mention.reading.wait()
+    if not (mention and mention.files):
+        why = mention and (mention.refusal or mention.hint)
+        raise ThinkchatError(why or f"There is no file {name}.")
+    return list(mention.files)
+
+
+def digest_of(path: Path) -> str:
+    status = path.stat()
+    return _digest(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=4 * MOST_FILES)
+def _digest(path: Path, state: tuple[int, ...]) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def has_changed(origin: Origin) -> bool:
+    """Whether the file is there, and is no longer what was attached."""
+    try:
+        path = Path(origin.path)
+        fits = path.is_file() and path.stat().st_size <= documents.FILE_LIMIT
+        return fits and digest_of(path) != origin.digest
+    except (OSError, ValueError):
+        return False
+
+
+def mention_of(origin: Origin) -> str:
+    """What to type to attach it again."""
+    name = short_name(Path(origin.path))
+    return f'@"{name}"{origin.span}' if re.search(r"\s", name) else f"@{name}{origin.span}"
 
 
 def _exists(name: str) -> bool:
@@ -133,45 +169,88 @@ def _resolve(names: list[str]) -> Mention | None:
         if _exists(name):
             if user_path(name).is_dir():
                 return _many(name, name.removesuffix("/") + "/", "**")
-            return Mention(name, (Attachment(name, _read(name, SIZE_LIMIT)),))
+            return _one(name)
         if lines and _exists(lines[1]):
             last = int(lines[4]) if lines[4] else None if lines[3] else int(lines[2])
-            return Mention(name, (_some_lines(lines[1], int(lines[2]), last),))
+            return _part(name, lines[1], int(lines[2]), last)
         if glob and _exists(glob[1] or "."):
             return _many(name, glob[1], glob[2])
+    except documents.StillReading as conversion:
+        return Mention(name, reading=conversion.done)
     except (ThinkchatError, OSError, ValueError) as error:
         return Mention(name, refusal=f"Cannot attach {name}: {str(error).rstrip('.')}.")
     return _missing(lines[1] if lines else name)
 
 
-def _read(name: str, limit: int) -> str:
-    if not user_path(name).is_file():
+def _origin(name: str, span: str = "") -> Origin:
+    """Taken before the file is read, so that an edit in between shows as a change."""
+    path = user_path(name).absolute()
+    if not path.is_file():
         raise ThinkchatError("it is not a regular file")
-    return read_text(user_path(name), limit)
+    documents.check_size(path)
+    return Origin(well_formed(str(path)), digest_of(path), span)
 
 
-def _some_lines(name: str, first: int, last: int | None) -> Attachment:
+def _text(name: str, text: str, origin: Origin) -> Attached:
+    if len(text) > SIZE_LIMIT:
+        raise ThinkchatError(f"that is more than {size_label(SIZE_LIMIT)} of text")
+    return Attached.of(well_formed(name), text, origin)
+
+
+def _source(name: str) -> Attached:
+    """A text file as it is. Attaching a web page's source again needs a range."""
+    origin = _origin(name, ":1-" if documents.kind_of(Path(name)) else "")
+    return _text(name, read_text(user_path(name), SIZE_LIMIT), origin)
+
+
+def _one(name: str) -> Mention:
+    path = user_path(name).absolute()
+    if path.suffix.lower() in _OFFICE:
+        raise ThinkchatError("this format is not read. Save it as PDF, .docx or CSV")
+    if not documents.kind_of(path):
+        return Mention(name, (_source(name),))
+    origin = _origin(name)
+    result = documents.converted(path, origin.digest)
+    if data := result.get("data"):
+        image = Image(result["media_type"], data, well_formed(name), origin)
+        return Mention(name, (image,), note=result["note"])
+    return Mention(name, (_text(name, result["text"], origin),), note=result["note"])
+
+
+def _part(mention: str, name: str, first: int, last: int | None) -> Mention:
+    """Some pages of a PDF, or some lines of any other file's source."""
     if last is not None and last < first:
         raise ThinkchatError("the range ends before it starts")
-    lines = _read(name, _LINES_FROM_LIMIT).removesuffix("\n").split("\n")
+    path, origin = user_path(name).absolute(), _origin(name, mention.removeprefix(name))
+    if documents.kind_of(path) == "pdf":
+        result = documents.converted(path, origin.digest, (first, last))
+        return Mention(mention, (_text(mention, result["text"], origin),), note=result["note"])
+    lines = read_text(user_path(name), documents.FILE_LIMIT).removesuffix("\n").split("\n")
     last = len(lines) if last is None else min(last, len(lines))
     if not 1 <= first <= last:
         raise ThinkchatError(f"its lines are 1-{len(lines)}")
-    if len(text := "\n".join(lines[first - 1 : last])) > SIZE_LIMIT:
-        raise ThinkchatError(f"that is more than {size_label(SIZE_LIMIT)} of text")
     which = f"line {first}" if first == last else f"lines {first}-{last}"
-    return Attachment(f"{name}, {which}", text)
+    return Mention(
+        mention, (_text(f"{name}, {which}", "\n".join(lines[first - 1 : last]), origin),)
+    )
 
 
 def _many(name: str, folder: str, glob: str) -> Mention:
+    """Web pages count as source here. Documents and images count only if the glob asks for them."""
     found = sorted(files_under(user_path(folder or "."), glob))
-    files, size = [], 0
-    for inner in (inner for inner, fit in found if fit):
+    converts = documents.kind_of(Path(glob)) not in (None, "page")
+    if converts and len(found) > MOST_DOCUMENTS:
+        raise ThinkchatError(f"it matches over {MOST_DOCUMENTS} documents or images")
+    files, size = list[Attachment](), 0
+    for inner in (folder + inner for inner, fit in found if fit):
         try:
-            files.append(Attachment(folder + inner, _read(folder + inner, SIZE_LIMIT)))
-        except ThinkchatError:  # Binary, too large or unreadable.
+            if converts:
+                files += _one(inner).files
+            elif user_path(inner).stat().st_size <= SIZE_LIMIT and Path(inner).suffix != ".pdf":
+                files.append(text := _source(inner))
+                size += len(text.text)
+        except (ThinkchatError, OSError):  # Binary or unreadable.
             continue
-        size += len(files[-1].text)
         if size > SIZE_LIMIT or len(files) > MOST_FILES:
             raise ThinkchatError(f"it holds over {MOST_FILES} files or {size_label(SIZE_LIMIT)}")
     if not files:
@@ -213,40 +292,3 @@ def completions(before_cursor: str) -> tuple[int, list[str]]:
         f"@{name}" if " " not in name else f'@"{name}' + ("" if name.endswith("/") else '"')
         for name in names[:200]
     ]
-
-
-class Attaching:
-    """The files that the draft names, with their sizes in tokens."""
-
-    def __init__(self, workspace: Workspace) -> None:
-        self.mentions: list[Mention] = []
-        self._workspace = workspace
-        self._tokens: dict[Attachment, int | None] = {}
-
-    async def look(self, typed: Typed) -> None:
-        """Read and count what the draft names. The caller then shows `mentions`."""
-        found = await asyncio.to_thread(mentions, typed)
-        tokens = {file: self._tokens.get(file) for file in attached(found)}
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LONGEST_COUNT_S):
-                for file in [file for file, count in tokens.items() if count is None]:
-                    tokens[file] = await self._workspace.count_privately(file.text)
-        self.mentions, self._tokens = found, tokens
-
-    def size_of(self, files: Sequence[Attachment]) -> str:
-        counts = [self._tokens.get(file) for file in files]
-        total = sum(
-            len(file.text) / CHARS_PER_TOKEN if count is None else count
-            for file, count in zip(files, counts, strict=True)
-        )
-        return figures.tokens(figures.about(f"{total:,.0f}", None in counts))
-
-    def text_to_send(self, typed: Typed) -> str:
-        """Refuses a file that was never shown, as when a terminal delivers a paste as keys."""
-        found = mentions(typed)
-        if refusal := next((mention.refusal for mention in found if mention.refusal), None):
-            raise ThinkchatError(refusal)
-        files, seen = attached(found, typed.detached), attached(self.mentions)
-        if not {file.name for file in files} <= {file.name for file in seen}:
-            raise ThinkchatError("Not sent yet: check the attached files, then send it again.")
-        return with_attachments(typed.text, files)

@@ -68,8 +68,10 @@ class LiveReply:
 
     @property
     def node(self) -> Node:
-        row = self._row
-        return self.so_far.node.replace(id=row.id, parent=row.parent, created=row.created)
+        row, node = self._row, self.so_far.node
+        if self.request.tools and self.so_far.done and node.reply and node.reply.finish == "stop":
+            node = node.replace(reply=node.reply.replace(waiting=len(node.calls)))
+        return node.replace(id=row.id, parent=row.parent, created=row.created)
 
     @property
     def shown(self) -> MessageState:
@@ -128,6 +130,8 @@ class LiveReply:
                 )
             )
         request = await windowed(backend, self.request, dropped)
+        if self.request.tools and not request.tools:
+            self.generation.report(Notice("This model's template takes no tools, so it got none."))
         self._begun = True
         return request
 

@@ -11,19 +11,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from thinkchat.chat.window import for_prompt, nearest_cut, windowed
-from thinkchat.core.messages import Message, Reasoning
+from thinkchat.core.messages import Message, Reasoning, ToolCall, ToolResult
 from thinkchat.core.node import MessageState, Node
 from thinkchat.core.prefill import Preset
 from thinkchat.core.reply import Reply, SentPrompt
-from thinkchat.core.request import Request
+from thinkchat.core.request import Request, Tools
 from thinkchat.core.settings import Sampling, Settings, Source, overlay
 from thinkchat.store.conversations import Conversation, Draft, Store
 from thinkchat.store.deleting import PROMPT_CHANGED, Pruned, prune, restore
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.support.text import one_line, well_formed
+from thinkchat.support.records import Record
+from thinkchat.support.text import one_line
 
 # What only a reply needs is imported late, to keep the launch quick.
 if TYPE_CHECKING:
@@ -40,17 +41,41 @@ class Busy(ThinkchatError):
         super().__init__("Another window or command is writing a reply here. Wait for it.")
 
 
+class WaitingCall(Record, frozen=True):
+    """The next call of the reply `node` that has been neither run nor refused."""
+
+    node: Node
+    reply: Reply
+
+    @property
+    def call(self) -> ToolCall:
+        return self.node.calls[-self.reply.waiting]
+
+
 class Session:
     """An open conversation. A new one reaches the store with its first message.
 
     `send`, `answer` and `resume` commit new replies, which the workspace then has written.
     """
 
-    def __init__(self, store: Store, conversation: Conversation, saved: bool, own: Source) -> None:
+    def __init__(
+        self,
+        store: Store,
+        conversation: Conversation,
+        saved: bool,
+        own: Source,
+        tools: Callable[[], Tools | None],
+    ) -> None:
         self.store, self.conversation, self.saved = store, conversation, saved
         self.own_source = own  # For an imported conversation, whose file must not choose a server.
         self.live: list[LiveReply] = []
-        self.writing: asyncio.Task[None] | None = None  # Has the live replies written.
+        self.writing: asyncio.Task[None] | None = None  # Has the replies written, or a call run.
+        self.schema: dict[str, Any] | None = None  # That every answer must match.
+        self.calling: ToolCall | None = None  # It is running, until it ends or is `halted`.
+        self.halted = asyncio.Event()
+        self.preset: Preset | None = None  # Of the turn, for its later steps.
+        self.rounds = 0  # Of calls, since the user last started a reply.
+        self.tools = tools
         self.unsaved: list[LiveReply] = []  # Finished, but the disk was full.
         self.engaged = not saved  # Until then it is only being read, which needs no model.
         self._kept_draft, self._keeping_draft = Draft(), threading.Lock()
@@ -107,9 +132,13 @@ class Session:
         return self.saved and not self.store.conversation(self.id)
 
     @property
+    def working(self) -> bool:
+        return bool(self.live or self.calling)
+
+    @property
     def busy(self) -> bool:
-        """A reply is being written, here or by another process."""
-        return bool(self.live) or self.store.written_elsewhere(self.conversation.leaf)
+        """A reply is being written or a call is running, here or in another process."""
+        return self.working or self.store.written_elsewhere(self.conversation.leaf)
 
     @property
     def thinking(self) -> "LiveReply | None":
@@ -121,6 +150,8 @@ class Session:
     def require_idle(self) -> None:
         if self.live:
             raise ThinkchatError("A reply is being written. Wait for it, or stop it first.")
+        if self.calling:
+            raise ThinkchatError("A tool is running. Wait for it, or stop it first.")
 
     async def settle(self) -> None:
         """Wait until no reply is being written here."""
@@ -134,7 +165,7 @@ class Session:
 
     def catch_up(self) -> None:
         """Take over what another process has changed. Only a new turn moves the current branch."""
-        if self.saved and not self.live and (stored := self.store.conversation(self.id)):
+        if self.saved and not self.working and (stored := self.store.conversation(self.id)):
             has_new_turn = stored.updated != self.conversation.updated
             self.conversation = stored if has_new_turn else stored.replace(leaf=self.leaf)
 
@@ -162,6 +193,7 @@ class Session:
             else:
                 live = self.store.written_elsewhere(node.id)
                 caller = self._reply_up_to(node.parent) if node.results else None
+                live |= bool(self.calling) and node.id == self.leaf
                 shown.append(MessageState(node, branch, live, None, caller.calls if caller else ()))
         return shown
 
@@ -175,6 +207,24 @@ class Session:
     def end_of_step(self, node: Node) -> Node:
         """Where the model goes on after a call or a result: past the results of that step."""
         return [node, *self._results_after(node)][-1]
+
+    def waiting_call(self) -> WaitingCall | None:
+        node = None if self.working else self._reply_up_to(self.leaf)
+        if node and node.reply and 0 < node.reply.waiting <= len(node.calls):
+            return WaitingCall(node, node.reply)
+        return None
+
+    def decide(self, waiting: WaitingCall, result: str, live: bool = False) -> Node:
+        """Commit a result, which ends the call's wait. If it is `live`, another will replace it."""
+        with self._turn():
+            if self.waiting_call() != waiting:
+                raise ThinkchatError("This call is no longer waiting.")
+            reply = waiting.reply.replace(waiting=waiting.reply.waiting - 1)
+            self.store.update(waiting.node.replace(reply=reply))
+            node = Node("tool", (ToolResult(waiting.call.id, result),), parent=self.leaf)
+            node = self.store.add(self.id, node, live)
+            self.change(leaf=node.id, updated=time.time())
+        return node
 
     def prompt_of(self, message: int) -> SentPrompt | None:
         reply = self._in_memory(message)
@@ -205,6 +255,7 @@ class Session:
         """Make a branch that holds this message the current one."""
         if message not in self.store.path_ids(self.leaf):
             self.require_idle()
+            self.preset = None
             self.change(leaf=self.store.newest_leaf(self.id, message))
 
     def delete(self, node: Node, whole_branch: bool) -> Pruned:
@@ -257,17 +308,16 @@ class Session:
         return self.leaf
 
     def send(
-        self, text: str, presets: Sequence[Preset], editing: Node | None = None
+        self, message: Message, presets: Sequence[Preset], editing: Node | None = None
     ) -> list["LiveReply"]:
         """Commit a message, and a reply for each preset."""
-        text = well_formed(text)
         with self._turn():
             parent = editing.parent if editing else self.next_parent()
             if not self.conversation.title:
-                self.change(title=one_line(text))
+                self.change(title=one_line(message.typed) or one_line(message.content))
             if not self.saved:
                 self.store.create(self.conversation)
-            question = self.store.add(self.id, Node.of(Message.user(text), parent=parent))
+            question = self.store.add(self.id, Node.of(message, parent=parent))
             replies = self.answer(question, presets)
         self.saved = True
         return replies
@@ -281,6 +331,7 @@ class Session:
                 request = request.replace(settings=request.settings.replace(sampling=alike))
                 presets = [preset.replace(sampling=Sampling()) for preset in presets]
             planned = [(request.replace(prefill=one.prefill), Reply.under(one)) for one in presets]
+            self.preset = presets[0] if len(presets) == 1 else None
             return self._commit(question, planned)
 
     def resume(self, start: "Start") -> "LiveReply":
@@ -321,7 +372,7 @@ class Session:
             raise
 
     def history(self, leaf: int | None) -> list[Node]:
-        return self.store.history(leaf, replies=self.settings.history == "exact")
+        return self.store.history(leaf, self.settings.history == "exact" or bool(self.tools()))
 
     def request_for(self, question: Node) -> Request:
         if not (history := self.history(question.id)):
@@ -329,7 +380,8 @@ class Session:
         messages = for_prompt(history)
         if not messages or messages[-1].role == "assistant":
             raise ThinkchatError("The call of this result is gone, so there is nothing to answer.")
-        return Request(messages, self.settings, conversation=self.id)
+        request = Request(messages, self.settings, conversation=self.id)
+        return request.replace(tools=self.tools(), schema=self.schema)
 
     def _commit(self, question: Node, planned: list[tuple[Request, Reply]]) -> list["LiveReply"]:
         from thinkchat.chat.live import LiveReply, TurnContext
@@ -344,6 +396,7 @@ class Session:
             )
             for request, facts in planned
         ]
+        self.rounds = 0
         values = {"leaf": replies[-1].id, "updated": time.time()}
         # Writing to a conversation that another window has deleted brings it back.
         self.store.change(self.id, deleted=None, **values)
@@ -352,9 +405,9 @@ class Session:
 
     def _reply_up_to(self, message: int | None) -> Node | None:
         """This message, or the one before it that is no tool's."""
-        while message and (node := self.store.message(message)).role == "tool":
-            message = node.parent
-        return node if message else None
+        while (found := self.store.path(message, 1)) and found[0].role == "tool":
+            message = found[0].parent
+        return found[0] if found else None
 
     def _earlier(self, question: Node, last: int | None) -> "PreviousPrompt | None":
         """What the cache last saw: this question redone, the one it edits, or the last turn."""
@@ -395,14 +448,14 @@ class Session:
                     self.store.update(node := node.replace(reply=record))
                 report(node)
 
-    def upcoming(self, draft: str) -> tuple[Request, Reply | None]:
+    def upcoming(self, draft: Message) -> tuple[Request, Reply | None]:
         """The request that sending `draft` would make, less its prefill; and the reply before."""
         parent = self.next_parent()
-        question = Node.of(Message.user(well_formed(draft)))
-        messages = for_prompt([*self.history(parent), question])
+        messages = for_prompt([*self.history(parent), Node.of(draft)])
         last = self._reply_up_to(parent)
         owner = None if self.is_deleted else self.id  # An engine saves what has an owner.
-        return Request(messages, self.settings, conversation=owner), last.reply if last else None
+        request = Request(messages, self.settings, conversation=owner, tools=self.tools())
+        return request, last.reply if last else None
 
 
 def _prefill_size(request: Request) -> int:

@@ -8,9 +8,10 @@ from thinkchat.backends.events import Progress
 from thinkchat.backends.pool import Pool
 from thinkchat.chat.session import Session
 from thinkchat.chat.window import fit_window, windowed
+from thinkchat.core.messages import Message
 from thinkchat.core.settings import Source
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.support.text import CHARS_PER_TOKEN
+from thinkchat.support.text import CHARS_PER_TOKEN, well_formed
 
 _PAUSE_S = 0.25
 
@@ -22,7 +23,7 @@ async def warm_up(
     source = session.settings.source
     capabilities, backend = await pool.open(source), pool.backend(source)
     if capabilities.warms:
-        request, last = await asyncio.to_thread(session.upcoming, draft)
+        request, last = await asyncio.to_thread(session.upcoming, Message.user(well_formed(draft)))
         dropped = (await fit_window(backend, capabilities.context, request, last))[1]
         await backend.warm(await windowed(backend, request, dropped), report)
 
@@ -66,7 +67,7 @@ class Warmup:
         elif warm and not self._pool.in_use(source):
             draft = session.draft.typed.text if capabilities.warms_draft else ""
             draft = "" if len(draft) > (capabilities.context or 0) * CHARS_PER_TOKEN else draft
-            if self._turn_to((session.conversation, draft)):
+            if self._turn_to((session.conversation, draft, session.tools())):
                 self._task = asyncio.create_task(self._warm(session, draft))
         else:
             self.rest()

@@ -2,15 +2,13 @@
 
 import asyncio
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from thinkchat.backends.protocol import Backend
-from thinkchat.core.messages import BaseMessage, Message, ToolCall, ToolResult
+from thinkchat.core.messages import BaseMessage, Image, Message, ToolCall, ToolResult
 from thinkchat.core.node import Node
 from thinkchat.core.reply import Reply
 from thinkchat.core.request import Request
-from thinkchat.support.errors import Unsupported
 from thinkchat.support.text import CHARS_PER_TOKEN
 
 if TYPE_CHECKING:
@@ -20,6 +18,7 @@ NO_RESULT = "This call was not run."
 # Drop turns when the prompt passes the first share of the context, down to the second. One
 # large step costs one cache miss; a turn at a time would cost one on every turn.
 _FULL, _AFTER_DROP = 0.8, 0.45
+_IMAGE_TOKENS = 1000  # Models differ, and no server counts them beforehand.
 
 
 def for_prompt(nodes: Iterable[Node]) -> tuple[Message, ...]:
@@ -34,25 +33,26 @@ def for_prompt(nodes: Iterable[Node]) -> tuple[Message, ...]:
 def _paired(messages: Iterable[Message]) -> Iterator[Message]:
     """After each reply's calls, one message with a result for each. Other results are left out."""
     calls: tuple[ToolCall, ...] = ()
-    results: list[ToolResult] = []
+    answers: list[Message] = []
     for message in messages:
         if message.role == "tool":
-            results += message.results
+            answers.append(message)
             continue
         if calls:
-            yield _answering(calls, results)
+            yield _answering(calls, answers)
         yield message
-        calls, results = message.calls, []
+        calls, answers = message.calls, []
     if calls:
-        yield _answering(calls, results)
+        yield _answering(calls, answers)
 
 
-def _answering(calls: Iterable[ToolCall], results: list[ToolResult]) -> Message:
-    parts = []
+def _answering(calls: Iterable[ToolCall], answers: list[Message]) -> Message:
+    results = [result for answer in answers for result in answer.results]
+    parts: list[ToolResult | Image] = []
     for call in calls:
         at = next((at for at, result in enumerate(results) if result.call == call.id), None)
         parts.append(ToolResult(call.id, NO_RESULT) if at is None else results.pop(at))
-    return Message("tool", tuple(parts))
+    return Message("tool", (*parts, *(image for answer in answers for image in answer.images)))
 
 
 def _alternating(given: Iterable[Message]) -> tuple[Message, ...]:
@@ -60,9 +60,11 @@ def _alternating(given: Iterable[Message]) -> tuple[Message, ...]:
     messages: list[Message] = []
     for message in given:
         if messages and messages[-1].role == message.role:
-            texts = dict.fromkeys(filter(None, [messages.pop().content, message.content]))
+            earlier = messages.pop()
+            texts = dict.fromkeys(filter(None, [earlier.content, message.content]))
+            images = dict.fromkeys(earlier.images + message.images)
             joined = Message.plain(message.role, "\n\n".join(texts), message.reasoning)
-            message = joined.replace(parts=(*joined.parts, *message.calls))
+            message = joined.replace(parts=(*images, *joined.parts, *message.calls))
         messages.append(message)
     return tuple(messages)
 
@@ -74,7 +76,7 @@ def _uses_tools(messages: Iterable[BaseMessage]) -> bool:
 def _as_text(message: Message) -> Message:
     if message.role == "tool":
         results = (f"Tool result:\n{result.content}" for result in message.results)
-        return Message.user("\n\n".join(results))
+        return Message.user("\n\n".join(results), *message.images)
     if not message.calls:
         return message
     calls = (f"Tool call: {call.name} {call.arguments}" for call in message.calls)
@@ -87,21 +89,23 @@ def shaped(request: Request, dropped: int, builder: "PromptBuilder | None") -> R
 
     Where the cut falls inside a tool loop, the loop's question stays. Calls and results become
     text unless the template is known to take them: a server's might drop them in silence.
+    With tools, history is exact, since templates respell calls and each step would miss the cache.
     """
+    if request.tools and builder and not builder.takes_tools:
+        request = request.replace(tools=None)
+    elif request.tools and builder and not request.images:
+        request = request.replace(settings=request.settings.replace(history="exact"))
     gone, kept = request.messages[:dropped], request.messages[dropped:]
     if kept[0].role == "tool":  # Its call is gone, and the question takes its place.
         kept = (*[message for message in gone if message.role == "user"][-1:], *kept[1:])
-    if _uses_tools(kept):
-        with suppress(Unsupported):
-            if request.tools or (builder and builder.calling):
-                return request.replace(messages=kept)
+    if _uses_tools(kept) and not (request.tools or (builder and builder.takes_tools)):
         kept = _alternating(map(_as_text, kept))
     return request.replace(messages=kept)
 
 
 async def windowed(backend: Backend, request: Request, dropped: int) -> Request:
     """The request as this backend is given it."""
-    if not _uses_tools(request.messages):
+    if not (request.tools or _uses_tools(request.messages)):
         return shaped(request, dropped, None)
     return await asyncio.to_thread(shaped, request, dropped, (await backend.open()).builder)
 
@@ -140,7 +144,8 @@ async def fit_window(
         if guess > context * 8:  # Too far over to be worth rendering and counting.
             return guess
         counted = await backend.measure(kept)
-        return guess + len(kept.settings.system) / CHARS_PER_TOKEN if counted is None else counted
+        guess += (len(kept.settings.system) + len(str(kept.tools or ""))) / CHARS_PER_TOKEN
+        return (guess if counted is None else counted) + _IMAGE_TOKENS * kept.images
 
     cuts = list(_cuts(request.messages, before + 1))
     if not cuts or await tokens(request, before) <= context * _FULL:

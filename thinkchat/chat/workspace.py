@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 from thinkchat.backends.pool import Pool
 from thinkchat.backends.protocol import Capabilities
 from thinkchat.chat.session import Busy, Session
+from thinkchat.chat.tool_loop import ToolLoop
 from thinkchat.chat.warmup import Warmup
 from thinkchat.core.config import Config
+from thinkchat.core.messages import Attachment, Message
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import Preset
 from thinkchat.core.settings import Settings
@@ -18,6 +20,9 @@ from thinkchat.store.conversations import Conversation, Draft, Outgoing, Store
 from thinkchat.store.deleting import Pruned, erase_deleted
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.records import Record
+from thinkchat.support.text import counted, well_formed
+from thinkchat.tools.config import PROJECT_FILE
+from thinkchat.tools.toolbox import Toolbox
 
 if TYPE_CHECKING:
     from thinkchat.chat.live import LiveReply
@@ -76,6 +81,8 @@ Change = Switched | BranchChanged | Returned | LineReturned | ListChanged | Stat
 
 def erase(store: Store, closing: bool = False) -> None:
     """Erase what was deleted for good. A window that is `closing` gives up its own undo."""
+    if not store.lasting:
+        return
     with contextlib.suppress(ThinkchatError):
         keep_only(store.ids)
     erase_deleted(store, closing)
@@ -90,15 +97,20 @@ def open_store() -> Store:
 class Workspace:
     """The open sessions. Actions apply to the `current` one, and `listener` hears of changes."""
 
-    def __init__(self, store: Store, config: Config, defaults: Settings) -> None:
+    def __init__(
+        self, store: Store, config: Config, defaults: Settings, toolbox: Toolbox | None = None
+    ) -> None:
         self.store, self.config, self.defaults = store, config, defaults
+        self.toolbox = toolbox or Toolbox()
+        self.tool_loop = ToolLoop(self.toolbox, config, self._step, self._loop_moved)
+        self._starting_tools: asyncio.Task[None] | None = None
         self.listener: Callable[[Change], None] = lambda change: None
         self.pool = Pool(config)
         self.warmup = Warmup(self.pool, lambda: self._tell(StatusChanged()), self.prepare)
         self._sessions: dict[str, Session] = {}
         self.current = self._new_session()
         self._watcher: asyncio.Task[None] | None = None
-        self._behind_others: set[Session] = set()  # Their queues wait for another process.
+        self._behind_others: set[Session] = set()  # Their queues wait for a process or for tools.
         self._deleted: list[str] = []
         self._pruned: list[Pruned] = []
         self._told: set[str] = set()
@@ -116,14 +128,17 @@ class Workspace:
     @property
     def writing(self) -> set[str]:
         """The conversations that have a live reply."""
-        return {key for key, session in self._sessions.items() if session.live}
+        return {key for key, session in self._sessions.items() if session.working}
 
     # Conversations
 
     def _new_session(self) -> Session:
         conversation = Conversation(settings=self.defaults.replace(day=Settings().day))
-        session = Session(self.store, conversation, False, self.defaults.source)
-        return self._sessions.setdefault(conversation.id, session)
+        return self._sessions.setdefault(conversation.id, self._session(conversation, saved=False))
+
+    def _session(self, conversation: Conversation, saved: bool) -> Session:
+        own = self.defaults.source
+        return Session(self.store, conversation, saved, own, lambda: self.toolbox.offered)
 
     def new(self) -> None:
         """There is one new conversation at a time, so that its draft is found again."""
@@ -135,8 +150,8 @@ class Workspace:
     def open(self, conversation: Conversation, showing: int | None = None, query: str = "") -> None:
         """Make it the current one, on the branch of the message `showing`, which `query` found."""
         session = self._sessions.get(conversation.id)
-        if not session or not (session.live or session.unsaved or session is self.current):
-            session = session or Session(self.store, conversation, True, self.defaults.source)
+        if not session or not (session.working or session.unsaved or session is self.current):
+            session = session or self._session(conversation, saved=True)
             session.conversation, session.engaged = conversation, False
         session.own_source, self._sessions[conversation.id] = self.defaults.source, session
         if showing:
@@ -248,10 +263,13 @@ class Workspace:
 
     def _send_queued(self, session: Session) -> None:
         self._behind_others.discard(session)
-        if session.live or not (queue := session.draft.queue):
+        if session.working or not (queue := session.draft.queue):
+            return
+        if self.toolbox.starting:
+            self._behind_others.add(session)
             return
         try:
-            replies = self._usable(session).send(queue[0].text, [queue[0].preset])
+            replies = self._usable(session).send(queue[0].message, [queue[0].preset])
         except Busy:
             self._behind_others.add(session)
             return
@@ -259,7 +277,7 @@ class Workspace:
         session.draft = session.draft.replace(queue=queue[1:])
 
     async def send_in_turn(
-        self, text: str, preset: Preset, on_wait: Callable[[], None]
+        self, message: Message, preset: Preset, on_wait: Callable[[], None]
     ) -> "LiveReply":
         """Send for a command, once no other process writes here, with the settings it was given.
 
@@ -273,7 +291,7 @@ class Workspace:
                 before = self.store.conversation(session.id)
                 if adjusted:
                     session.change(settings=own.settings, imported=False)
-                replies = self._usable(session).send(text, [preset])
+                replies = self._usable(session).send(message, [preset])
                 break
             if not waited:
                 on_wait()
@@ -283,9 +301,14 @@ class Workspace:
         return self._start(session, replies)[0]
 
     def send(
-        self, text: str, presets: Sequence[Preset], editing: Node | None = None
+        self,
+        text: str,
+        presets: Sequence[Preset],
+        editing: Node | None = None,
+        attachments: Sequence[Attachment] = (),
     ) -> list["LiveReply"]:
-        return self._start(self.current, self._usable(self.current).send(text, presets, editing))
+        message = Message.user(well_formed(text), *attachments)
+        return self._start(self.current, self._usable(self.current).send(message, presets, editing))
 
     def answer(self, question: Node, presets: Sequence[Preset]) -> list["LiveReply"]:
         return self._start(self.current, self.current.answer(question, presets))
@@ -319,8 +342,33 @@ class Workspace:
             self._branch_changed(session)
 
     def stop(self, session: Session | None = None) -> None:
-        for reply in (session or self.current).live:
+        session = session or self.current
+        session.halted.set()
+        for reply in session.live:
             reply.stop()
+
+    def _step(self, session: Session, result: Node, preset: Preset) -> None:
+        self._start(session, session.answer(result, [preset]))
+
+    def _loop_moved(self, session: Session, problem: str) -> None:
+        if problem:
+            self._tell(Problem(problem, grave=True))
+        self._branch_changed(session)
+
+    def start_tools(self) -> None:
+        """Start the MCP servers that are due. Messages wait in their queues meanwhile."""
+
+        async def start(before: asyncio.Task[None] | None) -> None:
+            if before:
+                await before
+            try:
+                self._tell(*map(Problem, await self.toolbox.start()))
+            except ThinkchatError as error:
+                self._tell(Problem(str(error), grave=True))
+            self._branch_changed(self.current)
+
+        if self.toolbox.starting:
+            self._starting_tools = asyncio.create_task(start(self._starting_tools))
 
     def _start(
         self, session: Session, replies: list["LiveReply"], sent: Outgoing | None = None
@@ -351,6 +399,11 @@ class Workspace:
                 self.warmup.give_up(session.settings.source)
             if sent:
                 self._tell(Returned(session, sent))
+        elif len(replies) == 1 and last.reply and last.reply.waiting:
+            try:
+                self.tool_loop.go_on(session)
+            except ThinkchatError as error:
+                self._tell(Problem(str(error), grave=True))
         # After a stop, a failure or a comparison, the user decides what becomes of the queue.
         elif len(replies) == 1 and replies[0].so_far.reply.finish in ("stop", "length"):
             self._go_on_with_queue(session)
@@ -368,8 +421,17 @@ class Workspace:
 
     def wake(self) -> None:
         """From now on, get ready for each message, and follow what other processes store."""
-        self._watcher = self._watcher or asyncio.create_task(self._watch())
+        if not self._watcher:
+            self._watcher = asyncio.create_task(self._watch())
+            self.start_tools()
         self.prepare()
+
+    def find_tools(self) -> None:
+        """Offer those of the user's own servers, and of the project's once they are trusted."""
+        self._tell(*map(Problem, self.toolbox.find_servers()))
+        if untrusted := self.toolbox.untrusted:
+            servers = counted(len(untrusted), "MCP server")
+            self._tell(Problem(f"{PROJECT_FILE} names {servers}. Type /tools to look and decide."))
 
     def typed(self, draft: Draft) -> None:
         """The editors of the current conversation hold this."""
@@ -385,9 +447,9 @@ class Workspace:
         return None
 
     def prepare(self) -> None:
-        if not (self._watcher and self.current.engaged) or self.current.live:
+        if not (self._watcher and self.current.engaged) or self.current.working:
             return
-        self.warmup.prepare(self.current, self.config.warm_up)
+        self.warmup.prepare(self.current, self.config.warm_up and not self.toolbox.starting)
         for notice in self.capabilities.notices if self.capabilities else ():
             if notice not in self._told:
                 self._told.add(notice)
@@ -400,7 +462,7 @@ class Workspace:
                 for session in list(self._sessions.values()):
                     session.save_unsaved()
                 state = self.store.database.revision(), self.current.busy
-                if seen and seen != state and not self.current.live:
+                if seen and seen != state and not self.current.working:
                     self.current.catch_up()
                     self._start_afresh_if_erased(self.current)
                     self._tell(BranchChanged(self.current), ListChanged())
@@ -440,7 +502,10 @@ class Workspace:
             self._watcher.cancel()
         self._watcher, self.listener = None, lambda change: None
         self.warmup.rest()
+        if self._starting_tools:
+            self._starting_tools.cancel()
         for session in self._sessions.values():
+            session.halted.set()
             for reply in session.live:
                 reply.abandon()
         for session in self._sessions.values():
@@ -448,10 +513,14 @@ class Workspace:
             session.save_unsaved()
             with contextlib.suppress(ThinkchatError):
                 session.keep_draft()
+        lasting = self.store.lasting
         with contextlib.suppress(ThinkchatError):
             if self._provisional and self._provisional[0].node.failed_at_once:
                 self.current.retract(*self._provisional)
-                delete_snapshots(self.current.id)
-            await self._forget(lambda session: session.is_deleted or not session.saved)
-        await self.pool.close()
+                if lasting:
+                    delete_snapshots(self.current.id)
+            await self._forget(
+                lambda session: session.is_deleted or not (session.saved and lasting)
+            )
+        await asyncio.gather(self.pool.close(), self.toolbox.close())
         erase(self.store, closing=True)

@@ -1,11 +1,14 @@
 """Standard input and output, as the commands that talk to a model use them."""
 
+import os
+import re
 import select
 import sys
 from typing import TextIO
 
 import click
 
+from thinkchat.core.messages import Message
 from thinkchat.core.settings import Source
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.files import MB, decode_text
@@ -39,13 +42,32 @@ class StatusLine:
         self._text = text
 
 
-def full_prompt(words: tuple[str, ...]) -> str:
+def full_prompt(words: tuple[str, ...], may_be_empty: bool = False) -> str:
     """The arguments, then whatever is piped in."""
     parts = [well_formed(" ".join(words)) if words != ("-",) else "", _piped()]
     prompt = "\n\n".join(part for part in parts if part.strip())
-    if not prompt:
+    if not (prompt or may_be_empty):
         raise click.UsageError("Give a prompt, as an argument or on standard input.")
     return prompt
+
+
+def message(words: tuple[str, ...], files: tuple[str, ...]) -> Message:
+    """The prompt, with the files that --file names."""
+    attachments = []
+    if files:
+        from thinkchat.chat.attachments import named
+
+        attachments = [file for name in files for file in named(name)]
+    for word in re.findall(r"(?<!\S)@(\S+)", " ".join(words)):
+        name = word.rstrip(".,;:!?)")
+        if name not in files and os.path.exists(name):  # noqa: PTH110 (pathlib's can raise)
+            note(f"@{name} attaches a file only in the chat. Here, use --file {name}.")
+    return Message.user(full_prompt(words, bool(files)), *dict.fromkeys(attachments))
+
+
+def is_attended() -> bool:
+    """Whether there is a terminal on which to ask the user."""
+    return bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
 
 
 def _piped() -> str:

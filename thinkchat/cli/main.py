@@ -74,6 +74,7 @@ class _Commands(click.Group):
 @options.backend
 @options.prefill
 @options.chat
+@options.tools
 @options.resuming
 @click.pass_context
 def cli(context: click.Context, /, **values: Any) -> None:
@@ -98,8 +99,7 @@ def main() -> None:
         stream.reconfigure(encoding=encoding, errors="replace")  # type: ignore[union-attr]
     # httpx imports its own command line, with Rich and Pygments, unless that fails.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-    # Imports would set off many collections, which find little. A short `ask` then needs none.
-    gc.set_threshold(200_000 if sys.argv[1:2] == ["ask"] else 5000)
+    gc.set_threshold(5000)  # Imports would set off many collections, which find little.
     try:
         cli(prog_name="thinkchat")
     finally:

@@ -11,7 +11,7 @@ import msgspec
 from click.shell_completion import CompletionItem
 
 from thinkchat.backends.remote import ROUTES
-from thinkchat.cli.console import note
+from thinkchat.cli.console import is_attended, note
 from thinkchat.core.config import Config, load_config
 from thinkchat.core.prefill import Prefill, Preset
 from thinkchat.core.settings import (
@@ -34,6 +34,7 @@ from thinkchat.support.text import well_formed
 if TYPE_CHECKING:
     from thinkchat.chat.workspace import Workspace
     from thinkchat.generate.presets import PresetLibrary
+    from thinkchat.tools.toolbox import Toolbox
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 _PREFILLS = "think", "close", "answer"
@@ -196,6 +197,13 @@ chat = group(
     _whole("--logprobs", 0, MOST_ALTERNATIVES, "Keep each token's probability and N alternatives."),
     click.option("--no-warm-up", is_flag=True, help="Do not read prompts ahead."),
 )  # fmt: skip
+files = click.option("--file", "-f", "files", multiple=True, type=click.Path(readable=False),
+                     help="Attach a file, a folder or a glob, as @ does in the chat.")  # fmt: skip
+tools = group(
+    click.option("--mcp", multiple=True, type=click.Path(), metavar="FILE",
+                 help="Offer the tools of the servers in this mcpServers file."),
+    click.option("--allow-tool", multiple=True, metavar="NAME", help="Run this tool unasked."),
+)  # fmt: skip
 resuming = group(
     click.option(
         "--continue", "-c", "resume", is_flag=True, help="Take up the latest conversation."
@@ -234,6 +242,7 @@ class Choices:
     @cached_property
     def config(self) -> Config:
         config = load_config().replace(preset="") if self._is_off else load_config()
+        config = config.replace(snapshot_mb=0) if "no_save" in self._values else config
         return config.replace(warm_up=False) if "no_warm_up" in self._values else config
 
     @cached_property
@@ -275,12 +284,16 @@ class Choices:
     def workspace(self, keep_settings: bool = True) -> "Workspace":
         """A workspace with the named conversation open, and the options over its settings."""
         from thinkchat.chat.workspace import Workspace, open_store
+        from thinkchat.store.conversations import Store
 
         if self._values.get("conversation") == "":
             raise click.UsageError("--conversation needs an id. `thinkchat history` lists them.")
-        workspace = Workspace(open_store(), self.config, self.defaults)
+        toolbox, lasting = self._toolbox(), "no_save" not in self._values
+        store = open_store() if lasting else Store(lasting=False)
+        workspace = Workspace(store, self.config, self.defaults, toolbox)
         if self.resumes:
-            workspace.open(workspace.store.find(self._values.get("conversation")))
+            wanted = self._values.get("conversation")
+            workspace.open(store.find(wanted) if lasting else store.copy_branch(wanted))
             session = workspace.current
             if (settings := self._over(session.settings, stored=True)) != session.settings:
                 if keep_settings:
@@ -289,6 +302,14 @@ class Choices:
                     settings=settings, imported=False
                 )
         return workspace
+
+    def _toolbox(self) -> "Toolbox":
+        from thinkchat.tools.config import read_servers
+        from thinkchat.tools.toolbox import Toolbox
+
+        paths = dict.fromkeys(map(user_path, self._values.get("mcp", ())))
+        entries = [entry for path in paths for entry in read_servers(path)]
+        return Toolbox(entries, self._values.get("allow_tool", ()), is_attended())
 
     def presets(self, fill: bool = True) -> list[Preset]:
         """One for each --preset, changed by the other prefill options; or those alone."""

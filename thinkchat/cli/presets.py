@@ -77,10 +77,11 @@ def remove_command(name: str) -> None:
 @click.command("prompt")
 @click.argument("prompt", nargs=-1)
 @options.resuming
+@options.files
 @options.backend
 @options.prefill
 @options.chat
-def prompt_command(prompt: tuple[str, ...], **values: Any) -> None:
+def prompt_command(prompt: tuple[str, ...], files: tuple[str, ...], **values: Any) -> None:
     """Print exactly the text that the model would be given.
 
     --template FILE is enough; no model is loaded.
@@ -90,7 +91,6 @@ def prompt_command(prompt: tuple[str, ...], **values: Any) -> None:
     from thinkchat.backends.embedded import model_path, model_template
     from thinkchat.backends.remote.route import HeldSpaces
     from thinkchat.chat.window import dropped_so_far, shaped
-    from thinkchat.core.messages import Message
     from thinkchat.core.request import Request
     from thinkchat.generate.rules import on_a_new_line
     from thinkchat.models.header import read_header
@@ -98,14 +98,14 @@ def prompt_command(prompt: tuple[str, ...], **values: Any) -> None:
     from thinkchat.prompt.template import Template
 
     choices = options.Choices(values)
-    preset, text = choices.preset(default=True), console.full_prompt(prompt)
+    preset, message = choices.preset(default=True), console.message(prompt, files)
     prefill = preset.prefill
     if preset.form and not prefill.closed:
         prefill = Prefill(prefill.reasoning + on_a_new_line(prefill.reasoning, preset.form[0]))
-    request = Request((Message.user(text),), choices.defaults)
+    request = Request((message,), choices.defaults)
     dropped = 0
     if choices.resumes:
-        request, last = choices.workspace(keep_settings=False).current.upcoming(text)
+        request, last = choices.workspace(keep_settings=False).current.upcoming(message)
         dropped = dropped_so_far(request, last, last.context if last else None)
     source = request.settings.source
     prefill = HeldSpaces(prefill).prefill if source.remote else prefill

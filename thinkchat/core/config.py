@@ -76,6 +76,9 @@ class Config(records.Record, frozen=True):
     checkpoint_mb: Annotated[int, Meta(ge=0)] | None = None
     parked_mb: Annotated[int, Meta(ge=0)] | None = None
     lanes: Annotated[int, Meta(ge=1, le=64)] | None = None
+    tool_rounds: Annotated[int, Meta(ge=1, le=1000)] = 25
+    tool_timeout_s: Annotated[float, Meta(ge=0.1, le=10**6)] = 120.0
+    tool_result_chars: Annotated[int, Meta(ge=100, le=10**7)] = 20_000
     keys: dict[str, str] = field(default_factory=dict)
     profiles: dict[str, Profile] = field(default_factory=dict)
 

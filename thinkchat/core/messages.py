@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from msgspec import Meta
 
 from thinkchat.support.records import Record
+from thinkchat.support.text import fenced
 
 Role = Literal["user", "assistant", "tool"]
 Author = Literal["user", "model", "thinkchat"]
@@ -52,6 +53,43 @@ class Text(Written, frozen=True, tag="text"):
     """What a user says, or a model answers."""
 
 
+class Origin(Record, frozen=True):
+    """The file that an attachment came from, as it was then. `span` is a range such as ":3-5"."""
+
+    path: str
+    digest: str
+    span: str = ""
+
+
+class Attached(Text, frozen=True, tag="attached"):
+    """A file or a command's output. Its `text` is what the model reads: the name, and a fence."""
+
+    name: str = ""
+    origin: Origin | None = None
+
+    @classmethod
+    def of(cls, name: str, content: str, origin: Origin | None = None) -> Self:
+        return cls.by("user", f"\n\n{name}:\n{fenced(content)}").replace(name=name, origin=origin)
+
+    @property
+    def content(self) -> str:
+        block = self.text.removeprefix(f"\n\n{self.name}:\n")
+        return block.partition("\n")[2].rpartition("\n")[0]
+
+
+class Image(Record, frozen=True, omit_defaults=True, tag="image"):
+    """A picture in a user's message or among tool results. `data` is in base64."""
+
+    media_type: Annotated[str, Meta(pattern=r"\Aimage/[\w.+-]{1,40}\Z")]
+    data: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9+/=]+\Z")]
+    name: str = ""
+    origin: Origin | None = None
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
+
 class Reasoning(Written, frozen=True, tag="reasoning"):
     """What stands inside the think block."""
 
@@ -69,7 +107,12 @@ class ToolResult(Record, frozen=True, tag="tool_result"):
     content: str
 
 
-Part = Text | Reasoning | ToolCall | ToolResult
+Attachment = Attached | Image
+Part = Text | Attached | Image | Reasoning | ToolCall | ToolResult
+
+
+def placeholder(kind: str) -> str:
+    return f"[{kind} left out: this model is given only text]"
 
 
 class Pin(Record, frozen=True):
@@ -118,6 +161,19 @@ class BaseMessage(Record, frozen=True, gc=False):
         return tuple(part for part in self.parts if isinstance(part, ToolResult))
 
     @property
+    def images(self) -> tuple[Image, ...]:
+        return tuple([part for part in self.parts if isinstance(part, Image)])
+
+    @property
+    def attachments(self) -> tuple[Attachment, ...]:
+        return tuple(part for part in self.parts if isinstance(part, Attachment))
+
+    @property
+    def typed(self) -> str:
+        """The text without what is attached."""
+        return "".join([part.text for part in self.parts if type(part) is Text])
+
+    @property
     def visible(self) -> str:
         """All but the reasoning: the text, and then each call and result."""
         texts = [self.content]
@@ -143,8 +199,22 @@ class Message(BaseMessage, frozen=True):
     transcript: Transcript | None = None
 
     @classmethod
-    def user(cls, text: str) -> Self:
-        return cls("user", (Text.by("user", text),))
+    def user(cls, text: str, *attachments: Attachment) -> Self:
+        """Images go first, where vision models were trained to find them."""
+        parts = [Text.by("user", text), *attachments]
+        return cls("user", tuple(sorted(parts, key=lambda part: not isinstance(part, Image))))
+
+    def without_images(self) -> Self:
+        """With a placeholder for each, for a model that cannot see."""
+        if not (images := self.images):
+            return self
+        note = placeholder("image")
+        if results := self.results:
+            last = results[-1].replace(content=results[-1].content + f"\n{note}" * len(images))
+            return self.replace(parts=(*results[:-1], last))
+        stand_in = Text.by("thinkchat", f"{note}\n")
+        parts = (stand_in if isinstance(part, Image) else part for part in self.parts)
+        return self.replace(parts=tuple(parts))
 
     @classmethod
     def assistant(

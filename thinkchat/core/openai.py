@@ -2,10 +2,20 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
-from thinkchat.core.messages import Message, Part, Role, ToolCall, ToolResult
+from thinkchat.core.messages import (
+    Image,
+    Message,
+    Part,
+    Role,
+    Text,
+    ToolCall,
+    ToolResult,
+    placeholder,
+)
 from thinkchat.support.errors import ThinkchatError
 
 Json = dict[str, Any]
@@ -22,6 +32,8 @@ _MEDIA = {
     **dict.fromkeys(("video_url", "video", "input_video"), "video"),
     **dict.fromkeys(("file", "input_file", "document"), "file"),
 }
+_DATA_URL = re.compile(r"data:(image/[\w.+-]{1,40});base64,([A-Za-z0-9+/=]+)")
+_FROM_TOOLS = "These images came with the results above."
 
 
 def write_messages(system: str, messages: Iterable[Message], field: str | None) -> list[Json]:
@@ -29,7 +41,7 @@ def write_messages(system: str, messages: Iterable[Message], field: str | None) 
     written: list[Json] = [{"role": "system", "content": system}] if system else []
     for message in messages:
         if message.role == "user":
-            written.append({"role": "user", "content": message.content})
+            written.append({"role": "user", "content": _write_content(message)})
         elif message.role == "assistant":
             calls = list(map(write_call, message.calls))
             reply = assistant_message(message.content, message.reasoning, field)
@@ -39,7 +51,22 @@ def write_messages(system: str, messages: Iterable[Message], field: str | None) 
             for part in message.parts
             if isinstance(part, ToolResult)
         ]
+        if message.role == "tool" and message.images:  # The API takes them only from the user.
+            shown = Message.user(_FROM_TOOLS, *message.images)
+            written.append({"role": "user", "content": _write_content(shown)})
     return written
+
+
+def _write_content(message: Message) -> str | list[Json]:
+    if not message.images:
+        return message.content
+    content: list[Json] = []
+    for part in message.parts:
+        if isinstance(part, Image):
+            content.append({"type": "image_url", "image_url": {"url": part.url}})
+        elif isinstance(part, Text) and part.text:
+            content.append({"type": "text", "text": part.text})
+    return content
 
 
 def new_call_id() -> str:
@@ -79,14 +106,18 @@ class Chat(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    """One message with its texts joined. `fields` is the message as it came."""
+    """One message, with its texts and images as `pieces`. `fields` is the message as it came."""
 
     number: int
     role: Role | Literal["system"]
     reasoning: str
-    content: str
+    pieces: list[str | Image]
     left_out: list[str]
     fields: Json
+
+    @property
+    def content(self) -> str:
+        return "\n".join(piece for piece in self.pieces if isinstance(piece, str))
 
 
 def read_messages(given: list[Any]) -> tuple[str, list[Message]]:
@@ -104,13 +135,13 @@ def read_messages(given: list[Any]) -> tuple[str, list[Message]]:
     return "\n\n".join(system), messages
 
 
-def read_chat(given: list[Any]) -> Chat:
+def read_chat(given: list[Any], keep_images: bool = False) -> Chat:
     """Messages of one role in a row become one, since many templates need the turns to alternate.
 
     A later system message counts as the user's: many templates refuse one, and moving it to the
     start would break the cache.
     """
-    entries = _read_entries(given)
+    entries = _read_entries(given, keep_images)
     system: list[str] = []
     turns: list[tuple[Role, list[_Entry]]] = []
     for entry in entries:
@@ -137,13 +168,18 @@ def read_chat(given: list[Any]) -> Chat:
 
 
 def _message(role: Role, turn: list[_Entry]) -> Message:
-    if role == "user":
+    pieces = [piece for entry in turn for piece in entry.pieces]
+    images = [piece for piece in pieces if isinstance(piece, Image)]
+    if role == "user" and not images:
         return Message.user("\n\n".join(entry.content for entry in turn))
     parts: list[Part]
-    if role == "tool":
+    if role == "user":
+        parts = [Text.by("user", piece) if isinstance(piece, str) else piece for piece in pieces]
+    elif role == "tool":
         parts = [
             ToolResult(str(entry.fields.get("tool_call_id") or ""), entry.content) for entry in turn
         ]
+        parts += images
     else:
         texts = (_without_tags(entry.reasoning, entry.content) for entry in turn)
         reasoning, answer = map(_joined, zip(*texts, strict=True))
@@ -160,7 +196,7 @@ def _makes_calls(entry: _Entry) -> bool:
     return entry.role == "assistant" and bool(entry.fields.get("tool_calls"))
 
 
-def _read_entries(given: list[Any]) -> list[_Entry]:
+def _read_entries(given: list[Any], keep_images: bool = False) -> list[_Entry]:
     entries = []
     for number, fields in enumerate(given, 1):
         role = _ROLES.get(str(fields.get("role")).lower()) if isinstance(fields, dict) else None
@@ -173,9 +209,11 @@ def _read_entries(given: list[Any]) -> list[_Entry]:
             if isinstance(content, list):
                 thoughts += [part["thinking"] for part in content if _is_thought(part)]
                 content = [part for part in content if not _is_thought(part)]
-        reasoning = "".join([_read_text(thought, number, left_out) for thought in thoughts])
-        text = _read_text(content, number, left_out)
-        entries.append(_Entry(number, role, reasoning, text, left_out, fields))
+        reasoning = "".join(
+            "\n".join(map(str, _read_pieces(thought, number, left_out))) for thought in thoughts
+        )
+        pieces = _read_pieces(content, number, left_out, keep_images and role in ("user", "tool"))
+        entries.append(_Entry(number, role, reasoning, pieces, left_out, fields))
     return entries
 
 
@@ -195,23 +233,35 @@ def _read_calls(entry: Json, number: int) -> list[ToolCall]:
     return calls
 
 
-def _read_text(content: Any, number: int, left_out: list[str]) -> str:
-    """An image or the like becomes a placeholder, and its kind is added to `left_out`."""
+def _read_pieces(
+    content: Any, number: int, left_out: list[str], keep_images: bool = False
+) -> list[str | Image]:
+    """What is not kept becomes a placeholder, and its kind is added to `left_out`."""
     if content is None or isinstance(content, str):
-        return content or ""
+        return [content or ""]
     if not isinstance(content, list):
         raise _not_text(number)
-    texts = []
+    pieces: list[str | Image] = []
     for part in content:
         match part:
             case str(text) | {"text": str(text)} | {"refusal": str(text)}:
-                texts.append(text)
+                pieces.append(text)
+            case _ if keep_images and (image := _read_image(part)):
+                pieces.append(image)
             case {"type": str(kind)} if kind in _MEDIA:
                 left_out.append(_MEDIA[kind])
-                texts.append(f"[{_MEDIA[kind]} left out: this model is given only text]")
+                pieces.append(placeholder(_MEDIA[kind]))
             case _:
                 raise _not_text(number)
-    return "\n".join(texts)
+    return pieces
+
+
+def _read_image(part: Any) -> Image | None:
+    """Only one that the request itself holds: an address would have the server fetch anything."""
+    match part:
+        case {"image_url": {"url": str(url)} | str(url)} if found := _DATA_URL.fullmatch(url):
+            return Image(found[1], found[2])
+    return None
 
 
 def _not_text(number: int) -> ThinkchatError:

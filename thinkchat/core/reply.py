@@ -136,7 +136,8 @@ class Reply(Record, frozen=True):
     """How an assistant message came about.
 
     `prefill` is what the user wrote of it, and `preset` has the other rules, which continuing it
-    follows too. `dropped` counts the messages that were left out of its prompt.
+    follows too. `dropped` counts the messages that were left out of its prompt. Its last
+    `waiting` calls have been neither run nor refused.
     """
 
     finish: FinishReason = "interrupted"
@@ -162,6 +163,7 @@ class Reply(Record, frozen=True):
     probes: tuple[Probe, ...] = ()
     logprobs: str | None = None  # As `Logprobs.packed` gives them.
     fired: tuple[Firing, ...] = ()
+    waiting: int = 0
 
     @property
     def is_probed(self) -> bool:

@@ -1,6 +1,6 @@
 """What a backend is asked to write."""
 
-from typing import Any
+from typing import Any, Self
 
 from msgspec import field
 
@@ -82,6 +82,15 @@ class Request(Record, frozen=True):
     effort: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
     logit_bias: dict[int, float] = field(default_factory=dict)  # By token id.
+
+    @property
+    def images(self) -> int:
+        return sum(len(message.images) for message in self.messages)
+
+    def without_images(self) -> Self:
+        if not self.images:
+            return self
+        return self.replace(messages=tuple(message.without_images() for message in self.messages))
 
     @property
     def may_call(self) -> bool:

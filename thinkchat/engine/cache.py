@@ -25,6 +25,7 @@ _FORK_TOKENS = 40  # More than a probe's cue and answer.
 _PROTECTED = 4  # The newest boundaries are those of the last turn.
 _IDLE_LANES_EACH = 2  # For a conversation: its last reply, and the next prompt.
 _WORTH_PARKING, _LONG_PREFIX = 128, 512  # Tokens.
+_SLIGHT_TURN = 1024  # Tokens. Most are a thought, which the next prompt does not hold.
 _SIBLING_OVERLAP = 32  # Tokens before a fork, by which a draft finds its place in the other.
 
 
@@ -42,6 +43,7 @@ class Wanted:
     scope: str = ""
     own: int = 0
     on_disk: bool = True  # Whether its conversation has snapshots.
+    slight: bool = False  # A conversation's first message, and a short one.
 
     def shared_with(self, tokens: list[int], edges: Set[int], scope: str) -> int:
         """How many of another prompt's tokens may be reused.
@@ -72,6 +74,7 @@ class Lane:
     lasting: int | None = None  # Tokens after these, such as a draft's, must not reach the disk.
     claimed: float = 0.0  # When its tokens were last known to be the conversation's.
     on_disk: bool = True
+    slight: bool = False
     busy: bool = False
     last_use: int = 0
 
@@ -167,6 +170,7 @@ class Cache:
         lane.busy, lane.last_use = True, next(self._clock)
         lane.edges = wanted.edges.union(at for at in lane.edges if at <= len(lane.tokens))
         lane.lasting, lane.claimed, lane.on_disk = lasting, now, wanted.on_disk
+        lane.slight = wanted.slight
         if is_new and len(lane.tokens) <= min(wanted.edges, default=0) + _WORTH_PARKING:
             self._keep_prefix(lane)
         return lane
@@ -174,7 +178,8 @@ class Cache:
     def release(self, lane: Lane, by_request: bool) -> None:
         lane.busy, lane.last_use = False, next(self._clock)
         warmed = len(lane.tokens[: lane.lasting]) - lane.requested
-        if lane.on_disk and (by_request or warmed > CHECKPOINT_EVERY):
+        quick_to_read = lane.slight and len(lane.tokens) <= _SLIGHT_TURN
+        if lane.on_disk and not quick_to_read and (by_request or warmed > CHECKPOINT_EVERY):
             self._unsaved.add(lane.owner)
         if by_request:
             lane.requested = len(lane.tokens)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _FURTHEST_BACK = 6
 _MOST_BOUNDARIES = 32
+_SLIGHT_PROMPT = 384  # Tokens, of which a template's own system text can take 250.
 _LONGEST_CUE = 32  # Tokens. A longer one only makes the next probe read more.
 
 
@@ -105,6 +106,8 @@ class Sequence:
         self._message_edges = frozenset(
             min(tokens.settled_before(offset), size - 1) for offset in [*starts, len(prompt.text)]
         )
+        is_first = len(prompt.user_spans) <= 2 and not request.scope
+        self._slight = is_first and tokens.settled_before(prompt.turn_start) <= _SLIGHT_PROMPT
         if request.is_probe:  # Only the next probe follows. A live thought's fork starts past this.
             self.boundaries = {size - _LONGEST_CUE}
         # How many of its tokens a snapshot may hold: never a draft, nor a probe. None is all.
@@ -129,7 +132,9 @@ class Sequence:
         ids, request = self.ids if self.warm else self.ids[:-1], self.request
         own = min(len(ids), len(ids) if self.generated else self.tokens.pinned)
         edges = self._message_edges
-        return Wanted(ids, request.conversation, edges, request.scope, own, request.on_disk)
+        return Wanted(
+            ids, request.conversation, edges, request.scope, own, request.on_disk, self._slight
+        )
 
     @property
     def unprocessed(self) -> int:

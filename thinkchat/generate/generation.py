@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 
 from thinkchat.backends import events
 from thinkchat.backends.pool import Permit, Pool
-from thinkchat.backends.protocol import CONTEXT_FULL, Backend, CannotPrefill
+from thinkchat.backends.protocol import CONTEXT_FULL, Backend, CannotPrefill, CannotSee
 from thinkchat.core.prefill import Prefill, Preset
 from thinkchat.core.reply import FinishReason, Reply, SentPrompt, Usage
 from thinkchat.core.request import Request
@@ -29,7 +29,7 @@ from thinkchat.generate.verdicts import (
     Verdict,
 )
 from thinkchat.support.errors import Overflow, ThinkchatError
-from thinkchat.support.text import estimate_tokens, well_formed
+from thinkchat.support.text import counted, estimate_tokens, well_formed
 
 _NOT_APPLIED = "The prefill did not take effect: the model did not go on from it."
 _RANK: dict[type, int] = {type(None): 0, Pause: 1, Splice: 2, Restart: 3, Stop: 4}
@@ -246,6 +246,8 @@ class Generation:
             self.request = await fit(backend, capabilities.context)
         if capabilities.no_prefill and self.request.prefill:
             raise CannotPrefill(capabilities.no_prefill)
+        if capabilities.no_images and self.request.images:
+            self._go_without_images(capabilities.no_images)
         carried = len(so_far.logprobs.tokens)
         try:
             await self._run_passes(backend, opened)
@@ -262,6 +264,15 @@ class Generation:
             with suppress(ThinkchatError):  # The reply is whole without this.
                 facts = capabilities.dialect, self._earlier, so_far.reply, so_far.prompt
                 so_far.note(miss=await explain_miss(backend, *facts))
+
+    def _go_without_images(self, reason: str) -> None:
+        """The user's question about an image is refused. No other may end a conversation."""
+        request, last = self.request, self.request.messages[-1]
+        if last.role == "user" and last.images and not request.scope:
+            raise CannotSee(reason)
+        images = counted(request.images, "image")
+        self.report(events.Notice(f"{reason} The model saw a placeholder for {images}."))
+        self.request = request.without_images()
 
     async def _run_passes(self, backend: Backend, opened: Opened) -> None:
         for policy in self._policies:
@@ -418,6 +429,10 @@ class Generation:
                     if self.interactive and time.perf_counter() - paused > _LONGEST_BURST_S:
                         await asyncio.sleep(_PAUSE_S)
                         paused = time.perf_counter()
+        except CannotSee as refusal:
+            self._go_without_images(str(refusal))
+            self._passes.count -= 1
+            await self._pass(backend)
         except (CannotPrefill, Overflow) as refusal:
             overflow = isinstance(refusal, Overflow)
             if overflow and (first or self.so_far.usage.generated != generated):

@@ -149,7 +149,7 @@ class CaseDraft:
     def _row(self) -> _Row:
         """A `prompt` loses the space around it, so that too needs `messages`."""
         prompt, row = self._question.content, _filled({"system": self._system.strip()})
-        if not self._history and prompt == prompt.strip():
+        if not (self._history or self._question.images) and prompt == prompt.strip():
             return row | {"prompt": prompt}
         turns = write_messages("", [*self._history, self._question], "reasoning_content")
         return row | {"messages": list(map(_filled, turns))}

@@ -7,7 +7,7 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-from thinkchat.core.messages import Message, Part, Pin, ToolCall, ToolResult, Transcript
+from thinkchat.core.messages import Image, Message, Part, Pin, ToolCall, ToolResult, Transcript
 from thinkchat.core.prefill import Prefill
 from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling
@@ -93,12 +93,17 @@ class PromptBuilder:
         self.dialect = replace(self.dialect, opened=self.dialect.opening)
         return True
 
+    @cached_property
+    def takes_tools(self) -> bool:
+        """Blocks on first use."""
+        try:
+            return bool(self.calling)
+        except Unsupported:
+            return False
+
     def call_markers(self) -> set[str]:
         """The markers of its calls, or none if it cannot do tools. Blocks on first use."""
-        try:
-            return self.calling.form.markers
-        except Unsupported:
-            return set()
+        return self.calling.form.markers if self.takes_tools else set()
 
     def call_opener(self) -> str:
         """The marker that starts a call and nothing else, if there is one. Blocks on first use."""
@@ -135,7 +140,7 @@ class PromptBuilder:
         # Equal dictionaries can render differently: by their order, or as 1 and true.
         key = shown, repr((request.tools, request.template_args)), self.dialect, date.today()
         if not (last := self._last) or last[0] != key:
-            self._last = last = key, self._build(request)
+            self._last = last = key, self._build(request.without_images())
         return last[1]
 
     def _build(self, request: Request) -> Prompt:
@@ -263,7 +268,7 @@ def _masked_part(part: Part, mask: Callable[[str], str], edge: str) -> Part:
     if isinstance(part, ToolCall):
         arguments = json.dumps(map_strings(json.loads(part.arguments), mask), ensure_ascii=False)
         return part.replace(name=mask(part.name), arguments=arguments)
-    return part.replace(text=mask(part.text), spans=())
+    return part if isinstance(part, Image) else part.replace(text=mask(part.text), spans=())
 
 
 def _with_edges(text: str, edge: str) -> str:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from thinkchat.core.messages import Message, ToolCall, ToolResult, Transcript
+from thinkchat.core.messages import Image, Message, ToolCall, ToolResult, Transcript
 from thinkchat.core.openai import Json, write_messages
 from thinkchat.core.prefill import Prefill
 from thinkchat.prompt.calls.convention import (
@@ -50,7 +50,7 @@ def texts_of(messages: Iterable[Message]) -> Iterator[str]:
     for part in (part for message in messages for part in message.parts):
         if isinstance(part, ToolCall):
             yield from (part.name, part.arguments)
-        else:
+        elif not isinstance(part, Image):
             yield part.content if isinstance(part, ToolResult) else part.text
 
 

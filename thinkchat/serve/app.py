@@ -197,10 +197,12 @@ class Routes:
 
     async def _cards(self) -> list[Json]:
         capabilities = await self._service.capabilities()
-        card = {"object": "model", "created": 0, "owned_by": "thinkchat"}
+        card: Json = {"object": "model", "created": 0, "owned_by": "thinkchat"}
         card |= {"context_length": capabilities.context, "lanes": capabilities.lanes}
         card |= {"type": "model", "created_at": "1970-01-01T00:00:00Z"}  # As Anthropic has them.
         card |= {"max_input_tokens": capabilities.context}
+        inputs = ["text"] if capabilities.no_images else ["text", "image"]
+        card |= {"architecture": {"input_modalities": inputs}}  # As OpenRouter has it.
         names = self._service.defaults.names(capabilities.model)
         return [{"id": name, "display_name": name} | card for name in names]
 

@@ -259,7 +259,7 @@ class Defaults:
     def read(
         self, body: Body, data: Json, hints: Hints, capabilities: Capabilities
     ) -> ParsedRequest:
-        chat = _chat(body)
+        chat = _chat(body, keep_images=not capabilities.no_images)
         own = _own_prefill(chat, body, capabilities.dialect)
         preset = self._named(body.model or "", capabilities.model)
         named = preset.name if preset != self._preset else None
@@ -322,9 +322,9 @@ class Defaults:
             raise ApiError(one_line(str(error), 400), 404, "model", "model_not_found") from None
 
 
-def _chat(body: Body) -> Chat:
+def _chat(body: Body, keep_images: bool) -> Chat:
     try:
-        chat = read_chat(body.messages)
+        chat = read_chat(body.messages, keep_images)
     except ThinkchatError as error:
         raise ApiError(f"In `messages`, {error}.", param="messages") from None
     if not chat.messages or chat.messages[-1].role == "assistant":
@@ -364,7 +364,11 @@ def _own_prefill(chat: Chat, body: Body, dialect: Dialect | None) -> Prefill:
 def _notices(body: Body, chat: Chat, capabilities: Capabilities) -> Iterator[str]:
     for kind, count in Counter(chat.left_out).items():
         parts = counted(count, f"{kind} part")
-        yield f"The model is given only text, so it saw a placeholder for {parts}."
+        by_address = kind == "image" and not capabilities.no_images
+        why = (
+            "Only images in base64 are passed on" if by_address else "The model is given only text"
+        )
+        yield f"{why}, so {'the model' if by_address else 'it'} saw a placeholder for {parts}."
     if reserved := ", ".join(filter(_is_reserved, body.chat_template_kwargs or ())):
         yield f"Ignored in `chat_template_kwargs`, as thinkchat sets it: {one_line(reserved, 200)}."
     if any(tool.function.strict for tool in body.tools or ()) and not capabilities.enforces_schemas:
@@ -419,7 +423,8 @@ def _tools(body: Body, data: Json, hints: Hints, capabilities: Capabilities) -> 
         )
     if not names.issuperset(allowed):
         raise ApiError("`tool_choice` asks for a tool that `tools` lacks.", param="tool_choice")
-    if not names or (mode == "none" and not _takes_tools(capabilities)):
+    builder = capabilities.builder
+    if not names or (mode == "none" and builder and not builder.takes_tools):
         return None
     if mode == "none":
         hints.repairs.append("the tools stayed in the prompt, although none may be called")
@@ -435,13 +440,6 @@ def _tools(body: Body, data: Json, hints: Hints, capabilities: Capabilities) -> 
     if required and len(allowed) == 1:
         return tools.replace(named=allowed[0])
     return tools.replace(allowed=allowed)
-
-
-def _takes_tools(capabilities: Capabilities) -> bool:
-    try:
-        return not capabilities.builder or bool(capabilities.builder.calling)
-    except Unsupported:
-        return False
 
 
 def _tool_choice(body: Body) -> tuple[str | None, tuple[str, ...]]:

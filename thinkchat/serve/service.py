@@ -289,6 +289,6 @@ class Service:
 def _size(request: Request) -> tuple[int, str]:
     """How many messages and calls it has, and roughly its text."""
     pieces = sum(max(1, len(message.calls)) for message in request.messages)
-    parts = [message.parts for message in request.messages]
+    parts = [message.parts for message in request.without_images().messages]
     texts = parts, request.settings.system, request.tools, request.prefill
     return pieces, msgspec.json.encode(texts).decode()

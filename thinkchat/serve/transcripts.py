@@ -324,7 +324,7 @@ def _with_note(message: Message, note: str) -> Message:
     if not (results := message.results):
         return message.replace(parts=(*message.parts, Text.by("thinkchat", note)))
     last = results[-1].replace(content=results[-1].content + note)
-    return message.replace(parts=(*results[:-1], last))
+    return message.replace(parts=(*results[:-1], last, *message.images))
 
 
 def _restored(message: Message, written: _Written) -> Message:
@@ -368,7 +368,8 @@ def _extended(history: bytes, message: Message) -> bytes:
     """Clients drop the reasoning, trim the text and change the ids, so none of that counts."""
     calls = [(call.name, _parsed(call.arguments)) for call in message.calls]
     results = [part.content for part in message.parts if isinstance(part, ToolResult)]
-    return _digest([history.hex(), message.role, message.content.strip(), calls, results])
+    images = [image.data for image in message.images]
+    return _digest([history.hex(), message.role, message.content.strip(), calls, results, *images])
 
 
 def _parsed(arguments: str) -> object:

@@ -1,5 +1,6 @@
 """Conversations, each a tree of messages with one current leaf, and their unsent drafts."""
 
+import contextlib
 import json
 import secrets
 import time
@@ -12,7 +13,7 @@ import msgspec
 from msgspec import field
 
 from thinkchat.core.config import folder
-from thinkchat.core.messages import Part
+from thinkchat.core.messages import Attached, Attachment, Message, Part
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import Prefill, Preset
 from thinkchat.core.reply import Reply
@@ -36,27 +37,34 @@ class Typed(Record, frozen=True):
 
     `pasted` is the offset of each @ that was pasted, and so attaches nothing. `detached` names
     the files that the user has removed from its attachments. `held` is the start and the end of
-    each paste that is shown as a placeholder.
+    each paste that is shown as a placeholder. `outputs` are those of the user's commands.
     """
 
     text: str = ""
     pasted: tuple[int, ...] = ()
     detached: tuple[str, ...] = ()
     held: tuple[tuple[int, int], ...] = ()
+    outputs: tuple[Attached, ...] = ()
 
     def followed_by(self, other: "Typed") -> "Typed":
         text = f"{self.text}\n\n" if self.text and other.text else self.text
         pasted = (*self.pasted, *(len(text) + offset for offset in other.pasted))
         held = (*self.held, *((len(text) + start, len(text) + end) for start, end in other.held))
-        return Typed(text + other.text, pasted, self.detached + other.detached, held)
+        outputs = tuple(dict.fromkeys(self.outputs + other.outputs))
+        return Typed(text + other.text, pasted, self.detached + other.detached, held, outputs)
 
 
 class Outgoing(Record, frozen=True):
-    """A message that is ready to be sent. `text` is what was typed, with its attachments."""
+    """A message that is ready to be sent. `typed` is how the editor held it."""
 
     typed: Typed
     text: str
     preset: Preset
+    attachments: tuple[Attachment, ...] = ()
+
+    @property
+    def message(self) -> Message:
+        return Message.user(well_formed(self.text), *self.attachments)
 
 
 class Draft(Record, frozen=True):
@@ -73,7 +81,7 @@ class Draft(Record, frozen=True):
 
     def joined_with(self, later: "Draft") -> "Draft":
         """All that was written in two windows, under the later one's choices."""
-        same = later.typed.text == self.typed.text
+        same = (later.typed.text, later.typed.outputs) == (self.typed.text, self.typed.outputs)
         old, new = self.prefill, later.prefill
         reasoning, answer = (
             "\n\n".join(dict.fromkeys(filter(None, texts)))
@@ -125,8 +133,11 @@ def _message(row: Sequence[Any]) -> Node:
 
 
 class Store:
-    def __init__(self, path: Path | None = None) -> None:
-        self.database = Database(path or store_path())
+    """One that is not `lasting` is held in memory, and touches no file."""
+
+    def __init__(self, path: Path | None = None, lasting: bool = True) -> None:
+        self.lasting = lasting
+        self.database = Database(path or store_path(), lasting)
         self.prompts = Prompts(self.database)
         self._presence = Presence(self.database.path.parent / "running")
         self._history: dict[int, Node] = {}
@@ -142,6 +153,17 @@ class Store:
             *(new.id, new.title, _pack(new.settings), new.created, new.updated),
             *(new.leaf, new.pinned, new.imported),
         )
+
+    def copy_branch(self, prefix: str | None) -> Conversation:
+        """Add the current branch of a conversation in the user's own store, under a new id."""
+        with contextlib.closing(Store()) as source:
+            nodes = source.path((original := source.find(prefix)).leaf)
+        self.create(copy := original.replace(id=Conversation().id, leaf=None))
+        leaf = None
+        for node in nodes:
+            leaf = self.add(copy.id, node.replace(parent=leaf)).id
+        self.change(copy.id, leaf=leaf)
+        return copy.replace(leaf=leaf)
 
     def change(self, conversation: str, **values: object) -> None:
         """Set only these columns, so that another window's changes to the rest survive."""
@@ -236,7 +258,8 @@ class Store:
 
     def _mark(self) -> str:
         with self.database.reading():
-            self._presence.announce()
+            if self.lasting:
+                self._presence.announce()
             return self._presence.mark
 
     def written_elsewhere(self, message: int | None) -> bool:
@@ -288,6 +311,15 @@ class Store:
         with self.database.reading() as connection:
             rows = connection.execute(f"{query} ORDER BY id", (conversation,))
             return [_message(row) for row in rows]
+
+    def attached_files(self, conversation: str, leaf: int | None) -> list[Attachment]:
+        """Those on a branch that came from files, oldest first."""
+        query = """SELECT id FROM messages
+            WHERE conversation = ? AND role = 'user' AND instr(parts, '"origin":{') ORDER BY id"""
+        holders = self.database.column(query, conversation)
+        branch = set(self.path_ids(leaf) if holders else ())
+        nodes = (self.message(holder) for holder in holders if holder in branch)
+        return [part for node in nodes for part in node.attachments if part.origin]
 
     def children(self, conversation: str, parent: int | None) -> list[int]:
         query = "SELECT id FROM messages WHERE conversation = ? AND parent IS ? ORDER BY id"

@@ -61,10 +61,19 @@ class Presence:
 class Database:
     """One connection, which any thread may use."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, lasting: bool = True) -> None:
         self.path = path
         self._rewrites = 0
         self._lock = threading.RLock()
+        if lasting:
+            self._open_file()
+        else:
+            self._connection = self._connect("memory")
+            self._connection.execute("PRAGMA foreign_keys=ON")
+            self._migrate()
+
+    def _open_file(self) -> None:
+        path = self.path
         private_folder(path.parent)
         with self._explained():
             if not path.exists():

@@ -171,7 +171,8 @@ def restore(store: Store, pruned: Pruned) -> None:
             if was and not gone:
                 prompt = pruned.prompts.get(node.id)
                 if node.reply and was.reply and node.reply != was.reply:
-                    since = {"probes": node.reply.probes, "usage": node.reply.usage}
+                    since: dict[str, Any] = {"probes": node.reply.probes, "usage": node.reply.usage}
+                    since["waiting"] = node.reply.waiting
                     store.update(node.replace(reply=was.reply.replace(**since)))
             elif node.id in pruned.ids:
                 if prompt := pruned.prompts.get(node.id):

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from thinkchat.core.messages import Part, Reasoning, Text, ToolCall
+from thinkchat.core.messages import Attached, Image, Part, Reasoning, Text, ToolCall
 from thinkchat.core.node import Node
 from thinkchat.core.reply import SentPrompt
 from thinkchat.store.conversations import Conversation, Store
@@ -89,16 +89,22 @@ def _closed(text: str) -> str:
     return text.removesuffix("\n") + f"\n{end}"
 
 
+def _plain(name: str) -> str:
+    return re.sub(r"[^\w.:/-]", " ", name)
+
+
 def _part_as_markdown(part: Part, names: dict[str, str]) -> str:
     """`names` has the function of each call so far, by its id."""
     if isinstance(part, Text):
-        return _closed(part.text)
+        return _closed(part.text.lstrip("\n") if isinstance(part, Attached) else part.text)
+    if isinstance(part, Image):
+        return f"![{_plain(part.name)}]({part.url})"
     if isinstance(part, Reasoning):
         lines = ["**Reasoning**", "", *re.split(r"\r\n?|\n", part.text)]
         return "\n".join(f"> {line}".rstrip() for line in lines)
     if isinstance(part, ToolCall):
         return f"**Call**\n\n{fenced(f'{part.name} {part.arguments}')}"
-    name = re.sub(r"[^\w.:/-]", " ", names.get(part.call, "an unknown call"))
+    name = _plain(names.get(part.call, "an unknown call"))
     return f"**Result of `{name}`**\n\n{fenced(part.content)}"
 
 

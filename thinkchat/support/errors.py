@@ -9,5 +9,9 @@ class Unsupported(ThinkchatError):
     """The request asks for what this model or server cannot do."""
 
 
+class Shown(ThinkchatError):
+    """The screen says this already, where the user can mend it."""
+
+
 class Overflow(ThinkchatError):
     """The prompt does not fit in the context."""

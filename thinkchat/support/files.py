@@ -65,6 +65,12 @@ def user_path(name: str) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
 
 
+def short_name(path: Path) -> str:
+    """From the working folder, if it lies inside."""
+    path = path.absolute()
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 def new_file(name: str) -> Path:
     path = user_path(name.strip()).absolute()
     if os.path.lexists(path):

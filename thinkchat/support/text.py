@@ -35,6 +35,14 @@ def fenced(text: str) -> str:
     return f"{fence}\n{body}\n{fence}"
 
 
+def clipped(text: str, limit: int) -> str:
+    """At most about `limit` characters: the start and the end, where errors and totals stand."""
+    if len(text) <= limit:
+        return text
+    head = limit // 3
+    return f"{text[:head]}\n[… {len(text) - limit:,} characters left out …]\n{text[head - limit :]}"
+
+
 def well_formed(text: str) -> str:
     """Replace lone surrogates, which JSON and argv can carry but UTF-8 cannot."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

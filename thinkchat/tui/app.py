@@ -53,7 +53,9 @@ class ThinkchatApp(Host, inherit_bindings=False):
         await self.workspace.close()
 
     def action_interrupt(self) -> None:
-        if self.workspace.current.live:
+        if command := self.chat.drafting.shell.running:
+            command.stop()
+        elif self.workspace.current.working:
             self.workspace.stop()
         else:
             self.notify(f"{self.keymap.actions['quit'].label} quits.")

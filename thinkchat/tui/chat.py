@@ -38,9 +38,10 @@ if TYPE_CHECKING:
     from thinkchat.generate.presets import PresetLibrary
     from thinkchat.tui.commands.drafting import Drafting
     from thinkchat.tui.commands.steering import Intervening
+    from thinkchat.tui.commands.working import Calling
 
 _SIDEBAR_FROM, _SIDEBAR_STAYS_FROM = 150, 120
-_DRAFT_SAVE_S = 0.4
+_DRAFT_SAVE_S, _LOOK_AT_FILES_S = 0.4, 1.0
 _FIRST_PAINT_S = 0.1  # For the first frame to reach the terminal before more is imported.
 
 
@@ -62,6 +63,7 @@ class ChatScreen(Keyed, Screen[None]):
         self.sidebar, self.messages, self.composer = Sidebar(), MessageList(), Composer()
         self.composer.editor.offer = lambda text: self.drafting.slash.offers(text)
         self.status, self.hint = Status(workspace), Line("hint")
+        self.problems = Line("failure")
         self._draft_owner = workspace.current  # Whose draft the editors hold.
         self._shown_leaf: object = None
         self._draft_timer: Timer | None = None
@@ -69,7 +71,7 @@ class ChatScreen(Keyed, Screen[None]):
     @cached_property
     def commands(self) -> Commands:
         """Imported after the first paint, to keep the launch quick."""
-        from thinkchat.tui.commands import conversations, models, viewing, writing
+        from thinkchat.tui.commands import conversations, models, viewing, working, writing
         from thinkchat.tui.commands.drafting import Prefilling
 
         app, workspace, composer = host(self), self.workspace, self.composer
@@ -83,6 +85,8 @@ class ChatScreen(Keyed, Screen[None]):
             **writer.commands,
             **viewer.commands,
             **self.intervening.commands,
+            **self.calling.commands,
+            **working.Applying(app, workspace, composer, self.messages).commands,
             **conversations.Conversations(app, workspace, self.sidebar).commands,
             **Prefilling(app, workspace, composer, self.library).commands,
             **models.Models(app, workspace).commands,
@@ -100,13 +104,21 @@ class ChatScreen(Keyed, Screen[None]):
     def drafting(self) -> "Drafting":
         from thinkchat.tui.commands.drafting import Drafting
 
-        return Drafting(host(self), self.workspace, self.composer, self.hint, self.library)
+        return Drafting(
+            host(self), self.workspace, self.composer, self.hint, self.problems, self.library
+        )
 
     @cached_property
     def intervening(self) -> "Intervening":
         from thinkchat.tui.commands.steering import Intervening
 
         return Intervening(host(self), self.workspace, self.composer, self.messages)
+
+    @cached_property
+    def calling(self) -> "Calling":
+        from thinkchat.tui.commands.working import Calling
+
+        return Calling(host(self), self.workspace, self.intervening)
 
     @cached_property
     def library(self) -> "PresetLibrary":
@@ -121,12 +133,13 @@ class ChatScreen(Keyed, Screen[None]):
         status = self.status
         yield status.header
         yield Horizontal(self.sidebar, self.messages)
-        yield from (status.failure, status.queue, self.hint, self.composer)
+        yield from (status.failure, status.queue, self.hint, self.problems, self.composer)
         yield from (status.tokens, status.pace, status.keys)
 
     def on_mount(self) -> None:
         self.workspace.listener = self._hear
         self.sidebar.display = self.app.size.width >= _SIDEBAR_FROM
+        self.workspace.find_tools()
         host(self).attempt(self._take_default)
         chosen = self._first_preset not in (BASELINE, self.composer.default)
         first = self._first_preset if chosen else None
@@ -138,6 +151,28 @@ class ChatScreen(Keyed, Screen[None]):
         from thinkchat.tui.commands.models import Models
 
         host(self).attempt(Models(host(self), self.workspace).start)
+        self.run_worker(self._watch_files)  # type: ignore[arg-type]
+
+    async def _watch_files(self) -> None:
+        """Mark the attached files that have changed on disk."""
+        while True:
+            await asyncio.sleep(_LOOK_AT_FILES_S)
+            attaching = self.drafting.attaching
+            before = attaching.outdated
+            with contextlib.suppress(ThinkchatError):  # Whatever the user does next will say it.
+                await asyncio.to_thread(attaching.look_for_changes)
+            self.messages.mark_changed(attaching.changed)
+            if before != attaching.outdated:
+                self.drafting.draw()
+
+    def on_screen_resume(self) -> None:
+        self.call_after_refresh(self._offer_call)
+
+    def _offer_call(self) -> None:
+        """Not over what the user is doing: the status then says that a call waits."""
+        idle = self.composer.editor.has_focus and not self.composer.editor.text
+        if self.status.waiting and idle and self.is_active and not self.workspace.toolbox.starting:
+            self.calling.offer()
 
     def on_unmount(self) -> None:
         with contextlib.suppress(ThinkchatError):
@@ -184,6 +219,7 @@ class ChatScreen(Keyed, Screen[None]):
                 case Problem(text, grave):
                     self.app.notify(text, severity="error" if grave else "warning")
             self._draw_status()
+            self._offer_call()
 
     async def _show_branch(self, showing: int | None, query: str = "") -> None:
         session = self.workspace.current
@@ -199,7 +235,9 @@ class ChatScreen(Keyed, Screen[None]):
         else:
             self.messages.update(page)
         tail = session.shown(session.page(1)) if showing else page
-        self.status.last_reply = (tail[-1].node.reply if tail else None) or Reply()
+        replies = [shown.node.reply for shown in tail if shown.node.role != "tool"]
+        self.status.last_reply = (replies[-1] if replies else None) or Reply()
+        self.status.waiting = session.waiting_call() if tail else None
         if not page and self.messages.has_focus:
             self._back_to_editor()
         if session.live:
@@ -268,8 +306,8 @@ class ChatScreen(Keyed, Screen[None]):
             self.messages.select(None)
         self.workspace.typed(self.composer.draft)
         self._draft_timer = self._draft_timer or self.set_timer(_DRAFT_SAVE_S, self._save_draft)
-        text = self.composer.editor.text
-        if "@" in text or text.startswith("/") or self.hint.display:
+        editor, showing = self.composer.editor, self.hint.display or self.problems.display
+        if "@" in editor.text or editor.text.startswith(("/", "!")) or editor.outputs or showing:
             self._show_hints()
 
     def _show_hints(self) -> None:
@@ -327,7 +365,9 @@ class ChatScreen(Keyed, Screen[None]):
     def _stop_or_go_back(self) -> None:
         if self.messages.pointed:
             self.messages.point(None)
-        elif self.workspace.current.live and not self.sidebar.has_focus_within:
+        elif command := self.drafting.shell.running:
+            command.stop()
+        elif self.workspace.current.working and not self.sidebar.has_focus_within:
             self.workspace.stop()
         else:
             self._back_to_editor()

@@ -16,7 +16,7 @@ from textual.dom import DOMNode
 from textual.style import Style
 
 from thinkchat.core.config import Config, config_path
-from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.errors import Shown, ThinkchatError
 from thinkchat.support.text import visible
 from thinkchat.tui import desktop
 from thinkchat.tui.internals import PlainApp, patch_textual
@@ -124,7 +124,8 @@ class Host(PlainApp):
         try:
             yield
         except ThinkchatError as error:
-            self.notify(str(error), severity="error")
+            if not isinstance(error, Shown):
+                self.notify(str(error), severity="error")
             if on_failure:
                 on_failure()
 
@@ -172,7 +173,9 @@ class Host(PlainApp):
     def notify(self, message: str, **options: Any) -> None:
         options.setdefault("timeout", 12 if options.get("severity") in ("error", "warning") else 4)
         options["markup"] = False
-        super().notify(visible(message[:2000]), **options)
+        text = visible(message[:2000])
+        if text not in self.standing_notices:
+            super().notify(text, **options)
 
 
 class Keyed:

@@ -34,6 +34,10 @@ class PlainApp(App[None]):
         self._bindings.bind(key, action, priority=True)
 
     @property
+    def standing_notices(self) -> set[str]:
+        return {notification.message for notification in self._notifications}
+
+    @property
     def menu_is_open(self) -> bool:
         return isinstance(self.focused, SelectOverlay)
 

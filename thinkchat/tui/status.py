@@ -4,6 +4,7 @@ from textual.content import Content
 from textual.timer import Timer
 
 from thinkchat.backends.events import Progress
+from thinkchat.chat.session import WaitingCall
 from thinkchat.chat.workspace import Workspace
 from thinkchat.core.reply import Reply
 from thinkchat.support.text import one_line
@@ -34,10 +35,16 @@ _KEYS = {
     ],
     "message": [
         ("edit", "edit"),
+        ("copy_answer", "copy"),
+        ("apply", "write"),
+        ("think_more", "think more"),
+        ("tokens", "tokens"),
         ("resume", "continue"),
         ("source", "source"),
         ("stop", "back"),
     ],
+    "call": [("send", "decide"), ("regenerate", "retry"), ("compare", "compare")],
+    "calling": [("stop", "stop the call")],
     "sidebar": [("rename", "rename"), ("pin", "pin"), ("delete", "delete"), ("stop", "back")],
 }
 
@@ -45,9 +52,10 @@ _KEYS = {
 class Status:
     def __init__(self, workspace: Workspace) -> None:
         self.header, self.keys = bars.TextBar("header"), bars.KeyBar()
-        self.tokens, self.pace = bars.TextBar("status"), bars.TextBar("status")
+        self.tokens, self.pace = bars.FigureBar(), bars.FigureBar()
         self.failure, self.queue = Line("failure"), Line("queue")
         self.last_reply = Reply()
+        self.waiting: WaitingCall | None = None
         self._workspace = workspace
         self._focus = "editor"
         self._next_look: Timer | None = None
@@ -57,20 +65,24 @@ class Status:
         session, capabilities = workspace.current, workspace.capabilities
         reply = session.live[-1].so_far.reply if session.live else self.last_reply
         self._draw_header(capabilities.model if capabilities else reply.model)
-        self.tokens.show(self._activity() or bars.token_figures(reply))
-        self.pace.show(
+        activity, begun = self._activity(), reply != Reply()
+        self.tokens.fill([activity] if activity else bars.token_figures(reply), begun=begun)
+        self.pace.fill(
             bars.pace_figures(reply, capabilities.context if capabilities else None),
             safe(capabilities.place, "$primary") if capabilities else None,
+            begun,
         )
         failure, choose = workspace.warmup.failure, safe("\n[choose a model]", "$primary")
         self.failure.show(safe(failure) + link(choose, "model") if failure else Content())
-        self.queue.show(Content("\n").join([*self._pending(), *self._queued()]))
-        self.keys.offer(*[*self._offers(focus), ("palette", "commands")][:4], ("help", "help"))
+        self.queue.show(Content("\n").join([*self._call(), *self._pending(), *self._queued()]))
+        self.keys.offer(*self._offers(focus), ("palette", "commands"), ("help", "help"))
 
     def _offers(self, focus: str) -> list[tuple[str, str]]:
         session = self._workspace.current
         if focus in ("sidebar", "sentence"):
             return _KEYS[focus]
+        if focus == "editor" and (session.calling or (self.waiting and not session.live)):
+            return _KEYS["calling" if session.calling else "call"]
         if live := session.thinking:
             pause = ("pause", "go on") if live.so_far.paused else _PAUSE
             offers = _KEYS["line" if focus == "line" else "thinking"]
@@ -98,6 +110,8 @@ class Status:
         if loading and not self._workspace.capabilities:
             remote = session.settings.source.remote
             return safe("connecting…", "$evaluated") if remote else self._loading()
+        if self._workspace.toolbox.starting and not so_far:
+            return safe("starting the MCP servers…", "$evaluated")
         if warmup.progress and warmup.progress.total > 8:
             return bars.progress_bar("warming up", warmup.progress)
         return None
@@ -116,6 +130,15 @@ class Status:
             return bars.progress_bar(stage, Progress(progress.done, progress.total))
         return safe(f"{stage}…", "$evaluated")
 
+    def _call(self) -> list[Content]:
+        session = self._workspace.current
+        if session.calling:
+            return [safe(f"Running {one_line(session.calling.name)}…", "$evaluated")]
+        if not self.waiting or session.live:
+            return []
+        told = safe(one_line(self.waiting.call.name), "bold $accent") + " waits for you "
+        return [told + link(safe("[decide]", "$primary"), "decide")]
+
     def _pending(self) -> list[Content]:
         lines = [line for live in self._workspace.current.live for line in live.generation.pending]
         if not lines:
@@ -128,6 +151,7 @@ class Status:
             return []
         send = host(self.keys).keymap.actions["send"].label
         when = "sent when the reply ends" if session.busy else f"{send} sends"
+        when = "sent once the tools are ready" if self._workspace.toolbox.starting else when
         take_back = link(safe("[↑ take back]", "$primary"), "take_back")
         lines = [safe(f"{len(queue)} queued", "bold $accent") + f" · {when} · " + take_back]
         lines += [safe(f"  {one_line(sent.typed.text, 200)}") for sent in queue[-_MOST_QUEUED:]]

@@ -136,7 +136,7 @@ class WatchApp(Host, inherit_bindings=False):
 
     def compose(self) -> ComposeResult:
         self._header, self._keys = bars.TextBar("header"), bars.KeyBar()
-        self._tokens, self._pace = bars.TextBar("status"), bars.TextBar("status")
+        self._tokens, self._pace = bars.FigureBar(), bars.FigureBar()
         self._list, self._below, self._log_lines = OptionList(id="requests"), Line(), Line("hint")
         self._pane = VerticalScroll(self._below, id="exchange", can_focus=False)
         self._list.can_focus, self._list.border_title = False, "Requests"
@@ -240,8 +240,8 @@ class WatchApp(Host, inherit_bindings=False):
 
     def _draw_bars(self, chosen: Exchange | None) -> None:
         reply, thinking = chosen.reply if chosen else Reply(), bool(chosen and chosen.is_thinking)
-        self._tokens.show(bars.token_figures(reply))
-        self._pace.show(bars.pace_figures(reply), safe(self._capabilities.place, "$primary"))
+        self._tokens.fill(bars.token_figures(reply))
+        self._pace.fill(bars.pace_figures(reply), safe(self._capabilities.place, "$primary"))
         offers = list(_THINKING_KEYS if thinking else _OTHER_KEYS)
         if chosen and chosen.answer.paused:
             offers[-1] = "pause", "go on"

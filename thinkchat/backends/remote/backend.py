@@ -1,6 +1,7 @@
 """A model behind an OpenAI-compatible server: choosing its routes, and trying them in turn."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing, nullcontext, suppress
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from thinkchat.backends.events import Event, Finished, Notice, Progress
-from thinkchat.backends.protocol import CannotPrefill, Capabilities
+from thinkchat.backends.protocol import CannotPrefill, CannotSee, Capabilities
 from thinkchat.backends.remote.chat_route import ChatRoute
 from thinkchat.backends.remote.connection import Connection, ServerFault, Stopped, unless_stopped
 from thinkchat.backends.remote.endpoint import parse_url, resolve
@@ -42,6 +43,9 @@ _PAID = (
     "{} charges for the whole prompt at each probe. To allow that, set paid_probes = true in its "
     "profile."
 )
+_BLIND = "The model on {} cannot see images."
+_RAW_IS_BLIND = "The raw route cannot carry images."
+_ABOUT_IMAGES = re.compile(r"(?i)image|multi-?modal|vision|content\W.{0,40}\bstring")
 # The server looks for closed connections once a second.
 _SLOT_CHECKS, _SLOT_CHECK_GAP_S = 15, 0.1
 
@@ -59,6 +63,8 @@ class Routing(Struct):
 
     async def routes_for(self, request: Request) -> list[Route]:
         """Without a prefill, a raw route that would lose the reasoning gives way, if any can do."""
+        if request.images:
+            return [route for route in self.routes if isinstance(route, ChatRoute)]
         if self.raw and not request.prefill and await self.raw.loses_reasoning(request):
             return self.routes[::-1] if self.server.kind.chat.keeps_markers else self.routes[:1]
         return self.routes
@@ -103,12 +109,14 @@ async def choose_routes(server: Server, may_load: bool) -> Routing:
     notices = list(endpoint.notices)
     if profile.model and profile.model != server.model:
         notices.append(f"The server has no model {profile.model}: it runs only {server.model}.")
+    no_images = _BLIND.format(kind.label) if found.blind else _RAW_IS_BLIND
     capabilities = Capabilities(
         model=server.model,
         place=f"{kind.label} at {endpoint.host}",
         route="chat" if profile.route == "chat" else "raw",
         context=min(filter(None, [found.context, profile.ctx]), default=None),
         no_probes=_PAID.format(kind.label) if kind.hosts and not profile.paid_probes else None,
+        no_images=no_images if found.blind or profile.route == "raw" else None,
         lanes=found.lanes or kind.lanes,
         takes_schemas=bool(kind.raw and kind.raw.schema_field and profile.route != "chat"),
         notices=tuple(notices),
@@ -236,7 +244,8 @@ class RemoteBackend:
 
     async def warm(self, request: Request, report: Callable[[Progress], None]) -> None:
         routing = await self._routed()
-        if routing.capabilities.warms and routing.raw and not self._generating:
+        by_chat = request.images and not routing.capabilities.no_images
+        if routing.capabilities.warms and routing.raw and not (self._generating or by_chat):
             await self._warmer.warm(routing.server, routing.raw, request, report)
 
     async def measure(self, request: Request) -> int | None:
@@ -318,6 +327,11 @@ class RemoteBackend:
             except _Refused as refused:
                 refusals.append(refused.args[0])
         first, last = refusals[0], refusals[-1]
+        if request.images and isinstance(last, CannotPrefill):
+            lead = f"{routing.capabilities.place} cannot take this prefill beside an image"
+            raise CannotSee(f"{lead}: {last}.")
+        if request.images and isinstance(last, ServerFault) and _ABOUT_IMAGES.search(last.said):
+            raise CannotSee(str(last))
         if isinstance(last, CannotPrefill):
             dialect = routing.capabilities.dialect
             if request.prefill.reasoning and dialect and not dialect.reasons:

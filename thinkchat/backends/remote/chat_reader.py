@@ -329,7 +329,7 @@ def tool_fields(tools: Tools | None, how: ChatApi) -> Json:
 
 
 def as_ollama_takes_them(messages: list[Json]) -> list[Json]:
-    """With arguments as objects, and each result under the name of its function."""
+    """With arguments as objects, each result under the name of its function, and images apart."""
     names, written = {}, []
     for message in messages:
         if calls := list(map(with_decoded_arguments, message.get("tool_calls", ()))):
@@ -341,6 +341,10 @@ def as_ollama_takes_them(messages: list[Json]) -> list[Json]:
             message = message | {"tool_calls": calls}
         elif message["role"] == "tool" and (name := names.get(message.get("tool_call_id"))):
             message = message | {"tool_name": name}
+        elif isinstance(parts := message.get("content"), list) and message["role"] == "user":
+            urls = filter(None, (text_at(part, "image_url.url") for part in parts))
+            text = "\n".join(filter(None, (text_at(part, "text") for part in parts)))
+            message = message | {"content": text, "images": [url.split(",")[1] for url in urls]}
         written.append(message)
     return written
 

@@ -329,8 +329,14 @@ def _sample(prefill: Prefill) -> Prefill:
 
 def _listed(message: Json) -> str:
     calls = "".join(f"\n[call] {call['function']}" for call in message.get("tool_calls", ()))
-    turn = Prefill(reasoning_of(message) or "", True, message["content"] + calls)
+    turn = Prefill(reasoning_of(message) or "", True, _listed_content(message["content"]) + calls)
     return f"[{message['role']}]\n{_listed_prefill(turn)}\n\n"
+
+
+def _listed_content(content: str | list[Json]) -> str:
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text", "[image]\n") for part in content)
 
 
 def _listed_prefill(prefill: Prefill) -> str:

@@ -47,6 +47,7 @@ class Survey(Record, frozen=True):
     kind: Kind | None = None  # Where this version of the server differs from its kind.
     untemplated: bool = False  # The server has no chat template for the model.
     revision: str = ""
+    blind: bool = False  # The server says that the model takes no images.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +87,9 @@ async def survey(server: Server, may_load: bool) -> Survey:
     if server.kind.survey:
         return await _SURVEYS[server.kind.survey](server, may_load)
     lanes, revision = count_at(server.card, "lanes"), _revision(server.card, "root")
-    return Survey(context=_card_context(server), lanes=lanes, revision=revision)
+    inputs = at(server.card, "architecture.input_modalities")
+    blind = isinstance(inputs, list) and "image" not in inputs
+    return Survey(context=_card_context(server), lanes=lanes, revision=revision, blind=blind)
 
 
 def _card_context(server: Server) -> int | None:
@@ -111,6 +114,7 @@ async def _props(server: Server, may_load: bool) -> Survey:
         count_at(props, "total_slots"),
         revision=_revision(props, "model_path", "default_generation_settings.params")
         + _revision(server.card, "meta"),
+        blind=at(props, "modalities.vision") is False,
     )
 
 
@@ -202,6 +206,7 @@ async def _ollama(server: Server, may_load: bool) -> Survey:
         kind=await _older_ollama(server),
         untemplated=isinstance(template, ServerTemplate) and _is_bare(template.source),
         revision=_revision(shown, "modified_at", "parameters"),
+        blind=bool(at(shown, "capabilities")) and "vision" not in str(at(shown, "capabilities")),
     )
 
 
@@ -228,7 +233,8 @@ async def _lmstudio(server: Server, may_load: bool) -> Survey:
     for model in records_at(await server.probe("{root}/api/v1/models"), "models"):
         for instance in records_at(model, "loaded_instances"):
             if server.model in (instance.get("id"), model.get("key")):
-                return Survey(context=count_at(instance, "config.context_length"))
+                blind = at(model, "capabilities.vision") is False
+                return Survey(context=count_at(instance, "config.context_length"), blind=blind)
     return Survey()
 
 

@@ -182,6 +182,8 @@ class Messages(Api):
             }:
                 texts = (_text(inner, "messages") for inner in _blocks(content))
                 return _titled(block, "\n".join(texts))
+            case {"type": "image", "source": {"media_type": str(kind), "data": str(data)}}:
+                return {"type": "image_url", "image_url": f"data:{kind};base64,{data}"}
             case {"type": "image" | "document" as kind}:
                 return {"type": kind}
         return _text(block, "messages")

@@ -31,6 +31,7 @@ from thinkchat.support.text import one_line
 _Reader = Callable[[Json, Omissions], ForeignChat]
 _CLIENTS: tuple[tuple[Callable[[Json], bool], _Reader], ...] = (
     (linked.is_chatgpt, linked.read_chatgpt),
+    (linked.is_claude, linked.read_claude),
     (linked.is_llama_cpp, linked.read_llama_cpp),
     (listed.is_lm_studio, listed.read_lm_studio),
     (linked.is_open_webui, linked.read_open_webui),
@@ -109,8 +110,8 @@ def _read(document: Document, omissions: Omissions) -> Iterable[Arrival]:
     if not document.zipped:
         raise ThinkchatError(
             f"Cannot import {document.name}: it is neither a thinkchat export nor a list of "
-            '"messages", nor an export of ChatGPT, Open WebUI, LM Studio, llama.cpp, SillyTavern '
-            "or ShareGPT."
+            '"messages", nor an export of ChatGPT, Claude, Open WebUI, LM Studio, llama.cpp, '
+            "SillyTavern or ShareGPT."
         )
     omissions.count(LeftOut.OTHER_FILE)
     return ()

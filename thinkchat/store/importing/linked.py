@@ -1,4 +1,4 @@
-"""The exports in which each message names its parent: ChatGPT, Open WebUI and llama.cpp."""
+"""The exports in which each message names its parent: ChatGPT, Claude, Open WebUI and llama.cpp."""
 
 import contextlib
 import html
@@ -55,6 +55,47 @@ def _in_order(
         entries.append(read(node, omissions).replace(key=name, parent=key(node.get(parent))))
         place |= {str(child): index for index, child in enumerate(items(node.get(children)))}
     return sorted(entries, key=lambda entry: (place.get(entry.key, len(place)), entry.created or 0))
+
+
+def is_claude(data: Json) -> bool:
+    return "chat_messages" in data
+
+
+def read_claude(data: Json, omissions: Omissions) -> ForeignChat:
+    """Claude's conversations.json. Older ones name no parents, and are one line."""
+    turns = tables(data["chat_messages"])
+    if any(turn.get("parent_message_uuid") for turn in turns):
+        nodes = ((str(turn.get("uuid")), turn) for turn in turns)
+        entries = _in_order(nodes, _claude_entry, omissions, "parent_message_uuid")
+        newest = max(reversed(entries), key=lambda entry: entry.created or 0)
+        current = key(data.get("current_leaf_message_uuid") or newest.key)
+    else:
+        entries, current = in_line(([_claude_entry(turn, omissions)], 0) for turn in turns)
+    return ForeignChat(
+        "Claude",
+        data.get("uuid"),
+        entries,
+        current,
+        title=text(data.get("name")),
+        created=moment(data.get("created_at"), omissions),
+        updated=moment(data.get("updated_at"), omissions),
+    )
+
+
+def _claude_entry(turn: Json, omissions: Omissions) -> Entry:
+    """Its `text` runs the thinking and the answer together, so the blocks come first."""
+    blocks = [block for block in tables(turn.get("content")) if block.get("type") != "token_budget"]
+    thought = paragraphs(*(text(block.get("thinking")) for block in blocks))
+    said = [content(block, omissions) for block in blocks if block.get("type") != "thinking"]
+    files = {
+        text(file.get("file_name")): text(file.get("extracted_content"))
+        for file in [*tables(turn.get("files")), *tables(turn.get("attachments"))]
+    }
+    omissions.count(LeftOut.ATTACHMENT, list(files.values()).count(""))
+    said = said if blocks else [text(turn.get("text"))]
+    said += [f"{name or 'Pasted'}:\n{fenced(held)}" for name, held in files.items() if held]
+    role = role_name(turn.get("sender")).replace("human", "user")
+    return Entry(role, paragraphs(*said), thought, moment(turn.get("created_at"), omissions))
 
 
 def is_chatgpt(data: Json) -> bool:

@@ -2,19 +2,24 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
+from pathlib import Path
 
 from textual.app import SuspendNotSupported
 from textual.content import Content
 
-from thinkchat.chat.attachments import MENTION, Attaching, attached
+from thinkchat.chat.attaching import Attaching
+from thinkchat.chat.attachments import MENTION, Mention, attached, mention_of
 from thinkchat.chat.workspace import Workspace
 from thinkchat.core.config import remember
+from thinkchat.core.messages import Attached
 from thinkchat.core.prefill import BASELINE
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.models import catalogue
 from thinkchat.store.conversations import Typed
 from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import short_name
 from thinkchat.support.text import counted, one_line
+from thinkchat.tui.commands.shell import Shell
 from thinkchat.tui.desktop import edit_externally
 from thinkchat.tui.host import Commands, Host, link, safe
 from thinkchat.tui.keys import SlashCommands, SlashOffer
@@ -23,6 +28,7 @@ from thinkchat.tui.widgets.composer import Composer
 from thinkchat.tui.widgets.messages import Line
 
 _MOST_SUGGESTIONS, _MOST_OFFERS, _MOST_CHIPS = 8, 7, 4
+_MOST_PROBLEMS, _MOST_OUTPUT_ROWS = 3, 9
 _PAUSE_S = 0.1  # Files are read only when the typing pauses.
 _ROWS_IN_USE = 8  # By the bars, the editors and a line of the conversation.
 
@@ -51,10 +57,8 @@ def _path_suggestions(typed: int, mentions: list[str]) -> Content:
     return safe("tab ", "$accent") + safe("  ".join(names)) if names else Content()
 
 
-def _attachment_rows(
-    attaching: Attaching, detached: Sequence[str], problems: bool, room: int
-) -> list[Content]:
-    """A row for each mention that attaches anything, and with `problems` for those that do not."""
+def _attachment_rows(attaching: Attaching, detached: Sequence[str], room: int) -> list[Content]:
+    """A row for each mention that attaches anything."""
     mentions = attaching.mentions
     rows = [_chip(attaching, at, detached) for at, mention in enumerate(mentions) if mention.files]
     if len(rows) > (most := max(1, min(_MOST_CHIPS, room))):
@@ -62,9 +66,32 @@ def _attachment_rows(
         names = [one_line(mention.name, 40) for mention in mentions if mention.files][most - 1 :]
         total = f"+ {len(files)} files in all, {attaching.size_of(files)}: {', '.join(names)}"
         rows[most - 1 :] = [link(safe(total, "$success"), "attachments")]
+    slow = [one_line(mention.name, 40) for mention in mentions if mention.reading]
+    return [*rows, safe(f"Reading {', '.join(slow)}…", "$evaluated")] if slow else rows
+
+
+def _problems(mentions: Sequence[Mention]) -> Content:
+    """One message for all that cannot be attached."""
     notes = [safe(mention.refusal, "$error") for mention in mentions if mention.refusal]
     notes += [safe(mention.hint, "$warning") for mention in mentions if mention.hint]
-    return rows + notes[:2] if problems else rows
+    more = [safe(f"And {len(notes) - _MOST_PROBLEMS} more.")] if notes[_MOST_PROBLEMS:] else []
+    return Content(" ").join([*notes[:_MOST_PROBLEMS], *more])
+
+
+def _last_lines(output: str, most: int) -> list[Content]:
+    lines = [line for line in output.split("\n") if line.strip()][-most:] if most > 0 else []
+    return [safe("│ ", "$panel") + safe(line[:300].expandtabs()) for line in lines]
+
+
+def _output_rows(attaching: Attaching, outputs: Sequence[Attached], room: int) -> list[Content]:
+    """A row for each of the last commands, and the end of the newest one's output."""
+    rows = []
+    for at, output in list(enumerate(outputs))[-_MOST_CHIPS:]:
+        colour = "$success" if output.name.endswith("(exit status 0)") else "$warning"
+        label = f"+ {one_line(output.name, 90)} · {attaching.size_of([output])}"
+        remove = link(safe("✕", "$primary"), "drop_output", str(at))
+        rows.append(link(safe(label, colour), "attachments") + " " + remove)
+    return rows + _last_lines(outputs[-1].content, room - len(rows)) if outputs else []
 
 
 def _chip(attaching: Attaching, index: int, detached: Sequence[str]) -> Content:
@@ -73,6 +100,8 @@ def _chip(attaching: Attaching, index: int, detached: Sequence[str]) -> Content:
     if not files:
         return link(safe(f"− {name} is not attached"), "attachments")
     facts = attaching.size_of(files)
+    if mention.note:
+        facts = f"{mention.note}, {facts}" if isinstance(files[0], Attached) else mention.note
     if len(mention.files) > 1 or mention.left_out:
         facts = f"{counted(len(files), 'file')}, {facts}"
         if left_out := mention.left_out + len(mention.files) - len(files):
@@ -88,6 +117,7 @@ class Drafting:
         workspace: Workspace,
         composer: Composer,
         hint: Line,
+        problems: Line,
         library: PresetLibrary,
     ) -> None:
         arguments = {"presets": lambda: [*library.presets, "off"], "model": self._model_names}
@@ -95,11 +125,15 @@ class Drafting:
         self.attaching = Attaching(workspace)
         self._app, self._workspace = app, workspace
         self._composer, self._editor, self._hint = composer, composer.editor, hint
+        self._problems = problems
+        self.shell = Shell(app, workspace, composer, self.draw)
         self.commands: Commands = {
             "newline": composer.new_line,
             "prefill": composer.next_field,
             "attachments": self.review,
             "detach": self.detach,
+            "drop_output": self.drop_output,
+            "reattach": self.reattach,
             "unfold_pastes": composer.editor.unfold,
             "external_editor": self.edit_externally,
         }
@@ -108,28 +142,83 @@ class Drafting:
         return [*(model.name for model in catalogue.installed()), *self._workspace.config.profiles]
 
     async def show_hints(self) -> None:
-        editor, room = self._editor, self._app.size.height - _ROWS_IN_USE
-        offers, highlighted = editor.offers
-        if offers:
-            self.attaching.mentions = []
-            self._hint.show(_command_menu(offers, highlighted, room))
+        editor, attaching = self._editor, self.attaching
+        if editor.offers[0] or editor.is_command:
+            attaching.mentions = []
+            self.draw()
             return
         await asyncio.sleep(_PAUSE_S if editor.text else 0)
-        await self.attaching.look(editor.typed)
-        names = {file.name for file in attached(self.attaching.mentions)}
+        while True:
+            await attaching.look(editor.typed)
+            self.draw()
+            if not any(mention.reading for mention in attaching.mentions):
+                break
+            await asyncio.sleep(_PAUSE_S)
+        names = {file.name for file in attached(attaching.mentions)}
         editor.detached = tuple(name for name in editor.detached if name in names)
+
+    def draw(self) -> None:
+        editor, attaching, room = self._editor, self.attaching, self._app.size.height - _ROWS_IN_USE
+        offers, highlighted = editor.offers
         suggestions = _path_suggestions(*editor.path_completions())
-        rows = _attachment_rows(self.attaching, editor.detached, not suggestions, room)
+        problems = _problems(attaching.mentions)
+        if problems and attaching.refused == editor.typed:
+            self._problems.show(safe("Not sent. ", "bold") + problems)
+        else:
+            self._problems.show(Content() if suggestions else problems)
+        if offers:
+            self._hint.show(_command_menu(offers, highlighted, room))
+            return
+        rows = [self._outdated_row(), *self._shell_rows(min(_MOST_OUTPUT_ROWS, room // 3))]
+        rows += _attachment_rows(attaching, editor.detached, room)
         self._hint.show(Content("\n").join(filter(None, [*rows, suggestions])))
+
+    def _key(self, action: str) -> Content:
+        found = self._app.keymap.actions[action]
+        return safe(f"{found.label or found.slash} ", "bold $accent")
+
+    def _outdated_row(self) -> Content:
+        if not (outdated := self.attaching.outdated):
+            return Content()
+        names = ", ".join(short_name(Path(origin.path)) for origin in outdated)
+        told = safe(f"Changed on disk: {one_line(names, 40)}  ", "$warning")
+        return told + link(self._key("reattach") + "attach again", "reattach")
+
+    def _shell_rows(self, room: int) -> list[Content]:
+        if command := self.shell.running:
+            told = safe(f"Running {one_line(command.line, 50)}…  ", "$evaluated")
+            return [told + self._key("stop") + "stop", *_last_lines(command.output, room - 1)]
+        rows = _output_rows(self.attaching, self._editor.outputs, room)
+        if self._editor.is_command:
+            again = self.shell.last and self._editor.text.strip() == "!!"
+            what = f"{one_line(self.shell.last, 40)} again" if again else "this in your shell"
+            rows.append(self._key("send") + safe(f"runs {what}, and attaches the output"))
+        return rows
+
+    def reattach(self) -> None:
+        self.attaching.look_for_changes()
+        if not (outdated := self.attaching.outdated):
+            raise ThinkchatError("No attached file has changed.")
+        typed = self._editor.typed
+        gap = " " if typed.text[-1:].strip() else ""
+        again = "".join(f"{mention_of(origin)} " for origin in outdated)
+        self._editor.typed = typed.replace(text=typed.text + gap + again)
+        self._editor.focus()
 
     async def review(self) -> None:
         from thinkchat.tui.screens.attachments import AttachmentScreen
 
-        if not attached(self.attaching.mentions):
+        editor = self._editor
+        if not (attached(self.attaching.mentions) or editor.outputs):
             raise ThinkchatError("Nothing is attached. Type @ and a path in the message.")
-        screen = AttachmentScreen(self.attaching, self._editor.detached)
-        detached = await self._app.push_screen_wait(screen)
-        self._composer.detach(detached or ())
+        screen = AttachmentScreen(self.attaching, editor.detached, editor.outputs)
+        removed = await self._app.push_screen_wait(screen) or ()
+        self._composer.detach(removed)
+        self._composer.carry(tuple(one for one in editor.outputs if one.name not in removed))
+
+    def drop_output(self, index: str) -> None:
+        outputs = self._editor.outputs
+        self._composer.carry(outputs[: int(index)] + outputs[int(index) + 1 :])
 
     def detach(self, mention: str) -> None:
         files = attached(self.attaching.mentions[int(mention) :][:1])

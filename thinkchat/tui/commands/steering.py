@@ -98,6 +98,11 @@ class Intervening:
         else:
             self._point(view, places[max(0, min(index, len(places) - 1))])
 
+    def point_at(self, message: int, place: Range) -> None:
+        for view in self._messages.views:
+            if view.node.id == message and isinstance(view, ReplyView):
+                self._point(view, place)
+
     def _point(self, view: ReplyView, place: Range) -> None:
         self._messages.point(view, place)
         self._composer.steer(place)

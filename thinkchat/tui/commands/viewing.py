@@ -13,9 +13,9 @@ from thinkchat.core.settings import MOST_ALTERNATIVES, Settings
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.fences import code_blocks
 from thinkchat.support.text import one_line
 from thinkchat.tui.host import Commands, Host
-from thinkchat.tui.render.blocks import code_blocks
 from thinkchat.tui.screens.dialog import number
 from thinkchat.tui.screens.picker import Choice, Picker
 from thinkchat.tui.widgets.composer import Composer
@@ -116,7 +116,7 @@ class Viewing:
         self._copy(prompt.text if prompt else "", "prompt")
 
     async def copy_code(self) -> None:
-        blocks = code_blocks(self._messages.chosen.node.content) or [""]
+        blocks = [block.code for block in code_blocks(self._messages.chosen.node.content)] or [""]
         choices = [
             Choice(code, one_line(code), f"{code.count(chr(10)) + 1} lines") for code in blocks
         ]

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from thinkchat.chat import resuming
 from thinkchat.chat.live import LiveReply
+from thinkchat.chat.tool_loop import for_later_steps
 from thinkchat.chat.workspace import Workspace
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import BASELINE, Preset
@@ -28,6 +29,7 @@ class Writing:
         drafting: Drafting,
     ) -> None:
         self._attaching, self._slash = drafting.attaching, drafting.slash
+        self._shell = drafting.shell
         self._app, self._workspace, self._library = app, workspace, library
         self._composer, self._messages = composer, messages
         self.commands: Commands = {
@@ -62,7 +64,7 @@ class Writing:
     def _outgoing(self, preset: Preset) -> Outgoing:
         typed = self._composer.editor.typed
         try:
-            return Outgoing(typed, self._attaching.text_to_send(typed), preset)
+            return Outgoing(typed, typed.text, preset, self._attaching.to_send(typed))
         except ThinkchatError:
             self._composer.post_message(Composer.Edited())  # The files are looked at again.
             raise
@@ -79,10 +81,16 @@ class Writing:
             self._used(message=True)
 
         composer, session = self._composer, self._workspace.current
-        if command := self._slash.read(composer.editor.value):
+        if composer.editor.is_command:
+            self._shell.submit()
+        elif command := self._slash.read(composer.editor.value):
             self._do(*command)
-        elif composer.editor.value.strip():
+        elif self._shell.running:
+            raise ThinkchatError("Not sent yet: the command is still running.")
+        elif composer.editor.value.strip() or composer.editor.outputs:
             return self._with_preset(submit)
+        elif session.waiting_call():
+            self._app.do("decide")
         elif session.draft.queue:
             self._workspace.submit()
             session.keep_draft()
@@ -94,7 +102,7 @@ class Writing:
 
     def _do(self, action: Action, argument: str) -> None:
         editor = self._composer.editor
-        typed, editor.typed = editor.typed, Typed()
+        typed, editor.typed = editor.typed, Typed(outputs=editor.outputs)
 
         def put_back() -> None:
             editor.typed = typed.followed_by(editor.typed)
@@ -126,8 +134,11 @@ class Writing:
     def resume(self) -> None:
         """A reply that has made its calls is over, so the model goes on with the next step."""
         node, workspace = self._messages.chosen.node, self._workspace
-        if node.calls or node.results:
-            workspace.answer(workspace.current.end_of_step(node), [BASELINE])
+        if (waiting := workspace.current.waiting_call()) and node.id >= waiting.node.id:
+            self._app.do("decide")
+        elif node.calls or node.results:
+            preset = for_later_steps(workspace.current.preset or BASELINE)
+            workspace.answer(workspace.current.end_of_step(node), [preset])
             self._composer.editor.focus()
         else:
             self._resume(resuming.continued(self._messages.chosen_reply))
@@ -147,7 +158,7 @@ class Writing:
         def answer(preset: Preset) -> None:
             self._workspace.answer(question, [preset])
             # After a failure, the question was put back into the editor.
-            self._used(message=self._composer.editor.value == question.content)
+            self._used(message=self._composer.editor.value == question.typed)
 
         return self._with_preset(answer)
 
@@ -180,18 +191,18 @@ class Writing:
 
     def _send_instead(self, question: Node, text: str) -> Awaitable[None] | None:
         def send(preset: Preset) -> None:
-            self._workspace.send(text, [preset], editing=question)
+            self._workspace.send(text, [preset], question, question.attachments)
             self._used(message=False)
 
         return self._with_preset(send)
 
     def compare(self) -> Awaitable[None] | None:
         def send(preset: Preset) -> None:
-            presets = self._sides(preset)
-            self._show(self._workspace.send(self._outgoing(preset).text, presets), presets)
+            presets, sent = self._sides(preset), self._outgoing(preset)
+            self._show(self._workspace.send(sent.text, presets, None, sent.attachments), presets)
             self._used(message=True)
 
-        if self._composer.editor.value.strip():
+        if self._composer.editor.value.strip() or self._composer.editor.outputs:
             return self._with_preset(send)
         if not self._workspace.current.leaf:
             raise ThinkchatError("Write a message first: it is sent with and without the prefill.")

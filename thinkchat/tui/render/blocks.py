@@ -3,36 +3,13 @@
 The cuts depend on the text alone, so a streamed text ends up exactly as a fresh one is drawn.
 """
 
-import re
 from collections.abc import Iterator
 
+from thinkchat.support.fences import Fence
 from thinkchat.support.records import Record
 
-_FENCE = re.compile(r"( *(?:[-*+] +|\d+[.)] +)?)(`{3,}(?=[^`]*$)|~{3,})\s*([^\s`]*)")
 _CODE_LINES, _SHORT_LINES, _MOST_LINES = 12, 30, 120
 _LONGEST_LINE = 4000
-
-
-class Fence(Record, frozen=True):
-    indent: int
-    marker: str
-    language: str
-    depth: int = 0  # How many fences are open inside it.
-
-    @staticmethod
-    def opened_by(line: str) -> "Fence | None":
-        opening = _FENCE.match(line)
-        return Fence(len(opening[1]), opening[2], opening[3]) if opening else None
-
-    def after(self, line: str) -> "Fence | None":
-        """The fence after this line; None if it closes. Markdown can hold fences of its length."""
-        bare = line.strip()
-        if not bare.startswith(self.marker) or len(line) - len(line.lstrip()) >= self.indent + 4:
-            return self
-        if not bare.strip(self.marker[0]):
-            return self.replace(depth=self.depth - 1) if self.depth else None
-        nests = self.language.lower() in ("markdown", "md", "mdx") and _FENCE.match(line)
-        return self.replace(depth=self.depth + 1) if nests else self
 
 
 class BlockPosition(Record, frozen=True):
@@ -151,20 +128,3 @@ def _prose(text: str, cursor: BlockPosition) -> Block:
         held = _held_until(text, start, line, held)
         end, count, blank = start + len(line), count + 1, False
     return Block(first, end, None, cursor.gap, BlockPosition(len(text)), False)
-
-
-def code_blocks(text: str) -> list[str]:
-    """The fenced code in a text, as it was written."""
-    found: list[list[str]] = []
-    fence: Fence | None = None
-    for line in text.split("\n"):
-        if fence:
-            if fence := fence.after(line):
-                found[-1].append(dedent_line(line, fence.indent))
-        elif fence := Fence.opened_by(line):
-            found.append([])
-    return ["\n".join(lines) for lines in found]
-
-
-def dedent_line(line: str, indent: int) -> str:
-    return line[:indent].lstrip(" ") + line[indent:]

@@ -18,12 +18,11 @@ from textual.strip import Strip
 
 from thinkchat.core.logprobs import Logprobs, Side
 from thinkchat.core.messages import Written
+from thinkchat.support.fences import Fence, dedent_line
 from thinkchat.support.text import visible
 from thinkchat.tui.render.blocks import (
     Block,
     BlockPosition,
-    Fence,
-    dedent_line,
     markdown_blocks,
     plain_blocks,
     thought_blocks,

@@ -14,6 +14,7 @@ from thinkchat.support.records import Record
 from thinkchat.tui.host import Host, bindings, safe
 from thinkchat.tui.widgets.editors import ExactArea, LineInput
 from thinkchat.tui.widgets.messages import Line
+from thinkchat.tui.widgets.text_view import TextView
 
 T = TypeVar("T")
 
@@ -47,6 +48,25 @@ class Dialog(ModalScreen[T | None]):
     def finish(self, result: T | None) -> None:
         if self.is_active:  # A second key can arrive while the first is closing the dialog.
             self.dismiss(result)
+
+
+class Confirm(Dialog[bool]):
+    """Shows all of a text before it is acted on. Enter agrees to nothing: it may be pasted too."""
+
+    AUTO_FOCUS = "VerticalScroll"
+    BINDINGS = bindings({"ctrl+s": "agree"})
+
+    def __init__(self, title: str, why: str, text: str, verb: str) -> None:
+        super().__init__(title, "reading")
+        self._why, self._verb, self._text = why, verb, TextView("plain")
+        self._text.show(text)
+
+    def body(self) -> ComposeResult:
+        yield from (Label(safe(self._why), classes="note lead"), VerticalScroll(self._text))
+        yield Horizontal(button(f"^s {self._verb}", "screen.agree", True), classes="buttons")
+
+    def action_agree(self) -> None:
+        self.finish(True)
 
 
 class Field(Record, frozen=True):

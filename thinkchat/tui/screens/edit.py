@@ -59,7 +59,7 @@ class EditQuestion(Dialog[str]):
 
     def __init__(self, message: Node) -> None:
         super().__init__("Edit the message: it is sent as a new branch", "wide edit")
-        self.text = HoldingArea(message.content, compact=True)
+        self.text = HoldingArea(message.typed, compact=True)
 
     def body(self) -> ComposeResult:
         yield self.text

@@ -83,7 +83,7 @@ class Inspector(Dialog[None]):
         lines = [
             safe(f"Turn {self._index + 1} of {len(self._replies)}  ", "bold $foreground")
             + safe(facts),
-            token_figures(reply),
+            Content("  ").join(token_figures(reply)),
             safe("reuse per turn  ") + self._chart(),
         ]
         if not prompt:

@@ -1,5 +1,7 @@
 """The one-row bars: the header, the status line and the footer."""
 
+from collections.abc import Sequence
+
 from textual.content import Content
 from textual.geometry import Size
 from textual.widget import Widget
@@ -9,7 +11,7 @@ from thinkchat.core import figures
 from thinkchat.core.reply import Reply
 from thinkchat.tui.host import host, link, safe
 
-_BAR_CELLS = 12
+_BAR_CELLS, _LEAST_ROOM = 12, 8
 
 
 class TextBar(Widget):
@@ -39,17 +41,54 @@ class TextBar(Widget):
         return left.truncate(room, ellipsis=True, pad=True) + gap + right
 
 
+class FigureBar(TextBar):
+    """Figures, which come before the text at the right. Unknown ones give way if room is short."""
+
+    def __init__(self) -> None:
+        super().__init__("status")
+        self._figures: list[Content] = []
+
+    def fill(
+        self, parts: Sequence[Content], right: Content | None = None, begun: bool = True
+    ) -> None:
+        """Before a reply has `begun`, there is nothing to be unknown."""
+        self._figures = [part for part in parts if begun or _is_known(part)]
+        self.show(Content("  ").join(self._figures), right)
+
+    def render(self) -> Content:
+        (left, right), width = self._sides, self.size.width
+        if left.cell_length + right.cell_length + 2 > width:
+            left = Content("  ").join(part for part in self._figures if _is_known(part))
+        if (room := width - left.cell_length - 2) < min(right.cell_length, _LEAST_ROOM):
+            return left.truncate(width, ellipsis=True)
+        right = right.truncate(room, ellipsis=True)
+        return left.truncate(width - right.cell_length, pad=True) + right
+
+
+def _is_known(figure: Content) -> bool:
+    return figures.UNKNOWN not in figure.plain or any(map(str.isdigit, figure.plain))
+
+
 class KeyBar(TextBar):
-    """At most five keys: (action, label) pairs."""
+    """As many keys as fit, and always the last. Each is an action and its label."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._keys: list[Content] = []
 
     def offer(self, *offers: tuple[str, str]) -> None:
         actions = host(self).keymap.actions
-        self.show(
-            Content("   ").join(
-                link(safe(f"{actions[name].label} ", "bold $accent") + label, name)
-                for name, label in offers
-            )
-        )
+        self._keys = [
+            link(safe(f"{actions[name].label} ", "bold $accent") + label, name)
+            for name, label in offers
+        ]
+        self.show(Content("   ").join(self._keys))
+
+    def render(self) -> Content:
+        keys = self._keys[:]
+        while (row := Content("   ").join(keys)).cell_length > self.size.width and keys[2:]:
+            del keys[-2]
+        return row.truncate(self.size.width, ellipsis=True)
 
 
 def _figure(label: str, value: str, colour: str = "foreground") -> Content:
@@ -65,23 +104,22 @@ def cached_figure(reply: Reply) -> Content:
     return _count(reply, "cached", "cached") + warmed
 
 
-def token_figures(reply: Reply) -> Content:
+def token_figures(reply: Reply) -> list[Content]:
     tinted = (_count(reply, name, name) for name in ("evaluated", "prefill", "reasoning"))
     parts = [cached_figure(reply), *tinted, _count(reply, "answer")]
     if reply.usage.probed:
         parts.append(_figure("probes", figures.count(reply.usage, "probed")))
-    return Content("  ").join(parts)
+    return parts
 
 
-def pace_figures(reply: Reply, context: int | None = None) -> Content:
+def pace_figures(reply: Reply, context: int | None = None) -> list[Content]:
     gain = figures.draft_gain(reply)
-    parts = [
+    return [
         _figure("reuse", figures.percent(reply.usage.reuse), "cached"),
         _figure("first token", figures.seconds(reply.timing.first_token_s)),
         safe(figures.speed(reply), "$foreground") + (f" tok/s ({gain})" if gain else " tok/s"),
         _figure("context", figures.context(reply, context)),
     ]
-    return Content("  ").join(parts)
 
 
 def meter(share: float, cells: int, colour: str) -> Content:

@@ -7,6 +7,7 @@ from textual.message import Message
 from textual.widgets import Button
 
 from thinkchat.core.figures import Range
+from thinkchat.core.messages import Attached
 from thinkchat.core.prefill import BASELINE, Prefill, Preset
 from thinkchat.prompt.dialect import read_tags
 from thinkchat.store.conversations import Draft, Outgoing, Typed
@@ -68,13 +69,13 @@ class Composer(Horizontal):
         self._picker = Button("presets ▾", compact=True, action="app.do('presets')")
         self._panel = _PrefillPanel(self.editor)
         self._title, self._target, self._replying = "", "", False
-        self._thinking = False
+        self._thinking, self._label = False, "Message"
         self.chosen = self.default = BASELINE
         self.fields: dict[str, str] = {}  # The values of the chosen preset's {{fields}}.
         self._budget: int | None = None
 
     def compose(self) -> ComposeResult:
-        self.editor.border_title = "Message"
+        self.editor.border_title = self._label
         yield self.editor
         with self._panel:
             yield from (self.reasoning, self.answer)
@@ -133,6 +134,10 @@ class Composer(Horizontal):
 
     def detach(self, files: tuple[str, ...]) -> None:
         self.editor.detached = files
+        self.post_message(self.Edited())
+
+    def carry(self, outputs: tuple[Attached, ...]) -> None:
+        self.editor.outputs = outputs
         self.post_message(self.Edited())
 
     def restore(self, draft: Draft, chosen: Preset) -> None:
@@ -239,6 +244,8 @@ class Composer(Horizontal):
             title, self.line.placeholder = _TARGETS[self._target]
         if title != self._title:  # This runs at every key.
             self._title, self._panel.border_title = title, safe(title)
+        if (label := "Shell command" if self.editor.is_command else "Message") != self._label:
+            self._label = self.editor.border_title = label
         self._panel.mark(bool(facts) or self.is_steering, "primed")
         self._panel.mark(bool(preset.prefill), "filled")
 

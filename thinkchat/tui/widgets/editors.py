@@ -14,6 +14,7 @@ from textual.widgets import Input, TextArea
 from textual.widgets.text_area import Edit, EditResult, Location
 
 from thinkchat.chat.attachments import MENTION, completions
+from thinkchat.core.messages import Attached
 from thinkchat.store.conversations import Typed
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import visible
@@ -25,6 +26,7 @@ _LONGEST_UNFOLDED = 20_000  # Wrapping more would freeze the app.
 _PLACEHOLDER = re.compile("⟦[^⟦⟧]*⟧")
 _PASTED_AT = "\U00100040"  # A private-use character, drawn as @, which therefore attaches nothing.
 _HOLD_PASTE_ABOVE_CHARS, _HOLD_PASTE_ABOVE_LINES = 2000, 20
+_QUICKEST_COMMAND_S = 0.1  # Some terminals deliver a paste as keys, all at once.
 
 
 class LineInput(Input):
@@ -215,9 +217,12 @@ class MessageEditor(ChatEditor):
         """Another of the offered commands is highlighted."""
 
     def __init__(self) -> None:
-        super().__init__(id="message", placeholder="Write a message. @ attaches, / commands.")
+        super().__init__(id="message", placeholder="Write a message, @file, !shell or /help")
         self.offer: Callable[[str], list[SlashOffer]] = lambda text: []
         self.detached: tuple[str, ...] = ()
+        self.outputs: tuple[Attached, ...] = ()
+        self._bang_at: float | None = None  # When the ! that starts the text was typed.
+        self._key_at, self._has_paste = 0.0, False
         self._highlighted = "", 0  # It holds for this text only.
 
     @property
@@ -227,16 +232,27 @@ class MessageEditor(ChatEditor):
             own.add(at := at + len(self.restored(piece)) + 1)
         signs = (sign.start() for sign in re.finditer("@", text))
         pasted = tuple(sign for sign in signs if sign not in own)
-        return Typed(text, pasted, self.detached, self.held)
+        return Typed(text, pasted, self.detached, self.held, self.outputs)
 
     @typed.setter
     def typed(self, typed: Typed) -> None:
-        self._originals, self.detached = {}, typed.detached
+        self._originals, self.detached, self.outputs = {}, typed.detached, typed.outputs
+        self._bang_at, self._has_paste = None, bool(typed.text)
         text, shown, done = typed.text, "", 0
         for start, end in typed.held:
             shown += self._with_mentions(typed, done, start) + self._hold(text[start:end])
             done = end
         self._load(shown + self._with_mentions(typed, done, len(text)), text)
+
+    @property
+    def is_command(self) -> bool:
+        """Whether it starts with a ! that the user has typed here."""
+        return self._bang_at is not None and self.text.startswith("!")
+
+    @property
+    def is_all_typed(self) -> bool:
+        took = self._key_at - (self._bang_at or self._key_at)
+        return took >= _QUICKEST_COMMAND_S and not self._has_paste
 
     def _with_mentions(self, typed: Typed, done: int, end: int) -> str:
         """That range of the text as it is shown, in which only a typed @ is a real one."""
@@ -253,6 +269,9 @@ class MessageEditor(ChatEditor):
         return self._stand_in(text).replace("@", _PASTED_AT)
 
     def paste(self, text: str) -> None:
+        self._has_paste = True
+        if min(self.selection) == (0, 0):
+            self._bang_at = None
         long = len(text) > _HOLD_PASTE_ABOVE_CHARS or text.count("\n") > _HOLD_PASTE_ABOVE_LINES
         self.type_in(self._hold(text) if long else self._unfolded(text))
 
@@ -274,6 +293,12 @@ class MessageEditor(ChatEditor):
 
     def on_key(self, event: events.Key) -> None:
         offers, index = self.offers
+        self._key_at = event.time
+        if event.character == "!" and min(self.selection) == (0, 0):
+            self._bang_at = event.time
+            self._has_paste &= bool(self.text)
+        elif event.key in ("ctrl+z", "ctrl+y"):  # They can bring back what was pasted.
+            self._has_paste = True
         if event.key == "up" and not self.text:
             self.post_message(self.LeftUpwards())
         elif offers and event.key in ("up", "down"):

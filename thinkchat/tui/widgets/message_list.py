@@ -1,7 +1,7 @@
 """The open conversation. Only a window of it is mounted; the rest is paged in from the store."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import cast
@@ -14,6 +14,7 @@ from textual.message import Message
 from textual.widget import Widget
 from textual.widgets import Static
 
+from thinkchat.core.messages import Origin
 from thinkchat.core.node import MessageState, Node
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.text import common_prefix
@@ -113,6 +114,10 @@ class MessageList(Keyed, VerticalScroll):
         latest = {shown.node.id: shown for shown in page}
         for view in self.views:
             view.show(latest.get(view.node.id, view.shown))
+
+    def mark_changed(self, changed: Collection[Origin]) -> None:
+        for view in self.views:
+            view.mark_changed(changed)
 
     def follow(self, shown: MessageState) -> None:
         for view in self.views[-1:]:

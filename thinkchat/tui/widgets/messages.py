@@ -1,5 +1,7 @@
 """A user's message, a model's reply and a tool's result, as the conversation shows them."""
 
+from collections.abc import Collection
+
 from textual import events
 from textual.app import ComposeResult
 from textual.content import Content
@@ -10,17 +12,17 @@ from textual.widgets import Static
 from thinkchat.core import figures
 from thinkchat.core.figures import Mark, marks_of
 from thinkchat.core.logprobs import unpacked
-from thinkchat.core.messages import ToolCall, ToolResult
+from thinkchat.core.messages import Attached, Attachment, Image, Origin, Part, ToolCall, ToolResult
 from thinkchat.core.node import MessageState, Node
 from thinkchat.core.reply import Reply
-from thinkchat.support.text import one_line
+from thinkchat.support.text import clipped, counted, one_line
 from thinkchat.tui.host import host, link, safe
 from thinkchat.tui.render.painter import Tint, TokenTints, author_tints, span_under
 from thinkchat.tui.widgets.text_view import TextView, ThoughtView
 
 _FOLD_ABOVE_CHARS, _FOLD_ABOVE_LINES = 1200, 14
 _LONGEST_SHOWN = 200_000
-_PROBES_SHOWN = 4
+_PROBES_SHOWN, _FITS_BESIDE = 4, 40
 
 
 def _is_long(text: str) -> bool:
@@ -61,33 +63,67 @@ class Line(Static):
             self.display = bool(content)
 
 
-class ToolView(Widget):
-    """A call or a result under its heading, always as plain text."""
+class PartView(Widget):
+    """A call, a result or an attachment: one line, which unfolds to its plain text."""
 
     DEFAULT_CSS = """
-    ToolView { height: auto; border-left: solid $accent 50%; padding-left: 1; }
+    PartView { height: auto; }
+    PartView .heading { text-wrap: nowrap; text-overflow: ellipsis; }
+    PartView TextView { border-left: solid $accent 50%; padding-left: 1; }
     """
 
-    def __init__(self, part: ToolCall | ToolResult) -> None:
+    def __init__(self, part: ToolCall | ToolResult | Attachment) -> None:
         super().__init__()
-        self.part = part
-        self.text = part.arguments if isinstance(part, ToolCall) else part.content
-        self._heading, self._view, self._more = Line("heading"), TextView("plain"), Line("figures")
+        self.part, self.is_open = part, False
+        self.text = "" if isinstance(part, Image) else _text_of(part)
+        self.title, self.warning, self.sought = Content(), "", ""
+        self._heading, self._view = Line("heading"), TextView("plain")
+
+    @property
+    def hides(self) -> bool:
+        """Whether its one line leaves some of it out."""
+        return not self.is_open and (len(self.text) > _FITS_BESIDE or "\n" in self.text.strip())
 
     def compose(self) -> ComposeResult:
-        yield from (self._heading, self._view, self._more)
+        yield from (self._heading, self._view)
 
-    def draw(self, calls: tuple[ToolCall, ...], folded: bool | None, query: str) -> None:
-        """`calls` are those that a result can belong to."""
-        part, names = self.part, {call.id: call.name for call in calls}
-        label, name = ("Call ", part.name) if isinstance(part, ToolCall) else ("Result of ", "")
-        if isinstance(part, ToolResult):
-            name = names.get(part.call, "a call that is gone: the model does not see it")
-        title = safe(one_line(name, 200), "bold $accent")
-        for start, end, _ in _marks(title.plain, query):
-            title = title.stylize("reverse", start, end)
-        self._heading.show(safe(label) + title)
-        self._more.show(Content().join(_show_plain(self._view, self.text, folded, query)))
+    def on_click(self, event: events.Click) -> None:
+        if self._heading.region.contains_point(event.screen_offset):
+            self.is_open = not self.is_open
+            self.draw()
+
+    def draw(self) -> None:
+        text, is_open = self.text, self.is_open and bool(self.text)
+        facts = [self.title, safe(self.warning, "$warning")]
+        if (lines := text.strip().count("\n") + 1) > 1:
+            facts.insert(1, safe(counted(lines, "line")))
+        if not (is_open or isinstance(self.part, Attachment)):
+            facts.append(safe(one_line(text, 200)))
+        mark = "▾ " if is_open else "▸ " if text else "  "
+        self._heading.show(Content(mark) + Content(" · ").join(filter(None, facts)))
+        shown = clipped(text, _LONGEST_SHOWN) if is_open else ""
+        self._view.display = is_open
+        self._view.show(shown, _marks(shown, self.sought))
+
+
+def _text_of(part: ToolCall | ToolResult | Attached) -> str:
+    return part.arguments if isinstance(part, ToolCall) else part.content
+
+
+def _title(part: Part, shown: MessageState, query: str) -> Content:
+    label, name = "", ""
+    if isinstance(part, ToolCall):
+        label, name = "Call ", part.name
+    elif isinstance(part, ToolResult):
+        names = {call.id: call.name for call in shown.answers}
+        label = "Running " if shown.live else "Result of "
+        name = names.get(part.call, "a call that is gone: the model does not see it")
+    elif isinstance(part, Attachment):
+        label, name = "Image " if isinstance(part, Image) else "", part.name
+    title = safe(one_line(name, 200), "bold $accent")
+    for start, end, _ in _marks(title.plain, query):
+        title = title.stylize("reverse", start, end)
+    return safe(label) + title
 
 
 class MessageView(Widget):
@@ -97,8 +133,10 @@ class MessageView(Widget):
         self.folded: bool | None = None  # None until the user chooses.
         self.as_source = False
         self._query = ""
-        self._footer = Line("figures")
-        self._tools = [*map(ToolView, self.node.calls), *map(ToolView, self.node.results)]
+        self._footer = self._after_parts = Line("figures")
+        self._tools = list(
+            map(PartView, (*self.node.calls, *self.node.results, *self.node.attachments))
+        )
 
     @property
     def node(self) -> Node:
@@ -107,12 +145,30 @@ class MessageView(Widget):
     def show(self, shown: MessageState) -> None:
         if shown != self.shown:
             self.shown = shown
+            self._follow_parts()
             self.redraw()
 
+    def _follow_parts(self) -> None:
+        """A reply gains calls as it is written, and a result replaces what stood in for it."""
+        parts = *self.node.calls, *self.node.results, *self.node.attachments
+        if parts != tuple(view.part for view in self._tools):
+            self.remove_children(self._tools)
+            self._tools = list(map(PartView, parts))
+            if self.is_attached and self.children:
+                self.mount_all(self._tools, before=self._after_parts)
+
     def toggle_fold(self) -> None:
-        long = any(_is_long(tool.text) for tool in self._tools)
-        self.folded = not (self._is_folded() or (long and self.folded is None))
+        self.folded = not (self._is_folded() or any(view.hides for view in self._tools))
+        for view in self._tools:
+            view.is_open = not self.folded
         self.redraw()
+
+    def mark_changed(self, changed: Collection[Origin]) -> None:
+        for view in self._tools:
+            is_changed = isinstance(view.part, Attachment) and view.part.origin in changed
+            if (warning := "changed on disk" if is_changed else "") != view.warning:
+                view.warning = warning
+                view.draw()
 
     def toggle_source(self) -> None:
         self.as_source = not self.as_source
@@ -122,12 +178,10 @@ class MessageView(Widget):
         """Highlight the words of a search, and unfold the text that has them."""
         if query != self._query:
             self._query = query
-            folding = [
-                self.node.reasoning or self.node.content,
-                *(tool.text for tool in self._tools),
-            ]
-            if any(map(self._marks, folding)):
+            if self._marks(self.node.reasoning or self.node.typed):
                 self.folded = False
+            for view in self._tools:
+                view.is_open |= bool(self._marks(view.text))
             self.redraw()
 
     def _marks(self, text: str) -> tuple[Tint, ...]:
@@ -141,11 +195,14 @@ class MessageView(Widget):
         return None
 
     def _is_folded(self) -> bool:
-        return _is_long(self.node.content) if self.folded is None else self.folded
+        return _is_long(self.node.typed) if self.folded is None else self.folded
 
     def redraw(self) -> None:
-        for tool in self._tools:
-            tool.draw(self.shown.answers, self.folded, self._query)
+        for view in self._tools:
+            view.title, view.sought = _title(view.part, self.shown, self._query), self._query
+            if isinstance(view.part, ToolResult) and self.shown.live:
+                view.text = ""
+            view.draw()
 
     def _branches(self) -> list[Content]:
         place, count = self.shown.branch
@@ -163,7 +220,7 @@ class QuestionView(MessageView):
 
     def compose(self) -> ComposeResult:
         self.redraw()
-        yield from (self._text, self._footer)
+        yield from (self._text, *self._tools, self._footer)
 
     def toggle_source(self) -> None:
         """It is always shown as its source, so there is only the folded part to add."""
@@ -171,14 +228,16 @@ class QuestionView(MessageView):
         self.redraw()
 
     def redraw(self) -> None:
-        more = _show_plain(self._text, self.node.content, self.folded, self._query)
+        super().redraw()
+        self._text.display = bool(self.node.typed or not self._tools)
+        more = _show_plain(self._text, self.node.typed, self.folded, self._query)
         self._footer.show(Content(" · ").join([*self._branches(), *more]))
 
 
 class ResultView(MessageView):
     def compose(self) -> ComposeResult:
         self.redraw()
-        yield from self._tools
+        yield from (*self._tools, self._footer)
 
 
 class ReplyView(MessageView):
@@ -188,6 +247,7 @@ class ReplyView(MessageView):
         super().__init__(shown)
         self._bare = bare
         self._heading, self._notes = Line("heading"), Line("notes")
+        self._after_parts = self._notes
         self.reasoning, self.answer = ThoughtView(), TextView("markdown", "answer")
         self._probes, self._token_tints = Line("probes"), TokenTints()
 

@@ -1,6 +1,7 @@
 """The list of conversations."""
 
 from collections.abc import Collection
+from datetime import datetime
 
 from textual.app import ComposeResult
 from textual.containers import Vertical
@@ -65,8 +66,20 @@ class Sidebar(Vertical):
             self.post_message(self.Chosen(self._ids[event.option_index]))
 
 
+def _when(moment: float) -> str:
+    then, now = datetime.fromtimestamp(moment), datetime.now()
+    if then.date() == now.date():
+        return f"{then:%H:%M}"
+    return f"{then.day} {then:%b}" if (now - then).days < 365 else f"{then:%Y}"
+
+
 def _row(conversation: Conversation, current: str, writing: Collection[str]) -> Content:
     pin = safe("◆ " if conversation.pinned else "", "$accent")
     busy = safe("● " if conversation.id in writing else "", "$evaluated")
     style = "$primary" if conversation.id == current else ""
-    return pin + busy + safe(one_line(conversation.title) or "Untitled", style)
+    return (
+        safe(f"{_when(conversation.updated):>6} ", "$muted")
+        + pin
+        + busy
+        + safe(one_line(conversation.title) or "Untitled", style)
+    )
