@@ -1,4 +1,4 @@
-"""Runs `doctor --live` on the engine and on each real server, and prints the manual's table.
+"""Runs `doctor --live` on the engine and on each real server, and prints the table in benchmarks/README.md.
 
     python -m scripts.check_servers MODEL.gguf [ROW ...]
 
