@@ -1,4 +1,4 @@
-"""Runs `doctor --live` on the engine and on each real server, and prints the table in benchmarks/README.md.
+"""Runs `doctor --live` on the engine and on each real server, and prints the benchmarks' table.
 
     python -m scripts.check_servers MODEL.gguf [ROW ...]
 

@@ -3,9 +3,12 @@
 import json
 import re
 
+from tests.support import documents as made
 from tests.support.chatting import as_json, flags, scripted_model, thinkchat, thinks_then_answers
 from tests.support.serving import on_engine
+from tests.support.templates import THINKING
 from tests.support.terminal import Terminal
+from tests.support.tools import call, calling_model, servers_file, stepping
 from thinkchat.core.config import config_path
 from thinkchat.support.files import write_text
 
@@ -69,3 +72,37 @@ def test_version_and_completion(monkeypatch, tmp_path):
     monkeypatch.setenv("COMP_WORDS", "thinkchat ask --preset sk")
     monkeypatch.setenv("COMP_CWORD", "3")
     assert thinkchat(cwd=tmp_path).stdout.split() == ["plain,skip", "plain,skip-empty"]
+
+
+def test_documents_and_tools_work_with_a_remote_model(tmp_path):
+    made.write_invoice(tmp_path / "a.pdf")
+    made.write_notes(tmp_path / "b.docx")
+    made.write_page(tmp_path / "c.html")
+    made.write_picture(tmp_path / "d.png")
+    files = [word for name in ("a.pdf", "b.docx", "c.html", "d.png") for word in ("-f", name)]
+    prompt = thinkchat("prompt", *files, "--template", THINKING, cwd=tmp_path).stdout
+    assert all(text in prompt for text in ("Invoice 2041", "Minutes", "Opening hours", "[image"))
+    tools = "--mcp", servers_file(tmp_path / "servers.json"), "--allow-tool", "act"
+    with calling_model(stepping(call("act", how="this"), "Done.")) as server:
+        turn = as_json("ask", "Go.", "--url", server.url, *tools, "--no-save", cwd=tmp_path)
+    assert (turn["calls"][0]["result"], turn["answer"]) == ("did this", "Done.")
+
+
+def test_a_command_runs_and_a_remote_models_code_is_written(tmp_path):
+    with (
+        scripted_model(thinks_then_answers("Hm.", "```\nx = 42\n```")) as server,
+        Terminal("--url", server.url, cwd=tmp_path) as terminal,
+    ):
+        terminal.expect("Write a message")
+        terminal.type("!echo $((6 * 7))\r")
+        terminal.expect("Run this command?")
+        terminal.type("\x13")
+        terminal.expect("exit status 0")
+        terminal.type("\r")
+        terminal.expect("retry")
+        terminal.type("/apply new.py\r")
+        terminal.expect("a new file")
+        terminal.type("\r")
+        terminal.expect("Wrote new.py")
+        terminal.quit()
+    assert (tmp_path / "new.py").read_text() == "x = 42\n"

@@ -168,6 +168,7 @@ def test_undoing_a_new_file_removes_it_and_odd_files_are_refused():
         ("```python title=lib/new.py\nx = 1\n```", "lib/new.py"),
         ("```python\n# file: new.py\nx = 1\n```", "new.py"),
         ("Run main.py:\n```bash\npython main.py\n```", ""),
+        (f"```python {'a' * 300}.py\nx = 1\n```", ""),
         ("```python\n# ../outside.py\nx = 1\n```", ""),
         ("```python\n# /etc/profile.d/x.py\nx = 1\n```", ""),
         ("```diff\n--- a/.git/hooks/x.sh\n+++ b/.git/hooks/x.sh\n@@\n+x\n```", ""),

@@ -27,8 +27,8 @@ from thinkchat.support.text import size_label
 Mode = Literal["in place", "whole file", "at the end"]
 MODES: tuple[Mode, ...] = "in place", "whole file", "at the end"
 FILE_LIMIT = 2 * MB
-_PATH = re.compile(r"(?<![\w./-])[\w./-]*\w\.[A-Za-z]\w{0,9}(?![\w(/])")
-_NAMING_COMMENT = re.compile(r"(?i)(?:#|//|--|/\*|<!--) *(?:file(?:name)?: *)?(\S+\.\w+)\W*$")
+_PATH = re.compile(r"(?<![\w./-])[\w./-]{0,60}\w\.[A-Za-z]\w{0,9}(?![\w(/])")
+_NAMING_COMMENT = re.compile(r"(?i)(?:#|//|--|/\*|<!--) *(?:file(?:name)?: *)?(\S{1,60}\.\w{1,10})\W*$")
 _NOT_FILES = "sh", "bash", "shell", "console", "text", "output"
 
 

@@ -7,6 +7,7 @@ its text alone, and a part that the code does not mention stays.
 import re
 from collections.abc import Iterator
 from difflib import get_close_matches
+from functools import lru_cache
 from itertools import pairwise
 
 from thinkchat.support.errors import ThinkchatError
@@ -215,6 +216,7 @@ def _extent(lines: Lines, first: int) -> int:
     return end
 
 
+@lru_cache(maxsize=2**16)
 def _name(line: str) -> str | None:
     found = _DEFINITION.match(line[:300])
     return found and found[found.lastindex or 0]

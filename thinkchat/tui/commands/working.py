@@ -1,5 +1,7 @@
 """Commands that act outside the chat: on a file, and through a tool."""
 
+import asyncio
+
 from thinkchat.chat import resuming
 from thinkchat.chat.applying import Change, proposals
 from thinkchat.chat.session import WaitingCall
@@ -29,8 +31,8 @@ class Applying:
         from thinkchat.tui.screens.applying import ApplyScreen
 
         node, store = self._messages.chosen_reply, self._workspace.store
-        found = proposals(node, store.attached_files(self._workspace.current.id, node.parent))
-        if not found:
+        files = store.attached_files(self._workspace.current.id, node.parent)
+        if not (found := await asyncio.to_thread(proposals, node, files)):
             raise ThinkchatError("This reply has no code block.")
         choices = [
             Choice(
