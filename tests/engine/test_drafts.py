@@ -155,7 +155,7 @@ def replayed(prompt, reply, prices, drafter=None):
     drafts, state, ids = Clocked(31, drafter, prices), Drafting(), list(prompt)
     whole = [*prompt, *reply]
     while len(ids) < len(whole):
-        draft = drafts.propose(state, 0, ids, len(whole) - len(ids) - 1)
+        draft = drafts.propose(state, 0, ids, len(whole) - len(ids) - 1, "")
         right = [guess == real for guess, real in zip(draft, whole[len(ids) :], strict=False)]
         drafts.learn(state, len(draft), accepted := [*right, False].index(False), 0)
         ids = whole[: len(ids) + accepted + 1]

@@ -156,7 +156,7 @@ def test_a_held_sequence_writes_nothing_until_it_may_proceed(dense):
         rig.step(1)
     assert 5 <= held.generated <= 8  # It finishes a character first.
     assert isinstance(rig.reports[held.call][-1], packets.Paused)
-    rig.scheduler.resume(held.call)
+    rig.scheduler.resume(held.call, one_token=False)
     assert rig.finish(held).message == rig.run([FIRST], tokens=30).message
 
 

@@ -22,7 +22,7 @@ from thinkchat.core.settings import HistoryMode, Settings
 from thinkchat.drift.diagnose import blame_template, diagnose
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.calls.convention import map_strings
-from thinkchat.prompt.derive import derive_dialect
+from thinkchat.prompt.derive import derive_dialect, user
 from thinkchat.prompt.dialect import THINKING_ON, THOUGHT, Dialect
 from thinkchat.prompt.template import Template, TemplateRejects
 from thinkchat.support.errors import ThinkchatError
@@ -90,7 +90,7 @@ def off_switch(template: Template, dialect: Dialect) -> dict[str, Any] | None:
     """The variables that turn this template's thinking off."""
     if dialect.switch:
         return dict(THINKING_ON)
-    ask = [{"role": "user", "content": FIRST_QUESTION}]
+    ask = [user(FIRST_QUESTION)]
     on = template.render(ask, variables=THINKING_ON)
     for switch in _OFF_SWITCHES:
         with suppress(TemplateRejects):
@@ -144,12 +144,12 @@ class _Conversation:
     def steps(self) -> Iterator[Step]:
         if self.scenario.system:
             self.messages.append({"role": "system", "content": "Answer in a few words."})
-        self.messages.append({"role": "user", "content": FIRST_QUESTION})
+        self.messages.append(user(FIRST_QUESTION))
         if self.scenario.tools:
             yield from (self.call_tool(number) for number in range(1, TOOL_CALLS + 1))
         yield self.answer()
         for number in range(2, self.scenario.questions + 1):
-            self.messages.append({"role": "user", "content": f"And what about point {number}?"})
+            self.messages.append(user(f"And what about point {number}?"))
             yield self.answer()
 
     def render(self, *more: dict[str, Any]) -> str:

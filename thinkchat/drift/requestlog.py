@@ -23,7 +23,15 @@ from thinkchat.prompt.dialect import (
 )
 from thinkchat.prompt.template import Template, TemplateRejects
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.support.files import MB, NESTING_LIMIT, TooComplex, decode_text, parse_json, too_deep
+from thinkchat.support.files import (
+    MB,
+    NESTING_LIMIT,
+    TooComplex,
+    decode_text,
+    explaining,
+    parse_json,
+    too_deep,
+)
 from thinkchat.support.text import size_label
 
 LOG_LIMIT = 200 * MB
@@ -86,11 +94,8 @@ class RequestLog:
 
 def _read(path: Path) -> str:
     """Unlike `read_text`, this takes a file that ends in the middle of a character."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(LOG_LIMIT + 1)
-    except OSError as error:
-        raise ThinkchatError(f"Cannot read {path}: {error.strerror}.") from None
+    with explaining(f"read {path}"), path.open("rb") as file:
+        data = file.read(LOG_LIMIT + 1)
     if len(data) > LOG_LIMIT:
         raise ThinkchatError(f"{path} is larger than the limit of {size_label(LOG_LIMIT)}.")
     if json.detect_encoding(data).startswith("utf-8"):

@@ -107,7 +107,7 @@ class Cache:
     """Hands out lanes. One that is evicted leaves a snapshot, if its conversation has no newer."""
 
     def __init__(
-        self, model: Model, snapshots: Snapshots, checkpoint_bytes: int, parked_bytes: int = 0
+        self, model: Model, snapshots: Snapshots, checkpoint_bytes: int, parked_bytes: int
     ) -> None:
         self.model = model
         self.lanes = [Lane(index) for index in range(model.lanes)]

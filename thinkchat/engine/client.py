@@ -107,8 +107,7 @@ class EngineProcess:
 
     async def close(self) -> None:
         """Detach. If the engine leaves at once, this waits until it has saved its snapshots."""
-        self._closing = True
-        self._line.finish()
+        self.abandon()
         await asyncio.to_thread(self._reader.join, _SAVE_PATIENCE_S)
 
     def abandon(self) -> None:

@@ -161,7 +161,7 @@ class Drafts:
         self._by_model, self._drafting_s = False, 0.0
 
     def propose(
-        self, reply: Drafting, lane: int, ids: list[int], room: int, scope: str = ""
+        self, reply: Drafting, lane: int, ids: list[int], room: int, scope: str
     ) -> list[int]:
         """At most `room` tokens to follow `ids`. Call `learn` after their step."""
         if reply is not self._reply:

@@ -67,7 +67,7 @@ class Scheduler:
         for sequence in [own for own in self.sequences if own.call == call]:
             self._end(sequence, "cancelled")
 
-    def resume(self, call: int, one_token: bool = False) -> None:
+    def resume(self, call: int, one_token: bool) -> None:
         for sequence in self.sequences:
             if sequence.call == call:
                 sequence.paused, sequence.hold_after = False, 0 if one_token else None

@@ -20,6 +20,7 @@ from thinkchat.models import ollama
 from thinkchat.models.names import parts_of
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import explaining
 from thinkchat.support.records import Record
 
 EXPERTS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
@@ -230,19 +231,18 @@ def read_header(path: Path) -> Header:
 def _read_file(path: Path) -> tuple[Header, dict[str | None, object], dict[str, int]]:
     """One file's header, with all its keys and the bytes of its tensors."""
     try:
-        if not path.exists():
-            raise ThinkchatError(f"There is no model file at {path}.")
-        if not path.is_file():
-            raise ThinkchatError(f"{path} is not a file. A model is a .gguf file.")
-        with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise ThinkchatError(f"{path} is not a GGUF model file.")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                reader = _Reader(data)
-                values = reader.metadata()
-                return _header(reader, values), values, reader.tensors
-    except OSError as error:
-        raise ThinkchatError(f"Cannot read {path}: {error.strerror}.") from None
+        with explaining(f"read {path}"):
+            if not path.exists():
+                raise ThinkchatError(f"There is no model file at {path}.")
+            if not path.is_file():
+                raise ThinkchatError(f"{path} is not a file. A model is a .gguf file.")
+            with path.open("rb") as file:
+                if file.read(4) != b"GGUF":
+                    raise ThinkchatError(f"{path} is not a GGUF model file.")
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    reader = _Reader(data)
+                    values = reader.metadata()
+                    return _header(reader, values), values, reader.tensors
     except _TruncatedError:
         raise ThinkchatError(f"{path} is truncated. Download the model again.") from None
     except _DamagedError as error:
