@@ -179,6 +179,8 @@ async def probe_finished(
     backend: Backend, request: Request, reply: Message, cue: str
 ) -> AsyncGenerator[Probed, None]:
     """At each paragraph end that is due, with no limit on the cost: the user has asked."""
+    if (await backend.open()).no_images:
+        request = request.without_images()
     prober, thought = _Prober(backend, request, cue, None), reply.reasoning
     await prober.prepare()
     start = at = 0
@@ -232,7 +234,7 @@ class Probing(Policy):
             return Probed(None, 0, question=self._question)
         if not (self._prober and isinstance(event, events.ReasoningDelta) and "\n" in event.text):
             return None
-        message, at = reply.message, (reply.usage.reasoning or 0) + reply.usage.carried
+        message, at = reply.message, reply.thought_tokens
         found = PARAGRAPH_END.finditer(message.reasoning, self._looked_until)
         if not (end := max((match.end() for match in found), default=0)):
             return None

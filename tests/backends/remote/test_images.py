@@ -3,18 +3,19 @@ from pathlib import Path
 
 import pytest
 
-from tests.backends.remote.support import RAW, llama_routes
+from tests.backends.remote.support import RAW, llama_routes, request
 from tests.support.apis import anthropic_sdk
 from tests.support.chatting import embedded, say, workspace_on
 from tests.support.documents import write_picture
-from tests.support.scripted_server import ScriptedServer, chat_stream, error, model_list
+from tests.support.scripted_server import ScriptedServer, chat_stream, error, model_list, raw_stream
 from tests.support.serving import serving
 from thinkchat.backends.remote.chat_reader import as_ollama_takes_them
 from thinkchat.chat.attachments import named
 from thinkchat.core.messages import Image, Message
 from thinkchat.core.openai import write_messages
-from thinkchat.core.prefill import Prefill, Preset
+from thinkchat.core.prefill import CUE, Prefill, Preset
 from thinkchat.core.settings import Source
+from thinkchat.generate.probes import probe_finished
 from thinkchat.store.conversations import Store
 from thinkchat.store.export import as_json, as_markdown
 from thinkchat.store.importing import import_file
@@ -64,6 +65,14 @@ async def test_a_question_about_an_image_is_refused_and_an_old_image_ends_nothin
             workspace.configure(workspace.defaults)
             later = await say(workspace, "Sure?")
     assert later.content and "placeholder for 1 image" in later.reply.notices[0]
+
+
+async def test_a_finished_thought_is_probed_without_the_images_that_its_model_never_saw(scripted):
+    server, backend = scripted(llama_routes() | {RAW: raw_stream()}, route="raw")
+    asked = request(history=[Message.user("Colour?", DOT), Message.plain("assistant", "Red.")])
+    reply = Message.plain("assistant", "Yes.", "Let me think. " * 9 + "\n\nDone.")
+    assert len([probed async for probed in probe_finished(backend, asked, reply, CUE)]) == 1
+    assert "[image left out" in server.bodies(RAW)[0]["prompt"]
 
 
 async def test_the_embedded_engine_says_that_it_cannot_see(dense):
