@@ -10,7 +10,7 @@ from thinkchat.generate.rules import check_rules
 from thinkchat.prompt.dialect import read_tags
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.support.files import MB, parse_toml, read_text, toml_files, write_text
+from thinkchat.support.files import MB, explaining, parse_toml, read_text, toml_files, write_text
 
 BUILT_IN = Path(__file__).parent / "builtin_presets"
 
@@ -149,10 +149,8 @@ class PresetLibrary:
         self.get(name)
         if not self.is_own(name):
             raise ThinkchatError(f"{name} is built in, and cannot be deleted.")
-        try:
+        with explaining(f"delete {self._files[name]}"):
             self._files[name].unlink(missing_ok=True)
-        except OSError as error:
-            raise ThinkchatError(f"Cannot delete {self._files[name]}: {error.strerror}.") from None
         self.reload()
 
 

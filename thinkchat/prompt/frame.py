@@ -27,7 +27,6 @@ from thinkchat.prompt.calls.convention import (
     answered,
     call_id,
     one_at_a_time,
-    results_of,
     spelled_out,
 )
 from thinkchat.prompt.dialect import ANSWER, ASK, LONGEST_HEADER, Dialect
@@ -323,7 +322,7 @@ def _with_ids(step: _Step, ids: list[str]) -> _Step:
     written = {call.id: own for call, own in zip(calls, ids, strict=True)}
 
     def renamed(message: Message) -> Message:
-        results = [old.replace(call=written.get(old.call, old.call)) for old in results_of(message)]
+        results = [old.replace(call=written.get(old.call, old.call)) for old in message.results]
         return message.replace(parts=tuple(results)) if results else message
 
     reply = Message("assistant", tuple(call.replace(id=written[call.id]) for call in calls))

@@ -74,7 +74,7 @@ class Convention:
             elif message.role == "assistant":
                 names |= {call.id: call.name for call in message.calls}
                 chat.append(self._reply(message, field))
-            for result in results_of(message):
+            for result in message.results:
                 known = {"tool_call_id": result.call, "name": names.get(result.call, "tool")}
                 chat.append({"role": "tool", **known, "content": result.content})
         return chat
@@ -96,10 +96,6 @@ class Convention:
         return {"id": call.id, "type": "function", "function": function}
 
 
-def results_of(message: Message) -> list[ToolResult]:
-    return [part for part in message.parts if isinstance(part, ToolResult)]
-
-
 def answered(calls: Sequence[ToolCall], result: str = "", *said: Part) -> list[Message]:
     """A reply with these calls, and a message with their results."""
     results = tuple(ToolResult(call.id, result) for call in calls)
@@ -112,7 +108,7 @@ def one_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
     for message, following in zip(messages, [*messages[1:], None], strict=True):
         calls = message.calls
         if len(calls) > 1:
-            results = {part.call: part for part in results_of(following)} if following else {}
+            results = {part.call: part for part in following.results} if following else {}
             said = tuple(part for part in message.parts if not isinstance(part, ToolCall))
             for call in calls:
                 yield Message("assistant", (*said, call))
@@ -122,7 +118,7 @@ def one_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
                     yield Message("tool", (results[call.id],))
         elif message.role != "tool":
             yield message
-        elif left := tuple(part for part in results_of(message) if part.call not in given):
+        elif left := tuple(part for part in message.results if part.call not in given):
             yield Message("tool", left)
 
 
@@ -184,7 +180,7 @@ def tidy_messages(messages: Sequence[Message]) -> Iterator[Message]:
     waiting: dict[str, deque[str]] = {}  # Our ids, by the client's.
     for message in messages:
         if message.role == "tool":
-            yield Message("tool", _paired(results_of(message), waiting, numbers))
+            yield Message("tool", _paired(message.results, waiting, numbers))
             continue
         calls = [
             ToolCall(call_id(next(numbers)), call.name, _as_object(call.arguments))
@@ -198,7 +194,7 @@ def tidy_messages(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _paired(
-    results: list[ToolResult], waiting: dict[str, deque[str]], numbers: Iterator[int]
+    results: Sequence[ToolResult], waiting: dict[str, deque[str]], numbers: Iterator[int]
 ) -> tuple[ToolResult, ...]:
     """In the order of the calls: most templates show no ids."""
     paired, strays = [], []
