@@ -11,13 +11,15 @@ from tests.support.nodes import plain_node
 from tests.support.templates import CORPUS, THINKING
 from tests.support.traces import LETTER, traces
 from thinkchat.chat.window import for_prompt
+from thinkchat.core.messages import Attached, Message
+from thinkchat.core.node import Node
 from thinkchat.core.reply import SentPrompt
 from thinkchat.core.request import Request
 from thinkchat.core.settings import Source
 from thinkchat.prompt.builder import PromptBuilder
 from thinkchat.prompt.template import Template
 from thinkchat.store import deleting
-from thinkchat.store.conversations import Store, store_path
+from thinkchat.store.conversations import Conversation, Store, store_path
 from thinkchat.store.deleting import PROMPT_CHANGED
 from thinkchat.store.export import EXPORTERS
 from thinkchat.store.search import search
@@ -54,6 +56,15 @@ async def test_a_deleted_message_leaves_the_prompt_and_the_search(workspace):
     assert search(store, "Private")
     with pytest.raises(ThinkchatError, match="No message has been deleted"):
         workspace.undo()
+
+
+def test_the_title_after_a_deletion_leaves_out_attachments(store):
+    store.create(conversation := Conversation(title="First"))
+    first = store.add(conversation.id, plain_node("user", "First"))
+    second = Message.user("Second", Attached.of("a.py", "x = 1"))
+    store.add(conversation.id, Node.of(second, parent=first.id))
+    deleting.prune(store, conversation.id, first, whole_branch=False)
+    assert store.find().title == "Second"
 
 
 @pytest.mark.parametrize("seed", range(5))

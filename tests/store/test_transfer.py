@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from tests.support.chatting import new_workspace
 from tests.support.nodes import plain_node
-from thinkchat.core.messages import Pin, Transcript
+from thinkchat.core.messages import Pin, ToolCall, Transcript
+from thinkchat.core.node import Node
 from thinkchat.core.prefill import Prefill
 from thinkchat.core.reply import Reply, SentPrompt, Usage
 from thinkchat.core.settings import Settings, Source
@@ -121,6 +122,14 @@ def test_an_imported_file_does_not_choose_the_server(store, tmp_path):
     workspace = new_workspace(Source("mine"))
     workspace.open(import_file(store, write(tmp_path, data)).conversations[0])
     assert workspace.current.settings.source == Source("mine")
+
+
+def test_an_export_with_a_waiting_call_is_known_in_its_own_store(store, tmp_path):
+    store.create(conversation := Conversation())
+    reply = Node("assistant", (ToolCall("call_1", "read", "{}"),), Reply("stop", waiting=1))
+    store.change(conversation.id, leaf=store.add(conversation.id, reply).id)
+    file = write(tmp_path, json.loads(as_json(store, store.find())))
+    assert import_file(store, file).summary == "0 new, 0 extended, 1 already here."
 
 
 def test_a_list_that_a_release_imported_is_known_again():

@@ -271,8 +271,9 @@ def _starts(text: str, title: str) -> bool:
 
 
 def _retitle(store: Store, conversation: str) -> None:
-    questions = (node.content for node in store.tree(conversation) if node.role == "user")
-    store.change(conversation, title=one_line(next(questions, "")))
+    questions = (node for node in store.tree(conversation) if node.role == "user")
+    first = next(questions, Node("user"))
+    store.change(conversation, title=one_line(first.typed) or one_line(first.content))
 
 
 def _clean_after_old_release(store: Store, conversation: str) -> None:

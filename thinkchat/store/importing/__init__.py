@@ -276,7 +276,8 @@ def _matches(archive: Archive, stored: list[Node], exact: bool) -> _Ids:
     """The stored id of each message that is there already: the same words in the same place."""
 
     def mark(node: Node, parent: int | None) -> object:
-        return parent, node.role, node.visible, node.reasoning, node.reply if exact else None
+        reply = native.without_waiting_calls(node).reply if exact else None
+        return parent, node.role, node.visible, node.reasoning, reply
 
     free: dict[object, deque[int]] = defaultdict(deque)
     for node in stored:

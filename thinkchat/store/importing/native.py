@@ -78,10 +78,10 @@ def _own(data: Json) -> Archive:
     )
     if not all(0 <= moment < LAST_TIME for moment in times):
         raise ThinkchatError("its times are out of range")
-    return archive.replace(messages=tuple(map(_without_waiting_calls, archive.messages)))
+    return archive.replace(messages=tuple(map(without_waiting_calls, archive.messages)))
 
 
-def _without_waiting_calls(node: Node) -> Node:
+def without_waiting_calls(node: Node) -> Node:
     """The original may have run them since."""
     return node.replace(reply=node.reply.replace(waiting=0)) if node.reply else node
 
