@@ -13,6 +13,7 @@ from thinkchat.lab.cases import read_cases
 from thinkchat.lab.experiment import ExperimentKind, Origin, Plan
 from thinkchat.lab.kinds.tune import candidates
 from thinkchat.support.errors import ThinkchatError
+from thinkchat.support.files import explaining
 from thinkchat.support.text import one_line
 
 DEPTH = 4
@@ -50,10 +51,8 @@ class Planner:
         check: str | None = None,
     ) -> None:
         self._name, self._settings, self._repeats, self._check = name, settings, repeats, check
-        try:
+        with explaining(f"read {one_line(name)}"):
             self._cases = tuple(read_cases(name, with_rows=bool(check))[:limit])
-        except OSError as error:
-            raise ThinkchatError(f"Cannot read {one_line(name)}: {error.strerror}.") from None
         if not check:
             need = (
                 "its tests would run code that the model writes. Allow that with --run-code, or "

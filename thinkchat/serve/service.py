@@ -33,6 +33,7 @@ from thinkchat.serve.parsing import ApiError, Body, Defaults, Hints, ParsedReque
 from thinkchat.serve.transcripts import Recalled, TranscriptCache
 from thinkchat.support import records
 from thinkchat.support.errors import Overflow, ThinkchatError
+from thinkchat.support.files import explaining
 from thinkchat.support.text import counted, estimate_tokens, one_line, visible
 
 # Only these are recorded, since some clients put keys into the body too.
@@ -143,10 +144,8 @@ class Recording:
 
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, threading.Lock()
-        try:
+        with explaining(f"write {path}"):
             self._append(b"")
-        except OSError as error:
-            raise ThinkchatError(f"Cannot write {path}: {error.strerror}.") from None
 
     def add(self, data: Json) -> None:
         kept = {key: value for key, value in data.items() if key in _RECORDED}

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
-from thinkchat.core.messages import Message, Reasoning, Text, ToolResult, Transcript
+from thinkchat.core.messages import Message, Reasoning, Text, Transcript
 from thinkchat.core.openai import Json
 from thinkchat.core.reply import Reply, SentPrompt
 from thinkchat.core.request import Request, Tools
@@ -119,18 +119,13 @@ def _in_memory(name: str, kind: Any, limit: int, size: Callable[[Any], int]) -> 
 class TranscriptCache:
     """The replies that were given, up to a limit in bytes. Any thread may call it."""
 
-    def __init__(
-        self,
-        reply_bytes: int = REPLY_BYTES,
-        prompt_bytes: int = PROMPT_BYTES,
-        make: MakeCache = _in_memory,
-    ) -> None:
+    def __init__(self, reply_bytes: int = REPLY_BYTES, make: MakeCache = _in_memory) -> None:
         self._replies: LRUCache[str, _Written]
         self._names: LRUCache[bytes, tuple[str, ...]]
         self._prompts: LRUCache[str, _Last]
         self._replies = make("replies", _Written, reply_bytes * 7 // 8, _reply_size)
         self._names = make("names", tuple[str, ...], reply_bytes // 8, _names_size)
-        self._prompts = make("prompts", _Last, prompt_bytes, _prompt_size)
+        self._prompts = make("prompts", _Last, PROMPT_BYTES, _prompt_size)
         self._lock = threading.Lock()
 
     def recall(self, asked: ParsedRequest, scope: str) -> Recalled:
@@ -367,7 +362,7 @@ def _outline(history: bytes, reply: Message) -> bytes:
 def _extended(history: bytes, message: Message) -> bytes:
     """Clients drop the reasoning, trim the text and change the ids, so none of that counts."""
     calls = [(call.name, _parsed(call.arguments)) for call in message.calls]
-    results = [part.content for part in message.parts if isinstance(part, ToolResult)]
+    results = [result.content for result in message.results]
     images = [image.data for image in message.images]
     return _digest([history.hex(), message.role, message.content.strip(), calls, results, *images])
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from thinkchat.store.schema import APPLICATION_ID, MIGRATIONS
 from thinkchat.support.errors import ThinkchatError
-from thinkchat.support.files import private_folder
+from thinkchat.support.files import explaining, private_folder
 from thinkchat.support.records import RecordError
 
 _BUSY_S = 60  # Another process may be rewriting a large store, after a deletion.
@@ -33,10 +33,8 @@ class Presence:
         """Take this process's lock, which must be held before its `mark` is stored."""
         if self._handle is None:
             path = private_folder(self._folder) / self.mark
-            try:
+            with explaining(f"write in {self._folder}"):
                 self._handle = os.open(path, os.O_CREAT | os.O_RDONLY, 0o600)
-            except OSError as error:
-                raise ThinkchatError(f"Cannot write in {self._folder}: {error.strerror}.") from None
             fcntl.flock(self._handle, fcntl.LOCK_EX)
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from itertools import islice
 
 from thinkchat.store.conversations import Store
 from thinkchat.support.records import Record
@@ -60,7 +61,7 @@ def _pattern(words: list[str]) -> re.Pattern[str]:
 def marks(text: str, query: str) -> list[tuple[int, int]]:
     """Where the query's words stand in a text."""
     found = _pattern(words).finditer(text) if (words := _words(query)) else ()
-    return [match.span() for match, _ in zip(found, range(_MOST_MARKS), strict=False)]
+    return [match.span() for match in islice(found, _MOST_MARKS)]
 
 
 def _phrase(word: str) -> str:

@@ -132,14 +132,12 @@ class RunEntry(Record, frozen=True, eq=False):
     """A run in a list to choose from. `label` holds all that it can be looked for by."""
 
     run: Run
-    prompt: str
     name: str
     label: str
     detail: str
     verdict: str
     passed: bool | None
     unread: bool
-    overruled: bool
 
 
 def chosen_runs(
@@ -177,12 +175,10 @@ def run_entry(experiment: Experiment, run: Run) -> RunEntry:
     reason = found.reason or (found.concluded and f"concluded {one_line(found.concluded)}")
     return RunEntry(
         run,
-        prompt,
         name=f"Case {run.case + 1} · {arm}",
         label=f"{run.case + 1}. {one_line(prompt, 20)} · {arm} · {word}",
         detail=figures.tokens(figures.count(run.reply.usage, "generated")),
         verdict=f"{CHECK[found.passed].capitalize()}{f': {reason}' if reason else ''}.",
         passed=found.passed,
         unread=found.unread,
-        overruled=found.by == "user",
     )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from statistics import fmean, median
 
-from thinkchat.core.figures import as_json
+from thinkchat.core.figures import about, as_json
 from thinkchat.judge.checks import CHECK
 from thinkchat.lab.experiment import Experiment, Run
 from thinkchat.lab.report.results import (
@@ -215,7 +215,7 @@ def _cell(experiment: Experiment, run: Run) -> str:
     if run.source or reply.timing.shared:
         seconds += "†" if run.source else "*"
     parts = [
-        f"~{tokens}" if run.tokens_estimated else tokens,
+        about(tokens, run.tokens_estimated),
         seconds,
         reply.finish,
         CHECK[experiment.judgement(run).passed],

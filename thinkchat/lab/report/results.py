@@ -111,9 +111,9 @@ class Analysis(Record, frozen=True):
 class Tally(Figures, frozen=True):
     """Counts of runs that every kind reports."""
 
-    overruled: int = 0
-    asked: int = 0
-    reused: int = 0
+    overruled: int
+    asked: int
+    reused: int
 
 
 class Results(Record, frozen=True):
@@ -124,7 +124,7 @@ class Results(Record, frozen=True):
     total: int
     heading: str
     analysis: Analysis
-    tally: Tally = Tally()
+    tally: Tally
 
     @property
     def finished(self) -> bool:
@@ -225,10 +225,7 @@ class Score(Figures, frozen=True):
     def cells(self) -> list[str]:
         tokens = estimate_text(self.mean_tokens)
         unread = f", {self.unread} unread" if self.unread else ""
-        return [
-            rate_text(self.accuracy) + unread,
-            f"~{tokens}" if self.tokens_estimated else tokens,
-        ]
+        return [rate_text(self.accuracy) + unread, figures.about(tokens, self.tokens_estimated)]
 
 
 def is_right(experiment: Experiment, run: Run, unread: bool | None = None) -> bool | None:
