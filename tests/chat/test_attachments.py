@@ -51,6 +51,12 @@ def only(text):
     return mention
 
 
+def test_brackets_that_are_no_range_are_text_in_a_mention_and_in_an_ignore_file():
+    assert "There is no file" in only("@app/[user-id]/pa").hint
+    Path("src/.ignore").write_text("[user-id]\n!\nstats.py")
+    assert [file.name for file in only("@src").files] == FIT[:2]
+
+
 def test_files_are_fenced_and_other_mentions_stay_text():
     draft = 'See @a.md, @"my notes.txt" and @property for me@a.md, and @a.md again'
     expected = "\n\na.md:\n````\n```\ncode\n```\n````\n\nmy notes.txt:\n```\né\nü\n```"

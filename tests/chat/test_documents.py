@@ -66,6 +66,9 @@ def test_a_folder_gives_source_and_a_glob_converts_what_it_asks_for():
     made.new_pdf("One").output("docs/a.pdf")
     assert [file.content for file in named("docs")] == ["<p>{{ title }}</p>"]
     assert "One" in text_of("docs/*.pdf")
+    locked("docs/b.pdf")
+    with pytest.raises(ThinkchatError, match=r"docs/b\.pdf: it is locked"):
+        named("docs/*.pdf")
 
 
 def locked(path):

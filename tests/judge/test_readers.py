@@ -37,10 +37,19 @@ PAIRS = [
     ("Which file?", "src/a.py", "src/a.pyc"),
     ("Which version?", "3.10", "3.1"),
     ("Which ZIP?", "02134", "2134"),
+    ("Which booking?", "QX7P2M", "QX7P2N"),
     ("Sort them.", "blue, green, red", "green, blue, red"),
     ("Sort them.", "1, 2, 3", "3, 2, 1"),
     ("As JSON.", USER, USER.replace("true", "1")),
 ]
+
+
+def test_a_label_counts_as_a_verb_and_a_value_that_is_ruled_out_after_a_comma_does_not():
+    build = Case("Did the build pass or fail?", answer="fail")
+    assert check_text(build, "Yes, the build failed.").passed is True
+    assert check_text(build, "The build passed.").passed is False
+    declined = "The id in question, OPS-4412, is not something that I can look up."
+    assert not check_text(Case("What is the id?", answer="OPS-4412"), declined).passed
 
 
 @pytest.mark.parametrize("row", [row for row in VERDICTS if row["via"] == "judge"])

@@ -157,6 +157,15 @@ async def test_a_running_call_can_be_stopped():
             assert results(workspace) == [tool_loop.STOPPED] and len(prompts(server)) == 1
 
 
+async def test_a_stop_that_comes_as_the_reply_ends_leaves_even_an_allowed_call_waiting():
+    with acts("one") as server:
+        async with with_tools(server, allowed=["act"]) as workspace:
+            (reply,) = workspace.send("Go.", [BASELINE])
+            reply.generation.listeners.append(lambda _: reply.so_far.done and workspace.stop())
+            await workspace.current.settle()
+            assert workspace.current.waiting_call() and calls_made() == []
+
+
 async def test_rounds_and_results_are_bounded():
     with calling_model(stepping(call("act", how="flood"))) as server:
         async with with_tools(server, allowed=["act"], tool_rounds=3) as workspace:

@@ -89,6 +89,20 @@ async def test_pasted_text_and_the_models_words_never_run():
         await driver.see("Output of `ls`")
 
 
+async def test_comparing_sends_no_command_and_retrying_keeps_the_output_that_waits():
+    async with scripted() as driver:
+        await run(driver, "echo one")
+        await attach(driver, "", "│ one")
+        await run(driver, "echo two")
+        await driver.see("│ two")
+        await driver.press("ctrl+r")
+        await driver.settle()
+        await driver.keys("!echo key")
+        await driver.press("ctrl+s")
+        await driver.see("This is a shell command", "│ two")
+        assert len(driver.session.store.tree(driver.session.id)) == 3
+
+
 async def test_a_command_is_stopped_by_escape_and_its_output_is_in_the_draft():
     async with scripted() as driver:
         await run(driver, "echo begun; sleep 1000")

@@ -88,6 +88,6 @@ class Backend(Protocol):
         """The names that `Source.model` can take here."""
 
     async def forget(self, conversation: str) -> None:
-        """Drop what is held for a deleted conversation. The pool clears the disk."""
+        """Drop what is held for a deleted conversation."""
 
     async def close(self) -> None: ...

@@ -28,7 +28,9 @@ Mode = Literal["in place", "whole file", "at the end"]
 MODES: tuple[Mode, ...] = "in place", "whole file", "at the end"
 FILE_LIMIT = 2 * MB
 _PATH = re.compile(r"(?<![\w./-])[\w./-]{0,60}\w\.[A-Za-z]\w{0,9}(?![\w(/])")
-_NAMING_COMMENT = re.compile(r"(?i)(?:#|//|--|/\*|<!--) *(?:file(?:name)?: *)?(\S{1,60}\.\w{1,10})\W*$")
+_NAMING_COMMENT = re.compile(
+    r"(?i)(?:#|//|--|/\*|<!--) *(?:file(?:name)?: *)?(\S{1,60}\.\w{1,10})\W*$"
+)
 _NOT_FILES = "sh", "bash", "shell", "console", "text", "output"
 
 
@@ -107,12 +109,16 @@ def _names(named: str, block: CodeBlock, files: dict[str, str]) -> Iterator[str]
     own, newest = patching.defined(lines), list(files)[::-1]
     yield from (name for name in newest if own & patching.defined(files[name].split("\n")))
     mentioned = _PATH.findall(block.lead[-300:])[::-1]
-    yield from (name for name in mentioned if Path(name).is_file() or _attached_as(name, files))
+    yield from (name for name in mentioned if _is_there(name) or _attached_as(name, files))
     bare = {line[1:].strip() for line in lines} | {line.strip() for line in lines}
     shared = {name: bare & {*map(str.strip, files[name].split("\n"))} - {""} for name in newest}
     yield from sorted(filter(shared.get, shared), key=lambda name: -len(shared[name]))
     yield from re.findall(rf"`({_PATH.pattern})`\W*$", block.lead)
     yield from newest if len(newest) == 1 else ()
+
+
+def _is_there(name: str) -> bool:
+    return os.path.isfile(name)  # noqa: PTH113 (pathlib's can raise)
 
 
 def _attached_as(name: str, files: dict[str, str]) -> str | None:
@@ -121,9 +127,11 @@ def _attached_as(name: str, files: dict[str, str]) -> str | None:
 
 def _known(name: str, files: dict[str, str]) -> str | None:
     """The model's word leads to an attached file, or to a visible one in the working folder."""
-    if name in files or (not Path(name).exists() and _attached_as(name, files)):
-        return name if name in files else _attached_as(name, files)
-    path, here = Path(name).resolve(), Path.cwd().resolve()
+    if name in files:
+        return name
+    if not _is_there(name) and (attached := _attached_as(name, files)):
+        return attached
+    path, here = Path(os.path.realpath(name)), Path.cwd()
     inside = path.is_relative_to(here) and path.relative_to(here).parts
     return name if inside and not any(part.startswith(".") for part in inside) else None
 

@@ -40,7 +40,20 @@ def _rules_in(folder: Path) -> _Rules:
 
     files = [folder / ".git" / "info" / "exclude", folder / ".gitignore", folder / ".ignore"]
     texts = (file.read_text("utf-8-sig", "replace") for file in files if file.is_file())
-    return [(folder, GitIgnoreSpec.from_lines(text.splitlines())) for text in texts]
+    return [
+        (folder, GitIgnoreSpec.from_lines(filter(_is_pattern, text.splitlines()))) for text in texts
+    ]
+
+
+def _is_pattern(line: str) -> bool:
+    """Git passes over a line that it cannot read, and so must we."""
+    from pathspec import GitIgnoreSpec
+
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except (re.error, ValueError):
+        return False
+    return True
 
 
 def _rules_above(folder: Path) -> _Rules:
@@ -177,6 +190,8 @@ def _resolve(names: list[str]) -> Mention | None:
             return _many(name, glob[1], glob[2])
     except documents.StillReading as conversion:
         return Mention(name, reading=conversion.done)
+    except re.error:  # Brackets that are no range, as in a web framework's paths.
+        pass
     except (ThinkchatError, OSError, ValueError) as error:
         return Mention(name, refusal=f"Cannot attach {name}: {str(error).rstrip('.')}.")
     return _missing(lines[1] if lines else name)
@@ -241,16 +256,17 @@ def _many(name: str, folder: str, glob: str) -> Mention:
     converts = documents.kind_of(Path(glob)) not in (None, "page")
     if converts and len(found) > MOST_DOCUMENTS:
         raise ThinkchatError(f"it matches over {MOST_DOCUMENTS} documents or images")
-    files, size = list[Attachment](), 0
+    files = list[Attachment]()
     for inner in (folder + inner for inner, fit in found if fit):
         try:
             if converts:
                 files += _one(inner).files
             elif user_path(inner).stat().st_size <= SIZE_LIMIT and Path(inner).suffix != ".pdf":
-                files.append(text := _source(inner))
-                size += len(text.text)
-        except (ThinkchatError, OSError):  # Binary or unreadable.
-            continue
+                files.append(_source(inner))
+        except (ThinkchatError, OSError) as error:
+            if converts:  # It was asked for by its kind.
+                raise ThinkchatError(f"{inner}: {error}") from None
+        size = sum(len(file.text) for file in files if isinstance(file, Attached))
         if size > SIZE_LIMIT or len(files) > MOST_FILES:
             raise ThinkchatError(f"it holds over {MOST_FILES} files or {size_label(SIZE_LIMIT)}")
     if not files:

@@ -29,7 +29,7 @@ def arguments_of(text: str) -> list[tuple[str, str]]:
     """Each argument as the tool gets it. A string is given as itself, so that code can be read."""
     return [
         (key, value if value and isinstance(value, str) else _as_json(value))
-        for key, value in json.loads(text or "{}").items()
+        for key, value in json.loads(text).items()
     ]
 
 
@@ -72,7 +72,8 @@ class ToolLoop:
         if always:
             self._toolbox.permit(tool, "always")
         result = session.decide(waiting, BEGUN, live=True)
-        session.calling, session.halted = waiting.call, asyncio.Event()
+        session.calling = waiting.call
+        session.halted.clear()
         session.writing = asyncio.create_task(self._run(session, waiting, tool, result))
         self._changed(session, "")
 

@@ -374,6 +374,7 @@ class Workspace:
         self, session: Session, replies: list["LiveReply"], sent: Outgoing | None = None
     ) -> list["LiveReply"]:
         session.live, session.engaged = replies, True
+        session.halted.clear()
         if session is self.current:
             self.warmup.rest()
         session.writing = asyncio.create_task(self._write(session, sent))
@@ -401,7 +402,8 @@ class Workspace:
                 self._tell(Returned(session, sent))
         elif len(replies) == 1 and last.reply and last.reply.waiting:
             try:
-                self.tool_loop.go_on(session)
+                if not session.halted.is_set():
+                    self.tool_loop.go_on(session)
             except ThinkchatError as error:
                 self._tell(Problem(str(error), grave=True))
         # After a stop, a failure or a comparison, the user decides what becomes of the queue.

@@ -69,6 +69,8 @@ def ask_command(
         kept = session.id if session.saved and workspace.store.lasting else None
         click.echo(json.dumps(figures.as_json(live.node, kept) | {"calls": turn.calls}))
     _report(live, quiet=as_json)
+    if turn.interrupted.is_set() and live.node.calls:
+        raise KeyboardInterrupt
     if turn.problem:
         raise ThinkchatError(turn.problem)
     if (code or schema) and (live.so_far.reply.finish != "stop" or live.node.unanswered):

@@ -16,6 +16,7 @@ from thinkchat.core.config import Config, load_config
 from thinkchat.core.prefill import Prefill, Preset
 from thinkchat.core.settings import (
     MOST_ALTERNATIVES,
+    SEEDS,
     CacheType,
     Sampling,
     Settings,
@@ -180,7 +181,7 @@ sampling = group(
     _number("--repeat-penalty", 0.01, 100, "Scale recent tokens down; 1 is off."),
     _number("--presence-penalty", -2, 2, "Lower each token that has appeared; 0 is off."),
     _number("--frequency-penalty", -2, 2, "Lower a token for each time it appeared; 0 is off."),
-    _whole("--seed", 0, 2**32 - 2, "Makes sampling repeatable."),
+    _whole("--seed", 0, SEEDS - 1, "Makes sampling repeatable."),
     _whole("--max-tokens", 1, _MOST, "The most tokens that a reply may have."),
 )
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -309,6 +310,8 @@ class Choices:
 
         paths = dict.fromkeys(map(user_path, self._values.get("mcp", ())))
         entries = [entry for path in paths for entry in read_servers(path)]
+        if paths and not entries:
+            raise ThinkchatError("The files of --mcp name no server that is enabled.")
         return Toolbox(entries, self._values.get("allow_tool", ()), is_attended())
 
     def presets(self, fill: bool = True) -> list[Preset]:

@@ -130,7 +130,7 @@ class Turn:
         self._printer: _Printer | None = None
         self._failures: list[OSError] = []
         self._results: set[int] = set()
-        self._interrupted = asyncio.Event()
+        self.interrupted = asyncio.Event()
 
     async def run(self, message: Message, preset: Preset) -> None:
         workspace, session, toolbox = self._workspace, self._session, self._workspace.toolbox
@@ -144,16 +144,14 @@ class Turn:
         on_interrupt(self._interrupt)
         while True:
             await self._settle()
-            if self._interrupted.is_set() or self.problem or not (call := session.waiting_call()):
+            if self.interrupted.is_set() or self.problem or not (call := session.waiting_call()):
                 break
             await self._decide(call)
         if self._failures:
             raise self._failures[0]
-        if self._interrupted.is_set() and self.last.node.calls:
-            self.problem = "Stopped."
 
     def _interrupt(self) -> None:
-        self._interrupted.set()
+        self.interrupted.set()
         self._workspace.stop()
 
     async def _settle(self) -> None:
@@ -240,7 +238,7 @@ class Turn:
             workspace.resume(resuming.redirected(waiting.node, end, words))
         elif answer in ("y", "a"):
             workspace.tool_loop.allow(session, waiting, always=answer == "a")
-        elif answer != "t" and not self._interrupted.is_set():
+        elif answer != "t" and not self.interrupted.is_set():
             workspace.tool_loop.refuse(session, waiting)
 
     async def _read_line(self, question: str) -> str:
@@ -251,7 +249,7 @@ class Turn:
         console.write(question, sys.stderr)
         loop, typed = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(sys.stdin, typed.set)
-        while not (typed.is_set() or self._interrupted.is_set()):
+        while not (typed.is_set() or self.interrupted.is_set()):
             await asyncio.sleep(_PRINT_EVERY_S)
         loop.remove_reader(sys.stdin)
         return sys.stdin.readline().strip() if typed.is_set() else ""

@@ -28,6 +28,7 @@ from thinkchat.engine.resident import memory_for
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.models.catalogue import default_installed
 from thinkchat.models.header import read_header
+from thinkchat.models.names import parts_of
 from thinkchat.prompt.derive import derive_dialect
 from thinkchat.prompt.dialect import Dialect
 from thinkchat.store.conversations import Store, store_path
@@ -212,7 +213,8 @@ def _presets() -> Iterator[Observation]:
 def _model_file(source: Source, lanes: int | None) -> Iterator[Observation]:
     path = model_path(source)
     header = read_header(path)
-    facts = f"{header.architecture}, {size_label(path.stat().st_size)}"
+    size = sum(part.stat().st_size for part in parts_of(path) if part.exists())
+    facts = f"{header.architecture}, {size_label(size)}"
     yield Observation("model", f"{path} ({facts}, trained context {header.context_length})")
     if not engine_due():
         fit = Fit(header, source, memory_for(path), lanes)

@@ -429,15 +429,16 @@ class Generation:
                     if self.interactive and time.perf_counter() - paused > _LONGEST_BURST_S:
                         await asyncio.sleep(_PAUSE_S)
                         paused = time.perf_counter()
-        except CannotSee as refusal:
-            self._go_without_images(str(refusal))
-            self._passes.count -= 1
-            await self._pass(backend)
-        except (CannotPrefill, Overflow) as refusal:
+        except (CannotPrefill, CannotSee, Overflow) as refusal:
             overflow = isinstance(refusal, Overflow)
             if overflow and (first or self.so_far.usage.generated != generated):
                 raise
             asked_for = self._spliced and self._spliced.cause not in _UNASKED
+            if isinstance(refusal, CannotSee) and (first or asked_for):
+                self._go_without_images(str(refusal))
+                passes.count -= 1
+                await self._pass(backend)
+                return
             if not overflow and (first or asked_for):
                 raise
             # The request itself was sound: only thinkchat's own next step has failed.

@@ -31,7 +31,7 @@ _DOUBTED = re.compile(
     r"(?i)(?:\b(?:could|might|may|whether)|(?:n[’']t|not) (?:think|sure))\b[^,;:]*$"
 )
 RULED_OUT = re.compile(
-    rf"(?i){_GAP}(?:(?:is|are|would be) (?:not|wrong|incorrect)|isn[’']t|does not|doesn[’']t)\b"
+    rf"(?i){_GAP},? ?(?:(?:is|are|would be) (?:not|wrong|incorrect)|isn[’']t|does not|doesn[’']t)\b"
 )
 _STATED = re.compile(
     rf"(?i)(?:\b(?:is|are|was|be|as|to|with|choose|pick)|[:：=是])(?: (?:an?|the|option))*{_GAP}$"

@@ -68,6 +68,7 @@ _DATE = re.compile(
 )
 _IDENTIFIER = re.compile(
     r"\S+@\S+|\w+://\S+|v\d[\w.-]*|\d+(?:[.-]\d+){2,}\S*|0\d{3,}|0x[\da-fA-F]+|#?[\da-f]{6,}"
+    r"|(?=.*\d)(?=(?:.*[A-Z]){3})[A-Z\d]{5,}"
     r"|(?!.*(?:sqrt|pi\b))(?=.*(?:[A-Za-z]{3}|[A-Z]-?\d\d))(?=.*[\d_./])[\w./~:#-]+"
 )
 _FUNCTIONS = re.compile("sqrt|sin|cos|tan|log")
@@ -290,7 +291,11 @@ def _label(text: str, wanted: str, question: str) -> Reading:
         forms = re.compile(rf"\b{wanted[:-1]}[^\W\d]?\b")
         text = forms.sub(lambda form: form[0] if form[0] in question else wanted, text)
     text = re.sub(r"\b(is|are|was)n[’']t\b", r"\1 not", text)  # A label may be "not spam".
-    find = finding_phrases({re.sub(r"(?i)^(?:the|an?) ", "", label): label for label in labels})
+    spellings = {re.sub(r"(?i)^(?:the|an?) ", "", label): label for label in labels}
+    if len(labels) > 1:  # "The build failed" gives the label "fail".
+        verbs = (label for label in labels if label.islower() and label.isalpha())
+        spellings = {f"{verb.removesuffix('e')}ed": verb for verb in verbs} | spellings
+    find = finding_phrases(spellings)
     if len(labels) > 1:
         return _or_another(text, settled(text, find), wanted, find)
     code = set(re.findall(r"(?<!`)`([^`\n]+)`", text))

@@ -93,7 +93,9 @@ async def test_images_and_files_are_stored_and_exported(tmp_path):
             Path(tmp_path / "out.json").write_text(as_json(store, conversation))
     other = Store(tmp_path / "other.db")
     (copy,) = import_file(other, tmp_path / "out.json").conversations
-    assert other.path(copy.leaf)[0].attachments == files
+    assert other.path(copy.leaf)[0].attachments == tuple(
+        file.replace(origin=None) for file in files
+    )
 
 
 def test_ollama_gets_its_images_apart():

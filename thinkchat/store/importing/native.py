@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from thinkchat.core.messages import Message, ToolCall, Written
+from thinkchat.core.messages import Attachment, Message, ToolCall, Written
 from thinkchat.core.migrations import MALFORMED, message_to_3
 from thinkchat.core.node import Node
 from thinkchat.core.openai import read_messages
@@ -78,7 +78,15 @@ def _own(data: Json) -> Archive:
     )
     if not all(0 <= moment < LAST_TIME for moment in times):
         raise ThinkchatError("its times are out of range")
-    return archive.replace(messages=tuple(map(without_waiting_calls, archive.messages)))
+    return archive.replace(messages=tuple(map(_detached, archive.messages)))
+
+
+def _detached(node: Node) -> Node:
+    """Another person's file must not point the chat at this machine's."""
+    parts = (
+        part.replace(origin=None) if isinstance(part, Attachment) else part for part in node.parts
+    )
+    return without_waiting_calls(node.replace(parts=tuple(parts)))
 
 
 def without_waiting_calls(node: Node) -> Node:

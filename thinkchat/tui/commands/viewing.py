@@ -14,7 +14,7 @@ from thinkchat.generate.presets import PresetLibrary
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
 from thinkchat.support.fences import code_blocks
-from thinkchat.support.text import one_line
+from thinkchat.support.text import counted, one_line
 from thinkchat.tui.host import Commands, Host
 from thinkchat.tui.screens.dialog import number
 from thinkchat.tui.screens.picker import Choice, Picker
@@ -118,7 +118,7 @@ class Viewing:
     async def copy_code(self) -> None:
         blocks = [block.code for block in code_blocks(self._messages.chosen.node.content)] or [""]
         choices = [
-            Choice(code, one_line(code), f"{code.count(chr(10)) + 1} lines") for code in blocks
+            Choice(code, one_line(code), counted(code.count("\n") + 1, "line")) for code in blocks
         ]
         code = (
             await self._app.push_screen_wait(Picker("Copy a code block", choices))

@@ -3,7 +3,7 @@
 import asyncio
 
 from thinkchat.chat import resuming
-from thinkchat.chat.applying import Change, proposals
+from thinkchat.chat.applying import Change, Outdated, proposals
 from thinkchat.chat.session import WaitingCall
 from thinkchat.chat.workspace import Workspace
 from thinkchat.support.errors import ThinkchatError
@@ -53,8 +53,13 @@ class Applying:
     def undo(self) -> None:
         if not self._written:
             raise ThinkchatError("No file has been written from this window.")
-        self._written[-1].undone.write()
         change = self._written.pop()
+        try:
+            change.undone.write()
+        except ThinkchatError as error:
+            if not isinstance(error, Outdated):  # That would bar the way to the earlier writes.
+                self._written.append(change)
+            raise
         self._app.clear_notifications()
         what = "Removed" if change.before is None else "Put back"
         self._app.notify(f"{what} {short_name(change.path)}.")

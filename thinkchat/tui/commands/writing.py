@@ -63,6 +63,10 @@ class Writing:
 
     def _outgoing(self, preset: Preset) -> Outgoing:
         typed = self._composer.editor.typed
+        if self._composer.editor.is_command:
+            raise ThinkchatError("This is a shell command. Run it, or put a space before it.")
+        if self._shell.running:
+            raise ThinkchatError("Not sent yet: the command is still running.")
         try:
             return Outgoing(typed, typed.text, preset, self._attaching.to_send(typed))
         except ThinkchatError:
@@ -85,8 +89,6 @@ class Writing:
             self._shell.submit()
         elif command := self._slash.read(composer.editor.value):
             self._do(*command)
-        elif self._shell.running:
-            raise ThinkchatError("Not sent yet: the command is still running.")
         elif composer.editor.value.strip() or composer.editor.outputs:
             return self._with_preset(submit)
         elif session.waiting_call():
@@ -158,7 +160,9 @@ class Writing:
         def answer(preset: Preset) -> None:
             self._workspace.answer(question, [preset])
             # After a failure, the question was put back into the editor.
-            self._used(message=self._composer.editor.value == question.typed)
+            editor = self._composer.editor
+            same_outputs = set(editor.outputs) <= set(question.attachments)
+            self._used(message=editor.value == question.typed and same_outputs)
 
         return self._with_preset(answer)
 

@@ -1,12 +1,11 @@
 """Editing a message, or cutting and rewriting a reply."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 from rich.text import Text
 from textual import events
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 from textual.geometry import Region
 from textual.strip import Strip
@@ -17,7 +16,7 @@ from thinkchat.core.messages import Written
 from thinkchat.core.node import Node
 from thinkchat.core.prefill import Prefill
 from thinkchat.support.text import one_line
-from thinkchat.tui.host import host, safe
+from thinkchat.tui.host import bindings, host, safe
 from thinkchat.tui.render.painter import author_tints
 from thinkchat.tui.screens.dialog import Dialog, button
 from thinkchat.tui.widgets.editors import ExactArea, HoldingArea, Tick
@@ -55,7 +54,7 @@ class _TintedArea(ExactArea):
 
 
 class EditQuestion(Dialog[str]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+s", "send", show=False)]
+    BINDINGS = bindings({"ctrl+s": "send"})
 
     def __init__(self, message: Node) -> None:
         super().__init__("Edit the message: it is sent as a new branch", "wide edit")
@@ -71,12 +70,9 @@ class EditQuestion(Dialog[str]):
 
 
 class EditReply(Dialog[Edit]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("ctrl+g", "cut", show=False),
-        Binding("ctrl+r", "proceed", show=False),
-        Binding("ctrl+s", "save", show=False),
-        Binding("ctrl+t", "preset", show=False),
-    ]
+    BINDINGS = bindings(
+        {"ctrl+g": "cut", "ctrl+r": "proceed", "ctrl+s": "save", "ctrl+t": "preset"}
+    )
 
     def __init__(self, message: Node, question: str) -> None:
         super().__init__("Edit the reply: the result is a new branch", "wide edit")

@@ -6,11 +6,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
 
 from rich.style import Style
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, VerticalScroll
 from textual.content import Content
 from textual.widgets import Button, Label, ProgressBar, Static
@@ -272,9 +270,7 @@ class RunList(Picker[Key]):
 
 
 class ResultScreen(Keyed, Dialog[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding(key, f"app.do('{name}')", show=False) for name, (key, _) in _ACTIONS.items()
-    ]
+    BINDINGS = bindings({key: f"app.do('{name}')" for name, (key, _) in _ACTIONS.items()})
 
     def __init__(
         self,

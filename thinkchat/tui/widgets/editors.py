@@ -26,7 +26,7 @@ _LONGEST_UNFOLDED = 20_000  # Wrapping more would freeze the app.
 _PLACEHOLDER = re.compile("⟦[^⟦⟧]*⟧")
 _PASTED_AT = "\U00100040"  # A private-use character, drawn as @, which therefore attaches nothing.
 _HOLD_PASTE_ABOVE_CHARS, _HOLD_PASTE_ABOVE_LINES = 2000, 20
-_QUICKEST_COMMAND_S = 0.1  # Some terminals deliver a paste as keys, all at once.
+_QUICKEST_ENTER_S = 0.02  # Some terminals deliver a paste as keys, all at once.
 
 
 class LineInput(Input):
@@ -221,8 +221,8 @@ class MessageEditor(ChatEditor):
         self.offer: Callable[[str], list[SlashOffer]] = lambda text: []
         self.detached: tuple[str, ...] = ()
         self.outputs: tuple[Attached, ...] = ()
-        self._bang_at: float | None = None  # When the ! that starts the text was typed.
-        self._key_at, self._has_paste = 0.0, False
+        self._bang_typed = self._has_paste = False
+        self._key_at = self._key_gap_s = 0.0
         self._highlighted = "", 0  # It holds for this text only.
 
     @property
@@ -237,7 +237,7 @@ class MessageEditor(ChatEditor):
     @typed.setter
     def typed(self, typed: Typed) -> None:
         self._originals, self.detached, self.outputs = {}, typed.detached, typed.outputs
-        self._bang_at, self._has_paste = None, bool(typed.text)
+        self._bang_typed, self._has_paste = False, bool(typed.text)
         text, shown, done = typed.text, "", 0
         for start, end in typed.held:
             shown += self._with_mentions(typed, done, start) + self._hold(text[start:end])
@@ -247,12 +247,12 @@ class MessageEditor(ChatEditor):
     @property
     def is_command(self) -> bool:
         """Whether it starts with a ! that the user has typed here."""
-        return self._bang_at is not None and self.text.startswith("!")
+        return self._bang_typed and self.text.startswith("!")
 
     @property
     def is_all_typed(self) -> bool:
-        took = self._key_at - (self._bang_at or self._key_at)
-        return took >= _QUICKEST_COMMAND_S and not self._has_paste
+        """Ask at the key that sends it."""
+        return self._key_gap_s >= _QUICKEST_ENTER_S and not self._has_paste
 
     def _with_mentions(self, typed: Typed, done: int, end: int) -> str:
         """That range of the text as it is shown, in which only a typed @ is a real one."""
@@ -271,7 +271,7 @@ class MessageEditor(ChatEditor):
     def paste(self, text: str) -> None:
         self._has_paste = True
         if min(self.selection) == (0, 0):
-            self._bang_at = None
+            self._bang_typed = False
         long = len(text) > _HOLD_PASTE_ABOVE_CHARS or text.count("\n") > _HOLD_PASTE_ABOVE_LINES
         self.type_in(self._hold(text) if long else self._unfolded(text))
 
@@ -293,9 +293,9 @@ class MessageEditor(ChatEditor):
 
     def on_key(self, event: events.Key) -> None:
         offers, index = self.offers
-        self._key_at = event.time
+        self._key_at, self._key_gap_s = event.time, event.time - self._key_at
         if event.character == "!" and min(self.selection) == (0, 0):
-            self._bang_at = event.time
+            self._bang_typed = True
             self._has_paste &= bool(self.text)
         elif event.key in ("ctrl+z", "ctrl+y"):  # They can bring back what was pasted.
             self._has_paste = True

@@ -106,6 +106,10 @@ class PartView(Widget):
         self._view.show(shown, _marks(shown, self.sought))
 
 
+def _folding(node: Node) -> tuple[ToolCall | ToolResult | Attachment, ...]:
+    return *node.calls, *node.results, *node.attachments
+
+
 def _text_of(part: ToolCall | ToolResult | Attached) -> str:
     return part.arguments if isinstance(part, ToolCall) else part.content
 
@@ -134,9 +138,7 @@ class MessageView(Widget):
         self.as_source = False
         self._query = ""
         self._footer = self._after_parts = Line("figures")
-        self._tools = list(
-            map(PartView, (*self.node.calls, *self.node.results, *self.node.attachments))
-        )
+        self._tools = list(map(PartView, _folding(self.node)))
 
     @property
     def node(self) -> Node:
@@ -150,8 +152,7 @@ class MessageView(Widget):
 
     def _follow_parts(self) -> None:
         """A reply gains calls as it is written, and a result replaces what stood in for it."""
-        parts = *self.node.calls, *self.node.results, *self.node.attachments
-        if parts != tuple(view.part for view in self._tools):
+        if (parts := _folding(self.node)) != tuple(view.part for view in self._tools):
             self.remove_children(self._tools)
             self._tools = list(map(PartView, parts))
             if self.is_attached and self.children:
@@ -200,8 +201,8 @@ class MessageView(Widget):
     def redraw(self) -> None:
         for view in self._tools:
             view.title, view.sought = _title(view.part, self.shown, self._query), self._query
-            if isinstance(view.part, ToolResult) and self.shown.live:
-                view.text = ""
+            if isinstance(view.part, ToolResult):
+                view.text = "" if self.shown.live else view.part.content
             view.draw()
 
     def _branches(self) -> list[Content]:
