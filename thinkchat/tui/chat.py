@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from thinkchat.tui.commands.steering import Intervening
     from thinkchat.tui.commands.working import Calling
 
-_SIDEBAR_FROM, _SIDEBAR_STAYS_FROM = 150, 120
+_SIDEBAR_FROM, _SIDEBAR_STAYS_FROM, _SIDEBAR_BESIDE_FROM = 150, 120, 100
 _DRAFT_SAVE_S, _LOOK_AT_FILES_S = 0.4, 1.0
 _FIRST_PAINT_S = 0.1  # For the first frame to reach the terminal before more is imported.
 
@@ -54,7 +54,7 @@ class WorkspaceChanged(Message):
 class ChatScreen(Keyed, Screen[None]):
     SCOPES = ("chat",)
     AUTO_FOCUS = "#message"
-    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (70, "roomy")]  # noqa: RUF012
+    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (70, "snug"), (_SIDEBAR_BESIDE_FROM, "roomy")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "short"), (32, "tall")]  # noqa: RUF012
 
     def __init__(self, workspace: Workspace, preset: Preset) -> None:
@@ -352,7 +352,13 @@ class ChatScreen(Keyed, Screen[None]):
             self.messages.select(None)
         if not self._in_line:
             self.messages.point(None)
+        self.on_resize()
         self._draw_status()
+
+    def on_resize(self) -> None:
+        """In a small window the list covers the conversation, so it shows only while in use."""
+        if self.app.size.width < _SIDEBAR_BESIDE_FROM and self.focused is not self.sidebar.list:
+            self.sidebar.display = False
 
     # Commands that only move the focus or the view
 

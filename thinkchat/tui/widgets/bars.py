@@ -11,7 +11,7 @@ from thinkchat.core import figures
 from thinkchat.core.reply import Reply
 from thinkchat.tui.host import host, link, safe
 
-_BAR_CELLS, _LEAST_ROOM = 12, 8
+_BAR_CELLS, _LEAST_ROOM, _NARROW = 12, 8, 90
 
 
 class TextBar(Widget):
@@ -57,7 +57,7 @@ class FigureBar(TextBar):
 
     def render(self) -> Content:
         (left, right), width = self._sides, self.size.width
-        if left.cell_length + right.cell_length + 2 > width:
+        if width < _NARROW or left.cell_length + right.cell_length + 2 > width:
             left = Content("  ").join(part for part in self._figures if _is_known(part))
         if (room := width - left.cell_length - 2) < min(right.cell_length, _LEAST_ROOM):
             return left.truncate(width, ellipsis=True)
