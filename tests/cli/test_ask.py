@@ -37,6 +37,8 @@ def test_a_real_turn_and_its_follow_up_in_a_new_process(smollm2):
         "ask",
         "Capital of France?",
         *flags(smollm2),
+        "--system",
+        "Answer briefly. " * 130,  # A shorter turn gets no snapshot.
         "--think",
         "Easy.",
         "--answer",

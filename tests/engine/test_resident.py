@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from tests.backends.remote.support import request, run
-from tests.support.chatting import as_json, embedded, flags, thinkchat
+from tests.support.chatting import WORTH_A_SNAPSHOT, as_json, embedded, flags, thinkchat
 from tests.support.serving import on_engine
 from tests.support.templates import PLAIN
 from tests.support.terminal import wait_for
@@ -83,7 +83,7 @@ def test_a_second_command_attaches_whatever_its_template(hybrid, home):
     first = as_json("ask", "Hello there, how are you?", *flags(hybrid), *SHORT)
     (listed,) = as_json("ps")
     again = as_json("ask", "Hello there, how are you?", *flags(hybrid), *SHORT)
-    thinkchat("ask", "Hi", *flags(hybrid), "--template", PLAIN, *SHORT)
+    thinkchat("ask", WORTH_A_SNAPSHOT, *flags(hybrid), "--template", PLAIN, *SHORT)
     assert first["usage"]["cached"] == 0 and again["usage"]["cached"] > 20
     assert engines(home) == [listed["pid"]]
     assert (listed["model"], listed["clients"], listed["busy_lanes"]) == (str(hybrid), [], 0)
@@ -118,7 +118,7 @@ def test_a_command_gets_its_drafts_and_the_same_reply(headed, drafter):
 
 def test_it_leaves_after_keep_alive_s_and_saves_its_cache(hybrid, home):
     remember(keep_alive_s=1)
-    thinkchat("ask", "Hello", *flags(hybrid), *SHORT)
+    thinkchat("ask", WORTH_A_SNAPSHOT, *flags(hybrid), *SHORT)
     wait_for(lambda: not engines(home))
     assert list(snapshot_folder().iterdir()) and not list(
         resident.engines_folder().glob("*.socket")
@@ -245,7 +245,7 @@ def test_serve_and_ask_share_an_engine_and_only_asks_cache_reaches_the_disk(hybr
     with on_engine(hybrid, home=home) as served:
         served.post({"role": "user", "content": "A client's text. " * 9}, max_tokens=2)
         served.post({"role": "user", "content": "And another. " * 9}, max_tokens=2)
-        thinkchat("ask", "Hello", "--model", hybrid, *SHORT)
+        thinkchat("ask", WORTH_A_SNAPSHOT, "--model", hybrid, *SHORT)
         (listed,) = as_json("ps")
         assert listed["clients"] == [{"name": "serve", "pid": served.process.pid}]
         thinkchat("stop")

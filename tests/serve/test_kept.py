@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from tests.backends.remote.support import RAW
-from tests.support.chatting import flags, thinkchat
+from tests.support.chatting import WORTH_A_SNAPSHOT, flags, thinkchat
 from tests.support.scripted_server import raw_stream
 from tests.support.serving import (
     THOUGHT_AND_CALL,
@@ -53,7 +53,7 @@ def kept_files():
 def test_a_restart_loses_nothing_and_lends_nothing_to_another_client(caller, hybrid, home):
     with started(caller, home, "--keep-cache") as served:
         first = step(served, *START)
-    thinkchat("ask", "The chat tidies its own snapshots.", *flags(hybrid), "--max-tokens", 2)
+    thinkchat("ask", WORTH_A_SNAPSHOT, *flags(hybrid), "--max-tokens", 2)
     chats = list(snapshot_folder().iterdir())
     later = *START, *as_an_agent_returns(first.choices[0].message, "Sunny")
     with started(caller, home, "--keep-cache") as served:

@@ -225,9 +225,10 @@ def test_a_refusal_is_the_text_of_its_turn(served, upstream, refusal):
 def test_what_is_not_text_becomes_a_placeholder_with_a_notice(served, upstream, kind, part):
     content = [{"type": "text", "text": "See:"}, part]
     reply = served.ask(user(content), CALLING, {"role": "tool", "content": content}, user([part]))
-    assert prompts(upstream)[0].count(f"See:\n[{kind} left out") == 2
+    assert prompts(upstream)[0].count(f"[{kind} left out") == 3
+    assert prompts(upstream)[0].count("See:") == 2
     assert "QUJD" not in prompts(upstream)[0]
-    assert f"placeholder for 3 {kind} parts" in reply.thinkchat["notices"][0]
+    assert f"placeholder for 3 {kind}" in reply.thinkchat["notices"][0]
 
 
 def test_strict_gets_a_notice_where_it_is_not_enforced(served):

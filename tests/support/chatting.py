@@ -27,6 +27,7 @@ COMMAND = (
     if "THINKCHAT_UNDER_TEST" in os.environ
     else [sys.executable, "-m", "thinkchat"]
 )
+WORTH_A_SNAPSHOT = "1 " * 220  # A shorter `ask` gets none.
 
 
 def embedded(model, **options):

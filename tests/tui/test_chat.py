@@ -167,12 +167,12 @@ async def test_keys_are_answered_while_a_draft_waits_for_the_disk(monkeypatch):
 async def test_attachments_export_and_import(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("notes.txt").write_text("seven tokens of notes or so")
-    Path("image.png").write_bytes(b"\x89PNG\0\0\1")
+    Path("image.ico").write_bytes(b"\x89PNG\0\0\1")
     async with scripted() as ui:
-        await ui.keys("@image.png")
+        await ui.keys("@image.ico")
         await ui.press("enter")
-        await ui.see("image.png is a binary file")
-        assert (ui.composer.editor.value, ui.path) == ("@image.png", [])
+        await ui.see("image.ico is a binary file")
+        assert (ui.composer.editor.value, ui.path) == ("@image.ico", [])
         ui.composer.editor.value = "Read @no"
         await ui.press("tab")
         await ui.see("+ notes.txt (~7 tokens)")

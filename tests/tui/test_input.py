@@ -103,7 +103,7 @@ async def test_a_paste_is_still_one_unit_in_a_restored_draft():
 async def test_attachments_that_do_not_fit_are_counted_and_the_editor_stays(size):
     async with scripted(size=size) as app:
         await app.keys("/")
-        await app.see("› /budget")
+        await app.see("› /apply")
         assert app.composer.editor.region.bottom <= size[1]
         await app.press("backspace")
         await app.keys("@src/plot.py @src/stats.py:1 @src/stats.py:2 @src/stats.py:3 @.env ")
@@ -177,8 +177,8 @@ async def test_slash_commands():
 async def test_slash_commands_are_completed():
     async with scripted() as app:
         await app.keys("/re")
-        await app.see("› /rename [TITLE]", "/retry")
-        await app.press("down", "tab")
+        await app.see("› /reattach", "/rename [TITLE]", "/retry")
+        await app.press("down", "down", "tab")
         assert app.composer.editor.value == "/retry"
         app.composer.editor.value = ""
         await app.keys("/pr")

@@ -24,7 +24,7 @@ def test_a_reply_survives_kill_9_and_can_be_continued(smollm2, store):
     with Terminal("--continue", "--max-tokens", 4) as terminal:
         terminal.expect("Interrupted")
         terminal.type("\x1b[A")
-        terminal.expect("f6 source")
+        terminal.expect("y copy")
         terminal.type("c")
         terminal.expect("token limit")
         terminal.quit()
@@ -60,7 +60,7 @@ def test_the_external_editor_osc_52_and_no_color(store, monkeypatch):
         terminal.type("\r")
         terminal.expect("retry")
         terminal.type("\x1b[A")
-        terminal.expect("f6 source")
+        terminal.expect("y copy")
         terminal.type("y")
         terminal.expect("\x1b]52;c;" + base64.b64encode(b"Copy me").decode())
         terminal.quit()

@@ -14,14 +14,14 @@ async def test_calls_and_results_are_plain_text_and_fold():
     async with scripted() as ui:
         plain = "**bold** [red]x[/] \x1b[2J"
         opened(ui.workspace, QUESTION, calling(1, 2), result(1, plain), result(2, LONG))
-        await ui.see("Call read_file", '{"path": "f2.c"}', "Result of read_file", "more characters")
-        await ui.see("**bold** [red]x[/]", "line 13")
+        await ui.see("Call read_file", '{"path": "f2.c"}', "Result of read_file · 120 lines")
+        await ui.see("**bold** [red]x[/]")
         assert "\x1b" not in ui.text and "line 14" not in ui.text
         assert len(ui.chat.query(QuestionView)) == 1
         await ui.press("ctrl+o")
         await ui.see("line 119")
         await ui.press("ctrl+o")
-        await ui.see("more characters")
+        await ui.until(lambda: "line 119" not in ui.text)
 
         ui.workspace.delete_message(ui.path[1], whole_branch=False)
         await ui.see("Result of a call that is gone")

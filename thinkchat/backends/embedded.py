@@ -147,6 +147,7 @@ class EmbeddedBackend:
             on_disk=self._on_disk,
             kept_bytes=self._kept_bytes,
             drafts=self._source.draft != "off",
+            fleeting=request.fleeting,
         )
         with process.call(sent) as call:
             reports = _Reports(call, stop, prompt, reading, request)

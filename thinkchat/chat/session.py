@@ -71,6 +71,7 @@ class Session:
         self.live: list[LiveReply] = []
         self.writing: asyncio.Task[None] | None = None  # Has the replies written, or a call run.
         self.schema: dict[str, Any] | None = None  # That every answer must match.
+        self.fleeting = False  # As in `Request`.
         self.calling: ToolCall | None = None  # It is running, until it ends or is `halted`.
         self.halted = asyncio.Event()
         self.preset: Preset | None = None  # Of the turn, for its later steps.
@@ -381,7 +382,7 @@ class Session:
         if not messages or messages[-1].role == "assistant":
             raise ThinkchatError("The call of this result is gone, so there is nothing to answer.")
         request = Request(messages, self.settings, conversation=self.id)
-        return request.replace(tools=self.tools(), schema=self.schema)
+        return request.replace(tools=self.tools(), schema=self.schema, fleeting=self.fleeting)
 
     def _commit(self, question: Node, planned: list[tuple[Request, Reply]]) -> list["LiveReply"]:
         from thinkchat.chat.live import LiveReply, TurnContext

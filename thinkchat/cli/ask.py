@@ -58,7 +58,7 @@ def ask_command(
     preset, message = choices.preset(default=True), console.message(prompt, files)
     workspace = choices.workspace(keep_settings=False)
     session = workspace.current
-    session.schema = wanted
+    session.schema, session.fleeting = wanted, True
     console.fetch_default_if_needed(session.settings.source)
     try:
         turn = asyncio.run(run_turn(workspace, message, preset, quiet=as_json, hold_answer=code))

@@ -61,7 +61,8 @@ class Request(Record, frozen=True):
 
     A request finds in the engine's cache only what others of its `scope` left there. The user's
     own have none. A client of `serve` has one, and may speak for several people. One in the
-    `background`, such as an experiment's, waits for the others.
+    `background`, such as an experiment's, waits for the others. A `fleeting` one, such as
+    `ask`'s, is seldom continued, so a short first turn gets no snapshot.
     """
 
     messages: tuple[Message, ...]
@@ -78,6 +79,7 @@ class Request(Record, frozen=True):
     is_probe: bool = False
     scope: str = ""
     background: bool = False
+    fleeting: bool = False
     closes_reasoning: bool = True  # Where the model ends its turn inside it.
     effort: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)

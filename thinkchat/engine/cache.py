@@ -43,7 +43,7 @@ class Wanted:
     scope: str = ""
     own: int = 0
     on_disk: bool = True  # Whether its conversation has snapshots.
-    slight: bool = False  # A conversation's first message, and a short one.
+    slight: bool = False  # It is a short first message that will seldom get a second.
 
     def shared_with(self, tokens: list[int], edges: Set[int], scope: str) -> int:
         """How many of another prompt's tokens may be reused.

@@ -69,8 +69,9 @@ class GenerateRequest(Packet, frozen=True):
     not the first time, since it also closes the reasoning. After `hold_after` tokens the engine
     waits for Resume or Cancel. A `schema` binds what follows a closed reasoning; with an open one
     it is only checked. `calls` binds each tool call from its start. `probed`, `is_probe`,
-    `scope` and `background` are as in a Request. Its cache reaches the disk only `on_disk`; with a
-    scope, only if there are `kept_bytes`, which the snapshots of all scopes may take together.
+    `scope`, `background` and `fleeting` are as in a Request. Its cache reaches the disk only
+    `on_disk`; with a scope, only if there are `kept_bytes`, which the snapshots of all scopes may
+    take together.
     """
 
     prompt: Prompt
@@ -91,6 +92,7 @@ class GenerateRequest(Packet, frozen=True):
     on_disk: bool = True
     kept_bytes: int = 0
     drafts: bool = True
+    fleeting: bool = False
 
 
 class Resume(Packet, frozen=True):

@@ -106,7 +106,7 @@ class Sequence:
         self._message_edges = frozenset(
             min(tokens.settled_before(offset), size - 1) for offset in [*starts, len(prompt.text)]
         )
-        is_first = len(prompt.user_spans) <= 2 and not request.scope
+        is_first = request.fleeting and len(prompt.user_spans) <= 2
         self._slight = is_first and tokens.settled_before(prompt.turn_start) <= _SLIGHT_PROMPT
         if request.is_probe:  # Only the next probe follows. A live thought's fork starts past this.
             self.boundaries = {size - _LONGEST_CUE}

@@ -99,7 +99,7 @@ _ACTIONS: dict[str, list[tuple[str, ...]]] = {
         ("tune", "", "Experiment: find the best prefill for cases", "/tune [FILE]"),
         ("sweep_budgets", "", "Experiment: accuracy against the budget"),
         ("sweep_lock_in", "", "Experiment: lock-in on flawed steps"),
-        ("compare_cases", "", "Experiment: baseline against presets, on cases"),
+        ("compare_cases", "", "Experiment: compare presets on many cases"),
         ("export", "", "Export this conversation", "/export [FILE]"),
         ("import_file", "", "Import conversations", "/import [FILE]"),
         ("make_default", "", "Make this conversation's settings the default"),

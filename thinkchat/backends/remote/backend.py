@@ -330,6 +330,8 @@ class RemoteBackend:
         if request.images and isinstance(last, CannotPrefill):
             lead = f"{routing.capabilities.place} cannot take this prefill beside an image"
             raise CannotSee(f"{lead}: {last}.")
+        if request.images and _route_missing(last):
+            raise CannotSee(f"{routing.capabilities.place} has no chat route to take images.")
         if request.images and isinstance(last, ServerFault) and _ABOUT_IMAGES.search(last.said):
             raise CannotSee(str(last))
         if isinstance(last, CannotPrefill):
