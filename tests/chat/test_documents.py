@@ -43,6 +43,11 @@ def test_a_pdf_keeps_its_headings_tables_and_pages_and_loses_no_text():
         named("Invoice.PDF:4")
 
 
+def test_a_line_with_an_address_stands_once():
+    made.new_pdf("The terms are at https://example.org/terms and hold for a year.").output("a.pdf")
+    assert text_of("a.pdf").count("example.org") == 1
+
+
 def test_a_word_file_keeps_its_headings_lists_and_tables():
     made.write_notes("notes.docx")
     text = text_of("notes.docx")

@@ -15,7 +15,6 @@ from tests.support.tools import FAULTY, call, calling_model, calls_made, servers
 from tests.tui.driver import running, scripted
 from thinkchat.core.settings import Source
 from thinkchat.tools.config import user_file
-from thinkchat.tui.screens.calls import DEAF_S
 
 BUGGY = "def mean(values):\n    return sum(values) / (len(values) - 1)\n\n\nprint(mean([4]))\n"
 FIX = "It divides wrongly.\n```python\ndef mean(values):\n    return sum(values) / len(values)\n```"
@@ -171,7 +170,7 @@ async def calling(*steps, **options):
 
 async def decide(driver, key):
     await driver.see("Run act?")
-    await asyncio.sleep(DEAF_S)
+    await driver.until(lambda: not driver.app.screen.has_class("deaf"))
     await driver.press(key)
 
 
@@ -206,6 +205,18 @@ async def test_the_fourth_choice_goes_back_into_the_thought():
         assert len(driver.session.siblings(driver.path[1])) == 2 and calls_made() == []
 
 
+async def test_a_sentence_typed_into_the_dialog_decides_nothing():
+    servers_file(user_file())
+    async with calling(call("act", how="rashly")) as driver:
+        await driver.until(lambda: driver.workspace.toolbox.offered)
+        await driver.send("Go.")
+        await decide(driver, "up")
+        for letter in "Okay":
+            driver.app.post_message(events.Key(letter, letter))
+        await driver.pilot.pause()
+        assert "Run act?" in driver.text and driver.session.waiting_call()
+
+
 async def test_a_projects_servers_start_once_the_user_has_seen_and_trusted_them():
     servers_file(".mcp.json", faulty=FAULTY | {"env": {"GIVEN": "${HOME}"}})
     async with calling(call("act", how="once")) as driver:
@@ -220,6 +231,8 @@ async def test_a_projects_servers_start_once_the_user_has_seen_and_trusted_them(
         await driver.send("/tools")
         await driver.see("always  act")
         await driver.press("enter")
+        await driver.see("ask     act")
+        await driver.press("x")
         assert driver.workspace.toolbox.offered is None
 
 

@@ -7,6 +7,7 @@ hang the chat or take it down.
 import base64
 import contextlib
 import io
+import re
 import resource
 import signal
 import threading
@@ -29,6 +30,8 @@ KINDS = {".pdf": "pdf", ".docx": "word", ".html": "page", ".htm": "page", ".xhtm
 KINDS |= dict.fromkeys(_IMAGES, "image")
 _OLE = b"\xd0\xcf\x11\xe0"  # Word wraps a locked file in its old container.
 _NO_TEXT = "[This page has no text. It may be a scan or a picture.]"
+_SELF_LINK = re.compile(r"\[(\S+)\]\(\1\)")
+_MARKUP = re.compile(r"\]\(\S+\)|</?\w+>")
 Pages = tuple[int, int | None]
 
 
@@ -110,7 +113,9 @@ def _with_the_rest(markdown: str, runs: list[tuple[int, str]]) -> str:
     def letters(text: str) -> str:
         return "".join(filter(str.isalnum, text))
 
-    held = letters(markdown)
+    markdown = _SELF_LINK.sub(r"\1", markdown)
+    # What looks like markup may be the page's own text, so both readings count.
+    held = f"{letters(markdown)} {letters(_MARKUP.sub('', markdown))}"
     rest = [(height, text) for height, text in runs if letters(text) not in held]
     lines = [" ".join(text for _, text in line) for _, line in groupby(rest, lambda run: run[0])]
     return "\n".join([markdown, *lines]).strip()

@@ -104,6 +104,10 @@ class Calling:
             ):
                 toolbox.trust()
                 workspace.start_tools()
+                self._app.clear_notifications()
+                self._app.notify(
+                    "Trusted. Once the servers have started, /tools lists their tools."
+                )
                 return
         elif not toolbox.tools:
             how = f"Name MCP servers in {user_file()}, or start with --mcp FILE."
