@@ -139,7 +139,9 @@ def memory() -> None:
 def main() -> None:
     model = pull_smollm2()
     with scratch_home():
-        times = medians(partial(launch, "--model", model), partial(launch, command=MINIMAL), runs=9)
+        times = medians(
+            partial(launch, "--model", model), partial(launch, command=MINIMAL), runs=21
+        )
     report("Launch to a usable editor", *times, "s", at_most=1.5)
     for name, chunks in (("Markdown", markdown_chunks()), ("maths", maths_chunks())):
         with instant_server(chunks) as server:
