@@ -62,7 +62,7 @@ class Recording:
 
 
 async def record(source: Source) -> list[tuple[str, int]]:
-    settings = Settings("Be brief.", sampling=Sampling(seed=1, max_tokens=300), source=source)
+    settings = Settings(sampling=Sampling(seed=1, max_tokens=300), source=source)
     app = ThinkchatApp(workspace := Workspace(Store(), Config(), settings))
     await workspace.pool.open(source)
     async with app.run_test(size=(92, 24)):
@@ -100,7 +100,7 @@ def main(model: str, threads: str = "") -> None:
             for number, (svg, hundredths) in enumerate(frames):
                 screenshots.save(str(number), svg)
                 timed += ["-delay", str(hundredths), Path(scratch) / f"{number}.png"]
-        shrunk = "-background #0f111a -alpha remove +dither -colors 32 +remap -layers Optimize"
+        shrunk = "-background #0f111a -alpha remove +dither +remap -layers Optimize"
         target = screenshots.FOLDER / "steering.gif"
         subprocess.run(["convert", *timed, *shrunk.split(), target], check=True)
 
