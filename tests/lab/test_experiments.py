@@ -98,7 +98,8 @@ def test_repeats_and_a_ranking(cases):
             5,
             *ALONE,
         )
-    assert [body["seed"] for body in arms(server)] == [5] * 15 + [6] * 15
+    assert len({body["seed"] for body in arms(server)}) == 10
+    assert {pair["seed"] for pair in results["pairs"]} == {5, 6}
     assert [(row["preset"], row["passes"]) for row in results["ranking"]] == [
         ("plan", 8),
         ("skip", 6),

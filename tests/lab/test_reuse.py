@@ -92,6 +92,14 @@ async def test_when_a_baseline_serves(server, then, now, serves):
     assert reused(await run_plan(plan_on(server, presets=(STEER,), **now))) == [serves, False]
 
 
+async def test_a_case_keeps_its_seed_wherever_it_stands_and_no_run_with_a_shared_one_serves(server):
+    await run_plan(plan_on(server))
+    plan = plan_on(server, seed_per_case=True)
+    assert not any(reused(await run_plan(plan)))
+    longer = plan.replace(cases=(SUM.replace(prompt=SUM.prompt + " Thanks."), SUM))
+    assert reused(await run_plan(longer)) == [False, False, True, True]
+
+
 async def test_another_template_is_another_model(server, tmp_path):
     (tmp_path / "other.jinja").write_text("Hello." + THINKING.read_text())
     await run_plan(plan_on(server))

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import threading
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -45,9 +46,9 @@ def test_a_servers_slots_are_filled_and_the_times_marked(tmp_path, options, coun
     with roomy(reply) as server:
         cases = "--cases", sums(tmp_path, count), "--repeats", 2, "--seed", 7
         done = thinkchat("compare", *cases, "--url", server.url, *options)
-        assert (
-            sorted(body["seed"] for body in server.bodies(RAW)) == [7] * 3 * count + [8] * 3 * count
-        )
+        # The arms of a case share a seed, and no other case or repeat has it.
+        seeds = Counter(body["seed"] for body in server.bodies(RAW))
+        assert list(seeds.values()) == [3] * 2 * count
     assert "Seconds (shared)" in done.stdout
     assert "--parallel 1" in " ".join(done.stdout.split())
     assert " left" in done.stderr

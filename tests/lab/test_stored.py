@@ -95,16 +95,17 @@ def test_the_figures_are_those_that_the_release_gave(sample, tmp_path):
 
 
 @pytest.mark.slow
-def test_what_the_first_release_left_unfinished_is_resumed(tmp_path):
-    saved(next(FORMATS.glob("1/unfinished/*.jsonl")))
+def test_runs_that_shared_one_seed_stay_whole_and_out_of_a_new_experiment(tmp_path):
+    old = saved(next(FORMATS.glob("1/unfinished/*.jsonl")))
+    before = open_experiment(old).runs
     (tmp_path / "cases.txt").write_text("first\nsecond\nthird")
     arguments = "compare", "--cases", tmp_path / "cases.txt", "--profile", "p"
     with roomy(thinker()) as server:
         write_text(config_path(), f'[profiles.p]\nurl = "{server.url}"')
         results = as_json(*arguments)
-        assert all("third" in prompt for prompt in prompts(server))
-        assert results["pairs"][0]["baseline"]["answer"] == "Answer 1: 42."
-        (path,) = saved_experiments()
+        assert results["reused"] == 0 and any("first" in prompt for prompt in prompts(server))
+        assert before and open_experiment(old).runs == before
+        (path,) = set(saved_experiments()) - {old}
         assert open_experiment(path).done == 6
         path.write_text(path.read_text().replace('"leaked"', '"leaky"', 1))
         assert "line 2: this run cannot be read" in thinkchat(*arguments, status=1).stderr

@@ -4,6 +4,7 @@ import json
 import os
 import threading
 import time
+import zlib
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
@@ -44,7 +45,7 @@ class Plan(Record, frozen=True):
     Lock-in corrupts each case's `origin`, and prefills up to `depth` steps past the flaw.
     `check` is the user's command, which judges in place of the cases' own checks.
     With `wrap_up`, a comparison's token limit is on the thought. A `fresh` experiment takes no run
-    from another.
+    from another. Only the files of earlier releases lack `seed_per_case`.
     """
 
     kind: ExperimentKind
@@ -62,6 +63,7 @@ class Plan(Record, frozen=True):
     check: str | None = None
     wrap_up: bool = False
     fresh: bool = False
+    seed_per_case: bool = False
 
     @property
     def has_code(self) -> bool:
@@ -96,10 +98,18 @@ class Plan(Record, frozen=True):
         return ((FIRST_SEED if first is None else first) + repeat) % SEEDS
 
     def settings_for(self, case: int, repeat: int) -> Settings:
-        system, settings = self.cases[case].system, self.settings
+        """With one seed for all, every answer would start with the same random draw.
+
+        For seed 1 llama.cpp's is 0.997, which picks nearly the least likely token. The case's own
+        seed comes from its prompt, so that its runs can be reused wherever it stands in a file.
+        """
+        system, settings, seed = self.cases[case].system, self.settings, self.seed(repeat)
+        if self.seed_per_case:
+            # Some servers take only a signed 32-bit number.
+            seed = zlib.crc32(json.dumps([seed, self.cases[case].prompt]).encode()) % 2**31
         return settings.replace(
             system=settings.system if system is None else system,
-            sampling=settings.sampling.replace(seed=self.seed(repeat)),
+            sampling=settings.sampling.replace(seed=seed),
         )
 
     @property

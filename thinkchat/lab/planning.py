@@ -67,7 +67,14 @@ class Planner:
     def _plan(self, kind: ExperimentKind) -> Plan:
         title = Path(self._name).name
         return Plan(
-            kind, title, "", self._settings, self._cases, repeats=self._repeats, check=self._check
+            kind,
+            title,
+            "",
+            self._settings,
+            self._cases,
+            repeats=self._repeats,
+            check=self._check,
+            seed_per_case=True,
         )
 
     def _scored(self, kind: ExperimentKind) -> Plan:

@@ -199,7 +199,7 @@ def _row(experiment: Experiment, pair: Pair) -> Json:
         "case": pair.primed.case + 1,
         **case_columns(experiment, case),
         "preset": pair.preset,
-        "seed": settings.sampling.seed if settings else None,
+        "seed": experiment.plan.seed(pair.primed.repeat) if settings else None,
         "has_check": case.has_check or bool(experiment.plan.check),
         "outcome": pair.outcome,
         "tokens_saved": pair.tokens_saved,
