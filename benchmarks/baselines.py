@@ -1,4 +1,4 @@
-"""SmolLM3-3B's replies to BBH and HumanEval, kept so that later experiments can reuse them.
+"""SmolLM3-3B's replies to BBH and HumanEval, kept so that they can be read and judged again.
 
     python -m benchmarks.baselines restore SETS   # also writes bbh.jsonl and humaneval.jsonl here
     python -m benchmarks.baselines keep bbh EXPERIMENT

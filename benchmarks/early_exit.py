@@ -35,6 +35,7 @@ from thinkchat.generate.reply_builder import ReplyBuilder
 from thinkchat.judge.checks import Case, check_text
 from thinkchat.judge.quantities import same_value
 from thinkchat.lab.cases import read_cases
+from thinkchat.lab.experiment import case_seed
 from thinkchat.models.catalogue import default_installed
 
 # Rows of GSM8K's test set, from 0. Rows 200 to 212 and 300 to 307 have served for tuning too.
@@ -71,7 +72,7 @@ class Timed(ReplyBuilder):
 
 
 async def write(backend: Backend, prompt: str, preset: Preset, limit: int, seed: int = 1) -> Timed:
-    settings = Settings(sampling=Sampling(seed=seed, max_tokens=limit))
+    settings = Settings(sampling=Sampling(seed=case_seed(seed, prompt), max_tokens=limit))
     request, facts = Request((Message.user(prompt),), settings, preset.prefill), Reply.under(preset)
     generation = Generation(request, facts)
     generation.so_far = so_far = Timed(request, facts)

@@ -31,6 +31,15 @@ _TABLES = "flaws", "runs", "verdicts", "conclusions", "overrulings"  # In the or
 _SAVING = threading.Lock()  # Flaws are added from a thread.
 
 
+def case_seed(seed: int, prompt: str) -> int:
+    """A case's own seed, which is the same wherever the case stands in its file.
+
+    With one seed for all, every answer would start with the same random draw. For seed 1
+    llama.cpp's is 0.997, which picks nearly the least likely token.
+    """
+    return zlib.crc32(json.dumps([seed, prompt]).encode()) % 2**31  # Some servers take no more.
+
+
 class Fingerprints(Record, frozen=True):
     """Hashes of what the settings only name, to notice a change. None is unknown."""
 
@@ -98,15 +107,9 @@ class Plan(Record, frozen=True):
         return ((FIRST_SEED if first is None else first) + repeat) % SEEDS
 
     def settings_for(self, case: int, repeat: int) -> Settings:
-        """With one seed for all, every answer would start with the same random draw.
-
-        For seed 1 llama.cpp's is 0.997, which picks nearly the least likely token. The case's own
-        seed comes from its prompt, so that its runs can be reused wherever it stands in a file.
-        """
         system, settings, seed = self.cases[case].system, self.settings, self.seed(repeat)
         if self.seed_per_case:
-            # Some servers take only a signed 32-bit number.
-            seed = zlib.crc32(json.dumps([seed, self.cases[case].prompt]).encode()) % 2**31
+            seed = case_seed(seed, self.cases[case].prompt)
         return settings.replace(
             system=settings.system if system is None else system,
             sampling=settings.sampling.replace(seed=seed),
