@@ -140,4 +140,5 @@ def test_on_the_real_engine(smollm2, tmp_path):
     results = as_json("tune", "--cases", sums(tmp_path, 2), *flags(smollm2), *options)
     assert [row["runs"] for row in results["candidates"]] == [1] * 6
     assert results["baseline"]["runs"] == 1
-    assert "too few cases" in results["finding"]
+    # Which of the two depends on whether ten sampled tokens can be read.
+    assert "too few cases" in results["finding"] or results["outcome"] == "unread"

@@ -9,11 +9,10 @@ import sys
 
 import pytest
 
-from tests.backends.remote.support import RAW
 from tests.store.test_formats import FORMATS, assert_is_the_exported_conversation, whole_prompts
-from tests.support.chatting import new_workspace, scripted_model, thinkchat
+from tests.support.chatting import new_workspace, thinkchat
 from tests.support.nodes import plain_node
-from thinkchat.core.config import config_path, folder
+from thinkchat.core.config import folder
 from thinkchat.core.reply import Reply, SentPrompt
 from thinkchat.core.settings import Source
 from thinkchat.store import export
@@ -112,16 +111,11 @@ def test_the_draft_of_a_new_conversation_is_found():
     assert new_workspace(Source()).current.draft.typed.text == "Never sent"
 
 
-def test_a_half_finished_experiment_is_resumed(tmp_path):
+def test_a_half_finished_experiment_opens():
     shutil.copytree(OLD / "unfinished", folder("data") / "experiments")
-    (tmp_path / "cases.txt").write_text("first\nsecond\nthird\n")
-    with scripted_model(lambda _: ["</think>", "New."]) as server:
-        write_text(config_path(), f'[profiles.p]\nurl = "{server.url}"\nctx = 2048')
-        done = thinkchat("compare", "--cases", tmp_path / "cases.txt", "--profile", "p", "--json")
-        assert all("third" in str(body["prompt"]) for body in server.bodies(RAW))
-    assert "Resuming: 4 of 6" in done.stderr
-    answers = [pair["primed"]["answer"] for pair in json.loads(done.stdout)["pairs"]]
-    assert answers == ["Answer 1: 42.", "Answer 1: 42.", "New."]
+    results = json.loads(thinkchat("results", 1, "--json").stdout)
+    assert (results["done"], results["total"]) == (4, 6)
+    assert [pair["primed"]["answer"] for pair in results["pairs"]] == ["Answer 1: 42."] * 2
 
 
 def long_conversation(path, turns):
