@@ -153,6 +153,11 @@ async def test_a_thought_that_has_named_its_result_gets_a_short_answer(text, wor
     assert (line, so_far.message.content) == (WRAP_UP, "So: Answer.")
 
 
+async def test_a_settled_yes_or_no_is_named_so_that_the_short_answer_keeps_to_it():
+    _, end, line = await auto("Is 91 a prime?", "the answer is no", "No", 0.85)
+    assert (end, line) == ("sure", BRIEFLY.replace("I have the answer.", "The answer is no."))
+
+
 async def test_a_value_on_the_way_gets_a_full_answer_that_does_not_start_with_it():
     so_far, end, line = await auto(
         APPLES, "one box has 4", "4", 0.92, AUTO.replace(answer_after="4")

@@ -42,10 +42,11 @@ _SENTENCE_END = re.compile(r"\n|[.!](?=\s)")
 SHARE_WHEN_STOPPING, SHARE_WHEN_WATCHING = 0.12, 0.25
 _SETTLED_AT_LEAST = 0.5  # A less likely answer is a guess, however often it is repeated.
 _BEYOND_A_GUESS = 0.95  # Among a few options, where the thought has not named one yet.
-BRIEFLY = (
-    "I have the answer. I will state it in the form that was asked for, with its reason in one "
-    "sentence at most, and without repeating the working."
+_IN_SHORT = (
+    "I will state it in the form that was asked for, with its reason in one sentence at most, and "
+    "without repeating the working."
 )
+BRIEFLY = f"I have the answer. {_IN_SHORT}"
 _LEFT_ALONE = "auto did not shorten this thought: "
 
 
@@ -286,7 +287,7 @@ class Probing(Policy):
 class ExitWhenSure(Filter):
     """Wraps the thought up as a budget does, and asks for a short answer once it holds the result.
 
-    The probe's answer stays out of it: if that is wrong, the model argues with it without end.
+    A probe's number stays out of it: if that is wrong, the model argues with it without end.
     A probe can be sure of a value on the way. So a value counts as the result only if the thought
     calls it that, ends, or has stayed with it since the probe before. Otherwise the answer is free
     to finish the work.
@@ -339,6 +340,9 @@ class ExitWhenSure(Filter):
         twice = preset.replace(agree=2, settle=None)
         kept_to = is_sure(self._probes, stated or question.kind == "choice", twice)
         line = BRIEFLY if self._may_be_brief else preset.wrap_up
+        if line == BRIEFLY and question.kind == "choice" and len(answer) > 1 and answer.isalpha():
+            # A short answer opens with this word, and unnamed it is often sampled the other way.
+            line = f"The answer is {answer}. {_IN_SHORT}"
         self._question = None  # It has had its say, even if the model now gets there first.
         if not (kept_to or (named and question.is_named(answer, thought))):
             return Splice(preset.wrap_up, "sure")
