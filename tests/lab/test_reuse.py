@@ -93,8 +93,8 @@ async def test_when_a_baseline_serves(server, then, now, serves):
 
 
 async def test_a_case_keeps_its_seed_wherever_it_stands_and_no_run_with_a_shared_one_serves(server):
-    await run_plan(plan_on(server))
-    plan = plan_on(server, seed_per_case=True)
+    await run_plan(plan_on(server, seed_per_case=False))
+    plan = plan_on(server)
     assert not any(reused(await run_plan(plan)))
     longer = plan.replace(cases=(SUM.replace(prompt=SUM.prompt + " Thanks."), SUM))
     assert reused(await run_plan(longer)) == [False, False, True, True]

@@ -218,16 +218,7 @@ def compare_command(prompt: tuple[str, ...], wrap_up: bool, **values: Any) -> No
     else:
         case, settings = Case(console.full_prompt(prompt)), asked.choices.defaults
         title = one_line(case.prompt, 40)
-        plan = Plan(
-            "compare",
-            title,
-            "",
-            settings,
-            (case,),
-            tuple(presets),
-            asked.repeats,
-            seed_per_case=True,
-        )
+        plan = Plan("compare", title, "", settings, (case,), tuple(presets), asked.repeats)
         plan = plan.replace(check=asked.check)
     asked.run(plan.replace(wrap_up=wrap_up))
 

@@ -72,7 +72,7 @@ class Plan(Record, frozen=True):
     check: str | None = None
     wrap_up: bool = False
     fresh: bool = False
-    seed_per_case: bool = False
+    seed_per_case: bool = True
 
     @property
     def has_code(self) -> bool:
@@ -407,7 +407,8 @@ def read_plan(path: Path) -> Plan:
     try:
         with path.open("rb") as file:
             data = _parsed(file.readline())
-        return records.load(Plan, migrations.migrated(data, migrations.version_of(data)))
+        current = migrations.migrated(data, migrations.version_of(data))
+        return records.load(Plan, {"seed_per_case": False} | current)
     except OSError as error:
         raise ThinkchatError(f"Cannot read {path}: {error.strerror}.") from None
     except ThinkchatError as error:

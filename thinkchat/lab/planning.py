@@ -67,14 +67,7 @@ class Planner:
     def _plan(self, kind: ExperimentKind) -> Plan:
         title = Path(self._name).name
         return Plan(
-            kind,
-            title,
-            "",
-            self._settings,
-            self._cases,
-            repeats=self._repeats,
-            check=self._check,
-            seed_per_case=True,
+            kind, title, "", self._settings, self._cases, repeats=self._repeats, check=self._check
         )
 
     def _scored(self, kind: ExperimentKind) -> Plan:
