@@ -13,8 +13,8 @@ from unittest import mock
 import pytest
 
 from tests.backends.remote.support import RAW
-from tests.lab.support import case_file, prompts, roomy, sums, thinker
-from tests.support.chatting import COMMAND, as_json, flags, thinkchat
+from tests.lab.support import case_file, prompts, roomy, sums, thinker, turn_of
+from tests.support.chatting import COMMAND, as_json, flags, leaning_model, thinkchat
 from tests.support.nodes import plain_node
 from tests.support.scripted_server import HANG, error, sse
 from tests.support.servers import llama_server
@@ -232,3 +232,36 @@ async def test_ten_times_the_cases_take_ten_times_the_calls(kind, few, monkeypat
 
     await calls(2)
     assert await calls(10 * few) < 10.5 * await calls(few)
+
+
+def test_a_comparison_that_overlaps_writes_each_thought_once(tmp_path):
+    write_text(config_path().parent / "presets" / "short.toml", "budget = 50")
+    presets = "--preset", "short", "--preset", "skip"
+    found = {}
+    for parallel in 1, 2:
+        with roomy(thinker()) as server:
+            options = "--url", server.url, "--parallel", parallel, "--fresh"
+            report = as_json("compare", "--cases", sums(tmp_path, 2), *presets, *options)
+            thoughts = sum("</think>" not in turn_of(prompt) for prompt in prompts(server))
+        replies = [
+            (pair["primed"]["reasoning"], pair["primed"]["answer"], pair["outcome"])
+            for pair in report["pairs"]
+        ]
+        found[thoughts] = replies
+    assert list(found) == [4, 2]
+    assert found[2] == found[4]
+
+
+@pytest.mark.parametrize("parallel", [1, 2])
+def test_a_comparison_charges_auto_for_its_probes(tmp_path, parallel):
+    with roomy(leaning_model(["7", "9", "9"], waits=0)) as server:
+        options = "--preset", "auto", "--url", server.url, "--parallel", parallel
+        report = as_json("compare", "--cases", sums(tmp_path, 2), *options)
+    costs = []
+    for pair in report["pairs"]:
+        baseline, auto = pair["baseline"]["usage"], pair["primed"]["usage"]
+        costs.append(auto["generated"] + auto["probed"])
+        assert auto["probed"] > 0
+        assert pair["tokens_saved"] == baseline["generated"] - costs[-1]
+    ranks = {rank["preset"]: rank["mean_tokens"] for rank in report["ranking"]}
+    assert ranks == {"auto": sum(costs) / 2, "baseline": baseline["generated"]}

@@ -30,7 +30,7 @@ from thinkchat.lab.experiment import (
 )
 from thinkchat.lab.kinds import KINDS, schedule_of
 from thinkchat.lab.reuse import StoredRuns, is_identified
-from thinkchat.lab.schedule import ExperimentProgress, Job, JobQueue, missing
+from thinkchat.lab.schedule import ExperimentProgress, Job, JobQueue, forking_the_baseline, missing
 from thinkchat.lab.writer import RunWriter, conclusion_of
 from thinkchat.prompt.template import fingerprint
 from thinkchat.support.errors import Overflow, ThinkchatError
@@ -216,8 +216,11 @@ class Runner:
             self.not_asked = str(error)
 
     async def _do(self, jobs: list[Job], capabilities: Capabilities, stored: StoredRuns) -> None:
+        timed = KINDS[self._plan.kind].timed
+        if timed and min(self._parallel, len(jobs)) > 1:  # Times that overlap are no measure.
+            jobs = [forking_the_baseline(job) for job in jobs]
         # A timed job keeps to one lane, unless there are fewer jobs than the user asked to run.
-        sharing = not KINDS[self._plan.kind].timed or len(jobs) < (self._asked or 0)
+        sharing = not timed or len(jobs) < (self._asked or 0)
         # One token from the bare prompt leaves the cache as warm for the first arm as for the
         # rest. Hosted APIs are spared the cost: there, only the order is balanced.
         can_warm = bool(capabilities.warms or capabilities.builder)

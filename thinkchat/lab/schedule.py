@@ -91,6 +91,16 @@ def sharing_thoughts(case: int, repeat: int, arms: Mapping[int, Preset]) -> list
     return [Job([trunk]), *(Job([trial]) for trial in others if trial not in forks)]
 
 
+def forking_the_baseline(job: Job) -> Job:
+    """The job, with the arms that only end the thought as forks of the baseline's."""
+    trunk = next((trial for trial in job.trials if trial.preset == BASELINE), None)
+    forks = [trial for trial in job.trials if trial.preset != BASELINE and _only_ends(trial.preset)]
+    if not (trunk and forks):
+        return job
+    others = (trial for trial in job.trials if trial is not trunk and trial not in forks)
+    return job.replace(trials=[trunk.replace(forks=tuple(forks)), *others])
+
+
 class JobQueue:
     """Hands the jobs to the lanes.
 

@@ -101,7 +101,7 @@ class Pair(Record, frozen=True):
 
     @property
     def tokens_saved(self) -> float | None:
-        return self._saved(*(run.reply.usage.generated for run in self.runs))
+        return self._saved(*(run.tokens for run in self.runs))
 
     @property
     def wall_delta_s(self) -> float | None:
@@ -169,8 +169,7 @@ def _ranking(experiment: Experiment) -> list[Rank]:
     by_arm, ranks = grouped((run.arm, run) for run in experiment.runs.values()), []
     for arm in range(len(experiment.plan.presets) + 1):
         verdicts = [experiment.judgement(run).passed for run in by_arm[arm]]
-        counts = [run.reply.usage.generated for run in by_arm[arm] if not run.failed]
-        tokens = mean([count for count in counts if count is not None])
+        tokens = mean([run.tokens for run in by_arm[arm] if run.tokens is not None])
         judged = len(verdicts) - verdicts.count(None)
         unread = sum(experiment.judgement(run).unread for run in by_arm[arm])
         ranks.append(Rank(experiment.plan.label(arm), verdicts.count(True), judged, unread, tokens))
@@ -211,7 +210,7 @@ def _row(experiment: Experiment, pair: Pair) -> Json:
 
 def _cell(experiment: Experiment, run: Run) -> str:
     reply = run.reply
-    tokens, seconds = number_text(reply.usage.generated), f"{number_text(reply.timing.wall_s, 1)} s"
+    tokens, seconds = number_text(run.tokens), f"{number_text(reply.timing.wall_s, 1)} s"
     if run.source or reply.timing.shared:
         seconds += "†" if run.source else "*"
     parts = [
@@ -290,7 +289,7 @@ def _sections(
     experiment: Experiment, pairs: list[Pair], summary: CompareSummary
 ) -> list[Table | str]:
     several = len(summary.presets) > 1
-    legend = "Each side: generated tokens, wall time, finish, check."
+    legend = "Each side: tokens with any probes, wall time, finish, check."
     if summary.summary.times_shared:
         legend += " * The run shared the device with others."
     if summary.summary.times_reused:
