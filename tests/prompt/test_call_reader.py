@@ -198,6 +198,11 @@ def test_a_slip_with_one_reading_is_mended(name, text):
         ("tagged", in_tags("<value=text>\na\n<value=unknown>\nb\n</value>")),
         ("tagged", in_tags("<value=text>\na\n</text>\n<value=path>\nb\n</value>")),
         ("tagged", in_tags("<value=text>\na\n</value>\n</value>")),
+        ("tagged", in_tags("<value=text>\nparse('a</value><value=path>b')\n</value>")),
+        ("tagged", in_tags("<value=text>\nSee a</value> <value=new>b\n</value>")),
+        ("tagged", in_tags("<value=text>`a</value><value=new>b`</value>")),
+        ("tagged", in_tags("<value=text>\n```\na\n</value>\n<value=new>\nb\n```\n</value>")),
+        ("tagged", in_tags("<value=text>\nSo <value=a>\n1\n</value>\n<value=b>\n2\n</value>")),
         ("tagged", in_tags("<value=text>\na\n</value>\n</tool>\n</use>\nb\n</value>")),
         ("quoted", "<|use|>write_file{text:<|q|>a<|q|>}<|used|>b<|q|>}<|used|>"),
         ("keywords", "<|use|>[write_file('a')]<|used|>"),
@@ -207,6 +212,19 @@ def test_a_slip_with_one_reading_is_mended(name, text):
 )
 def test_a_call_with_two_readings_or_none_is_reported_whole(name, text):
     assert answer_and_calls(text, name) == ("", [text])
+
+
+@pytest.mark.parametrize(
+    ("values", "arguments"),
+    [
+        ("<value=text>\na\n</value>\n<value=new>\nb\n</value>", {"text": "a", "new": "b"}),
+        ("<value=text>a</value><value=new>b</value>", {"text": "a", "new": "b"}),
+        ("<value=text>\na</value>\n<value=path>\nb</value>", {"text": "a", "path": "b"}),
+        ("<value=text>\n```\n</value>\n<value=path>\nb\n</value>", {"text": "```", "path": "b"}),
+    ],
+)
+def test_a_tagged_argument_that_nothing_quotes_is_one(values, arguments):
+    assert answer_and_calls(in_tags(values), "tagged") == ("", [("write_file", arguments)])
 
 
 @pytest.mark.parametrize("text", ["I will write it", "Press the ` key."])

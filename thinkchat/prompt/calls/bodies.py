@@ -45,6 +45,7 @@ from thinkchat.prompt.calls.values import (
     referred,
     unescaped,
 )
+from thinkchat.prompt.quoting import Code
 
 _MOST_FORMS = 64  # References can run in a circle.
 NAME = re.compile(r"[\w./-]{0,256}")
@@ -405,9 +406,12 @@ class Bodies:
             parts.append((yield from cursor.up_to(leads)))
             if (yield from cursor.peek(self._closes_value(body))):
                 yield from cursor.skip(end)
-                text = "".join(parts).removeprefix(before).removesuffix(padding)
+                spelled = "".join(parts)
+                text = spelled.removeprefix(before).removesuffix(padding)
                 doubled = text.rstrip().endswith(padding + end) and body.key_start not in text
-                if doubled or text.strip() == end:
+                inline = spelled.startswith(before) and not spelled.endswith(padding)
+                quoted = yield from cursor.peek(self._may_be_quoted(body, text, inline))
+                if doubled or quoted or text.strip() == end:
                     raise Malformed(UNCLEAR_END)
                 # Only the template's own padding goes: a file keeps its indent and last newline.
                 return text
@@ -425,6 +429,18 @@ class Bodies:
                 gap = self._form.call_end.removesuffix(self._form.call_end.lstrip())
                 return text.removeprefix(before).removesuffix(padding or gap)
             parts.append((yield from cursor.take()))
+
+    def _may_be_quoted(self, body: Tags, text: str, inline: bool) -> Step[bool]:
+        """Whether the argument that seems to follow a value's `text` may be a part of that.
+
+        `inline`: the value starts on a line of its own, as the template has it, but ends within one.
+        """
+        runs_on = not (yield from self._cursor.next_character()).isspace()
+        key, _ = yield from self._read_key(body)
+        if not key or not self._keys or key in self._keys:
+            return bool(key) and inline and runs_on
+        code = Code(text)
+        return inline or body.key_start in text or code.quotes() or code.in_span
 
     def _closes_value(self, body: Tags) -> Step[bool]:
         cursor = self._cursor
