@@ -201,11 +201,18 @@ async def test_thinking_again_after_a_skip_is_reported(scripted):
     assert (turn.texts, turn.finished.applied) == (("\nHmm", "c"), False)
 
 
-@pytest.mark.parametrize(
-    ("kind", "chunks"), [("generic", ["c<|im", "_end|>"]), ("lmstudio", ["c", "<|im_end|>"])]
-)
-async def test_a_server_that_ignores_the_stop_marker_is_cut_off(scripted, kind, chunks):
-    stream = sse(*map(completion, [*chunks, *"\nuser\nMore"]), HANG)
+@pytest.mark.parametrize("kind", ["generic", "lmstudio"])
+async def test_a_reply_that_spells_the_stop_marker_out_goes_on(scripted, kind):
+    stream = raw_stream("Turns end with <|", "im_end", "|> and a newline.")
+    server, backend = scripted({RAW: stream}, model="m", template=TEMPLATE, kind=kind)
+    turn = await run(backend, request(SKIP, "What does <|im_end|> do?"))
+    assert turn.answer == "Turns end with <|im_end|> and a newline."
+    assert "What does <|\u2060im_end|> do?" in server.bodies(RAW)[0]["prompt"]
+
+
+@pytest.mark.parametrize("kind", ["generic", "lmstudio"])
+async def test_a_server_that_ignores_the_stop_marker_is_cut_off(scripted, kind):
+    stream = sse(*map(completion, ["c", "<|im_end|>", *"\nuser\nMore"]), HANG)
     _, backend = scripted({RAW: stream}, model="m", template=TEMPLATE, kind=kind, stall_s=5)
     turn = await run(backend, request(SKIP))
     assert (turn.answer, turn.finished.reason) == ("c", "stop")

@@ -157,16 +157,16 @@ class ChatRoute:
             return request, messages, "", []
         offered = tools.offered if tools else ()
         sent = [messages, offered, prefill.reasoning, prefill.answer]
-        text = json.dumps(sent, ensure_ascii=False) if self._server.kind.plain_tokenizer else ""
+        text = json.dumps(sent, ensure_ascii=False)
         if not self._markers.find(text):
-            return request, messages, "", marker_notices(self._markers, request, "")
+            return request, messages, "", []
         joiner = unused_joiner(text)
         mask = partial(self._markers.mask, sentinel=joiner)
         masked = request.replace(
             prefill=Prefill(mask(prefill.reasoning), prefill.closed, mask(prefill.answer)),
             tools=tools and tools.replace(offered=tuple(map_strings(offered, mask))),
         )
-        notices = marker_notices(self._markers, request, joiner)
+        notices = marker_notices(self._markers, request)
         return masked, map_strings(messages, mask), joiner, notices
 
     def _effort_field(self, request: Request) -> str | None:

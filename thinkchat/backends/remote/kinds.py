@@ -127,8 +127,6 @@ class Kind(Record, frozen=True):
     loaded_path: str | None = None  # Gives the card of the model that is loaded.
     loaded_alias: str | None = None  # Stands for that model, where its name cannot be had.
     refuses_last_newline: bool = False
-    # Its tokenizer is known to take a marker in any text for the token, and it stops at EOS.
-    plain_tokenizer: bool = True
     quotes_markers: bool = False  # It keeps a marker in a message as text, by itself.
     exclusive: bool = False  # Any request ends the stream in progress.
     empty_stream_hint: str = ""
@@ -233,7 +231,7 @@ def _without(spellings: Mapping[str, str], *names: str) -> Mapping[str, str]:
 
 
 def _hosted(label: str, *hosts: str, **differences: Any) -> Kind:
-    hosted = Kind(label, hosts=hosts, raw=None, sampling=_SEEDED, plain_tokenizer=False)
+    hosted = Kind(label, hosts=hosts, raw=None, sampling=_SEEDED)
     hosted = hosted.replace(**{"biases": False} | differences)
     return hosted.replace(chat=hosted.chat.replace(takes_arguments=False))
 
@@ -263,7 +261,6 @@ KINDS = {
         "OpenAI-compatible server",
         second_spellings={"repeat_penalty": "repetition_penalty"},
         ignored=Ignored(_BEYOND_OPENAI, "Not in OpenAI's API, so this server may ignore it"),
-        plain_tokenizer=False,
     ),
     "thinkchat": Kind(
         "thinkchat serve",

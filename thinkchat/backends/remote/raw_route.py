@@ -159,9 +159,9 @@ class RawRoute:
         notices = [*prompt.notices, *self._caveats(request)]
         joiner = ""
         if prompt.cuts and isinstance(essentials["prompt"], str):
-            joiner = self._joiner(prompt)
+            joiner = unused_joiner(prompt.text)
             markers = self._builder.markers
-            notices += await asyncio.to_thread(marker_notices, markers, request, joiner)
+            notices += await asyncio.to_thread(marker_notices, markers, request)
         context = self.context
         if self._how.cuts_prompt and ids and context and len(ids) >= context - _CONTEXT_MARGIN:
             raise self._server.too_long(f"{len(ids):,}", context)
@@ -253,12 +253,9 @@ class RawRoute:
         by_ids = bool(cuts) and self._takes_ids
         if by_ids and tokenizer and (ids := await tokenizer.encode(text, cuts, bos=not switch)):
             return switch | {"prompt": ids}, ids
-        text = joined_at(text, cuts, self._joiner(prompt)) if cuts else text
+        text = joined_at(text, cuts, unused_joiner(prompt.text)) if cuts else text
         ids = await tokenizer.encode(text, (), bos=not switch) if tokenizer and counted else None
         return switch | {"prompt": text}, ids
-
-    def _joiner(self, prompt: Prompt) -> str:
-        return unused_joiner(prompt.text) if self._server.kind.plain_tokenizer else ""
 
     async def _stopping(self) -> tuple[bool, Json]:
         """Whether the turn ends with a token, and the fields that make the server stop there.
@@ -274,7 +271,7 @@ class RawRoute:
             return True, fields
         specials = await self._specials({stop})
         if specials is None and stop in markers_in(stop):
-            return self._server.kind.plain_tokenizer, fields
+            return True, fields
         if not (specials and stop in specials):
             return False, nested(how.stop_field, [stop])
         return True, {how.stop_ids_field: [specials[stop].id]} if how.stop_ids_field else fields

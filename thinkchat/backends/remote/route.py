@@ -132,15 +132,14 @@ def schema_field(field: str | None, request: Request, label: str) -> Json:
     return {field: {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
 
 
-def marker_notices(markers: Markers, request: Request, joiner: str) -> list[str]:
+def marker_notices(markers: Markers, request: Request) -> list[str]:
     texts = [request.settings.system, request.prefill.reasoning, request.prefill.answer]
     texts += texts_of(request.messages)
     if not (found := markers.find("\n".join(texts))):
         return []
-    outcome = "it went with an invisible character inside" if joiner else "it went as it is"
     return [
         f"The text holds {visible(one_line(found[0]))}, which the server may read as a chat "
-        f"marker: {outcome}."
+        "marker: it went with an invisible character inside."
     ]
 
 
