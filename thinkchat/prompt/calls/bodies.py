@@ -433,7 +433,7 @@ class Bodies:
     def _may_be_quoted(self, body: Tags, text: str, inline: bool) -> Step[bool]:
         """Whether the argument that seems to follow a value's `text` may be a part of that.
 
-        `inline`: the value starts on a line of its own, as the template has it, but ends within one.
+        `inline`: the value starts on a line of its own, as in the template, but ends within one.
         """
         runs_on = not (yield from self._cursor.next_character()).isspace()
         key, _ = yield from self._read_key(body)
