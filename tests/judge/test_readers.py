@@ -315,3 +315,34 @@ def test_a_label_with_not_may_be_contracted():
 )
 def test_a_right_reply_is_not_failed_for_the_words_around_it(question, wanted, reply, right):
     assert read_answer(reply, wanted, question).right is right
+
+
+@pytest.mark.parametrize(
+    ("question", "wanted", "reply", "right"),
+    [
+        (
+            "Which branch is checked out?",
+            "release-42",
+            "It seems to be release-42. Therefore, the branch is main, and release-42 is in it.",
+            None,
+        ),
+        ("Which branch?", "release-42", "One has a star. So the branch is release-42.", True),
+        (
+            "Is this an invoice, a contract or a CV?",
+            "invoice",
+            "It fails the criteria for being an invoice, a contract, or a CV. Completed, it would "
+            "be an invoice. But it is impossible to determine its nature.",
+            False,
+        ),
+        ("How large is the limit?", "25 MB", "The limit is 10 files of at most 25 MB each.", None),
+        ("How large is the limit?", "25 MB", "Of the 25 MB in use, the limit is 10 MB.", False),
+        (
+            "Is it positive, negative or neutral?",
+            "neutral",
+            "It is neutral. It does not express any positive or negative view, making it neutral.",
+            True,
+        ),
+    ],
+)
+def test_a_value_counts_only_where_the_rest_of_the_reply_allows(question, wanted, reply, right):
+    assert check_text(Case(question, answer=wanted), reply, "invoice").passed is right

@@ -24,7 +24,8 @@ MARKS = " *_`\"'“”‘’"
 _GAP = r"""[ *_`"'“”‘’()]*"""
 _OR = r"(?:or|and/or|或者?)(?: (?:maybe|perhaps|possibly|else|even|option|an?))*"
 DENIED = re.compile(
-    r"(?i)(?:\b(?:not|never|neither|nor|no|than|instead of|unlike|except|your)|n[’']t|\bnon-|不是)"
+    r"(?i)(?:\b(?:not|never|neither|nor|no|than|instead of|unlike|except|your)|n[’']t|\bnon-|不是"
+    r"|(?:\bnot|n[’']t|\bwithout)(?: \w+){0,2} any)"
     rf"(?: (?:be|an?|the|as|in|option|really|quite|always|necessarily|considered))*{_GAP}$"
 )
 _DOUBTED = re.compile(
@@ -152,7 +153,9 @@ def _value_of(sentence: str, find: Finder, marked: bool = False) -> str | None:
 
 
 def is_open_ended(before: str, after: str) -> bool:
-    return bool(re.search(rf"\b{_OR}{_GAP}$", before) or re.match(rf"{_GAP},? ?\(?{_OR}\b", after))
+    """Whether what stands between them is one of several alternatives, as in "a, b or c"."""
+    goes_on = re.match(rf"{_GAP}(?:, (?:an? )?\w+{_GAP})*,? ?\(?{_OR}\b", after)
+    return bool(goes_on or re.search(rf"\b{_OR}{_GAP}$", before))
 
 
 def _hedge(sentence: str, found: Mention, mentions: list[Mention]) -> str | None:

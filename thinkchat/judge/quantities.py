@@ -87,6 +87,11 @@ def _with_unit(number: str, text: str) -> str:
     return own[-1][0]
 
 
+def has_measure(value: str) -> bool:
+    """Whether it is a percentage, or has a known unit."""
+    return "%" in value or bool(_unit(unstyled(value)))
+
+
 def _unit(value: str) -> tuple[str, Fraction] | None:
     """The dimension and size of the value's unit, if that is a known one."""
     match = _UNIT_NAME.search(value.lower())

@@ -28,8 +28,8 @@ from thinkchat.judge.mentions import (
     settled,
     stems,
 )
-from thinkchat.judge.prose import LABEL, sentences_of, stated_phrase
-from thinkchat.judge.quantities import conclusion, is_words, same_value
+from thinkchat.judge.prose import LABEL, THEREFORE, sentences_of, stated_phrase
+from thinkchat.judge.quantities import conclusion, has_measure, is_words, same_value
 from thinkchat.judge.values import (
     as_number,
     last_box,
@@ -231,8 +231,8 @@ def _quantity(text: str, wanted: str, question: str) -> Reading:
     if not found:
         return Reading()
     right = same_value(found, wanted)
-    if not right and "%" in wanted and "%" not in found and asserts(text, wanted):
-        return Reading()  # A count beside a rate is no rival of it.
+    if not right and has_measure(wanted) and not has_measure(found) and asserts(text, wanted):
+        return Reading()  # A count beside a rate or a size is no rival of it.
     return Reading(found, right)
 
 
@@ -384,7 +384,17 @@ def _identifier(text: str, wanted: str, _question: str) -> Reading:
         found = settled(text, lambda said: [one for one in find(said) if one.value.isupper()])
     if found and marks(found) != marks(wanted) and asserts(text, wanted):
         return Reading()  # It may be another kind of thing, such as the file of a function.
+    if found == wanted and _infers_another(text, find):
+        return Reading()
     return _or_another(text, found, wanted, find)
+
+
+def _infers_another(text: str, find: Finder) -> bool:
+    """Whether its last "so" states something in which `find` sees nothing, as a rival may be."""
+    inferred = "".join([sentence for sentence in clauses(text) if THEREFORE.match(sentence)][-1:])
+    if LABEL.search(text) or "\\boxed" in text or not stated_phrase(inferred):
+        return False
+    return not find(THEREFORE.sub("", inferred).strip(" ,").partition(", ")[0])
 
 
 def _list(text: str, wanted: str, question: str) -> Reading:
