@@ -346,3 +346,25 @@ def test_a_right_reply_is_not_failed_for_the_words_around_it(question, wanted, r
 )
 def test_a_value_counts_only_where_the_rest_of_the_reply_allows(question, wanted, reply, right):
     assert check_text(Case(question, answer=wanted), reply, "invoice").passed is right
+
+
+@pytest.mark.parametrize(
+    ("wanted", "reply", "right"),
+    [
+        ("timeout", "It indicates a timeout, rather than a permission issue.", True),
+        ("syntax", "It indicates a timeout, rather than a syntax problem.", False),
+        ("permission", "Access was denied.\n\n**Answer**: Permission problem.", True),
+        ("permission", "It is a permission or a syntax problem.", False),
+    ],
+)
+def test_the_labels_on_offer_may_each_have_an_article(wanted, reply, right):
+    question = "Is this failure a timeout, a permission or a syntax problem?"
+    assert read_answer(reply, wanted, question).right is right
+
+
+@pytest.mark.parametrize(
+    ("reply", "right"),
+    [("The file that could not be opened is conf/a.yml.", True), ("It could be conf/a.yml.", None)],
+)
+def test_what_could_not_be_done_is_no_doubt(reply, right):
+    assert read_answer(reply, "conf/a.yml", "Which file could not be opened?").right is right

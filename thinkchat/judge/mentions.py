@@ -29,7 +29,7 @@ DENIED = re.compile(
     rf"(?: (?:be|an?|the|as|in|option|really|quite|always|necessarily|considered))*{_GAP}$"
 )
 _DOUBTED = re.compile(
-    r"(?i)(?:\b(?:could|might|may|whether)|(?:n[’']t|not) (?:think|sure))\b[^,;:]*$"
+    r"(?i)(?:\b(?:could(?! not)|might|may|whether)|(?:n[’']t|not) (?:think|sure))\b[^,;:]*$"
 )
 RULED_OUT = re.compile(
     rf"(?i){_GAP},? ?(?:(?:is|are|would be) (?:not|wrong|incorrect)|isn[’']t|does not|doesn[’']t)\b"
@@ -39,7 +39,8 @@ _STATED = re.compile(
 )
 _INFERRED = re.compile(r"(?i)\b(?:so|thus|therefore|hence)\b")
 UNSURE = re.compile(
-    r"(?i)\b(?:could|might|may be|maybe|perhaps|possibly|whether|unclear|(?:n[’']t|not) sure)\b"
+    r"(?i)\b(?:could(?! not)|might|may be|maybe|perhaps|possibly|whether|unclear"
+    r"|(?:n[’']t|not) sure)\b"
 )
 LETTER = re.compile(
     r"(?<![\w'’.°\\-])(?:[B-HJ-Z]|[AI](?! (?!is\b|or\b|and\b|because\b|since\b)[a-z\d]))"

@@ -111,7 +111,8 @@ def form_of(wanted: str, question: str, text: str) -> str:
         _json: "one line of JSON",
         _quantity: "one number" if as_number(plain_value(wanted)) else "one expression",
     }
-    return forms.get(_reader_for(wanted, question, text), "one word or name")
+    other = "one email address" if re.fullmatch(r"\S+@\S+\.\w+", wanted) else "one word or name"
+    return forms.get(_reader_for(wanted, question, text), other)
 
 
 def bare_question(question: str) -> str:
@@ -316,6 +317,7 @@ def _offered(wanted: str, question: str) -> list[str]:
     """The other labels in a list of the question's that has the wanted one, as in "a, b or c"."""
     word, size = r"[\w+#-]+", len(wanted.split())
     question = re.sub(r"[\"'`*“”]", "", _BULLETS.sub(_as_one_line, question))
+    question = re.sub(r"(,| or) (?:an?|the) (?!or\b)", r"\1 ", question)
     joint, item = r"(?:,? or |, | ?[/|] ?)", rf"{word}(?: (?!or\b){word}){{0,{size}}}"
     for listed in re.finditer(rf"\b{item}(?:{joint}{item})+", question):
         first, *rest = re.split(joint, listed[0])
