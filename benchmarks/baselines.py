@@ -24,11 +24,11 @@ _SHORTEST_QUOTE = 16
 
 
 def rows_of(name: str, sets: Path) -> list[str]:
-    """The last 20 questions of each BBH task, or the first 40 HumanEval tasks with even numbers."""
+    """Questions 121 to 140 of each BBH task, or the first 40 HumanEval tasks with even numbers."""
     if name == "humaneval":
         return (sets / "HumanEval-even.jsonl").read_text("utf-8").splitlines()[:40]
     tasks = (json.loads((sets / f"bbh-{task}.json").read_text("utf-8")) for task in BBH_TASKS)
-    return [json.dumps(row) for task in tasks for row in task["examples"][-20:]]
+    return [json.dumps(row) for task in tasks for row in task["examples"][120:140]]
 
 
 def _quotable(case: dict) -> list[str]:
