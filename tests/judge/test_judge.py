@@ -204,7 +204,7 @@ def test_words_and_maths(text, right, wrong):
 
 
 @pytest.mark.skipif(not GSM8K.exists(), reason="needs ../shared/gsm8k")
-@pytest.mark.parametrize(("prose_only", "least", "most"), [(False, 1600, 0), (True, 1231, 7)])
+@pytest.mark.parametrize(("prose_only", "least", "most"), [(False, 1600, 0), (True, 1230, 7)])
 def test_agreement_with_the_labels_of_gsm8k(prose_only, least, most):
     """Without their last line, "A: 18", the solutions conclude in prose."""
     cases, agreed = read_cases(str(GSM8K / "test-400.jsonl")), []

@@ -368,3 +368,10 @@ def test_the_labels_on_offer_may_each_have_an_article(wanted, reply, right):
 )
 def test_what_could_not_be_done_is_no_doubt(reply, right):
     assert read_answer(reply, "conf/a.yml", "Which file could not be opened?").right is right
+
+
+def test_a_deduction_does_not_overrule_an_opening_in_the_words_of_the_question():
+    case = Case("How many replicas are running?\n\nIt wants 8 replicas, and 5 run.", answer="5")
+    reply = "There are 5 replicas running, out of 8. Therefore, 3 more replicas are needed."
+    assert check_text(case, reply).unread
+    assert check_text(case, reply, "5").passed

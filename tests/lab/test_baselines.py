@@ -1,4 +1,4 @@
-"""SmolLM3's kept replies to published sets: they give the published figures."""
+"""SmolLM3's kept replies to published sets: they give the published figures, and can be reused."""
 
 import json
 from pathlib import Path
@@ -6,9 +6,12 @@ from pathlib import Path
 import pytest
 
 from benchmarks import baselines
-from thinkchat.lab.experiment import open_experiment
+from thinkchat.backends.protocol import Capabilities
+from thinkchat.core.prefill import BASELINE
+from thinkchat.lab.experiment import Experiment, open_experiment
 from thinkchat.lab.kinds import results_of
 from thinkchat.lab.report.export import as_json
+from thinkchat.lab.reuse import StoredRuns
 
 SETS = Path(__file__).parents[3] / "shared" / "sets"
 pytestmark = pytest.mark.skipif(not SETS.exists(), reason="needs ../shared/sets")
@@ -26,3 +29,10 @@ def test_the_replies_give_the_published_figures(kept):
     assert (
         json.loads(as_json(results_of(experiment)))["summary"] == json.loads(published)["summary"]
     )
+
+
+def test_a_later_experiment_finds_every_baseline(kept):
+    plan = kept[1].plan
+    later = Experiment.create(plan.replace(kind="tune", wrap_up=False))
+    stored = StoredRuns(later, Capabilities(plan.model, "CPU", "embedded"))
+    assert all(stored.same_as((case, 0, 0), BASELINE) for case in range(len(plan.cases)))

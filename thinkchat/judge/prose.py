@@ -175,6 +175,7 @@ def _labelled(text: str, question: str) -> _Statement | None:
 
 def _in_prose(text: str, question: str) -> _Statement | None:
     statements = _statements(text, question)
+    opening = statements[:1]
     # A sentence that only repeats a number from the question is no new result.
     statements = [claim for claim in statements if claim.firm or claim.weight > -2] or statements
     if not statements:
@@ -201,7 +202,9 @@ def _in_prose(text: str, question: str) -> _Statement | None:
         used = as_number(claim.value) in [number for _, number in numbers(later)]
         return closeness(claim) < closeness(best) + (used and closeness(best) > 0)
 
-    return _against(best, [claim for claim in rivals if not is_working(claim)])
+    # A value that was given may be the one asked for, and what follows it a mere deduction.
+    answers = [claim for claim in opening if closeness(claim) == len(asked) > closeness(best)]
+    return _against(best, [*answers, *(claim for claim in rivals if not is_working(claim))])
 
 
 def _against(claim: _Statement, rivals: list[_Statement]) -> _Statement:
@@ -215,9 +218,10 @@ def _differ(first: str, second: str) -> bool:
 
 @lru_cache
 def _read_question(question: str) -> tuple[set[Fraction], set[str]]:
-    """The numbers that it gives, and the words of its last sentence."""
-    givens = {number.face for _, number in numbers(question)}
-    return givens, _terms("".join(sentences_of(question)[-1:]))
+    """The numbers that it gives, and the words of its last sentence that asks, or of its last."""
+    givens, sentences = {number.face for _, number in numbers(question)}, sentences_of(question)
+    asking = [sentence for sentence in sentences if sentence.endswith(("?", "？"))]
+    return givens, _terms("".join((asking or sentences)[-1:]))
 
 
 def _terms(sentence: str) -> set[str]:
