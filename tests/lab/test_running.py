@@ -265,3 +265,12 @@ def test_a_comparison_charges_auto_for_its_probes(tmp_path, parallel):
         assert pair["tokens_saved"] == baseline["generated"] - costs[-1]
     ranks = {rank["preset"]: rank["mean_tokens"] for rank in report["ranking"]}
     assert ranks == {"auto": sum(costs) / 2, "baseline": baseline["generated"]}
+
+
+def test_a_comparison_says_which_thoughts_the_limit_wrapped_up(tmp_path):
+    with roomy(thinker()) as server:
+        options = "--budget", 20, "--max-tokens", 50, "--wrap-up", "--url", server.url
+        arguments = "compare", "--cases", sums(tmp_path, 2), *options
+        report, ranking = thinkchat(*arguments).stdout, as_json(*arguments)["ranking"]
+    assert "Thoughts that a limit or a guard wrapped up: 2 of baseline." in report
+    assert sorted(rank["at_limit"] for rank in ranking) == [0, 2]

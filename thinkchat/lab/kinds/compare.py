@@ -16,6 +16,7 @@ from thinkchat.lab.report.results import (
     Table,
     case_columns,
     could_overturn,
+    count_at_limit,
     estimate_text,
     number_text,
     verdict_notes,
@@ -68,6 +69,7 @@ class Rank(Figures, frozen=True):
     judged: int
     unread: int
     mean_tokens: float | None
+    at_limit: int
 
     def order(self, lucky: bool = False) -> tuple[int, float]:
         """The key to sort by. If `lucky`, the unread runs are taken to pass."""
@@ -172,7 +174,9 @@ def _ranking(experiment: Experiment) -> list[Rank]:
         tokens = mean([run.tokens for run in by_arm[arm] if run.tokens is not None])
         judged = len(verdicts) - verdicts.count(None)
         unread = sum(experiment.judgement(run).unread for run in by_arm[arm])
-        ranks.append(Rank(experiment.plan.label(arm), verdicts.count(True), judged, unread, tokens))
+        at_limit = count_at_limit(experiment, by_arm[arm], experiment.plan.preset(arm).budget)
+        name = experiment.plan.label(arm)
+        ranks.append(Rank(name, verdicts.count(True), judged, unread, tokens, at_limit))
     return sorted(ranks, key=Rank.order)
 
 
@@ -297,6 +301,8 @@ def _sections(
     if summary.summary.times_shared or summary.summary.times_reused:
         legend += " --fresh --parallel 1 gives clean times."
     sections: list[Table | str] = [_pair_table(experiment, pairs, several), legend]
+    if ended := [f"{rank.at_limit} of {rank.preset}" for rank in summary.ranking if rank.at_limit]:
+        sections.append(f"Thoughts that a limit or a guard wrapped up: {', '.join(ended)}.")
     sections += verdict_notes(experiment, experiment.in_order())
     for name, saved in summary.presets.items():
         sections += _savings_sections(name, saved)

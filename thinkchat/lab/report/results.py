@@ -234,17 +234,22 @@ def is_right(experiment: Experiment, run: Run, unread: bool | None = None) -> bo
     return unread if found.unread else bool(found.passed)
 
 
-def score(experiment: Experiment, runs: Iterable[Run], budget: int | None) -> Score:
-    """`budget` is the arm's own, at which a thought does not count as at the limit."""
-    runs, limit = [run for run in runs if not run.failed], experiment.plan.token_limit
+def count_at_limit(experiment: Experiment, runs: Iterable[Run], budget: int | None) -> int:
+    """The thoughts that a limit or a guard wrapped up. The arm's own `budget` is neither."""
+    limit, ends = experiment.plan.token_limit, [run.reply.reasoning_end for run in runs]
     own_budget = budget is not None and (limit is None or budget < limit)
-    ends = [run.reply.reasoning_end for run in runs]
+    return ends.count("loop") + (0 if own_budget else ends.count("budget"))
+
+
+def score(experiment: Experiment, runs: Iterable[Run], budget: int | None) -> Score:
+    """Of one arm, whose own budget is `budget`."""
+    runs = [run for run in runs if not run.failed]
     return Score(
         cases=len({run.case for run in runs}),
         runs=len(runs),
         unread=sum(experiment.judgement(run).unread for run in runs),
         cut_off=sum(run.reply.finish == "length" for run in runs),
-        at_limit=ends.count("loop") + (0 if own_budget else ends.count("budget")),
+        at_limit=count_at_limit(experiment, runs, budget),
         tokens_estimated=any(run.tokens_estimated for run in runs),
         accuracy=estimate((experiment.problem(run), is_right(experiment, run)) for run in runs),
         mean_tokens=estimate((experiment.problem(run), run.tokens) for run in runs),
