@@ -219,6 +219,7 @@ def test_a_call_with_two_readings_or_none_is_reported_whole(name, text):
     [
         ("<value=text>\na\n</value>\n<value=new>\nb\n</value>", {"text": "a", "new": "b"}),
         ("<value=text>a</value><value=new>b</value>", {"text": "a", "new": "b"}),
+        ("<value=text>\na</value><value=path>\nb\n</value>", {"text": "a", "path": "b"}),
         ("<value=text>\na</value>\n<value=path>\nb</value>", {"text": "a", "path": "b"}),
         ("<value=text>\n```\n</value>\n<value=path>\nb\n</value>", {"text": "```", "path": "b"}),
     ],

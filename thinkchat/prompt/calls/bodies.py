@@ -438,7 +438,8 @@ class Bodies:
         runs_on = not (yield from self._cursor.next_character()).isspace()
         key, _ = yield from self._read_key(body)
         if not key or not self._keys or key in self._keys:
-            return bool(key) and inline and runs_on
+            in_quotes = any(text.rpartition("\n")[2].count(mark) % 2 for mark in "'\"`")
+            return bool(key) and inline and runs_on and in_quotes
         code = Code(text)
         return inline or body.key_start in text or code.quotes() or code.in_span
 
