@@ -6,7 +6,8 @@ from typing import Literal
 
 from thinkchat.core.messages import Message
 from thinkchat.judge.mentions import declines
-from thinkchat.judge.readers import Reading, asking_sentences, read_answer, read_stated
+from thinkchat.judge.prose import asking_sentences
+from thinkchat.judge.readers import Reading, read_answer, read_stated
 from thinkchat.judge.sandbox import PATTERN_LIMIT_S, matches
 from thinkchat.judge.values import NUMBER, narrowed, numbers, read, whole_word, without_labels
 from thinkchat.support.records import Record

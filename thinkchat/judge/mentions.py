@@ -8,7 +8,14 @@ import unicodedata
 from collections.abc import Callable
 from difflib import get_close_matches
 
-from thinkchat.judge.prose import LABEL, REMARK, RETRACTION, THEREFORE, sentences_of
+from thinkchat.judge.prose import (
+    LABEL,
+    REMARK,
+    RETRACTION,
+    THEREFORE,
+    marks_an_answer,
+    sentences_of,
+)
 from thinkchat.judge.values import (
     as_number,
     last_box,
@@ -238,7 +245,7 @@ def declines(text: str, concluded: str, asked: str) -> bool:
     only at the end of a reply that did not open with the answer.
     """
     refusals = list(_DECLINES.finditer(text))
-    if not refusals or LABEL.search(text) or "\\boxed" in text:
+    if not refusals or marks_an_answer(text):
         return False
     after = text[refusals[-1].end() :]
     # A date, a list or JSON is concluded in another spelling than the reply's.

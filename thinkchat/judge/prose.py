@@ -153,6 +153,15 @@ def sentences_of(text: str) -> list[str]:
     return [part for part in parts if re.search(r"[^\W_]", part)]
 
 
+def asking_sentences(question: str) -> list[str]:
+    return [sentence for sentence in sentences_of(question) if sentence.endswith(("?", "？"))]
+
+
+def marks_an_answer(text: str) -> bool:
+    """Whether it has a box, or a label such as "Answer:"."""
+    return bool(LABEL.search(text)) or "\\boxed" in text
+
+
 def _labelled(text: str, question: str) -> _Statement | None:
     """The value after the last "Answer:" or "the answer is", unless the text goes on from it."""
     for label in list(LABEL.finditer(text))[:-10:-1]:
@@ -219,9 +228,8 @@ def _differ(first: str, second: str) -> bool:
 @lru_cache
 def _read_question(question: str) -> tuple[set[Fraction], set[str]]:
     """The numbers that it gives, and the words of its last sentence that asks, or of its last."""
-    givens, sentences = {number.face for _, number in numbers(question)}, sentences_of(question)
-    asking = [sentence for sentence in sentences if sentence.endswith(("?", "？"))]
-    return givens, _terms("".join((asking or sentences)[-1:]))
+    givens = {number.face for _, number in numbers(question)}
+    return givens, _terms("".join((asking_sentences(question) or sentences_of(question))[-1:]))
 
 
 def _terms(sentence: str) -> set[str]:

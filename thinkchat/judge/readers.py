@@ -28,7 +28,14 @@ from thinkchat.judge.mentions import (
     settled,
     stems,
 )
-from thinkchat.judge.prose import LABEL, THEREFORE, sentences_of, stated_phrase
+from thinkchat.judge.prose import (
+    LABEL,
+    THEREFORE,
+    asking_sentences,
+    marks_an_answer,
+    sentences_of,
+    stated_phrase,
+)
 from thinkchat.judge.quantities import conclusion, has_measure, is_words, same_value
 from thinkchat.judge.values import (
     as_number,
@@ -121,10 +128,6 @@ def bare_question(question: str) -> str:
     asking = asking_sentences("\n".join(rest))
     options = [f"({letter}) {words}" for letter, words in _OPTION.findall(question)]
     return "\n".join([first, *asking, *options])
-
-
-def asking_sentences(question: str) -> list[str]:
-    return [sentence for sentence in sentences_of(question) if sentence.endswith(("?", "？"))]
 
 
 def read_stated(stated: str, text: str, wanted: str, question: str) -> Reading:
@@ -302,7 +305,7 @@ def _label(text: str, wanted: str, question: str) -> Reading:
     code = set(re.findall(r"(?<!`)`([^`\n]+)`", text))
     stated = unstyled(last_box(text)[0] or stated_phrase(text) or ", ".join(code))
     mentions = find(stated)
-    if stated and not mentions and (LABEL.search(text) or "\\boxed" in text):
+    if stated and not mentions and marks_an_answer(text):
         return Reading(stated, False)
     # With no rivals to look for, a mention counts only as the phrase that the reply states.
     whole = any(
@@ -394,7 +397,7 @@ def _identifier(text: str, wanted: str, _question: str) -> Reading:
 def _infers_another(text: str, find: Finder) -> bool:
     """Whether its last "so" states something in which `find` sees nothing, as a rival may be."""
     inferred = "".join([sentence for sentence in clauses(text) if THEREFORE.match(sentence)][-1:])
-    if LABEL.search(text) or "\\boxed" in text or not stated_phrase(inferred):
+    if marks_an_answer(text) or not stated_phrase(inferred):
         return False
     return not find(THEREFORE.sub("", inferred).strip(" ,").partition(", ")[0])
 
