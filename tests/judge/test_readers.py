@@ -375,3 +375,14 @@ def test_a_deduction_does_not_overrule_an_opening_in_the_words_of_the_question()
     reply = "There are 5 replicas running, out of 8. Therefore, 3 more replicas are needed."
     assert check_text(case, reply).unread
     assert check_text(case, reply, "5").passed
+
+
+@pytest.mark.parametrize(
+    ("question", "wanted", "reply", "stated"),
+    [
+        ("Who bought it?", "Nordwind", "Birch was acquired by Nordwind last spring.", "Birch"),
+        ("Which port is published?", "8443", "Port 8443 goes to port 443.", "443"),
+    ],
+)
+def test_the_model_fails_no_reply_that_opens_with_both_values(question, wanted, reply, stated):
+    assert check_text(Case(question, answer=wanted), reply, stated).unread

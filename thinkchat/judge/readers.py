@@ -152,6 +152,9 @@ def read_stated(stated: str, text: str, wanted: str, question: str) -> Reading:
         return reading if all(asserts(text, item, alone=False) for item in items) else Reading()
     if reader is _identifier and _shape(value) != _shape(wanted) and asserts(text, wanted):
         return Reading()  # It has named another kind of thing, such as a status for a URL.
+    opening = "".join(clauses(text)[:1])
+    if reading.right is False and asserts(opening, wanted) and asserts(opening, value):
+        return Reading()  # A small model mixes up the two parties of one sentence.
     spellings = [stated, value]
     if reader is _choice:
         spellings += [
