@@ -2,11 +2,12 @@
 
 import pytest
 import regex
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from thinkchat.core.messages import Reasoning
 from thinkchat.core.prefill import Preset, Rule
+from thinkchat.core.reply import Firing
 from thinkchat.generate.presets import PresetLibrary, as_toml, read_preset
 from thinkchat.generate.rules import LONGEST_MATCH, Scanner, avoiding, preview, sentence_ends
 from thinkchat.support.errors import ThinkchatError
@@ -45,6 +46,24 @@ def test_the_first_match_does_not_depend_on_the_chunks(pattern, chunks):
     whole = regex.search(pattern, "".join(chunks), regex.MULTILINE)
     assert (hit and (hit.start, hit.end)) == (whole and whole.span())
     assert not hit or hit.start >= settled
+
+
+@pytest.mark.parametrize("preset", [Preset(rules=(Rule(write="x"),)), Preset(form=("Aim:",))])
+@given(
+    words=st.lists(
+        st.sampled_from(
+            [*["is", "Mr", "Mrs", "car", "vs", "e.g", ".", ".", "!", "12", ")", "Aim:"], *"  \n\t"]
+        ),
+        max_size=8,
+    )
+)
+@example(words=["It is", ".", " "])
+@example(words=["Add", " ", " ", "\n"])
+def test_the_end_of_a_sentence_or_a_forms_line_is_found_at_once(preset, words):
+    scanner = Scanner(preset)
+    scanner.restart(Reasoning(), [Firing("form", 0)] if preset.form else [])
+    scanner.add("".join(words) + "Then we go on", 0)
+    assert scanner.next_hit() == scanner.next_hit(final=True)
 
 
 def test_no_more_than_the_longest_match_is_held_back():
@@ -136,6 +155,7 @@ def test_rules_are_saved_and_read_again_and_keep_their_comments():
         ("[[rules]]\nwhen = '((a{999}){999}){999}'", 6, "too large"),
         ("[[rules]]\nwhen = 'b'\ntimes = 0", 7, "times must be from 1 to 1000"),
         ("[[rules]]\nwhen = 'b'\nwrit = 'c'", 7, "did you mean write"),
+        ("[[rules]]\nwhen = 'b'\nanswer_after = 'c'", 7, r"must stand above the first \[\[rules"),
         ("[[rules]]\nafter = 5", 5, "needs `when`, `write` or `close`"),
     ],
 )
@@ -151,7 +171,7 @@ def test_a_bad_rule_is_reported_with_its_line(tmp_path, last, line, problem):
     [
         ("rules = [\n{when = 'a'},\n{when = '['}]", "line 4: .*when is not a regular"),
         ("rules = ['Wait']", "line 2: rules"),
-        ("[rules]\nwhen = 'a'", "line 2: rules must be a list"),
+        ("[rules]\nwhen = 'a'", r"line 2: rules must be a list: start each with \[\[rules]]"),
         ("avoid = 'Wait'", "line 2: avoid must be a list"),
         ("avoid = [' ']", "line 2: avoid must not hold an empty text"),
         ("form = ['a', 1]", "line 2: form must be text"),

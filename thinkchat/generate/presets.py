@@ -35,7 +35,11 @@ def _placed(
 ) -> ThinkchatError:
     """With its line. Rules repeat their keys, so those of the rules before are blanked out."""
     match error.keys:
+        case ["rules"] if isinstance(data["rules"], dict):
+            earlier, place, error.problem = 0, "", "must be a list: start each with [[rules]]"
         case ["rules", number, key, *_]:
+            if key in _flat(Preset()):
+                error.problem = "must stand above the first [[rules]]"
             earlier = sum(key in rule for rule in data["rules"][: int(number)])
             place, error.keys = rf"""(?m)(^|[{{,])[ \t]*["']?{re.escape(key)}["']?[ \t]*=""", [key]
         case ["rules", number]:

@@ -23,9 +23,10 @@ _MOST_STALLS = 3  # Its firings in a row, with no word of the model's between th
 _SEARCH_SECONDS = 0.05
 _MOST_REPEATS = 1_000_000  # Counted repeats are unrolled, so nested ones would fill the memory.
 # Each needs one more character, so an engine that waits has evaluated nothing beyond it.
+# In a lookbehind, no repeat may backtrack towards a word: `regex` takes that for a partial match.
 _SENTENCE_END = (
     r"^(?=[^\n])|(?<=[。！？])(?=[^\n”」])"
-    r"""|(?= )(?<=[.!?]["')*”]*)(?<!^[ \t]*\d+\.|\b(?:e\.g|i\.e|vs|Mrs?|Ms|Dr)\.)"""
+    r"""|(?= )(?<=[.!?]["')*”]*)(?<!^[ \t]*\d+\.|\b(?:e\.g|i\.e|vs|Mrs|Mr|Ms|Dr)\.)"""
 )
 _LETTER = r"[^\W\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"  # Of a script that spaces its words.
 
@@ -153,7 +154,7 @@ class Scanner:
                 self.problems.append(f"Rule {number + 1} stopped after {MOST_FIRINGS} firings.")
         if 0 < (labels := self.labels_written) <= len(preset.form):
             label = re.escape(preset.form[labels - 1].strip())
-            yield _Search("form", labels, matcher(rf"\n(?<!{label}\s+)"), start)
+            yield _Search("form", labels, matcher(rf"\n(?<!{label}\s++)"), start)
         if preset.avoid:
             yield _Search("avoid", 0, avoiding(preset.avoid), start)
 
