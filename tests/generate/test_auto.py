@@ -209,6 +209,14 @@ async def test_code_and_prose_are_left_alone_and_the_reply_says_why(text, kind, 
     assert "the request is for code, prose or tools" in so_far.reply.notices[0]
 
 
+async def test_the_reason_is_given_also_if_the_thought_never_ends():
+    script = leaning_model(["the answer is 55"] * 2, waits=0)
+    asked = request(text="Write a function that returns 55.")
+    so_far = await scripted_fold(script, AUTO.replace(budget=5), asked, slots=1)
+    assert so_far.reply.reasoning_end == "budget"
+    assert "the request is for code, prose or tools" in so_far.reply.notices[0]
+
+
 async def test_an_answer_that_is_no_option_does_not_stop_it():
     script = leaning_model(["7"] * 2, waits=1)
     so_far = await scripted_fold(script, AUTO, request(text=IMMUTABLE), slots=1)

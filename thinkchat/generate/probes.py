@@ -48,6 +48,7 @@ _IN_SHORT = (
 )
 BRIEFLY = f"I have the answer. {_IN_SHORT}"
 _LEFT_ALONE = "auto did not shorten this thought: "
+_NOT_SHORT = _LEFT_ALONE + "the request is for code, prose or tools, not for one short value."
 
 
 def read_answer(text: str, cue: str) -> str | None:
@@ -323,6 +324,9 @@ class ExitWhenSure(Filter):
         self._thinking = not reply.closed and (
             self._thinking or isinstance(event, events.ReasoningDelta)
         )
+        if self._thinking and self._question and self._question.kind == "open":
+            self._question = None  # Said at once, since the thought may be long or be stopped.
+            return events.Notice(_NOT_SHORT)
         return super().watch(event, reply)
 
     def _weigh(self, probe: Probe, thought: str) -> Splice | None:
@@ -364,8 +368,6 @@ class ExitWhenSure(Filter):
         return Splice(BRIEFLY, "model") if kind == "choice" or has_value else None
 
     def _why_not_cut(self) -> str:
-        if self._question and self._question.kind == "open":
-            return _LEFT_ALONE + "the request is for code, prose or tools, not for one short value."
         if not self._probes:
             return _LEFT_ALONE + "it ended before the first probe."
         if not any(probe.answer for probe in self._probes):
