@@ -39,6 +39,7 @@ def test_a_logit_bias_goes_on_to_the_server(served, upstream):
 def test_a_bad_logit_bias_is_refused(served, bias):
     response = served.post(logit_bias=bias)
     assert (response.status_code, response.json()["error"]["param"]) == (400, "logit_bias")
+    assert "token ids" in response.json()["error"]["message"]
 
 
 def test_the_engine_follows_a_logit_bias(dense):

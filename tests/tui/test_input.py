@@ -7,7 +7,8 @@ import pytest
 from textual.events import Key
 
 from tests.tui.driver import scripted
-from thinkchat.core.prefill import BASELINE
+from thinkchat.core.prefill import BASELINE, Preset
+from thinkchat.generate.presets import PresetLibrary
 from thinkchat.tui.keys import Keymap
 
 LONG = "docker run --env-file @.env image\ncurl -d @./body.json\n" * 500
@@ -142,6 +143,13 @@ async def test_a_message_that_only_starts_like_a_command_is_sent(text):
     async with scripted() as app:
         await app.send(text)
         assert app.path[0].content == text
+
+
+async def test_a_preset_that_was_written_after_the_start_can_be_picked():
+    async with scripted() as app:
+        PresetLibrary().save(Preset("late", budget=7))
+        await app.send("/preset late")
+        assert app.composer.preset.budget == 7
 
 
 async def test_slash_commands():

@@ -30,6 +30,10 @@ _Checked = TypeVar("_Checked", bound=Struct)
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Stop = Annotated[str, Meta(max_length=1000)]
 _Name = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
+_IN_WORDS = {
+    "n": "Only one choice is written: n must be 1",
+    "logit_bias": "logit_bias must map token ids to numbers from -100 to 100",
+}
 _TokenId = Annotated[str, Meta(pattern=r"\A[0-9]{1,9}\Z")]
 # Each would change the reply, so that ignoring it would be a lie.
 _REFUSED = (
@@ -185,8 +189,7 @@ def checked(data: Json, kind: type[_Checked]) -> _Checked:
     except msgspec.ValidationError as error:
         place = re.search(r"`\$\.(\w+)|missing required field `(\w+)`$", str(error))
         param = place and (place[1] or place[2])
-        why = "Only one choice is written: n must be 1" if param == "n" else str(error)
-        raise ApiError(f"{why}.", param=param) from None
+        raise ApiError(f"{_IN_WORDS.get(param or '', error)}.", param=param) from None
 
 
 def read_body(data: Json) -> Body:

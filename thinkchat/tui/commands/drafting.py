@@ -282,6 +282,7 @@ class Prefilling:
     def pick_preset(self, name: str = "") -> Awaitable[None] | None:
         if not name:
             return self._browse()
+        self._library.reload()
         off = name == "off" and name not in self._library.presets
         self._composer.preset = BASELINE if off else self._library.get(name)
         return None

@@ -11,7 +11,7 @@ from textual.widgets import Button, Label
 from thinkchat.core.messages import Reasoning
 from thinkchat.core.prefill import Prefill, Preset, Rule
 from thinkchat.generate.presets import PresetLibrary
-from thinkchat.generate.rules import check_rules, preview
+from thinkchat.generate.rules import MOST_FIRINGS, check_rules, preview
 from thinkchat.prompt.dialect import read_tags
 from thinkchat.support import records
 from thinkchat.support.errors import ThinkchatError
@@ -61,7 +61,8 @@ class _RuleFields(Vertical):
         self.when = ExactArea(rule.when, placeholder="a regex; a sentence's end", compact=True)
         self.write = ExactArea(rule.write, placeholder="in its place; nothing", compact=True)
         self.after = LineInput(shown(rule.after or None), placeholder="tokens", compact=True)
-        self.times = LineInput(shown(rule.times), placeholder="any number of times", compact=True)
+        usual = f"times; {MOST_FIRINGS} for a regex"
+        self.times = LineInput(shown(rule.times), placeholder=usual, compact=True)
         self.close = Tick("close", rule.close)
 
     def compose(self) -> ComposeResult:

@@ -108,6 +108,7 @@ class PresetScreen(Keyed, Picker[Preset]):
             where = "In think tags (the model's own are not known):"
         try:
             text = dialect.spell(preset.prefill)
+            where = where if text else ""
         except ThinkchatError as error:
             text, where = "", str(error)
         title = safe(preset.label, "bold $primary")
