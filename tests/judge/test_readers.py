@@ -157,6 +157,12 @@ def test_any_reply_can_be_read_and_the_wanted_value_passes(text, question, wante
         ("What does the glove cost?", "28", "They cost **28** and **46**."),
         ("What does the glove cost?", "28", "Answer: the glove is 28 and the bat is 46."),
         ("Was kostet der Handschuh?", "28", "Er kostet 28 Euro. Zwei kosten 56 Euro."),
+        (
+            "A bat costs $74. How much more is that than Mrs. Li's $46?",
+            "28",
+            "The full price is $64 + $10 = $74, which exceeds Mrs. Li's $46 by $28.",
+        ),
+        ("How much less has Dr. Li?", "28", "Bo's sum is 74, and Dr. Li falls short by 28."),
         ("How many?", "28", "g = 28\nb = 28 + 18 = 46"),
         (TICKET, "bug", "The ticket is a bug and its fix is a feature."),
         (GAS, "B", "Let us see. My pick is B. The nearest rival is A."),

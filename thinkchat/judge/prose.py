@@ -34,7 +34,10 @@ RETRACTION = re.compile(
     r"|(?:that|this)(?: is|'s|’s) (?:wrong|incorrect|not right))"
 )
 _DOUBT = re.compile(r"\b(?:Wait|But|However|Hmm)\b")
-_SENTENCE_END = re.compile(r"\n+|; |(?<=[.!?])(?<!\.\.)(?<!\b[ap]\.m\.)\s+(?![a-z])|(?<=[。！？])")
+_SENTENCE_END = re.compile(
+    r"\n+|; |(?<=[.!?])(?<!\.\.)(?<!\b[ap]\.m\.)(?<!\b(?:Mr|Ms|Dr)\.)(?<!\bMrs\.)\s+(?![a-z])"
+    r"|(?<=[。！？])"
+)
 _CHECK_OPENS = re.compile(
     r"(?i)\W*(?:(?:to|let(?:'s|’s| me| us)|we can|as a|quick|sanity|double)[ -])*"
     r"(?:(?:check|verif|confirm)(?:ing|y|ying|ication)?\b(?! how| what)|验[证算]|检验)"
@@ -63,6 +66,7 @@ _FOIL = re.compile(
     r"(?i)\d\D*\b(?:than|compared (?:to|with)|in comparison (?:to|with)|as opposed to|versus|vs)\b"
     r"(?:(?!\b(?:so|and|then|by|is|are)\b)[^\d,;:=])*$"
 )
+_COMPARING = "more less fewer than difference"  # A question that may be answered with "by 5".
 _RESULT = re.compile(r"(?:=|≈|\\approx)[ *]*$")
 _OPERATOR_BEFORE = re.compile(r"[\d)] ?(?:[-+*/×÷x]|\\times|\\cdot|\\div) ?\(?$|\^[{(]?$")
 _OPERATOR_AFTER = re.compile(r"\)? ?(?:(?:[-+*/×÷x]|\\times|\\cdot|\\div) ?[($\\]*\.?\d|=)")
@@ -295,13 +299,14 @@ def _statement(sentence: str, question: str, labelled: bool = False) -> _Stateme
         is_result, is_stated = bool(_RESULT.search(before)), bool(_STATED.search(before))
         clause = re.split(r"[,;]|\b(?:so|then)\b", earlier)[-1]
         in_asked_unit = bool(_terms(" ".join(after.split()[:2])) & asked)
+        is_margin = before.endswith(" by ") and bool(asked & _terms(_COMPARING))
         weight = (
             8 * is_bold
             + 6 * (labelled and not re.search(r"\w", earlier) and "=" not in after)
             + 2 * (is_result or is_stated)
             + (3 if in_asked_unit else -3) * before.endswith(_RESTATED)
             - 3 * (given and not is_result)
-            - 2 * (bool(_SETTING.search(before)) and not is_stated)
+            - 2 * (bool(_SETTING.search(before)) and not (is_stated or is_margin))
             - 3 * bool(_REASON.search(clause))
             - 3 * bool(_FOIL.search(earlier[-120:]))
             - 4 * (sum(map(earlier.count, "([{")) > sum(map(earlier.count, ")]}")))
