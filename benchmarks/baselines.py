@@ -1,10 +1,10 @@
-"""SmolLM3-3B's replies to BBH and HumanEval, kept so that they can be read and judged again.
+"""SmolLM3-3B's replies to published sets, kept so that they can be read and judged again.
 
-    python -m benchmarks.baselines restore SETS   # also writes bbh.jsonl and humaneval.jsonl here
+    python -m benchmarks.baselines restore SHARED   # also writes a case file for each set here
     python -m benchmarks.baselines keep bbh EXPERIMENT
 
-SETS is a folder with the published files. The project holds no copy of those, so the kept files
-have no cases, and a line that a reply quotes from its prompt is replaced by its number.
+SHARED has the published files, in gsm8k/ and sets/. The project holds no copy of those, so the kept
+files have no cases, and a line that a reply quotes from its prompt is replaced by its number.
 """
 
 import gzip
@@ -19,12 +19,17 @@ from thinkchat.support import records
 from thinkchat.support.files import write_text
 
 RESULTS = Path(__file__).parent / "results"
+NAMES = "gsm8k", "bbh", "humaneval"
 BBH_TASKS = "date_understanding", "logical_deduction_three_objects", "navigate"
 _SHORTEST_QUOTE = 16
 
 
-def rows_of(name: str, sets: Path) -> list[str]:
-    """Questions 121 to 140 of each BBH task, or the first 40 HumanEval tasks with even numbers."""
+def rows_of(name: str, shared: Path) -> list[str]:
+    """The rows of that set which benchmarks/README.md reports on."""
+    if name == "gsm8k":
+        rows = (shared / "gsm8k" / "test-400.jsonl").read_text("utf-8").splitlines()
+        return rows[220:300] + rows[380:400]
+    sets = shared / "sets"
     if name == "humaneval":
         return (sets / "HumanEval-even.jsonl").read_text("utf-8").splitlines()[:40]
     tasks = (json.loads((sets / f"bbh-{task}.json").read_text("utf-8")) for task in BBH_TASKS)
@@ -50,9 +55,9 @@ def keep(name: str, experiment: Path) -> None:
     (RESULTS / f"{name}-replies.jsonl.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
-def restore(name: str, sets: Path, cases_file: Path) -> Path:
+def restore(name: str, shared: Path, cases_file: Path) -> Path:
     """Writes the cases, and the experiment into the data folder."""
-    write_text(cases_file, "\n".join(rows_of(name, sets)) + "\n")
+    write_text(cases_file, "\n".join(rows_of(name, shared)) + "\n")
     cases = records.dump(read_cases(str(cases_file)))
     kept = gzip.decompress((RESULTS / f"{name}-replies.jsonl.gz").read_bytes()).decode()
     first, *results = kept.split("\n")
@@ -69,8 +74,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["keep", name, experiment]:
             keep(name, Path(experiment))
-        case ["restore", sets]:
-            for name in ("bbh", "humaneval"):
-                print(restore(name, Path(sets), Path(f"{name}.jsonl")))
+        case ["restore", shared]:
+            for name in NAMES:
+                print(restore(name, Path(shared), Path(f"{name}.jsonl")))
         case _:
             sys.exit(__doc__)

@@ -1,8 +1,7 @@
-"""Stopping when sure, on the default model: choosing the rule, and then testing it.
+"""Stopping when sure, on the default model: how its rule was chosen.
 
-    python -m benchmarks.early_exit tune GSM8K.jsonl       # probes whole thoughts, replays rules
-    python -m benchmarks.early_exit held-out GSM8K.jsonl   # `auto`, the baseline and a budget
-    python -m benchmarks.early_exit open                   # `auto` where no answer is short
+    python -m benchmarks.early_exit tune GSM8K.jsonl   # probes whole thoughts, replays rules
+    python -m benchmarks.early_exit open               # `auto` where no answer is short
 
 Each writes a file in benchmarks/results/, and skips the rows that are there.
 """
@@ -17,17 +16,15 @@ from statistics import fmean
 
 from benchmarks.common import scratch_home
 from benchmarks.steering import RESULTS, rows_of
-from thinkchat.backends.events import Counted
 from thinkchat.backends.pool import make_backend
 from thinkchat.backends.protocol import Backend
 from thinkchat.core.config import Config
 from thinkchat.core.figures import probes_json
 from thinkchat.core.messages import Message
-from thinkchat.core.prefill import Prefill, Preset
+from thinkchat.core.prefill import Preset
 from thinkchat.core.reply import Probe, Reply
 from thinkchat.core.request import Request
 from thinkchat.core.settings import Sampling, Settings, Source
-from thinkchat.generate.events import Event
 from thinkchat.generate.generation import Generation
 from thinkchat.generate.presets import PresetLibrary
 from thinkchat.generate.probes import is_stated, is_sure
@@ -38,14 +35,11 @@ from thinkchat.lab.cases import read_cases
 from thinkchat.lab.experiment import case_seed
 from thinkchat.models.catalogue import default_installed
 
-# Rows of GSM8K's test set, from 0. Rows 200 to 212 and 300 to 307 have served for tuning too.
-TUNING, HELD_OUT = range(100, 116), range(310, 340)
+# Rows of GSM8K's test set, from 0. Rows 200 to 212 and 300 to 339 have served too.
+TUNING = range(100, 116)
 AT_ONCE, LANES, CONTEXT = 16, 24, 32768  # A CPU is fastest on multiples of four.
-LIMIT, TUNING_LIMIT, ANSWER_LIMIT = 1600, 800, 600
-# The baseline's thoughts quote the problems, so they stay out of the repository.
-THOUGHTS = RESULTS.parents[1] / ".cache" / "exit-thoughts.jsonl"
+TUNING_LIMIT = 800
 _VARIANTS = (False, 1, None), (True, 1, None), (True, 2, None), (True, 1, 3)
-_MEANS = "reasoning", "probed", "answered", "wall_s"
 OPEN_PROMPTS = [
     "Write a short essay on why cities should plant more trees.",
     "Write a Python function that returns the nth Fibonacci number.",
@@ -58,25 +52,11 @@ OPEN_PROMPTS = [
 ]
 
 
-class Timed(ReplyBuilder):
-    """`trail` has the reasoning's tokens, its characters and the seconds, as they grew."""
-
-    def __init__(self, request: Request, facts: Reply) -> None:
-        super().__init__(request, facts)
-        self.trail: list[tuple[int, int, float]] = []
-
-    def time(self, event: Event) -> None:
-        if isinstance(event, Counted) and not self.closed:
-            seconds = self.reply.timing.wall_s
-            self.trail.append((self.usage.reasoning or 0, len(self.message.reasoning), seconds))
-
-
-async def write(backend: Backend, prompt: str, preset: Preset, limit: int, seed: int = 1) -> Timed:
-    settings = Settings(sampling=Sampling(seed=case_seed(seed, prompt), max_tokens=limit))
+async def write(backend: Backend, prompt: str, preset: Preset, limit: int) -> ReplyBuilder:
+    settings = Settings(sampling=Sampling(seed=case_seed(1, prompt), max_tokens=limit))
     request, facts = Request((Message.user(prompt),), settings, preset.prefill), Reply.under(preset)
     generation = Generation(request, facts)
-    generation.so_far = so_far = Timed(request, facts)
-    generation.listeners.append(so_far.time)
+    so_far = generation.so_far
     await generation.write(backend)
     assert not so_far.reply.error, so_far.reply.error
     return so_far
@@ -153,66 +133,6 @@ async def tune(backend: Backend, problems: list[Case]) -> None:
         print(f"{threshold:9} {stated!s:>7} {agree:6} {settle!s:>7}  {counts}")
 
 
-async def held_out(backend: Backend, problems: list[Case]) -> None:
-    """The three arms cut one thought at different points, so that luck hits them alike.
-
-    Where `auto` stops it, the baseline goes on from that token. Each arm is made to answer at the
-    limit. An arm's seconds are those of the thought up to its cut, and of what it then wrote.
-    """
-    file = RESULTS / "exit-held-out.jsonl"
-    THOUGHTS.parent.mkdir(exist_ok=True)
-
-    def arm(name: str) -> dict[int, dict]:
-        return {it["row"]: it for it in rows_of(file) if it["arm"] == name}
-
-    def note(name: str, row: int, so_far: Timed, tokens: int = 0, seconds: float = 0) -> None:
-        facts = {"arm": name, "row": row} | figures(so_far, problems[row])
-        facts["reasoning"] += tokens
-        facts["wall_s"] = seconds
-        keep(file, facts | ({} if name == "auto" else {"probed": 0, "probes": []}))
-
-    async def auto_and_baseline(row: int) -> None:
-        question, preset = problems[row].prompt, PresetLibrary().get("auto").replace(budget=LIMIT)
-        so_far = auto = await write(backend, question, preset, LIMIT + ANSWER_LIMIT)
-        trail, tokens, seconds = auto.trail, 0, 0.0
-        end, thought = auto.reply.reasoning_end, auto.message.thought
-        if end == "sure" or (end == "model" and thought.text_by("thinkchat")):
-            tokens, _, seconds = trail[-1]
-            start = Prefill(thought.text_by("model"), closed=end == "model")
-            rest = Preset(prefill=start, budget=LIMIT - tokens)
-            so_far = await write(backend, question, rest, LIMIT - tokens + ANSWER_LIMIT, seed=2)
-            trail = trail + [(n + tokens, at, s + seconds) for n, at, s in so_far.trail]
-        keep(THOUGHTS, {"row": row, "text": so_far.message.reasoning, "trail": trail})
-        note("auto", row, auto, seconds=auto.reply.timing.wall_s)
-        note("baseline", row, so_far, tokens, seconds + so_far.reply.timing.wall_s)
-
-    left = sorted(HELD_OUT - arm("baseline").keys())
-    if left and arm("baseline") and not THOUGHTS.exists():
-        raise SystemExit(f"The budget needs {THOUGHTS}. Delete {file} to start again.")
-    await for_each(left, auto_and_baseline)
-    whole, thoughts = arm("baseline"), {each["row"]: each for each in rows_of(THOUGHTS)}
-    spent = fmean(it["reasoning"] + it["probed"] for it in arm("auto").values())
-    lengths = [facts["reasoning"] for facts in whole.values()]
-    budget = min(range(LIMIT), key=lambda it: abs(fmean(min(it, n) for n in lengths) - spent))
-
-    async def cut_at_budget(row: int) -> None:
-        thought = thoughts[row]
-        if not (cut := next((each for each in thought["trail"] if each[0] >= budget), None)):
-            keep(file, whole[row] | {"arm": f"budget {budget}"})
-            return
-        start = Preset(prefill=Prefill(thought["text"][: cut[1]]), budget=0)
-        so_far = await write(backend, problems[row].prompt, start, ANSWER_LIMIT)
-        timing = so_far.reply.timing  # A real budget would not read the thought again.
-        note(f"budget {budget}", row, so_far, cut[0], cut[2] + timing.wall_s - timing.first_token_s)
-
-    await for_each(sorted(HELD_OUT - arm(f"budget {budget}").keys()), cut_at_budget)
-    for name in "baseline", "auto", f"budget {budget}":
-        rows = arm(name).values()
-        right = sum(bool(row["right"]) for row in rows)
-        means = (f"{key} {fmean(row[key] for row in rows):.0f}" for key in _MEANS)
-        print(f"{name}: {right} of {len(rows)} right;", *means)
-
-
 async def open_prompts(backend: Backend, _: list[Case]) -> None:
     cases = {row: Case(prompt) for row, prompt in enumerate(OPEN_PROMPTS)}
     file = RESULTS / "exit-open.jsonl"
@@ -224,12 +144,11 @@ async def main(command: Callable, problems: list[Case]) -> None:
     source = Source(str(default_installed()), ctx=CONTEXT)
     with scratch_home():
         backend = make_backend(source, Config(snapshot_mb=0, lanes=LANES))
-        await write(backend, "Hello", Preset(), 1)  # No arm is to pay for loading the model.
         await command(backend, problems)
         await backend.close()
 
 
 if __name__ == "__main__":
-    commands = {"tune": tune, "held-out": held_out, "open": open_prompts}
+    commands = {"tune": tune, "open": open_prompts}
     problems = [case for name in sys.argv[2:] for case in read_cases(name)]
     asyncio.run(main(commands[sys.argv[1]], problems))

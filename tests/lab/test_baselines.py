@@ -13,13 +13,13 @@ from thinkchat.lab.kinds import results_of
 from thinkchat.lab.report.export import as_json
 from thinkchat.lab.reuse import StoredRuns
 
-SETS = Path(__file__).parents[3] / "shared" / "sets"
-pytestmark = pytest.mark.skipif(not SETS.exists(), reason="needs ../shared/sets")
+SHARED = Path(__file__).parents[3] / "shared"
+pytestmark = pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared")
 
 
-@pytest.fixture(params=["bbh", "humaneval"])
+@pytest.fixture(params=baselines.NAMES)
 def kept(request, tmp_path):
-    path = baselines.restore(request.param, SETS, tmp_path / "cases.jsonl")
+    path = baselines.restore(request.param, SHARED, tmp_path / "cases.jsonl")
     return request.param, open_experiment(path)
 
 
