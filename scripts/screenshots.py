@@ -1,6 +1,6 @@
 """Regenerates screenshots/ from the real app, replaying the SmolLM3 replies in screenshots/replay.
 
-The plots are drawn from the raw results in benchmarks/results. Names limit it to those pictures.
+The plot is drawn from the raw results in benchmarks/results. Names limit it to those pictures.
 Needs rsvg-convert and the font DejaVu Sans Mono (Debian: librsvg2-bin, fonts-dejavu-core).
 """
 
@@ -18,7 +18,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from rich.columns import Columns
 from rich.console import Console
 from rich.terminal_theme import MONOKAI
 from textual.pilot import Pilot
@@ -29,9 +28,7 @@ from thinkchat.core.config import Config, folder
 from thinkchat.core.node import MessageState, Node
 from thinkchat.core.prefill import BASELINE
 from thinkchat.core.settings import Settings, Source
-from thinkchat.lab.kinds.budgets import BudgetSummary
 from thinkchat.lab.kinds.lock_in import LockInSummary
-from thinkchat.lab.kinds.tune import TuneSummary
 from thinkchat.lab.report import drawing
 from thinkchat.prompt.dialect import Dialect
 from thinkchat.store.conversations import Store
@@ -105,21 +102,17 @@ async def shoot(
 def with_estimates(data: dict) -> dict:
     """Puts each interval of an export back beside its value."""
     intervals = data.pop("intervals", {})
-    if "at_limit" in data:  # A score, from before unread replies were counted.
-        data.setdefault("unread", 0)
     return data | {key: {"value": data[key], "interval": ends} for key, ends in intervals.items()}
 
 
-def draw_plot(name: str, raw: Path) -> None:
-    data = json.loads(raw.read_text().partition("\n")[0], object_hook=with_estimates)
-    form = {"budgets": BudgetSummary, "lock-in": LockInSummary, "tune": TuneSummary}[data["kind"]]
-    summary = records.load(form, {key: data[key] for key in form.__struct_fields__})
+def draw_lock_in(name: str) -> None:
+    first = (RESULTS / f"{name}.jsonl").read_text().partition("\n")[0]
+    data = json.loads(first, object_hook=with_estimates)
+    fields = LockInSummary.__struct_fields__
+    summary = records.load(LockInSummary, {key: data[key] for key in fields})
     console = Console(record=True, width=90, file=io.StringIO(), highlight=False)
     console.print(drawing.draw_plot(summary.plot(), console.width))
-    if isinstance(summary, TuneSummary):
-        names = (f"{mark} {summary.candidates[arm].name}" for arm, mark in summary.marks().items())
-        console.print("", Columns(names, padding=(0, 2), column_first=True))
-    save(name, console.export_svg(title=f"SmolLM3-3B on GSM8K: {data['kind']}", theme=MONOKAI))
+    save(name, console.export_svg(title="SmolLM3-3B on GSM8K: lock-in", theme=MONOKAI))
 
 
 def cell_by_cell(run: re.Match[str]) -> str:
@@ -159,9 +152,8 @@ SHOTS = [
 if __name__ == "__main__":
     os.environ.pop("NO_COLOR", None)
     wanted = sys.argv[1:]
-    for raw in sorted(RESULTS.glob("gsm8k-*.jsonl")):
-        if not wanted or raw.stem in wanted:
-            draw_plot(raw.stem, raw)
+    if not wanted or "gsm8k-lock-in" in wanted:
+        draw_lock_in("gsm8k-lock-in")
     for shot in (each for each in SHOTS if not wanted or each[0] in wanted):
         with tempfile.TemporaryDirectory() as home:
             os.environ["THINKCHAT_HOME"] = home
