@@ -44,7 +44,7 @@ def _quotable(case: dict) -> list[str]:
 
 
 def keep(name: str, experiment: Path) -> None:
-    plan, *results = map(json.loads, experiment.read_text("utf-8").splitlines())
+    plan, *results = map(json.loads, filter(None, experiment.read_text("utf-8").split("\n")))
     lines = [json.dumps(plan | {"cases": []})]
     for result in results:
         line = json.dumps(result)  # It is ASCII, so the brackets below are ours alone.
