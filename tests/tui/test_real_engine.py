@@ -74,7 +74,9 @@ async def test_the_compare_pane_forks_the_history(smollm2):
         left, right = (each.node for each in ui.app.screen.replies)
         assert left.reply.settings == right.reply.settings
         assert left.reply.settings.sampling.seed is not None
-        assert right.reply.usage.evaluated <= right.reply.usage.prefill + 2
+        # Either side may reach the engine first, and the other forks from it.
+        evaluated = left.reply.usage.evaluated + right.reply.usage.evaluated
+        assert evaluated <= right.reply.usage.prompt + 2
         await ui.press("1")
         await ui.see("1/2")
         assert ui.path[-1].id == left.id
