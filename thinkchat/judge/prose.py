@@ -66,7 +66,6 @@ _FOIL = re.compile(
     r"(?i)\d\D*\b(?:than|compared (?:to|with)|in comparison (?:to|with)|as opposed to|versus|vs)\b"
     r"(?:(?!\b(?:so|and|then|by|is|are)\b)[^\d,;:=])*$"
 )
-_COMPARING = "more less fewer than difference"  # A question that may be answered with "by 5".
 _RESULT = re.compile(r"(?:=|≈|\\approx)[ *]*$")
 _OPERATOR_BEFORE = re.compile(r"[\d)] ?(?:[-+*/×÷x]|\\times|\\cdot|\\div) ?\(?$|\^[{(]?$")
 _OPERATOR_AFTER = re.compile(r"\)? ?(?:(?:[-+*/×÷x]|\\times|\\cdot|\\div) ?[($\\]*\.?\d|=)")
@@ -241,6 +240,9 @@ def _terms(sentence: str) -> set[str]:
     return {word.removesuffix("s")[:5] for word in words}
 
 
+_COMPARING = _terms("more less fewer than difference")  # Such a question may be answered "by 5".
+
+
 def _statements(text: str, question: str) -> list[_Statement]:
     """The sentences that state a value, less questions, checks and closing remarks."""
     found: list[_Statement] = []
@@ -299,7 +301,7 @@ def _statement(sentence: str, question: str, labelled: bool = False) -> _Stateme
         is_result, is_stated = bool(_RESULT.search(before)), bool(_STATED.search(before))
         clause = re.split(r"[,;]|\b(?:so|then)\b", earlier)[-1]
         in_asked_unit = bool(_terms(" ".join(after.split()[:2])) & asked)
-        is_margin = before.endswith(" by ") and bool(asked & _terms(_COMPARING))
+        is_margin = before.endswith(" by ") and bool(asked & _COMPARING)
         weight = (
             8 * is_bold
             + 6 * (labelled and not re.search(r"\w", earlier) and "=" not in after)
